@@ -1,0 +1,34 @@
+"""Fine-tune BERT-class models from your own files. Only the names exported here are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from snugfit.core.errors import UserError
+    from snugfit.data.tables import read_table
+    from snugfit.jobs.evaluate import evaluate
+    from snugfit.jobs.predict import load
+    from snugfit.jobs.train import train
+
+__all__ = ["UserError", "evaluate", "load", "read_table", "train"]
+
+# Imported on first use, so that `import snugfit` and `snugfit --help` do not wait for torch.
+_HOMES = {
+    "UserError": "core.errors",
+    "evaluate": "jobs.evaluate",
+    "load": "jobs.predict",
+    "read_table": "data.tables",
+    "train": "jobs.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("snugfit")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'snugfit' has no attribute {name!r}")
+    return getattr(import_module(f"snugfit.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The command line: parses, prints, and turns errors into exit codes."""

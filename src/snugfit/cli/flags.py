@@ -1,0 +1,53 @@
+"""Gives a command one flag for each field of an options class."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import Field, fields
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import typer
+
+from snugfit.jobs.options import GROUPS, ModelOptions
+from snugfit.jobs.parsing import flag, value_type
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def with_flags(kind: type[ModelOptions]) -> Callable[[Command], Command]:
+    """The command receives them as `**options`, with None for a flag that was not given."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        options = sorted(fields(kind), key=lambda option: GROUPS.index(option.metadata["group"]))
+        signature = signature.replace(parameters=[*own, *map(_parameter, options)])
+        command.__signature__ = signature  # type: ignore[attr-defined]
+        command.__annotations__ = {p.name: p.annotation for p in signature.parameters.values()}
+        return command
+
+    return decorate
+
+
+def _parameter(option: Field[Any]) -> inspect.Parameter:
+    kind, name = value_type(option), flag(option.name)
+    metavar = {int: "N", float: "X", bool: None}.get(kind, "NAME")
+    text = option.metadata["help"]
+    if get_origin(kind) is Literal:  # checked with the other options, and worded like them
+        kind, text = str, f"{text} One of: {', '.join(get_args(kind))}."
+    elif get_origin(kind) is tuple:
+        kind = list[str]
+    elif kind is bool and option.default is not False:
+        name += f"/--no-{name[2:]}"
+    if option.default and kind is not bool:
+        text += f" Default: {option.default}."
+    described = typer.Option(
+        name,
+        help=text,
+        metavar=metavar,
+        rich_help_panel=option.metadata["group"],
+        show_default=False,
+    )
+    annotation = Annotated[kind | None, described]  # type: ignore[valid-type]
+    return inspect.Parameter(
+        option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )

@@ -1,0 +1,163 @@
+"""The `snugfit` command. Each job is imported only when it runs, so that --help is quick."""
+
+import json
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import snugfit
+from snugfit.cli.flags import with_flags
+from snugfit.core.console import inert, log
+from snugfit.core.errors import UserError, counted
+from snugfit.jobs.options import EvaluateOptions, PredictOptions, TrainOptions
+from snugfit.jobs.parsing import parse, with_config
+
+app = typer.Typer(
+    help="Fine-tune BERT-class models from your own files.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_DATA_HELP = "CSV, TSV or JSON lines: files, globs, a folder or URLs. - is standard input."
+Data = Annotated[list[str], typer.Argument(help=_DATA_HELP, show_default=False)]
+Model = Annotated[
+    str, typer.Argument(help="A run's folder, or any fine-tuned classifier.", show_default=False)
+]
+Config = Annotated[
+    Path | None, typer.Option(help="A TOML file of options. Flags win over it.", metavar="FILE")
+]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(snugfit.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(epilog="Example: snugfit train tickets.csv --out runs/tickets")
+@with_flags(TrainOptions)
+def train(
+    data: Data,
+    out: Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")],
+    eval: Annotated[
+        str | None, typer.Option(help="Validate on this file or glob.", metavar="FILE")
+    ] = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Fine-tune a classifier. The same command resumes a run that was stopped."""
+    with _exit_codes(), _with_stdin(data) as files:
+        result = snugfit.train(files, out, eval=eval, config=config, **options)
+        _show(result, as_json)
+        log.info(f'The model is in {out}. Try: snugfit predict {shlex.quote(out)} --input "a text"')
+
+
+@app.command(epilog="Example: snugfit evaluate runs/tickets test.csv")
+@with_flags(EvaluateOptions)
+def evaluate(
+    model: Model, data: Data, config: Config = None, as_json: Json = False, **options: Any
+) -> None:
+    """Score a classifier on labelled data."""
+    with _exit_codes(), _with_stdin(data) as files:
+        _show(snugfit.evaluate(model, files, config=config, **options), as_json)
+
+
+@app.command(epilog='Example: snugfit predict runs/tickets --input "my card has not arrived"')
+@with_flags(PredictOptions)
+def predict(
+    model: Model,
+    data: Annotated[
+        list[str] | None,
+        typer.Argument(help=f"{_DATA_HELP} Or one text a line.", show_default=False),
+    ] = None,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option("--input", help="A text to label; twice for a pair.", metavar="TEXT"),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write a .jsonl, .csv or .parquet file.", metavar="FILE")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+    config: Config = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="With --out, print the number of rows as JSON.")
+    ] = False,
+    **options: Any,
+) -> None:
+    """Label texts: one JSON line for each row, in order."""
+    from snugfit.data.writers import write_json_lines, write_rows
+    from snugfit.jobs.predict import predict as job
+
+    with _exit_codes(), _with_stdin(data or []) as files:
+        if bool(data) == bool(inputs):
+            raise UserError('Give either a file (- for standard input) or --input "a text".')
+        settings = parse(PredictOptions, with_config(options, config))
+        chunks = job(model, files or None, inputs or [], settings)
+        if out is None:
+            write_json_lines(sys.stdout, chunks)
+            return
+        rows = write_rows(out, chunks, overwrite)
+        log.info(f"Wrote {counted(rows, 'prediction')} to {out}")
+        if as_json:
+            print(json.dumps({"rows": rows}))
+
+
+def _show(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    for name, value in result["metrics"].items():
+        print(f"{name:<10}{value:.4f}")
+
+
+@contextmanager
+def _with_stdin(paths: list[str]) -> Iterator[list[str]]:
+    """Copy standard input and pipes to files, since data is read more than once."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = list(paths)
+        for index, path in enumerate(paths):
+            if path == "-" or Path(path).is_fifo():
+                files[index] = str(Path(folder, "stdin" if path == "-" else f"pipe-{index}"))
+                with Path(files[index]).open("wb") as copy:
+                    shutil.copyfileobj(
+                        sys.stdin.buffer if path == "-" else Path(path).open("rb"), copy
+                    )
+        yield files
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        print(f"Error: {inert(str(error))}", file=sys.stderr)
+        raise typer.Exit(2) from None
+    except KeyboardInterrupt as interrupt:
+        raise typer.Exit(128 + getattr(interrupt, "signal", signal.SIGINT)) from None
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def main() -> None:
+    app(prog_name="snugfit")

@@ -1,0 +1,78 @@
+"""Messages and progress, all on stderr. The level of the "snugfit" logger silences both."""
+
+import logging
+import re
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Protocol
+
+_SECONDS_BETWEEN_LINES = 15  # when stderr is a log rather than a terminal
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: str) -> str:
+    """Escape what a terminal would obey: messages quote the user's files."""
+    return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        # sys.stderr is looked up each time, since a live progress bar replaces it.
+        print(prefix + inert(record.getMessage()), file=sys.stderr, flush=True)
+
+
+log = logging.getLogger("snugfit")
+log.addHandler(_Handler())
+log.propagate = False
+if log.level == logging.NOTSET:
+    log.setLevel(logging.INFO)
+
+
+class Advance(Protocol):
+    def __call__(self, amount: int, note: str = "") -> None: ...
+
+
+@contextmanager
+def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterator[Advance]:
+    """Show a bar with the time left on a terminal, and a line now and then anywhere else."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    bar = Progress(
+        TextColumn(title),
+        BarColumn(bar_width=20),
+        TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    )
+    live = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
+    task = bar.add_task("", total=total, completed=done)
+    first, started = done, time.monotonic()
+    printed = started
+
+    def advance(amount: int, note: str = "") -> None:
+        nonlocal done, printed
+        done += amount
+        now = time.monotonic()
+        rate = max(done - first, 1) / max(now - started, 1e-9)
+        parts = [f"{done:,}/{total:,} {unit}" if total else f"{done:,} {unit}"]
+        parts.append(note or f"{rate:,.0f} {unit}/s")
+        if total:
+            parts.append(f"{timedelta(seconds=round((total - done) / rate))} left")
+        if live:
+            bar.update(task, completed=done, description=", ".join(parts))
+        elif now - printed >= _SECONDS_BETWEEN_LINES:
+            log.info(f"{title}: {', '.join(parts)}")
+            printed = now
+
+    if live:
+        with bar:
+            yield advance
+    else:
+        yield advance

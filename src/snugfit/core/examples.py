@@ -1,0 +1,80 @@
+"""Encoded rows on the host: what a store holds and a batch is cut from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+Indices = NDArray[np.int64]
+
+
+def offsets_of(lengths: Indices) -> Indices:
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
+
+
+def positions_in(offsets: Indices) -> Indices:
+    """Each value's place within its own row: [0, 2, 5] gives [0, 1, 0, 1, 2]."""
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Rows of uneven length, end to end. Row i is values[offsets[i]:offsets[i + 1]]."""
+
+    values: NDArray[Any]
+    offsets: Indices
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Sequence[float]], dtype: DTypeLike) -> Self:
+        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+        return cls(np.fromiter(chain.from_iterable(rows), dtype, offsets[-1]), offsets)
+
+    @classmethod
+    def from_scalars(cls, values: NDArray[Any]) -> Self:
+        return cls(values, np.arange(len(values) + 1))
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(np.concatenate([part.values for part in parts]), offsets_of(lengths))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> Indices:
+        return np.diff(self.offsets)
+
+    def take(self, rows: Indices) -> Self:
+        """Copy these rows, touching nothing else: the arrays may be memory-mapped."""
+        starts = self.offsets[rows]
+        lengths = self.offsets[rows + 1] - starts
+        offsets = offsets_of(lengths)
+        return type(self)(self.values[np.repeat(starts, lengths) + positions_in(offsets)], offsets)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Named columns with the same number of rows. "tokens" is always one; a task adds the rest."""
+
+    columns: dict[str, Ragged]
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls({name: Ragged.join([part[name] for part in parts]) for name in parts[0].columns})
+
+    def __len__(self) -> int:
+        return len(self["tokens"])
+
+    def __getitem__(self, name: str) -> Ragged:
+        return self.columns[name]
+
+    @property
+    def tokens(self) -> int:
+        return len(self["tokens"].values)
+
+    def take(self, rows: Indices) -> Self:
+        return type(self)({name: column.take(rows) for name, column in self.columns.items()})

@@ -1,0 +1,108 @@
+"""Files that appear whole or not at all, and the fingerprints and versions that vouch for them."""
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from snugfit.core.errors import UserError, first_line
+
+PARTIAL = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure to write `path` into a message."""
+    try:
+        yield
+    except Exception as error:
+        # safetensors and tokenizers are written in Rust, and give only the text of an OS error.
+        if not isinstance(error, OSError) and "(os error " not in str(error):
+            raise
+        code = getattr(error, "errno", None)
+        if code in (errno.ENOSPC, errno.EDQUOT) or "space" in str(error).lower():
+            raise UserError(
+                f"Cannot write {path}: the disk is full. What was saved before is whole.\n"
+                "Free some space and run the same command again."
+            ) from error
+        raise UserError(
+            f"Cannot write {path}: {first_line(error)}. What was saved before is whole.\n"
+            "Check the folder's permissions and free space, then run the same command again."
+        ) from error
+
+
+@contextmanager
+def published(path: Path) -> Iterator[Path]:
+    """Give a place to write a file or folder, then sync it and rename it to `path`.
+
+    The caller must be the only writer of `path`: the place aside has a fixed name, so that what
+    a killed process left there is cleared by the next.
+    """
+    aside = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        remove(aside)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield aside
+            for entry in aside.iterdir() if aside.is_dir() else ():
+                _sync(entry)
+            _sync(aside)
+            if aside.is_dir():
+                remove(path)
+            aside.replace(path)
+            _sync(path.parent)
+        finally:
+            remove(aside)
+
+
+def _sync(path: Path) -> None:
+    if path.is_dir() and os.name == "nt":  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    with published(path) as aside:
+        aside.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_manifest(path: Path, newest_format: int) -> dict[str, Any] | None:
+    """Read a versioned JSON file. None if it is missing or torn; a newer format is refused."""
+    try:
+        manifest = json.loads(path.read_text(encoding="utf-8"))
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        return None
+    if manifest["format"] > newest_format:
+        raise UserError(
+            f"{path} is in format {manifest['format']}, and this snugfit reads up to format "
+            f"{newest_format}. Upgrade snugfit to open it."
+        )
+    return manifest
+
+
+def fingerprint(*parts: Any) -> str:
+    """A short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

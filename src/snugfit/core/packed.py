@@ -1,0 +1,123 @@
+"""Sequences end to end, with every index that a forward pass needs worked out on the host."""
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from snugfit.core.examples import Indices, Ragged, offsets_of, positions_in
+
+# A numpy array while a batch is built, and a tensor once the engine has moved it to the device.
+Array: TypeAlias = Any
+
+# One more group costs about as much as this many attention scores on a CPU.
+_GROUP_COST = 4096
+
+
+@dataclass(frozen=True)
+class Padding:
+    """How attention lays queries, or keys, into one rectangle of slots per group of sequences.
+
+    Attributes:
+        shapes: (sequences, width) of each group. Their slots lie end to end.
+        sources: [slots]. The token that fills each slot; padding holds an arbitrary one.
+        real: [slots]. False for padding.
+        positions: [slots]. That token's place in its sequence.
+        slots: [tokens]. Where each token went.
+    """
+
+    shapes: tuple[tuple[int, int], ...]
+    sources: Array
+    real: Array
+    positions: Array
+    slots: Array
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The queries of sequence i see the keys of sequence i, and no others."""
+
+    queries: Padding
+    keys: Padding
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A batch of sequences with no padding between them.
+
+    Attributes:
+        tokens: [tokens]. Sequence i is tokens[offsets[i]:offsets[i + 1]] and is never empty.
+        segments: [tokens]. Which text of a pair a token is from; None if the model has no use
+            for that.
+        positions: [tokens]. Each token's place in its sequence, from 0.
+        offsets: [sequences + 1].
+        lengths: Those of the sequences. Plain integers, so that they stay on the host.
+        layout: Every token attending to its own sequence.
+        reads: [outputs]. The tokens whose final states the task reads.
+        read_layout: Only those tokens attending, which is all that the last layer needs.
+    """
+
+    tokens: Array
+    segments: Array | None
+    positions: Array
+    offsets: Array
+    lengths: tuple[int, ...]
+    layout: Layout
+    reads: Array
+    read_layout: Layout
+
+
+def pack(tokens: Ragged, segments: Ragged | None = None, reads: Ragged | None = None) -> Packed:
+    """Pack sequences, which is cheapest when they come sorted by length.
+
+    `reads` holds, for each sequence, the positions whose final states are wanted; None means all.
+    """
+    everywhere = Ragged(positions_in(tokens.offsets), tokens.offsets)
+    reads = everywhere if reads is None else reads
+    layout = attention_layout(everywhere, everywhere)
+    return Packed(
+        tokens=tokens.values.astype(np.int64),
+        segments=None if segments is None else segments.values.astype(np.int64),
+        positions=everywhere.values,
+        offsets=tokens.offsets,
+        lengths=tuple(tokens.lengths.tolist()),
+        layout=layout,
+        reads=np.repeat(tokens.offsets[:-1], reads.lengths) + reads.values,
+        read_layout=layout if reads is everywhere else attention_layout(reads, everywhere),
+    )
+
+
+def attention_layout(queries: Ragged, keys: Ragged) -> Layout:
+    """Lay out attention between two sets of positions, each with one row per sequence."""
+    groups = _group_sizes(queries.lengths.tolist(), keys.lengths.tolist())
+    key_padding = _padding(keys, groups)
+    return Layout(key_padding if queries is keys else _padding(queries, groups), key_padding)
+
+
+def _group_sizes(query_lengths: list[int], key_lengths: list[int]) -> Indices:
+    """Put neighbours in one group until padding them costs more than starting another."""
+    sizes = [0]
+    height = width = needed = 0
+    for queries, keys in zip(query_lengths, key_lengths, strict=True):
+        height, width, needed = max(height, queries), max(width, keys), needed + queries * keys
+        if (sizes[-1] + 1) * height * width - needed > max(_GROUP_COST, needed // 4):
+            sizes.append(0)
+            height, width, needed = queries, keys, queries * keys
+        sizes[-1] += 1
+    return np.array(sizes)
+
+
+def _padding(positions: Ragged, groups: Indices) -> Padding:
+    lengths = positions.lengths
+    group_widths = np.maximum.reduceat(lengths, offsets_of(groups)[:-1])
+    widths = np.repeat(group_widths, groups)
+    columns = positions_in(offsets_of(widths))
+    real = columns < np.repeat(lengths, widths)
+    sources = (np.repeat(positions.offsets[:-1], widths) + columns) * real
+    return Padding(
+        shapes=tuple(zip(groups.tolist(), group_widths.tolist(), strict=True)),
+        sources=sources,
+        real=real,
+        positions=positions.values[sources].astype(np.int64),
+        slots=np.flatnonzero(real),
+    )

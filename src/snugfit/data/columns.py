@@ -1,0 +1,165 @@
+"""Which columns hold the text and the label: by the user's word, by name, then by content."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from snugfit.core.errors import UserError, did_you_mean, listed, quoted
+
+_PAIR_NAMES = (
+    ("sentence1", "sentence2"),
+    ("premise", "hypothesis"),
+    ("question1", "question2"),
+    ("text1", "text2"),
+    ("texta", "textb"),
+    ("sentencea", "sentenceb"),
+    ("text", "textpair"),
+    ("1string", "2string"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("query", "passage"),
+)
+# Within a tier two matches are a doubt; a match in an earlier tier settles it.
+_TEXT_NAMES = (
+    {"text"},
+    {"sentence", "review", "content", "comment", "message", "tweet", "utterance", "document"},
+)
+_LABEL_NAMES = (
+    {"label", "labels", "goldlabel"},
+    {"category", "class", "target", "intent", "sentiment", "isduplicate"},
+)
+_ID_NAME = re.compile(r"(^|[\W_])(id|idx|index|uuid)\d*$|^unnamed|^qid\d$", re.IGNORECASE)
+KNOWN_NAMES = {name for names in (*_PAIR_NAMES, *_TEXT_NAMES, *_LABEL_NAMES) for name in names}
+
+
+@dataclass(frozen=True)
+class Columns:
+    """One text column or two, and the label's. As a wish, either may be left empty."""
+
+    text: tuple[str, ...] = ()
+    label: str | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.text if self.label is None else (*self.text, self.label)
+
+    def __str__(self) -> str:
+        label = "" if self.label is None else f", label {quoted(self.label)}"
+        return f"text {' and '.join(map(quoted, self.text))}{label}"
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The first rows of one table."""
+
+    name: str
+    columns: tuple[str, ...]
+    records: Sequence[Mapping[str, Any]]
+
+    def find(self, wanted: str) -> str | None:
+        """The column of this name, spelt exactly or loosely."""
+        if wanted in self.columns:
+            return wanted
+        alike = [column for column in self.columns if plain_name(column) == plain_name(wanted)]
+        return alike[0] if len(alike) == 1 else None
+
+    def require(self, wanted: str) -> str:
+        """The column of this name or number."""
+        if (column := self.find(wanted)) is not None:
+            return column
+        if wanted.isdecimal() and 1 <= int(wanted) <= len(self.columns):
+            return self.columns[int(wanted) - 1]
+        raise UserError(
+            f"{self.name} has no column {quoted(wanted)}.{did_you_mean(wanted, self.columns)}\n"
+            f"Its columns are {listed(self.columns)}. Choose with --text and --label."
+        )
+
+    def values(self, column: str) -> list[Any]:
+        return [record[column] for record in self.records if record.get(column) not in (None, "")]
+
+
+def choose_columns(sample: Sample, given: Columns, earlier: Columns, labelled: bool) -> Columns:
+    """Settle the columns of a table.
+
+    Args:
+        given: What the user asked for, which must be there.
+        earlier: What the model was trained on, which is used if it is there.
+        labelled: Whether a label is needed.
+    """
+    text = tuple(map(sample.require, given.text)) or _reused(sample, earlier.text)
+    label = None
+    if labelled and given.label is not None:
+        label = sample.require(given.label)
+    elif labelled:
+        label = next(iter(_reused(sample, [earlier.label] if earlier.label else [])), None)
+        label = label or _infer_label(sample, [name for name in sample.columns if name not in text])
+    if label in text:
+        raise UserError(f"{quoted(label)} cannot be both text and label. Check --text and --label.")
+    text = text or _infer_text(sample, [name for name in sample.columns if name != label])
+    if earlier.text and len(text) != len(earlier.text) and not given.text:
+        kind = "pairs of texts" if len(earlier.text) == 2 else "single texts"
+        raise _doubt(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
+    return Columns(text, label)
+
+
+def _reused(sample: Sample, names: Sequence[str]) -> tuple[str, ...]:
+    # A number is only a column's place, which says nothing about another file.
+    found = tuple(filter(None, (sample.find(name) for name in names if not name.isdecimal())))
+    return found if len(found) == len(names) else ()
+
+
+def _infer_label(sample: Sample, columns: list[str]) -> str:
+    found = _named(columns, _LABEL_NAMES)
+    if not found and len(sample.columns) > 1:
+        columns = [name for name in columns if not _ID_NAME.search(name) and sample.values(name)]
+        found = [name for name in columns if _repeats(sample.values(name))]
+        found = found or [name for name in columns if not _is_prose(sample.values(name))]
+    if len(found) != 1:
+        problem = f"the label could be any of {listed(found)}" if found else "found no label column"
+        raise _doubt(sample, problem, "--label")
+    return found[0]
+
+
+def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
+    by_name = {plain_name(column): column for column in columns}
+    for first, second in _PAIR_NAMES:
+        if first in by_name and second in by_name:
+            return by_name[first], by_name[second]
+    found = _named(columns, _TEXT_NAMES) or [c for c in columns if _is_prose(sample.values(c))]
+    found = found or [name for name in columns if not _ID_NAME.search(name)]
+    if len(found) != 1:
+        problem = f"the text could be any of {listed(found)}" if found else "found no text column"
+        raise _doubt(sample, problem, "--text (twice for a pair)")
+    return (found[0],)
+
+
+def _named(columns: list[str], tiers: Sequence[set[str]]) -> list[str]:
+    matches = ([column for column in columns if plain_name(column) in tier] for tier in tiers)
+    return next(filter(None, matches), [])
+
+
+def _repeats(values: list[Any]) -> bool:
+    return len(set(map(str, values))) <= len(values) / 2 and not (
+        _is_prose(values) and sum(len(str(value)) for value in values) > 40 * len(values)
+    )
+
+
+def _is_prose(values: list[Any]) -> bool:
+    """Mostly several words, or a run of a script that is written without spaces."""
+    wordy = sum(
+        isinstance(value, str)
+        and (len(value.split()) > 2 or (len(value) > 7 and value[0] > "\u0e00"))
+        for value in values
+    )
+    return wordy > len(values) / 2
+
+
+def _doubt(sample: Sample, problem: str, flag: str) -> UserError:
+    return UserError(
+        f"{sample.name}: {problem}.\nIts columns are {listed(sample.columns)}. Choose with {flag}."
+    )

@@ -1,0 +1,233 @@
+"""Whatever the user calls data, opened as tables: named columns, and rows read on demand."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from pathlib import Path, PurePath
+from typing import Any, Protocol, TypeAlias
+
+import fsspec
+
+from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
+from snugfit.data.delimited import open_delimited
+from snugfit.data.text_file import TextFile
+
+# A path, glob, folder or URL; a list of those; a list of dicts; a DataFrame; a datasets.Dataset.
+Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
+Record: TypeAlias = Mapping[str, Any]
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])")
+
+
+class Table(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def format(self) -> str: ...
+
+    @property
+    def columns(self) -> tuple[str, ...]: ...
+
+    def digest(self) -> str:
+        """A hash of the content and of how it is read."""
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        """Each row, after a number that `place` can name. May be called again and again."""
+
+    def place(self, number: int) -> str: ...
+
+
+def _keys(table: Table) -> tuple[str, ...]:
+    return tuple({key: None for _, record in islice(table.records(), 1000) for key in record})
+
+
+@dataclass(frozen=True)
+class _FileTable:
+    file: TextFile
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    def digest(self) -> str:
+        return self.file.digest()
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, line {number}"
+
+
+class JsonLines(_FileTable):
+    format = "JSON lines"
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return _keys(self)
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        for number, line in enumerate(self.file.lines(), 1):
+            if not line.strip():
+                continue
+            try:
+                record = json.loads(line)
+            except (ValueError, RecursionError):
+                record = None
+            if not isinstance(record, dict):
+                raise UserError(
+                    f"{self.place(number)}: {quoted(line.strip())} is not a JSON object.\n"
+                    'Write one whole object on each line, such as {"text": "...", "label": "..."}.'
+                )
+            yield number, record
+
+
+class TextLines(_FileTable):
+    """A text on each line. Empty lines count, so that results line up with the file."""
+
+    format = "one text a line"
+    columns = ("text",)
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        for number, line in enumerate(self.file.lines(), 1):
+            yield number, {"text": line.rstrip("\r\n")}
+
+
+@dataclass(frozen=True)
+class InMemory:
+    rows: Callable[[], Iterable[Any]]
+    name = "the data"
+    format = "in memory"
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return _keys(self)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for _, record in self.records():
+            digest.update(json.dumps(record, default=_steady).encode())
+        return digest.hexdigest()
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, row {number}"
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        for number, row in enumerate(self.rows(), 1):
+            if not isinstance(row, Mapping):
+                raise UserError(
+                    f"{self.place(number)}: expected a dict such as "
+                    f'{{"text": "...", "label": "..."}}, found a {type(row).__name__}.'
+                )
+            yield number, {str(key): value for key, value in row.items()}
+
+
+def _steady(value: Any) -> Any:
+    """Stand in for what JSON cannot hold, without the address that a repr may show."""
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+def open_tables(
+    data: Data, header: bool | None = None, expected: Collection[str] = (), lines: bool = False
+) -> list[Table]:
+    """Open data as one table for each file, in a fixed order.
+
+    Args:
+        header: Whether CSV and TSV files start with column names; None decides from each file.
+        expected: Column names that the caller is looking for, which help to spot a header.
+        lines: Read a file that does not look like a table as one text a line.
+    """
+    if isinstance(data, str | os.PathLike):
+        data = [data]
+    elif isinstance(data, Iterator):
+        raise UserError("The data is read more than once, so pass a list, not an iterator.")
+    elif isinstance(data, Mapping):
+        raise UserError(f"The data is a dict of {listed(data)}. Pass one split, or a list of rows.")
+    if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
+        files = [file for path in data for file in find_files(os.fspath(path))]
+        return [_open_file(file, header, expected, lines) for file in files]
+    return [InMemory(lambda: _python_rows(data))]
+
+
+def _python_rows(data: Any) -> Iterator[Any]:
+    if hasattr(data, "itertuples"):  # a DataFrame, whose missing values take several forms
+        for start in range(0, len(data), 4096):
+            part = data.iloc[start : start + 4096]
+            yield from part.astype(object).where(part.notna(), None).to_dict("records")
+        return
+    # A datasets.Dataset holds class numbers, and their names apart; -1 means no label.
+    features = getattr(data, "features", None) or {}
+    names = {key: feature.names for key, feature in features.items() if hasattr(feature, "names")}
+    for row in data:
+        for key, classes in names.items():
+            row[key] = None if row[key] is None or row[key] < 0 else classes[row[key]]
+        yield row
+
+
+def find_files(pattern: str) -> list[TextFile]:
+    """The files that a path, glob, folder or URL names."""
+    try:
+        filesystem, path = fsspec.core.url_to_fs(pattern)
+        if filesystem.isfile(path):
+            return [TextFile(pattern, filesystem, path)]
+        folder = filesystem.isdir(path)
+        paths = filesystem.ls(path, detail=False) if folder else filesystem.glob(path)
+        paths = sorted(filter(filesystem.isfile, paths))
+    except (ImportError, ValueError, OSError) as error:
+        raise UserError(f"Cannot open {pattern}: {first_line(error)}.") from error
+    here = Path.cwd().as_posix() + "/"
+    files = [TextFile(found.removeprefix(here), filesystem, found) for found in paths]
+    if folder:
+        return _tables_in_folder(pattern, files)
+    if not files:
+        raise UserError(f"{pattern}: no such file.{_nearby(pattern)} Check the path.")
+    return files
+
+
+def _nearby(pattern: str) -> str:
+    folder = Path(pattern).parent
+    return did_you_mean(pattern, map(str, islice(folder.glob("*"), 1000)))
+
+
+def _tables_in_folder(folder: str, files: list[TextFile]) -> list[TextFile]:
+    tables = [file for file in files if file.suffix in _TABLE_SUFFIXES]
+    names = [PurePath(file.path).name for file in tables]
+    if not tables:
+        raise UserError(f"{folder} holds no CSV, TSV or JSON lines file. Name the file itself.")
+    if len({bool(_HELD_OUT_NAME.search(name.lower())) for name in names}) > 1:
+        raise UserError(
+            f"{folder} holds both training and test files ({listed(names)}), which should not be "
+            "mixed. Name the file that you mean, and give the other to --eval."
+        )
+    return tables
+
+
+def _open_file(
+    file: TextFile, header: bool | None, expected: Collection[str], lines: bool
+) -> Table:
+    first = next(filter(None, map(str.strip, file.lines())), None)
+    if first is None:
+        raise UserError(f"{file.name} is empty. Add rows to it, or leave it out.")
+    if file.suffix in _JSON_SUFFIXES or re.match(r'\{\s*"', first):
+        return JsonLines(file)
+    if lines and file.suffix not in _TABLE_SUFFIXES and not header:
+        cells = {cell.strip(' "') for cell in re.split(r"[,;|\t]", first)}
+        if not expected or not cells.issuperset(expected):
+            return TextLines(file)
+    return open_delimited(file, header, expected)
+
+
+def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any]]:
+    """Yield each row of a CSV, TSV or JSON lines file as a dict, its cells unchanged.
+
+    `header` says whether the first line holds column names; None decides from the data.
+    Columns without a name are called "1", "2" and so on.
+    """
+    for table in open_tables(path, header):
+        for _, record in table.records():
+            yield dict(record)

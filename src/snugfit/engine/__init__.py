@@ -1,0 +1,1 @@
+"""The one training loop and its parts. It knows no task or model by name."""

@@ -1,0 +1,64 @@
+"""Checkpoints: step-N folders of tensors and JSON, each whole or ignored."""
+
+import re
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from snugfit.core.console import log
+from snugfit.core.files import PARTIAL, file_digest, published, read_manifest, remove, write_json
+from snugfit.engine.state import State
+
+FORMAT = 1
+_MANIFEST, _TENSORS = "checkpoint.json", "tensors.safetensors"
+
+
+class Checkpoints:
+    """The checkpoints of one run, saved every so many steps, if given, and minutes."""
+
+    def __init__(self, folder: Path, every_steps: int | None, every_minutes: float) -> None:
+        self.folder = folder
+        self._every_steps, self._every_seconds = every_steps, every_minutes * 60
+        self._saved_at = time.monotonic()
+
+    def due(self, step: int) -> bool:
+        by_steps = bool(self._every_steps and step % self._every_steps == 0)
+        return by_steps or time.monotonic() - self._saved_at >= self._every_seconds
+
+    def save(self, state: State, tensors: dict[str, Tensor]) -> None:
+        with published(self.folder / f"step-{state.step}") as aside:
+            aside.mkdir()
+            save_file({name: tensor.cpu() for name, tensor in tensors.items()}, aside / _TENSORS)
+            manifest = {"sha256": file_digest(aside / _TENSORS), "state": asdict(state)}
+            write_json(aside / _MANIFEST, {"format": FORMAT, **manifest})
+        self.prune(keep=2)  # one more than is needed, in case the newest gets damaged
+        self._saved_at = time.monotonic()
+
+    def newest(self) -> State | None:
+        """The state of the newest whole checkpoint. Damaged ones after it are removed."""
+        for path in self._newest_first():
+            manifest = read_manifest(path / _MANIFEST, FORMAT)
+            tensors = path / _TENSORS
+            if manifest and tensors.is_file() and file_digest(tensors) == manifest.get("sha256"):
+                return State(**manifest["state"])
+            log.warning(f"{path} is damaged, so the steps since the one before are taken again.")
+            remove(path)
+        return None
+
+    def restore(self, step: int, tensors: dict[str, Tensor]) -> None:
+        """Fill `tensors` from a checkpoint, one at a time."""
+        with safe_open(self.folder / f"step-{step}" / _TENSORS, framework="pt") as stored:
+            for name, tensor in tensors.items():
+                tensor.copy_(stored.get_tensor(name))
+
+    def prune(self, keep: int) -> None:
+        for path in [*self._newest_first()[keep:], *self.folder.glob(f"*{PARTIAL}")]:
+            remove(path)
+
+    def _newest_first(self) -> list[Path]:
+        paths = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
+        return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))

@@ -1,0 +1,46 @@
+"""Running a model without training it, one chunk of rows at a time."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from snugfit.core.examples import Examples, Indices
+from snugfit.engine.device import Device
+from snugfit.engine.micro_batches import in_micro_batches
+from snugfit.tasks.task import Tally, Task
+
+
+@torch.no_grad()
+def forward(
+    compute: Callable[[Any], Tensor], task: Task, examples: Examples, device: Device
+) -> Tensor:
+    """One evaluation step: `compute` on one micro-batch, its result still on the device."""
+    with device.autocast():
+        return compute(device.put(task.collate(examples)))
+
+
+def infer(
+    compute: Callable[[Any], Tensor], task: Task, examples: Examples, device: Device
+) -> list[tuple[Indices, NDArray[Any]]]:
+    """For each micro-batch, which rows it holds and what `compute` gave for them."""
+
+    def run(micro_batches: list[Indices]) -> list[tuple[Indices, NDArray[Any]]]:
+        outputs = [forward(compute, task, examples.take(rows), device) for rows in micro_batches]
+        return [(r, o.cpu().numpy()) for r, o in zip(micro_batches, outputs, strict=True)]
+
+    return in_micro_batches(examples, device, run)
+
+
+def evaluate(model: nn.Module, task: Task, chunks: Iterable[Examples], device: Device) -> Tally:
+    """Tally every row once, with dropout off, keeping no outputs beyond their chunk."""
+    model.eval()
+    total: Tally = {}
+    for chunk in chunks:
+        for rows, outputs in infer(partial(task.outputs, model), task, chunk, device):
+            tally = task.tally(outputs, chunk.take(rows))
+            total = {name: total.get(name, 0) + sums for name, sums in tally.items()}
+    return total

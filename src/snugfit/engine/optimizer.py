@@ -1,0 +1,92 @@
+"""AdamW over flat buffers, with clipping and the skip of a bad step folded into one pass."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+
+@dataclass(frozen=True)
+class AdamWSettings:
+    weight_decay: float = 0.01
+    epsilon: float = 1e-8
+    max_grad_norm: float = 1.0  # 0 for no clipping
+    betas: tuple[float, float] = (0.9, 0.999)
+
+
+class AdamW:
+    """Gives what `clip_grad_norm_` and `torch.optim.AdamW` give, and never waits for the device.
+
+    It moves a model's parameters into one buffer, `weights`, and makes their `.grad` views of
+    another, `gradients`. Matrices come first and are decayed; biases and norms follow and are not.
+    """
+
+    def __init__(self, model: nn.Module, settings: AdamWSettings) -> None:
+        self.settings = settings
+        trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        trained.sort(key=lambda entry: entry[1].ndim < 2)
+        self._shapes = {name: parameter.shape for name, parameter in trained}
+        self._decayed = sum(parameter.numel() for _, parameter in trained if parameter.ndim >= 2)
+
+        self.weights = torch.cat([parameter.detach().flatten() for _, parameter in trained])
+        self.gradients = torch.zeros_like(self.weights)
+        weights, gradients = self.by_name(self.weights), self.by_name(self.gradients)
+        for name, parameter in trained:
+            parameter.data, parameter.grad = weights[name], gradients[name]
+        self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
+        self._updates = torch.zeros((), device=self.weights.device)  # steps that were not skipped
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of a buffer that is laid out like `weights`."""
+        parts = flat.split([shape.numel() for shape in self._shapes.values()])
+        return {
+            name: part.view(shape)
+            for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
+        }
+
+    def state(self) -> dict[str, Tensor]:
+        """Views of all that a checkpoint must hold, under names that no layout affects."""
+        buffers = {"weights": self.weights, "mean": self._mean, "square": self._square}
+        return {"updates": self._updates} | {
+            f"{kind}/{name}": view
+            for kind, flat in buffers.items()
+            for name, view in self.by_name(flat).items()
+        }
+
+    @torch.no_grad()
+    def step(self, lr: float) -> Tensor:
+        """Update the weights, unless the gradient's norm, which is returned, is not finite."""
+        norm = torch.dot(self.gradients, self.gradients).sqrt()
+        limit = self.settings.max_grad_norm or float("inf")
+        divisor: Tensor | None = ((norm + 1e-6) / limit).clamp_min(1).float()
+        skip: Tensor | None = (~norm.isfinite()).float()
+        if self.weights.device.type == "mps":  # whose kernel cannot be relied on to take them
+            if skip:
+                return norm
+            self.gradients /= divisor
+            divisor = skip = None
+
+        parts = (slice(self._decayed), self.settings.weight_decay), (slice(self._decayed, None), 0)
+        for part, decay in parts:
+            updates = self._updates.clone()
+            adamw(
+                [self.weights[part]],
+                [self.gradients[part]],
+                [self._mean[part]],
+                [self._square[part]],
+                [],
+                [updates],
+                fused=True,
+                grad_scale=divisor,
+                found_inf=skip,
+                amsgrad=False,
+                beta1=self.settings.betas[0],
+                beta2=self.settings.betas[1],
+                lr=lr,
+                weight_decay=decay,
+                eps=self.settings.epsilon,
+                maximize=False,
+            )
+        self._updates.copy_(updates)
+        return norm

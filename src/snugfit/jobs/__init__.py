@@ -1,0 +1,1 @@
+"""One module per command: each builds the parts from the options and runs them."""

@@ -1,0 +1,108 @@
+"""The settings that follow from the model and the data. docs/training.md lists the rules."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from snugfit.core.errors import UserError
+from snugfit.data.source import Row
+from snugfit.jobs.options import TrainOptions
+from snugfit.models.config import position_limit
+
+_USUAL_LENGTH = 512
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Stored with a run, so that it resumes unchanged even if a later release has other rules."""
+
+    max_length: int
+    batch_size: int
+    epochs: float
+    steps: int
+    lr: float
+    warmup_steps: int
+    eval_every: int
+    patience: int
+    warm_start_rows: int
+
+
+def eval_share(rows: int) -> float:
+    """5% of the rows, but at least 40 and at most 2,000, and never over a tenth."""
+    return min(max(0.05 * rows, 40), 2000, 0.1 * rows) / rows
+
+
+def max_length(
+    given: int | None, config: Any, tokenizer: Any, texts: int, rows: Iterable[Row] | None = None
+) -> int:
+    """The length limit for rows of `texts` texts.
+
+    Only long rows pay for a high limit, so the default is all that the model allows. Given
+    training `rows`, a model that allows over 512 tokens gets only what 99% of them need, so that
+    a rare giant does not set the memory peak.
+    """
+    limit = position_limit(config)
+    if given is not None:
+        least = tokenizer.num_special_tokens_to_add(pair=texts == 2) + texts
+        if given < least or (limit is not None and given > limit):
+            most = "" if limit is None else f" and at most {limit:,}"
+            raise UserError(
+                f"--max-length {given} does not suit this model: it takes at least {least}{most} "
+                "tokens. Choose a length in that range, or leave the option out."
+            )
+        return given
+    stated = tokenizer.model_max_length if tokenizer.model_max_length < 1e6 else None
+    limit = min(filter(None, (limit, stated)), default=_USUAL_LENGTH)
+    if rows is None or limit <= _USUAL_LENGTH:
+        return limit
+    lengths = [len(tokenizer.encode(*row.texts, verbose=False)) for row in islice(rows, 2000)]
+    return min(limit, max(_USUAL_LENGTH, 1 << math.ceil(math.log2(np.quantile(lengths, 0.99)))))
+
+
+def choose_recipe(
+    options: TrainOptions, config: Any, length: int, rows: int, labels: int, warm_start: bool
+) -> Recipe:
+    batch_size = options.batch_size or (16 if rows < 2000 else 32)
+    steps_per_epoch = -(-rows // batch_size)
+    open_ended = options.epochs is None and options.max_steps is None
+    epochs = _epochs(rows, steps_per_epoch) if open_ended else options.epochs
+    limits = [] if epochs is None else [math.ceil(round(epochs * steps_per_epoch, 6))]
+    steps = min(limits + ([] if options.max_steps is None else [options.max_steps]))
+    warmup = options.warmup * steps if options.warmup < 1 else options.warmup
+    # Whole epochs between validations, unless those are very long; ten validations at most on
+    # small data, so that patience does not run out while the rate is still rising.
+    eval_every = min(steps_per_epoch * math.ceil(max(steps / steps_per_epoch, 1) / 10), 2000)
+    # The warm start's sample need only be large when no fine-tuning follows it.
+    sample = min(max(2000, 200 * labels), 50_000) if steps else 50_000
+    return Recipe(
+        max_length=length,
+        batch_size=batch_size,
+        epochs=round(steps / steps_per_epoch, 3),
+        steps=steps,
+        lr=_lr(config) if options.lr is None else options.lr,
+        warmup_steps=min(math.ceil(round(warmup, 6)), steps),
+        eval_every=options.eval_every or eval_every,
+        # A length that the user chose is not cut short unless they ask.
+        patience=(3 if open_ended else 0) if options.patience is None else options.patience,
+        warm_start_rows=min(rows, sample) if warm_start else 0,
+    )
+
+
+def _epochs(rows: int, steps_per_epoch: int) -> int:
+    """Small data needs enough updates (Mosbach et al. 2021), and large data few passes."""
+    usual = 3 if rows <= 50_000 else 2 if rows <= 500_000 else 1
+    return min(max(usual, math.ceil(300 / steps_per_epoch)), 20)
+
+
+def _lr(config: Any) -> float:
+    """1e-4 for 6 layers of width 384, falling with the width and the root of the depth.
+
+    That gives 5e-5 for DistilBERT, 3.5e-5 for BERT-base and 1.9e-5 for BERT-large, each inside
+    the range that its authors searched.
+    """
+    width, depth = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
+    return float(f"{min(1e-4 * 384 / width * math.sqrt(6 / depth), 1e-3):.2g}")

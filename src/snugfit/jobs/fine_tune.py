@@ -1,0 +1,187 @@
+"""Builds the parts of a classification run, runs the loop, and saves the model."""
+
+import math
+from dataclasses import asdict, fields, replace
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.core.console import log, progress
+from snugfit.core.examples import Indices
+from snugfit.core.seeds import derive_seed
+from snugfit.data.plan import BatchPlan, sample_rows
+from snugfit.data.store import Store
+from snugfit.data.tokenizer import Tokenizer
+from snugfit.engine.checkpoints import Checkpoints
+from snugfit.engine.device import Device, choose_device
+from snugfit.engine.evaluation import evaluate, infer
+from snugfit.engine.learner import Learner
+from snugfit.engine.loop import Loop, Validation
+from snugfit.engine.optimizer import AdamW, AdamWSettings
+from snugfit.engine.schedule import Schedule
+from snugfit.engine.state import State, diverged
+from snugfit.jobs import defaults
+from snugfit.jobs.defaults import Recipe
+from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.run_folder import RunFolder, defining
+from snugfit.jobs.stores import store_of
+from snugfit.jobs.train import Inputs, TrainResult
+from snugfit.models.classifier import Classifier, PackedClassifier
+from snugfit.models.config import set_dropout
+from snugfit.models.embedding import training_used_rows
+from snugfit.models.loading import load_classifier, load_config, load_tokenizer, save_model
+from snugfit.tasks.classify import Classify, balanced_weights
+from snugfit.tasks.task import Tally
+from snugfit.tasks.warm_start import fit_head
+
+_LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers")
+_CHECK_ROWS = 128  # training rows on which a run without validation is checked for collapse
+
+
+def fine_tune(
+    inputs: Inputs, options: TrainOptions, folder: RunFolder, resuming: bool
+) -> TrainResult:
+    where = options.device, options.precision, options.micro_batch_tokens
+    device, scoring = choose_device(*where, training=True), choose_device(*where, training=False)
+    config = load_config(inputs.model)
+    set_dropout(config, options.dropout, options.attention_dropout)
+    stock_tokenizer = load_tokenizer(inputs.tokenizer, config)
+    if resuming and folder.manifest:
+        recipe = Recipe(**{f.name: folder.manifest["settings"][f.name] for f in fields(Recipe)})
+    else:
+        recipe = _choose_recipe(inputs, options, config, stock_tokenizer)
+
+    tokenizer = Tokenizer(stock_tokenizer, recipe.max_length)
+    store = store_of(inputs.rows, tokenizer, "training rows")
+    held = store_of(inputs.eval_rows, tokenizer, "validation rows") if inputs.eval_rows else None
+    balanced = options.class_weights == "balanced"
+    task = Classify(inputs.labels, balanced_weights(inputs.rows.counts) if balanced else None)
+
+    torch.manual_seed(derive_seed(options.seed, "head"))
+    model = load_classifier(inputs.model, config, None if inputs.keeps_head else inputs.labels)
+    model.to(device.where)
+    if not resuming:  # only now, so that --overwrite discards nothing for a run that cannot start
+        folder.start(_manifest(inputs, options, recipe))
+    _announce(inputs, model, device, recipe)
+
+    checkpoints = Checkpoints(
+        folder.checkpoints, options.checkpoint_every, options.checkpoint_minutes
+    )
+    state = checkpoints.newest() or State()
+    resumed_from = state.step
+    folder.rewind_log(resumed_from)
+    if recipe.warm_start_rows and not resumed_from:
+        sample = sample_rows(len(store), recipe.warm_start_rows, options.seed)
+        _warm_start(model, task, store, sample, device)
+
+    latest: dict[int, Tally] = {}  # by step; saves scoring the final model twice
+
+    def validate() -> dict[str, float]:
+        assert held is not None
+        latest.clear()
+        latest[state.step] = evaluate(model, task, held.chunks(), scoring)
+        return task.metrics(latest[state.step])
+
+    plan = BatchPlan(len(store), recipe.batch_size, options.seed)
+    adamw = AdamWSettings(options.weight_decay, options.adam_epsilon, options.max_grad_norm)
+    with training_used_rows(model.stock, store.vocabulary):
+        Loop(
+            learner=Learner(model, task, AdamW(model.stock, adamw), device),
+            batch_at=lambda step: store.take(plan.batch(step)),
+            schedule=Schedule(recipe.lr, recipe.steps, recipe.warmup_steps, options.schedule),
+            seed=options.seed,
+            validation=Validation(validate, recipe.eval_every, recipe.patience) if held else None,
+            checkpoints=checkpoints,
+            record=folder.record,
+            state=state,
+        ).run()
+
+    chunks = held.chunks() if held else store.chunks(sample_rows(len(store), _CHECK_ROWS, 0))
+    tally = latest.get(state.best_step or state.step) or evaluate(model, task, chunks, scoring)
+    warnings = _judge(task, tally)
+    with folder.model_files() as place:
+        save_model(place, model.stock, stock_tokenizer, recipe.max_length)
+    result = TrainResult(
+        task="classify",
+        steps=state.step,
+        rows=len(store),
+        eval_rows=len(inputs.eval_rows),
+        train_tokens=state.tokens,
+        train_seconds=round(state.seconds, 3),
+        resumed_from_step=resumed_from,
+        workers=1,
+        metrics=task.metrics(tally) if held else {},
+        warnings=warnings,
+    )
+    folder.update(result=result)
+    checkpoints.prune(keep=1)
+    return result
+
+
+def _choose_recipe(inputs: Inputs, options: TrainOptions, config: Any, tokenizer: Any) -> Recipe:
+    rows, texts = inputs.rows, len(inputs.rows.source.columns.text)
+    length = defaults.max_length(options.max_length, config, tokenizer, texts, rows)
+    warm_start = options.warm_start and not inputs.keeps_head
+    return defaults.choose_recipe(
+        options, config, length, len(rows), len(inputs.labels), warm_start
+    )
+
+
+def _manifest(inputs: Inputs, options: TrainOptions, recipe: Recipe) -> dict[str, Any]:
+    settled = replace(
+        options, task="classify", model=inputs.model.name, eval_share=inputs.eval_share
+    )
+    return {
+        "task": settled.task,
+        "options": defining(options),
+        "settings": defining(settled) | asdict(inputs.rows.source.columns) | asdict(recipe),
+        "fingerprints": inputs.fingerprints,
+        "model_revision": inputs.model.revision,
+        "versions": {library: version(library) for library in _LIBRARIES},
+    }
+
+
+def _announce(inputs: Inputs, model: Classifier, device: Device, recipe: Recipe) -> None:
+    path = "packed" if isinstance(model, PackedClassifier) else "stock module, grouped by length"
+    head = ", keeping its head and labels" if inputs.keeps_head else ""
+    log.info(f"Model {inputs.model.name} ({path}){head}, on {device}")
+    if recipe.steps:
+        log.info(
+            f"Plan: {recipe.steps:,} steps of {recipe.batch_size} rows (epochs {recipe.epochs:g}), "
+            f"learning rate {recipe.lr:g}, texts up to {recipe.max_length} tokens"
+        )
+    elif not recipe.warm_start_rows:
+        log.warning("With no steps and no warm start, the model is saved without any training.")
+
+
+def _warm_start(
+    model: Classifier, task: Classify, store: Store, rows: Indices, device: Device
+) -> None:
+    if not model.can_warm_start:
+        log.info("No warm start: this model's head is not one linear layer on each row's state.")
+        return
+    log.info(f"Warm start: fitting the head on {len(rows):,} rows")
+    features, classes, weights = [], [], []
+    with progress("Warm start", len(rows), "rows") as advance:
+        for chunk in store.chunks(rows):
+            for part, states in infer(
+                lambda b: model.features(b.inputs).float(), task, chunk, device
+            ):
+                features.append(states)
+                classes.append(chunk["class"].values[part].astype(np.int64))
+                weights.append(task.weights(chunk)[part])
+            advance(len(chunk))
+    fit_head(model, *(torch.from_numpy(np.concatenate(x)) for x in (features, classes, weights)))
+
+
+def _judge(task: Classify, tally: Tally) -> list[str]:
+    """Refuse a broken model, and warn of a useless one."""
+    if not math.isfinite(tally["loss"]):
+        raise diverged("the model's outputs are not finite")
+    if (collapse := task.collapse(tally)) is None:
+        return []
+    advice = "If the labels are right, try another --lr, more --epochs or --class-weights balanced."
+    log.warning(f"{collapse} {advice}")
+    return [collapse]

@@ -1,0 +1,89 @@
+"""From keyword arguments and a config file to checked options."""
+
+import math
+import numbers
+import os
+import tomllib
+from collections.abc import Mapping
+from dataclasses import Field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from snugfit.core.errors import UserError, did_you_mean, first_line
+from snugfit.jobs.options import ModelOptions
+
+Options = TypeVar("Options", bound=ModelOptions)
+PathLike = str | os.PathLike[str]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def value_type(option: Field[Any]) -> Any:
+    """An option's type, less None."""
+    kinds = get_args(option.type) if get_origin(option.type) is UnionType else (option.type,)
+    return next(kind for kind in kinds if kind is not NoneType)
+
+
+def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, Any]:
+    """What was given, over what the TOML file says."""
+    stored: dict[str, Any] = {}
+    if config is not None:
+        try:
+            stored = tomllib.loads(Path(config).read_text(encoding="utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot read the config file {config}: {first_line(error)}.\n"
+                "It should be TOML, with a line such as `batch-size = 16` for each option."
+            ) from error
+    stored = {key.replace("-", "_"): value for key, value in stored.items()}
+    return stored | {key: value for key, value in given.items() if value is not None}
+
+
+def parse(kind: type[Options], values: Mapping[str, Any]) -> Options:
+    """Check every value, and report all the faults at once."""
+    known = {option.name: option for option in fields(kind)}
+    checked, faults = {}, []
+    for name, value in values.items():
+        if name not in known:
+            faults.append(f"There is no option {name}.{did_you_mean(name, known)}")
+            continue
+        try:
+            checked[name] = _check(known[name], value)
+        except ValueError as expected:
+            faults.append(f"{flag(name)} must be {expected}, not {value!r}.")
+    if faults:
+        raise UserError("\n".join(faults))
+    return kind(**checked)
+
+
+def _check(option: Field[Any], value: Any) -> Any:
+    """Give the value its option's type, or raise a ValueError that says what was expected."""
+    kind = value_type(option)
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise ValueError(f"one of {', '.join(get_args(kind))}")
+        return value
+    if get_origin(kind) is tuple:
+        values = value if isinstance(value, list | tuple) else [value]
+        if len(values) > 2:
+            raise ValueError("one column, or two for a pair")
+        return tuple(map(str, values))
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise ValueError("true or false")
+        return value
+    if kind is str:
+        return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+
+    wanted = numbers.Integral if kind is int else numbers.Real
+    if isinstance(value, bool) or not isinstance(value, wanted) or not math.isfinite(value):
+        raise ValueError("a whole number" if kind is int else "a number")
+    least, above, below = (option.metadata[limit] for limit in ("least", "above", "below"))
+    if above is not None and value <= above:
+        raise ValueError(f"above {above}")
+    if value < least or (below is not None and value >= below):
+        raise ValueError(f"at least {least}" + ("" if below is None else f" and below {below}"))
+    return kind(value)

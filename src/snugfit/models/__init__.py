@@ -1,0 +1,1 @@
+"""Our forward passes over the parameters that `transformers` loads and saves."""

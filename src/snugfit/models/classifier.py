@@ -1,0 +1,97 @@
+"""Sequence classifiers: a stock model, run on packed batches."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.core.packed import Packed
+from snugfit.models import bert, stock
+from snugfit.models.families import FAMILIES
+from snugfit.models.ops import dropout
+
+
+class Classifier(nn.Module):
+    """Maps a batch that reads each sequence's first token to logits, [sequences, labels].
+
+    Attributes:
+        stock: The `transformers` model that owns every parameter.
+        can_warm_start: Whether the logits are `output` applied to one vector for each sequence.
+    """
+
+    can_warm_start = True
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.stock = model
+
+    @property
+    def output(self) -> nn.Linear | None:
+        """The layer that gives the logits, if it is a linear one."""
+        layers = [module for module in self.stock.modules() if isinstance(module, nn.Linear)]
+        return layers[-1] if layers[-1].out_features == self.stock.config.num_labels else None
+
+    def features(self, batch: Packed) -> Tensor:
+        """What the head starts from, [sequences, width]."""
+        raise NotImplementedError
+
+    def adapt_head(self, features: Tensor) -> Tensor:
+        """Set the head's inner layer, if we know it, to suit these features.
+
+        Returns:
+            What the output layer then receives for them.
+        """
+        return features
+
+
+class PackedClassifier(Classifier):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        view_encoder, view_head = FAMILIES[model.config.model_type]
+        self.encoder, self.head = view_encoder(model.base_model), view_head(model)
+
+    def features(self, batch: Packed) -> Tensor:
+        return bert.encode(self.encoder, batch, self.training)
+
+    def forward(self, batch: Packed) -> Tensor:
+        head = self.head
+        hidden = dropout(self.features(batch), head.input_dropout * self.training)
+        hidden = head.activation(head.dense(hidden))
+        return head.output(dropout(hidden, head.dropout * self.training))
+
+    @torch.no_grad()
+    def adapt_head(self, features: Tensor) -> Tensor:
+        # Centre each feature and scale it into the range where tanh is nearly linear. Dropout
+        # before the dense layer adds to the spread that it will see.
+        dense, rate = self.head.dense, self.head.input_dropout
+        variance = features.var(0, correction=0) + features.square().mean(0) * rate / (1 - rate)
+        gain = 0.3 * variance.clamp_min(1e-2 * float(variance.mean()) + 1e-12).rsqrt()
+        shift = -gain * features.mean(0)
+        dense.weight.copy_(gain.diag())
+        dense.bias.copy_(shift)
+        return self.head.activation(features * gain + shift)
+
+
+class StockClassifier(Classifier):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.pads = stock.ignores_padding(model)
+        self.can_warm_start = self.output is not None and stock.gives_logits(model, self.output)
+
+    def forward(self, batch: Packed) -> Tensor:
+        pad = self.stock.config.pad_token_id
+        calls = stock.padded_inputs(batch, pad) if self.pads else stock.unpadded_inputs(batch)
+        return torch.cat([self.stock(**inputs).logits for inputs in calls])
+
+    def features(self, batch: Packed) -> Tensor:
+        assert self.output is not None
+        received: list[Tensor] = []
+        with self.output.register_forward_pre_hook(lambda _, inputs: received.append(inputs[0])):
+            self(batch)
+        return torch.cat(received)
+
+
+def wrap_classifier(model: Any) -> Classifier:
+    """Use our forward pass where we have one, and the stock module otherwise."""
+    packed = model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False)
+    return (PackedClassifier if packed else StockClassifier)(model).eval()

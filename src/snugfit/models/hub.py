@@ -1,0 +1,171 @@
+"""From a preset, hub name or folder to a local folder that holds a usable model."""
+
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, did_you_mean, first_line, quoted
+from snugfit.core.files import file_digest, fingerprint
+
+PRESETS = {
+    "fast": "sentence-transformers/all-MiniLM-L6-v2",
+    "best": "answerdotai/ModernBERT-base",
+    "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+}
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
+_PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
+_FOREIGN = {"TensorFlow": ("*.h5", "*.ckpt*", "saved_model.pb"), "Flax": ("*.msgpack",)}
+_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+_TOKENIZER = (*_VOCABULARIES, "tokenizer_config.json", "*tokens*.json", "merges.txt", "bpe.codes")
+
+
+@dataclass(frozen=True)
+class ModelFolder:
+    name: str  # as the user would know it
+    path: Path
+    revision: str | None = None  # the hub's commit
+
+    def files(self) -> list[str]:
+        return sorted(entry.name for entry in self.path.iterdir() if entry.is_file())
+
+    def config(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.path / "config.json").read_text(encoding="utf-8")))
+        except (OSError, ValueError, TypeError) as error:
+            raise UserError(
+                f"{self.name}: cannot read config.json ({first_line(error)}). "
+                "Save or download the model again."
+            ) from error
+
+    def has_vocabulary(self) -> bool:
+        return bool(_matching(self.files(), _VOCABULARIES))
+
+    def fingerprint(self, weights: bool = True) -> str:
+        """A hash of the tokenizer's files and, with `weights`, of the model's."""
+        files = self.files()
+        wanted = _matching(files, _TOKENIZER)
+        if weights:
+            wanted += [
+                "config.json",
+                *(_matching(files, _SAFETENSORS) or _matching(files, _PICKLES)),
+            ]
+        return fingerprint({name: file_digest(self.path / name) for name in wanted})
+
+
+def locate(
+    name: str, *, weights: bool = True, allow_pickle: bool = False, revision: str | None = None
+) -> ModelFolder:
+    """Find a model, or with weights=False only a tokenizer. What is cached needs no network."""
+    path = Path(name).expanduser()
+    if name not in PRESETS and path.is_dir():
+        folder = ModelFolder(name, path)
+        if weights:
+            _choose_weights(name, folder.files(), allow_pickle)
+        return folder
+    if name not in PRESETS and _is_meant_as_path(name, path):
+        problem = "is a file" if path.exists() else "does not exist"
+        raise UserError(f"The model {name} {problem}. Name the folder that holds its config.json.")
+    repo = PRESETS.get(name, name)
+    path = _in_cache(repo, revision, weights) or _download(repo, revision, weights, allow_pickle)
+    folder = ModelFolder(repo, path, revision=path.name)
+    if weights:
+        _choose_weights(repo, folder.files(), allow_pickle)
+    return folder
+
+
+def _is_meant_as_path(name: str, path: Path) -> bool:
+    return (
+        name.startswith((".", "~"))
+        or path.is_absolute()
+        or path.exists()
+        or len(path.parts) > 2
+        or (len(path.parts) == 2 and (path.parts[0] == "runs" or any(path.parent.glob("*/*.json"))))
+    )
+
+
+def _matching(files: Collection[str], patterns: Collection[str]) -> list[str]:
+    return [name for name in files if any(fnmatch(name, pattern) for pattern in patterns)]
+
+
+def _choose_weights(name: str, files: Collection[str], allow_pickle: bool) -> list[str]:
+    chosen = _matching(files, _SAFETENSORS) or _matching(files, _PICKLES)
+    if not chosen:
+        for framework, patterns in _FOREIGN.items():
+            if foreign := _matching(files, patterns):
+                raise UserError(
+                    f"{name} has only {framework} weights ({foreign[0]}), and snugfit needs "
+                    "PyTorch's.\nUse a copy that has model.safetensors, or convert this one with "
+                    f"transformers 4: from_pretrained(..., from_"
+                    f"{'tf' if framework == 'TensorFlow' else 'flax'}=True).save_pretrained(...)."
+                )
+    if not chosen and "snugfit.json" in files:
+        raise UserError(f"The run in {name} has not finished. Run its train command again first.")
+    if not chosen or "config.json" not in files:
+        raise UserError(
+            f"{name} has no {'config.json' if chosen else 'model.safetensors'}, so it is not a "
+            "model that snugfit can load. Name one that was written by save_pretrained."
+        )
+    if not allow_pickle and not _matching(chosen, _SAFETENSORS):
+        raise UserError(
+            f"{name} has its weights only as a pickle ({chosen[0]}). If you trust it, pass "
+            "--allow-pickle, and it is read with torch's weights-only loader."
+        )
+    return chosen
+
+
+def _in_cache(repo: str, revision: str | None, weights: bool) -> Path | None:
+    """The cached copy, if it is whole. `_download` fetches the weights last."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        config = try_to_load_from_cache(repo, "config.json", revision=revision)
+    except ValueError:
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = ModelFolder(repo, Path(config).parent)
+    files = folder.files()
+    needed = _matching(files, _SAFETENSORS[:2]) or _matching(files, _PICKLES[:2])
+    for index in _matching(needed, ["*.json"]):
+        listing = json.loads((folder.path / index).read_text(encoding="utf-8"))
+        needed += listing["weight_map"].values()
+    has_weights = bool(needed) and set(needed) <= set(files)
+    return folder.path if folder.has_vocabulary() and (has_weights or not weights) else None
+
+
+def _download(repo: str, revision: str | None, weights: bool, allow_pickle: bool) -> Path:
+    import huggingface_hub as hub
+
+    try:
+        info = hub.model_info(repo, revision=revision, timeout=30)
+        files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+        large = _choose_weights(repo, files, allow_pickle) if weights else []
+        small = _matching(files, ("config.json", *_TOKENIZER))
+        log.info(f"Downloading {repo}")
+        path = hub.snapshot_download(repo, revision=revision, allow_patterns=small)
+        for name in large:
+            hub.hf_hub_download(repo, name, revision=Path(path).name)
+        return Path(path)
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client and its HTTP library share no base class
+        raise _download_error(repo, error) from error
+
+
+def _download_error(repo: str, error: Exception) -> UserError:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404) or type(error).__name__ == "HFValidationError":
+        return UserError(
+            f"The model {quoted(repo, 200)} is not a folder, a preset ({', '.join(PRESETS)}) or a "
+            f"model that you can reach on the Hugging Face Hub.{did_you_mean(repo, PRESETS)}\n"
+            "Check the name. For a private or gated model, run `hf auth login` first."
+        )
+    return UserError(
+        f"The model {quoted(repo, 200)} is not a folder, is not cached, and cannot be downloaded: "
+        f"{first_line(error)}.\nCheck the name, the network and the free disk space; or copy the "
+        "model here and pass its folder."
+    )

@@ -1,0 +1,67 @@
+"""Any other architecture, run through its own module on groups of similar length."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.core.packed import Packed
+from snugfit.models.attention import groups_of
+
+
+def padded_inputs(batch: Packed, pad: int) -> Iterator[dict[str, Tensor]]:
+    """The keyword arguments of one stock call for each group of the batch's layout, in order."""
+    padding = batch.layout.keys
+    inputs = {
+        "input_ids": batch.tokens[padding.sources].masked_fill(~padding.real, pad),
+        "attention_mask": padding.real.long(),
+    }
+    if batch.segments is not None:
+        inputs["token_type_ids"] = batch.segments[padding.sources] * padding.real
+    for group in zip(*(groups_of(slots, padding) for slots in inputs.values()), strict=True):
+        yield dict(zip(inputs, group, strict=True))
+
+
+def unpadded_inputs(batch: Packed) -> Iterator[dict[str, Tensor]]:
+    """The same for each run of sequences of equal length, which needs no padding at all."""
+    inputs = {"input_ids": batch.tokens, "attention_mask": torch.ones_like(batch.tokens)}
+    if batch.segments is not None:
+        inputs["token_type_ids"] = batch.segments
+    start = 0
+    for length, run in groupby(batch.lengths):
+        end = start + length * len(list(run))
+        yield {name: values[start:end].view(-1, length) for name, values in inputs.items()}
+        start = end
+
+
+def ignores_padding(model: Any) -> bool:
+    """Whether padding on the right leaves a model's logits alone.
+
+    Not so for one that reads the last slot (XLNet), or mixes tokens outside attention (FNet,
+    ConvBERT).
+    """
+    if model.config.pad_token_id is None:
+        return False
+    alone, padded = _probe(model), _probe(model, padding=8)
+    return bool((alone - padded).abs().max() <= 1e-4 * alone.abs().max())
+
+
+def gives_logits(model: Any, layer: nn.Linear) -> bool:
+    """Whether the output of `layer` is the model's logits, with nothing picked or pooled after."""
+    outputs: list[Tensor] = []
+    with layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output)):
+        logits = _probe(model)
+    return len(outputs) == 1 and torch.equal(outputs[0], logits)
+
+
+@torch.no_grad()
+def _probe(model: Any, padding: int = 0) -> Tensor:
+    """The logits of one made-up row. Leaves the model in evaluation mode."""
+    pad, end = model.config.pad_token_id, getattr(model.config, "eos_token_id", None)
+    ordinary = [token for token in range(4, 16) if token not in (pad, end)][:7]
+    row = [*ordinary, end if isinstance(end, int) else ordinary[0]]  # BART reads its end token
+    tokens = torch.tensor([row + [pad] * padding], device=model.device)
+    mask = torch.tensor([[1] * len(row) + [0] * padding], device=model.device)
+    return model.eval()(input_ids=tokens, attention_mask=mask).logits

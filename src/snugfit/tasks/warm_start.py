@@ -1,0 +1,84 @@
+"""The warm start: fit a classifier's head on frozen features, before anything else is trained.
+
+A random head sends noise back through the encoder for the first few hundred steps. One that is
+already right lets a single epoch do the work of several (Kumar et al. 2022, "LP-FT").
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snugfit.models.classifier import Classifier
+
+# From strong to weak, each fit starting from the last. They apply to a summed loss, on features
+# of unit variance.
+_PENALTIES = (1e4, 1e3, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
+_FOLDS = 5
+
+
+def fit_head(model: Classifier, features: Tensor, classes: Tensor, weights: Tensor) -> None:
+    """Make the head a logistic regression on `features`, [rows, width], from `model.features`."""
+    output = model.output
+    assert output is not None
+    inputs = model.adapt_head(features)
+    # A head without a bias cannot centre its input.
+    mean = inputs.mean(0) if output.bias is not None else torch.zeros(inputs.shape[1])
+    spread = (inputs - mean).square().mean().sqrt().clamp_min(1e-6)
+    inputs = functional.pad(
+        (inputs - mean) / spread, (0, 1), value=10.0 * (output.bias is not None)
+    )
+
+    penalty, start = _choose_penalty(inputs, classes, weights, output.out_features)
+    fitted = _regress(inputs, classes, weights, penalty, start)
+    with torch.no_grad():
+        slopes = fitted[:, :-1] / spread
+        output.weight.copy_(slopes)
+        if output.bias is not None:
+            output.bias.copy_(10.0 * fitted[:, -1] - slopes @ mean)
+
+
+def _choose_penalty(
+    inputs: Tensor, classes: Tensor, weights: Tensor, labels: int
+) -> tuple[float, Tensor]:
+    """Weaken the penalty for as long as that lowers the loss on a fifth of each class.
+
+    A head that merely memorised a small set would leave fine-tuning no error to learn from.
+    """
+    order = classes.argsort(stable=True)
+    held = torch.zeros(len(classes), dtype=torch.bool)
+    held[order[_FOLDS // 2 :: _FOLDS]] = True
+    held &= classes.bincount()[classes] > 1
+    best = 10.0, torch.zeros(labels, inputs.shape[1])
+    if not held.any():
+        return best
+    lowest = float("inf")
+    for penalty in _PENALTIES:
+        fitted = _regress(inputs[~held], classes[~held], weights[~held], penalty, best[1])
+        loss = float(_loss(inputs[held] @ fitted.T, classes[held], weights[held]))
+        if loss >= lowest:
+            break
+        lowest, best = loss, (penalty, fitted)
+    return best
+
+
+def _loss(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
+    return functional.cross_entropy(logits, classes, reduction="none") @ weights
+
+
+def _regress(
+    inputs: Tensor, classes: Tensor, weights: Tensor, penalty: float, start: Tensor
+) -> Tensor:
+    fitted = start.clone().requires_grad_()
+    solver = torch.optim.LBFGS(
+        [fitted], max_iter=60, history_size=10, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        solver.zero_grad()
+        loss = _loss(inputs @ fitted.T, classes, weights) + penalty / 2 * fitted.square().sum()
+        loss = loss / len(classes)
+        loss.backward()
+        return loss.detach()
+
+    solver.step(objective)
+    return fitted.detach()
