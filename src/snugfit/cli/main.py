@@ -8,7 +8,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,6 +18,7 @@ import snugfit
 from snugfit.cli.flags import with_flags
 from snugfit.core.console import inert, log
 from snugfit.core.errors import UserError, counted
+from snugfit.core.files import writing
 from snugfit.jobs.options import EvaluateOptions, PredictOptions, TrainOptions
 from snugfit.jobs.parsing import parse, with_config
 
@@ -139,10 +140,12 @@ def _with_stdin(paths: list[str]) -> Iterator[list[str]]:
         for index, path in enumerate(paths):
             if path == "-" or Path(path).is_fifo():
                 files[index] = str(Path(folder, "stdin" if path == "-" else f"pipe-{index}"))
-                with Path(files[index]).open("wb") as copy:
-                    shutil.copyfileobj(
-                        sys.stdin.buffer if path == "-" else Path(path).open("rb"), copy
-                    )
+                with (
+                    nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as pipe,
+                    writing(Path(files[index])),
+                    Path(files[index]).open("wb") as copy,
+                ):
+                    shutil.copyfileobj(pipe, copy)
         yield files
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from snugfit.core.errors import UserError, counted, listed
 from snugfit.data.columns import KNOWN_NAMES, plain_name
@@ -78,10 +79,14 @@ def open_delimited(file: TextFile, header: bool | None, expected: Collection[str
     return Delimited(file, separator, quoting, header, columns)
 
 
+def _reader(lines: Iterable[str], separator: str, quoting: bool, strict: bool) -> Any:
+    mode: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=separator, quoting=mode, strict=strict)
+
+
 def _rows(file: TextFile, separator: str, quoting: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, each with the number of the line where it starts."""
-    mode = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
-    reader = csv.reader(file.lines(), delimiter=separator, quoting=mode, strict=True)
+    reader = _reader(file.lines(), separator, quoting, strict=True)
     number = 1
     try:
         for cells in reader:
@@ -99,8 +104,7 @@ def _find_separator(lines: list[str], suffix: str) -> str:
     """The separator that cuts most lines into as many cells as the first."""
 
     def fit(separator: str) -> float:
-        mode = csv.QUOTE_NONE if separator == "\t" else csv.QUOTE_MINIMAL
-        rows = csv.reader(filter(str.strip, lines), delimiter=separator, quoting=mode)
+        rows = _reader(filter(str.strip, lines), separator, quoting=separator != "\t", strict=False)
         widths = [len(cells) for cells in rows]
         return widths.count(widths[0]) / len(widths) if widths and widths[0] > 1 else 0
 
@@ -127,7 +131,7 @@ def _tabs_are_quoted(file: TextFile) -> bool:
             if quotes >= 2 * _SAMPLE_LINES and quotes % 2 == 0:
                 return
 
-    reader = csv.reader(lines(), delimiter="\t", strict=True)
+    reader = _reader(lines(), "\t", quoting=True, strict=True)
     try:
         rows = sum(1 for _ in reader)
     except csv.Error:

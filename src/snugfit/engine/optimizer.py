@@ -59,13 +59,13 @@ class AdamW:
         """Update the weights, unless the gradient's norm, which is returned, is not finite."""
         norm = torch.dot(self.gradients, self.gradients).sqrt()
         limit = self.settings.max_grad_norm or float("inf")
-        divisor: Tensor | None = ((norm + 1e-6) / limit).clamp_min(1).float()
-        skip: Tensor | None = (~norm.isfinite()).float()
-        if self.weights.device.type == "mps":  # whose kernel cannot be relied on to take them
+        divisor = ((norm + 1e-6) / limit).clamp_min(1).float()
+        skip = (~norm.isfinite()).float()
+        folded = self.weights.device.type != "mps"  # whose kernel may not take those two
+        if not folded:
             if skip:
                 return norm
             self.gradients /= divisor
-            divisor = skip = None
 
         parts = (slice(self._decayed), self.settings.weight_decay), (slice(self._decayed, None), 0)
         for part, decay in parts:
@@ -78,8 +78,8 @@ class AdamW:
                 [],
                 [updates],
                 fused=True,
-                grad_scale=divisor,
-                found_inf=skip,
+                grad_scale=divisor if folded else None,
+                found_inf=skip if folded else None,
                 amsgrad=False,
                 beta1=self.settings.betas[0],
                 beta2=self.settings.betas[1],

@@ -77,7 +77,8 @@ def _rows(texts: Iterable[Text], size: int) -> Iterator[Row]:
             )
             takes = counted(size, "text") if size else "one text or two"
             raise UserError(
-                f"Input {number} has {counted(len(parts), 'text')}, but the model takes {takes}. {how}"
+                f"Input {number} has {counted(len(parts), 'text')}, but the model takes {takes}. "
+                + how
             )
         try:
             yield Row(tuple(map(cell_text, parts)), "", 0, number)

@@ -116,10 +116,9 @@ def _check_inputs(
     ids = match_labels(source, found, labels, f"those of {model.name}", advice)
     rows = labelled_rows(source, found, ids, len(labels))
 
-    share = 0.0
+    share = options.eval_share or 0.0
     if eval is None:
-        share = options.eval_share
-        if share is None:
+        if options.eval_share is None:
             share = earlier["settings"]["eval_share"] if earlier else defaults.eval_share(len(rows))
         rows, eval_rows = rows.split(share)
     else:

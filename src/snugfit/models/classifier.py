@@ -28,8 +28,9 @@ class Classifier(nn.Module):
     @property
     def output(self) -> nn.Linear | None:
         """The layer that gives the logits, if it is a linear one."""
-        layers = [module for module in self.stock.modules() if isinstance(module, nn.Linear)]
-        return layers[-1] if layers[-1].out_features == self.stock.config.num_labels else None
+        base = set(self.stock.base_model.modules())
+        head = [x for x in self.stock.modules() if isinstance(x, nn.Linear) and x not in base]
+        return head[-1] if head and head[-1].out_features == self.stock.config.num_labels else None
 
     def features(self, batch: Packed) -> Tensor:
         """What the head starts from, [sequences, width]."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 _DRAWS = 1 << 16
+_ROW_MULTIPLE = 32
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
@@ -33,7 +34,11 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
     Where the weight already has a `.grad`, as the optimizer's flat buffer gives it, the backward
     pass adds to that inside the matrix product, instead of making a new tensor for autograd to add.
     """
-    if layer.weight.grad is None or not torch.is_grad_enabled() or _autocasting(x):
+    if _autocasting(x):
+        # A CPU compiles, and keeps, a bf16 kernel for each shape, so let there be few shapes.
+        spare = -len(x) % _ROW_MULTIPLE if x.device.type == "cpu" else 0
+        return layer(functional.pad(x, (0, 0, 0, spare)))[: len(x)] if spare else layer(x)
+    if layer.weight.grad is None or not torch.is_grad_enabled():
         return layer(x)
     return _LinearInPlace.apply(x, layer.weight, layer.bias)
 

@@ -1,0 +1,29 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint benchmark
+
+demo: $(READY)
+	$(BIN)/snugfit train examples/tickets.csv --out runs/demo --epochs 4 --overwrite
+	$(BIN)/snugfit predict runs/demo --input "I was billed twice in March" \
+		--input "the parcel still has not turned up" --input "it freezes when I open a photo"
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: $(READY)
+	$(BIN)/pip install -q -c constraints.txt -e ".[benchmarks]"
+	$(BIN)/python benchmarks/speed.py
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

@@ -1,0 +1,54 @@
+"""Runs either side as a whole process, the way a user would, and measures it from outside."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    peak_megabytes: float  # resident, so mapped files and libraries count
+    result: dict[str, Any]  # the last line of stdout
+
+
+def snugfit(*arguments: object) -> Measured:
+    return _run("-m", "snugfit", *arguments, "--device", "cpu", "--json")
+
+
+def trainer(*arguments: object) -> Measured:
+    return _run(Path(__file__).with_name("trainer.py"), *arguments)
+
+
+def download_model() -> None:
+    """So that neither side is timed waiting for the network."""
+    from snugfit.models.hub import locate
+
+    locate("fast")
+
+
+def _run(*arguments: object) -> Measured:
+    """Each process starts with an empty cache of tokenized data."""
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {"SNUGFIT_CACHE": folder, "HF_DATASETS_CACHE": folder, "HF_HUB_OFFLINE": "1"}
+        out, log = Path(folder, "out"), Path(folder, "log")
+        with out.open("wb") as stdout, log.open("wb") as stderr:
+            started = time.perf_counter()
+            command = [sys.executable, *map(str, arguments)]
+            process = subprocess.Popen(
+                command, stdout=stdout, stderr=stderr, env=os.environ | caches
+            )
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - started
+        if status:
+            raise RuntimeError(f"{command} failed:\n{log.read_text(encoding='utf-8')}")
+        megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+        return Measured(seconds, megabytes, json.loads(out.read_bytes().splitlines()[-1]))

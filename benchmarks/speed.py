@@ -1,0 +1,62 @@
+"""snugfit against the Hugging Face Trainer on Banking77, in fp32, with all-MiniLM-L6-v2.
+
+Run it on an otherwise idle machine. It prints Markdown tables.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from corpora import write_corpus
+from measure import DATA, Measured, download_model, snugfit, trainer
+
+
+def one_epoch(train: Path, _test: Path, out: Path) -> None:
+    """The same work on both sides: every row, every layer, batch 32, the model's own dropout."""
+    same = "--epochs", 1, "--batch-size", 32, "--lr", 1e-4
+    ours = snugfit(
+        "train", train, "--out", out, *same, "--precision=fp32", "--no-warm-start", "--eval-share=0"
+    )
+    _heading("One epoch", "Steps")
+    _row("snugfit", ours, ours, ours.result["steps"])
+    for name, flags in (("Trainer, grouped by length", ["--grouped"]), ("Trainer", [])):
+        peer = trainer(train, *same, *flags)
+        _row(name, peer, ours, peer.result["steps"])
+
+
+def to_accuracy(train: Path, test: Path, out: Path) -> None:
+    """From the training file to a test score. snugfit's time is that of two commands."""
+    training = snugfit("train", train, "--out", out, "--epochs=1", "--precision=fp32")
+    scoring = snugfit("evaluate", out, test)
+    peak = max(training.peak_megabytes, scoring.peak_megabytes)
+    ours = Measured(training.seconds + scoring.seconds, peak, scoring.result["metrics"])
+    _heading("To a test score", "Accuracy")
+    _row("snugfit, `--epochs 1`", ours, ours, f"{ours.result['accuracy']:.4f}")
+    peer = trainer(train, "--test", test, "--epochs=3", "--lr=3e-4", "--grouped")
+    _row("Trainer, 3 epochs at 3e-4, grouped", peer, ours, f"{peer.result['accuracy']:.4f}")
+
+
+def _heading(title: str, last: str) -> None:
+    print(f"\n| {title} | Seconds | Times snugfit's | Peak memory, MB | {last} |\n{'|---' * 5}|")
+
+
+def _row(name: str, run: Measured, ours: Measured, last: object) -> None:
+    figures = f"{run.seconds:.0f} | {run.seconds / ours.seconds:.2f} | {run.peak_megabytes:,.0f}"
+    print(f"| {name} | {figures} | {last} |", flush=True)
+
+
+def main() -> None:
+    parts = {"epoch": one_epoch, "accuracy": to_accuracy}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--data", type=Path, default=DATA)
+    args = parser.parse_args()
+    download_model()
+    with tempfile.TemporaryDirectory() as folder:
+        train, test = write_corpus("banking77", args.data, Path(folder))
+        for name in [args.only] if args.only else parts:
+            parts[name](train, test, Path(folder, name))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+import logging
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from hypothesis import settings
+from typer.testing import CliRunner
+
+import snugfit
+from snugfit.cli.main import app
+
+settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+torch.set_num_threads(1)  # faster on tiny models
+
+DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("real") and not DATA.is_dir():
+        pytest.skip("needs ../shared/data")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_environment(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SNUGFIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OMP_NUM_THREADS", "1")  # so that child processes add up in the same order
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    return DATA
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    return tiny.save_pretrained(tmp_path_factory.mktemp("base"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    return tiny.write_csv(tmp_path_factory.mktemp("data") / "topics.csv", tiny.rows(100))
+
+
+@pytest.fixture
+def train(base, data, tmp_path):
+    """`snugfit.train` on the tiny model and data, into tmp_path / out."""
+
+    def run(data=data, out="run", **options):
+        quick = {"model": base, "lr": 5e-3, "epochs": 2, "device": "cpu", "precision": "fp32"}
+        return snugfit.train(data, tmp_path / out, **quick | options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def trained(base, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    snugfit.train(data, folder, model=base, lr=5e-3, epochs=12, eval_share=0, precision="fp32")
+    return folder
+
+
+@pytest.fixture
+def cli():
+    return lambda *args, stdin=None: CliRunner().invoke(app, list(map(str, args)), input=stdin)
+
+
+@pytest.fixture
+def said(caplog):
+    """Everything that snugfit has logged so far."""
+    logger = logging.getLogger("snugfit")
+    logger.addHandler(caplog.handler)
+    yield lambda: caplog.text
+    logger.removeHandler(caplog.handler)

@@ -1,0 +1,46 @@
+import copy
+
+import pytest
+import torch
+
+from snugfit.models.ops import dropout, linear
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5, 0.93])
+def test_dropout_drops_independently_at_its_rate_and_keeps_the_mean(rate):
+    torch.manual_seed(0)
+    x = torch.ones(1001, 399, requires_grad=True)
+    y = dropout(x, rate)
+    dropped = (y == 0).flatten().double()
+    for lane in range(4):  # the four elements that share one draw
+        assert dropped[lane::4].mean() == pytest.approx(rate, abs=0.006)
+    assert (dropped[1:] * dropped[:-1]).mean() == pytest.approx(rate**2, abs=0.006)
+    assert y.max().item() == pytest.approx(1 / (1 - rate), rel=2e-4)
+    y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+def test_dropout_follows_the_seed():
+    def mask(seed):
+        torch.manual_seed(seed)
+        return dropout(torch.ones(99), 0.5)
+
+    assert torch.equal(mask(1), mask(1))
+    assert not torch.equal(mask(1), mask(2))
+
+
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("bf16", [True, False])
+def test_linear_adds_to_gradients_as_autograd_does(bias, bf16):
+    torch.manual_seed(0)
+    ours = torch.nn.Linear(5, 5, bias)
+    plain = copy.deepcopy(ours)
+    results = []
+    for layer, apply in ((ours, linear), (plain, lambda x, layer: layer(x))):
+        layer.weight.grad = torch.ones(5, 5)
+        x = torch.arange(35.0).view(7, 5).cos().requires_grad_()
+        with torch.autocast("cpu", enabled=bf16):
+            y = apply(apply(x, layer).tanh(), layer)  # twice, as ALBERT shares its layers
+        y.sin().sum().backward()
+        results.append([y, x.grad, *(parameter.grad for parameter in layer.parameters())])
+    torch.testing.assert_close(*results, **({"rtol": 2e-2, "atol": 2e-2} if bf16 else {}))

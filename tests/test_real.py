@@ -1,0 +1,78 @@
+"""Real models and public data."""
+
+from itertools import islice
+
+import pytest
+import torch
+import transformers
+
+import snugfit
+from snugfit.data.columns import Columns
+from snugfit.data.source import open_source
+from snugfit.data.tokenizer import Tokenizer
+from snugfit.engine.device import choose_device
+from snugfit.models.hub import locate
+from snugfit.models.loading import load_classifier, load_config, load_tokenizer
+from snugfit.tasks.classify import Classify
+
+pytestmark = pytest.mark.real
+
+
+@pytest.mark.parametrize(
+    ("file", "rows", "columns"),
+    [
+        ("banking77/train.csv", 10_003, Columns(("text",), "category")),
+        ("banking77/test.csv", 3_080, Columns(("text",), "category")),
+        ("ag_news/train_part_10k.tsv", 10_001, Columns(("1",), "2")),
+        ("glue/SST-2/train.tsv", 67_349, Columns(("sentence",), "label")),
+        ("glue/RTE/dev.tsv", 277, Columns(("sentence1", "sentence2"), "label")),
+        ("glue/MRPC/dev.tsv", 408, Columns(("#1 String", "#2 String"), "Quality")),
+        ("glue/QNLI/dev.tsv", 5_463, Columns(("question", "sentence"), "label")),
+        ("glue/QQP/dev.tsv", 32, Columns(("question1", "question2"), "is_duplicate")),
+        ("glue/MNLI/dev_matched.tsv", 11, Columns(("sentence1", "sentence2"), "gold_label")),
+        ("superglue/RTE/val.jsonl", 277, Columns(("premise", "hypothesis"), "label")),
+        ("fewglue/BoolQ/val.jsonl", 3_270, Columns(("question", "passage"), "label")),
+    ],
+)
+def test_public_files_need_no_flags(shared, file, rows, columns):
+    source = open_source(shared / file, Columns())
+    assert (source.columns, sum(1 for _ in source.rows())) == (columns, rows)
+
+
+@pytest.mark.parametrize(
+    ("file", "rows"),
+    [
+        ("ag_news/test.csv", 7_600),
+        ("glue/CoLA/train.tsv", 8_551),
+        ("glue/STS-B/dev.tsv", 1_500),
+        ("goemotions/train.tsv", 43_410),
+        ("e2e_nlg/devset.csv", 4_672),
+    ],
+)
+def test_public_files_have_their_published_number_of_rows(shared, file, rows):
+    assert sum(1 for _ in snugfit.read_table(shared / file)) == rows
+
+
+@pytest.mark.parametrize("name", ["fast", "distilbert/distilroberta-base"])
+@pytest.mark.parametrize("file", ["banking77/test.csv", "glue/RTE/dev.tsv"])
+def test_real_logits_agree_with_the_stock_model(shared, name, file):
+    rows = [row.texts for row in islice(open_source(shared / file, Columns()).rows(), 12)]
+    folder, task = locate(name), Classify(tuple("abcde"))
+    config = load_config(folder)
+    tokenizer, model = load_tokenizer(folder, config), load_classifier(folder, config, task.labels)
+    torch.nn.init.normal_(model.output.weight, std=0.3)  # logits of a trained model's size
+    batch = task.collate(Tokenizer(tokenizer, 512).encode(rows))
+    padded = tokenizer(*map(list, zip(*rows, strict=True)), padding=True, return_tensors="pt")
+    with torch.no_grad():
+        ours = model(choose_device("cpu", "fp32", None, training=False).put(batch).inputs)
+        torch.testing.assert_close(ours, model.stock(**padded).logits, rtol=0, atol=1e-4)
+
+
+def test_a_tenth_of_banking77_gives_a_good_stock_model(shared, tmp_path):
+    rows = list(snugfit.read_table(shared / "banking77/train.csv"))[::10]
+    test = list(snugfit.read_table(shared / "banking77/test.csv"))[::5]
+    snugfit.train(rows, tmp_path, epochs=1)
+    assert snugfit.evaluate(tmp_path, test)["metrics"]["accuracy"] > 0.77
+    texts = [row["text"] for row in test[::20]]
+    expected = transformers.pipeline("text-classification", str(tmp_path), device="cpu")(texts)
+    assert snugfit.load(tmp_path).predict(texts) == [pytest.approx(p, abs=1e-4) for p in expected]
