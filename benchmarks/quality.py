@@ -1,4 +1,4 @@
-"""Test accuracy of `snugfit train` with no flags, beside a Trainer run with an expert's settings."""
+"""Test accuracy of `snugfit train` with no flags, beside an expert's Trainer run."""
 
 import argparse
 import tempfile

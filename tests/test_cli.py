@@ -43,9 +43,10 @@ def test_predict_takes_every_input_and_keeps_its_order(cli, trained, tmp_path):
     plain, jsonl = "\n".join(TEXTS), "\n".join(map(json.dumps, records))
     (tmp_path / "texts.txt").write_text(plain)
     assert lines(cli("predict", trained, *(f"--input={text}" for text in TEXTS))) == expected
-    for path in (table, tmp_path / "texts.txt"):
+    column = tiny.write_csv(tmp_path / "column.csv", [{"sentence": text} for text in TEXTS])
+    for path in (table, column, tmp_path / "texts.txt"):
         assert lines(cli("predict", trained, path)) == expected
-    for stdin in (plain, jsonl, table.read_text()):
+    for stdin in (plain, jsonl, table.read_text(), column.read_text()):
         assert lines(cli("predict", trained, "-", stdin=stdin)) == expected
 
 

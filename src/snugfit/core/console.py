@@ -44,7 +44,7 @@ def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterato
 
     bar = Progress(
         TextColumn(title),
-        BarColumn(bar_width=20),
+        BarColumn(bar_width=12),
         TextColumn("{task.description}", markup=False),
         console=Console(stderr=True),
         transient=True,

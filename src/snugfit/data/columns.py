@@ -1,7 +1,7 @@
 """Which columns hold the text and the label: by the user's word, by name, then by content."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,6 @@ _LABEL_NAMES = (
     {"category", "class", "target", "intent", "sentiment", "isduplicate"},
 )
 _ID_NAME = re.compile(r"(^|[\W_])(id|idx|index|uuid)\d*$|^unnamed|^qid\d$", re.IGNORECASE)
-KNOWN_NAMES = {name for names in (*_PAIR_NAMES, *_TEXT_NAMES, *_LABEL_NAMES) for name in names}
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,12 @@ class Columns:
 
 def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
+
+
+def known_names(expected: Iterable[str]) -> set[str]:
+    """The plain names that mark a line as a header: the usual ones, and those `expected`."""
+    usual = {name for names in (*_PAIR_NAMES, *_TEXT_NAMES, *_LABEL_NAMES) for name in names}
+    return usual | {plain_name(name) for name in expected if not name.isdecimal()}
 
 
 @dataclass(frozen=True)

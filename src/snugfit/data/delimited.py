@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from snugfit.core.errors import UserError, counted, listed
-from snugfit.data.columns import KNOWN_NAMES, plain_name
+from snugfit.data.columns import known_names, plain_name
 from snugfit.data.text_file import TextFile
 
 _SAMPLE_LINES = 1000
@@ -90,7 +90,8 @@ def _rows(file: TextFile, separator: str, quoting: bool) -> Iterator[tuple[int, 
     number = 1
     try:
         for cells in reader:
-            if any(map(str.strip, cells)):
+            # A lone "" is how an empty text is written in a table of one column.
+            if any(map(str.strip, cells)) or cells == [""]:
                 yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
@@ -143,7 +144,7 @@ def _tabs_are_quoted(file: TextFile) -> bool:
 def _is_header(first: list[str], rest: list[list[str]], expected: Collection[str]) -> bool:
     rest = [row for row in rest if len(row) == len(first) and row != first]
     columns = [Counter(row[index] for row in rest) for index in range(len(first))]
-    names = KNOWN_NAMES | {plain_name(name) for name in expected if not name.isdigit()}
+    names = known_names(expected)
     known = [plain_name(cell) in names for cell in first]
     if all(known):
         return True

@@ -104,7 +104,7 @@ def open_source(
     if labelled:
         expected = (*given.names, *earlier.names)
     tables: list[tuple[Table, Columns]] = []
-    for table in open_tables(data, header, expected, lines=not labelled):
+    for table in open_tables(data, header, expected, lines=not labelled and not given.text):
         records = [record for _, record in islice(table.records(), _SAMPLE_ROWS)]
         if not records:
             raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeAlias
 import fsspec
 
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
+from snugfit.data.columns import known_names, plain_name
 from snugfit.data.delimited import open_delimited
 from snugfit.data.text_file import TextFile
 
@@ -215,11 +216,16 @@ def _open_file(
         raise UserError(f"{file.name} is empty. Add rows to it, or leave it out.")
     if file.suffix in _JSON_SUFFIXES or re.match(r'\{\s*"', first):
         return JsonLines(file)
-    if lines and file.suffix not in _TABLE_SUFFIXES and not header:
-        cells = {cell.strip(' "') for cell in re.split(r"[,;|\t]", first)}
-        if not expected or not cells.issuperset(expected):
-            return TextLines(file)
+    plain = lines and file.suffix not in _TABLE_SUFFIXES
+    if plain and not (_names_columns(first, expected) if header is None else header):
+        return TextLines(file)
     return open_delimited(file, header, expected)
+
+
+def _names_columns(line: str, expected: Collection[str]) -> bool:
+    cells = re.split(r"[,;|\t]", line)
+    known = known_names(expected)
+    return any(plain_name(c) in known for c in cells) and all(len(c.split()) <= 3 for c in cells)
 
 
 def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any]]:

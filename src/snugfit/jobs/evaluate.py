@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any, TypedDict
+from typing import Any
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import counted
@@ -13,15 +13,10 @@ from snugfit.data.source import in_chunks, open_source
 from snugfit.data.tables import Data
 from snugfit.jobs.options import EvaluateOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
+from snugfit.jobs.results import EvaluateResult
 from snugfit.jobs.stores import report_cut
 from snugfit.jobs.trained import find_trained
 from snugfit.tasks.classify import encode
-
-
-class EvaluateResult(TypedDict):
-    task: str
-    rows: int
-    metrics: dict[str, float]
 
 
 def evaluate(

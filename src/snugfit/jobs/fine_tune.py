@@ -1,7 +1,7 @@
 """Builds the parts of a classification run, runs the loop, and saves the model."""
 
 import math
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -9,7 +9,6 @@ import numpy as np
 import torch
 
 from snugfit.core.console import log, progress
-from snugfit.core.examples import Indices
 from snugfit.core.seeds import derive_seed
 from snugfit.data.plan import BatchPlan, sample_rows
 from snugfit.data.store import Store
@@ -24,32 +23,81 @@ from snugfit.engine.schedule import Schedule
 from snugfit.engine.state import State, diverged
 from snugfit.jobs import defaults
 from snugfit.jobs.defaults import Recipe
+from snugfit.jobs.inputs import Inputs
 from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder, defining
 from snugfit.jobs.stores import store_of
-from snugfit.jobs.train import Inputs, TrainResult
 from snugfit.models.classifier import Classifier, PackedClassifier
 from snugfit.models.config import set_dropout
 from snugfit.models.embedding import training_used_rows
 from snugfit.models.loading import load_classifier, load_config, load_tokenizer, save_model
-from snugfit.tasks.classify import Classify, balanced_weights
+from snugfit.tasks.classify import Batch, Classify, balanced_weights
 from snugfit.tasks.task import Tally
 from snugfit.tasks.warm_start import fit_head
 
 _LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers")
-_CHECK_ROWS = 128  # training rows on which a run without validation is checked for collapse
+_CHECK_ROWS = 128
+
+
+@dataclass(frozen=True)
+class _Parts:
+    recipe: Recipe
+    tokenizer: Tokenizer
+    store: Store
+    eval_store: Store | None
+    task: Classify
+    model: Classifier
+    device: Device
+    scoring: Device  # the same device, in the precision that `evaluate` uses
 
 
 def fine_tune(
     inputs: Inputs, options: TrainOptions, folder: RunFolder, resuming: bool
 ) -> TrainResult:
+    parts = _build(inputs, options, folder.manifest if resuming else None)
+    if not resuming:  # only now, so that --overwrite discards nothing for a run that cannot start
+        folder.start(_manifest(inputs, options, parts.recipe))
+    _announce(inputs, parts)
+
+    every = options.checkpoint_every, options.checkpoint_minutes
+    checkpoints = Checkpoints(folder.checkpoints, *every)
+    state = checkpoints.newest() or State()
+    resumed_from = state.step
+    folder.rewind_log(resumed_from)
+    if parts.recipe.warm_start_rows and not resumed_from:
+        _warm_start(parts, options.seed)
+    tally = _fit(parts, options, state, checkpoints, folder)
+    warnings = _judge(parts.task, tally)
+
+    with folder.model_files() as place:
+        save_model(place, parts.model.stock, parts.tokenizer.stock, parts.recipe.max_length)
+    result = TrainResult(
+        task="classify",
+        steps=state.step,
+        rows=len(inputs.rows),
+        eval_rows=len(inputs.eval_rows),
+        train_tokens=state.tokens,
+        train_seconds=round(state.seconds, 3),
+        resumed_from_step=resumed_from,
+        workers=1,
+        metrics=parts.task.metrics(tally) if parts.eval_store else {},
+        warnings=warnings,
+    )
+    folder.update(result=result)
+    checkpoints.prune(keep=1)
+    return result
+
+
+def _build(inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | None) -> _Parts:
+    """The weights come last, after everything else that could be refused."""
     where = options.device, options.precision, options.micro_batch_tokens
     device, scoring = choose_device(*where, training=True), choose_device(*where, training=False)
     config = load_config(inputs.model)
     set_dropout(config, options.dropout, options.attention_dropout)
     stock_tokenizer = load_tokenizer(inputs.tokenizer, config)
-    if resuming and folder.manifest:
-        recipe = Recipe(**{f.name: folder.manifest["settings"][f.name] for f in fields(Recipe)})
+    if earlier:
+        recipe = Recipe(**{f.name: earlier["settings"][f.name] for f in fields(Recipe)})
     else:
         recipe = _choose_recipe(inputs, options, config, stock_tokenizer)
 
@@ -61,63 +109,67 @@ def fine_tune(
 
     torch.manual_seed(derive_seed(options.seed, "head"))
     model = load_classifier(inputs.model, config, None if inputs.keeps_head else inputs.labels)
-    model.to(device.where)
-    if not resuming:  # only now, so that --overwrite discards nothing for a run that cannot start
-        folder.start(_manifest(inputs, options, recipe))
-    _announce(inputs, model, device, recipe)
+    return _Parts(recipe, tokenizer, store, held, task, model.to(device.where), device, scoring)
 
-    checkpoints = Checkpoints(
-        folder.checkpoints, options.checkpoint_every, options.checkpoint_minutes
-    )
-    state = checkpoints.newest() or State()
-    resumed_from = state.step
-    folder.rewind_log(resumed_from)
-    if recipe.warm_start_rows and not resumed_from:
-        sample = sample_rows(len(store), recipe.warm_start_rows, options.seed)
-        _warm_start(model, task, store, sample, device)
 
+def _warm_start(parts: _Parts, seed: int) -> None:
+    model, task = parts.model, parts.task
+    if not model.can_warm_start:
+        log.info("No warm start: this model's head is not one linear layer on each row's state.")
+        return
+
+    def features_of(batch: Batch) -> torch.Tensor:
+        return model.features(batch.inputs).float()
+
+    sample = sample_rows(len(parts.store), parts.recipe.warm_start_rows, seed)
+    log.info(f"Warm start: fitting the head on {len(sample):,} rows")
+    features, classes, weights = [], [], []
+    with progress("Warm start", len(sample), "rows") as advance:
+        for chunk in parts.store.chunks(sample):
+            for rows, states in infer(features_of, task, chunk, parts.device):
+                features.append(states)
+                classes.append(chunk["class"].values[rows].astype(np.int64))
+                weights.append(task.weights(chunk)[rows])
+            advance(len(chunk))
+    fit_head(model, *(torch.from_numpy(np.concatenate(x)) for x in (features, classes, weights)))
+
+
+def _fit(
+    parts: _Parts, options: TrainOptions, state: State, checkpoints: Checkpoints, folder: RunFolder
+) -> Tally:
+    """Run the loop, and return the tally of the model that it leaves."""
+    recipe, store, model, task = parts.recipe, parts.store, parts.model, parts.task
     latest: dict[int, Tally] = {}  # by step; saves scoring the final model twice
 
     def validate() -> dict[str, float]:
-        assert held is not None
         latest.clear()
-        latest[state.step] = evaluate(model, task, held.chunks(), scoring)
+        latest[state.step] = _tally(parts)
         return task.metrics(latest[state.step])
 
     plan = BatchPlan(len(store), recipe.batch_size, options.seed)
     adamw = AdamWSettings(options.weight_decay, options.adam_epsilon, options.max_grad_norm)
+    validation = Validation(validate, recipe.eval_every, recipe.patience)
     with training_used_rows(model.stock, store.vocabulary):
         Loop(
-            learner=Learner(model, task, AdamW(model.stock, adamw), device),
+            learner=Learner(model, task, AdamW(model.stock, adamw), parts.device),
             batch_at=lambda step: store.take(plan.batch(step)),
             schedule=Schedule(recipe.lr, recipe.steps, recipe.warmup_steps, options.schedule),
             seed=options.seed,
-            validation=Validation(validate, recipe.eval_every, recipe.patience) if held else None,
+            validation=validation if parts.eval_store else None,
             checkpoints=checkpoints,
             record=folder.record,
             state=state,
         ).run()
+    return latest.get(state.best_step or state.step) or _tally(parts)
 
-    chunks = held.chunks() if held else store.chunks(sample_rows(len(store), _CHECK_ROWS, 0))
-    tally = latest.get(state.best_step or state.step) or evaluate(model, task, chunks, scoring)
-    warnings = _judge(task, tally)
-    with folder.model_files() as place:
-        save_model(place, model.stock, stock_tokenizer, recipe.max_length)
-    result = TrainResult(
-        task="classify",
-        steps=state.step,
-        rows=len(store),
-        eval_rows=len(inputs.eval_rows),
-        train_tokens=state.tokens,
-        train_seconds=round(state.seconds, 3),
-        resumed_from_step=resumed_from,
-        workers=1,
-        metrics=task.metrics(tally) if held else {},
-        warnings=warnings,
-    )
-    folder.update(result=result)
-    checkpoints.prune(keep=1)
-    return result
+
+def _tally(parts: _Parts) -> Tally:
+    """Score the validation rows or, without any, enough training rows to notice a collapse."""
+    if parts.eval_store:
+        chunks = parts.eval_store.chunks()
+    else:
+        chunks = parts.store.chunks(sample_rows(len(parts.store), _CHECK_ROWS, seed=0))
+    return evaluate(parts.model, parts.task, chunks, parts.scoring)
 
 
 def _choose_recipe(inputs: Inputs, options: TrainOptions, config: Any, tokenizer: Any) -> Recipe:
@@ -143,7 +195,8 @@ def _manifest(inputs: Inputs, options: TrainOptions, recipe: Recipe) -> dict[str
     }
 
 
-def _announce(inputs: Inputs, model: Classifier, device: Device, recipe: Recipe) -> None:
+def _announce(inputs: Inputs, parts: _Parts) -> None:
+    model, device, recipe = parts.model, parts.device, parts.recipe
     path = "packed" if isinstance(model, PackedClassifier) else "stock module, grouped by length"
     head = ", keeping its head and labels" if inputs.keeps_head else ""
     log.info(f"Model {inputs.model.name} ({path}){head}, on {device}")
@@ -154,26 +207,6 @@ def _announce(inputs: Inputs, model: Classifier, device: Device, recipe: Recipe)
         )
     elif not recipe.warm_start_rows:
         log.warning("With no steps and no warm start, the model is saved without any training.")
-
-
-def _warm_start(
-    model: Classifier, task: Classify, store: Store, rows: Indices, device: Device
-) -> None:
-    if not model.can_warm_start:
-        log.info("No warm start: this model's head is not one linear layer on each row's state.")
-        return
-    log.info(f"Warm start: fitting the head on {len(rows):,} rows")
-    features, classes, weights = [], [], []
-    with progress("Warm start", len(rows), "rows") as advance:
-        for chunk in store.chunks(rows):
-            for part, states in infer(
-                lambda b: model.features(b.inputs).float(), task, chunk, device
-            ):
-                features.append(states)
-                classes.append(chunk["class"].values[part].astype(np.int64))
-                weights.append(task.weights(chunk)[part])
-            advance(len(chunk))
-    fit_head(model, *(torch.from_numpy(np.concatenate(x)) for x in (features, classes, weights)))
 
 
 def _judge(task: Classify, tally: Tally) -> list[str]:

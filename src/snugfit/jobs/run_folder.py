@@ -107,9 +107,9 @@ class RunFolder:
     def start(self, manifest: dict[str, Any]) -> None:
         """Begin a new run, removing what an earlier one wrote and nothing else."""
         with writing(self.path):
-            model_files = [Path(name).name for name in (self.manifest or {}).get("files", ())]
-            for name in (self.checkpoints.name, _LOG, _STAGING, *filter(None, model_files)):
-                remove(self.path / name)
+            ours = {self.checkpoints.name, _LOG, _STAGING, *(self.manifest or {}).get("files", ())}
+            for entry in [entry for entry in self.path.iterdir() if entry.name in ours]:
+                remove(entry)
         self.manifest = {"format": FORMAT}
         self.update(**manifest)
 
