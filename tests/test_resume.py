@@ -20,7 +20,7 @@ from snugfit.jobs import fine_tune
 from snugfit.jobs.run_folder import RunFolder
 
 # 90 rows make 6 steps an epoch, the last of them short. Dropout is on.
-OPTIONS = {"epochs": 4, "lr": 5e-3, "checkpoint_every": 2, "device": "cpu"}
+OPTIONS = {"epochs": 4, "lr": 5e-3, "checkpoint_every": 2, "eval_share": 0.1, "device": "cpu"}
 
 
 @pytest.fixture(scope="module")
@@ -158,7 +158,7 @@ def test_other_settings_data_or_models_are_refused_by_name(run, stopped, base, t
     for change, message in [
         ({"lr": 1e-3, "seed": 1}, "--lr was 0.005 and is now 0.001; --seed was 0 and is now 1"),
         ({"data": tiny.rows(100, seed=1)}, "the data is not the same"),
-        ({"eval": tiny.rows(9)}, "the --eval data is not the same"),
+        ({"eval": tiny.rows(9), "eval_share": None}, "the --eval data is not the same"),
         ({"model": other}, "the model is not the same"),
         ({"tokenizer": cased}, "the tokenizer is not the same"),
     ]:

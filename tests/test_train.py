@@ -48,7 +48,7 @@ def test_a_model_learns_and_is_a_stock_model(trained):
 def test_every_family_trains_on_pairs_into_a_stock_model(family, train, tmp_path):
     base = tiny.save_pretrained(tmp_path / "base", family)
     pairs = [{"premise": "the old", "hypothesis": r["text"], "label": r["label"]} for r in UNSEEN]
-    result = train(pairs, model=base, max_length=12, eval=pairs)
+    result = train(pairs, model=base, max_length=12, eval=pairs, warm_start=True)
     assert result["metrics"] == pytest.approx(snugfit.evaluate(tmp_path / "run", pairs)["metrics"])
     assert_same_as_pipeline(tmp_path / "run", [("fig and tin", text) for text in TEXTS if text])
 
@@ -223,7 +223,7 @@ def test_any_stock_classifier_predicts_from_several_threads(trained, tmp_path):
 @pytest.mark.parametrize(
     ("rows", "width", "depth", "expected"),
     [
-        (460, 384, 6, (16, 11, 1e-4)),
+        (460, 384, 6, (16, 6, 1e-4)),
         (10_000, 768, 12, (32, 3, 3.5e-5)),
         (67_000, 768, 6, (32, 2, 5e-5)),
         (2_000_000, 1024, 24, (32, 1, 1.9e-5)),
@@ -231,8 +231,25 @@ def test_any_stock_classifier_predicts_from_several_threads(trained, tmp_path):
 )
 def test_defaults_follow_the_model_and_the_data(rows, width, depth, expected):
     config = transformers.BertConfig(hidden_size=width, num_hidden_layers=depth)
-    recipe = defaults.choose_recipe(TrainOptions(), config, 512, rows, 2, warm_start=True)
+    recipe = defaults.choose_recipe(TrainOptions(), config, 512, defaults.Shape(rows, 2), True)
     assert (recipe.batch_size, recipe.epochs, recipe.lr) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "warm_start_rows", "eval_every"),
+    [
+        ({}, {}, 800, 50),
+        ({}, {"pairs": True}, 0, 50),
+        ({"warm_start": True}, {"pairs": True}, 800, 50),
+        ({"epochs": 0}, {"pairs": True}, 800, 50),
+        ({}, {"held_out_rows": 40}, 800, 150),
+        ({"patience": 2}, {"held_out_rows": 40}, 800, 50),
+    ],
+)
+def test_defaults_for_pairs_and_tiny_validation_sets(options, shape, warm_start_rows, eval_every):
+    data = defaults.Shape(800, 2, **shape)
+    recipe = defaults.choose_recipe(TrainOptions(**options), tiny.config("bert"), 9, data, True)
+    assert (recipe.warm_start_rows, recipe.eval_every) == (warm_start_rows, eval_every)
 
 
 def test_a_long_context_model_gets_the_length_that_its_data_needs(train, tmp_path):

@@ -63,21 +63,33 @@ def max_length(
     return min(limit, max(_USUAL_LENGTH, 1 << math.ceil(math.log2(np.quantile(lengths, 0.99)))))
 
 
+@dataclass(frozen=True)
+class Shape:
+    """What the defaults need to know of the data."""
+
+    rows: int
+    labels: int
+    pairs: bool = False
+    held_out_rows: int = 0  # 0 if the user gave validation data
+
+
 def choose_recipe(
-    options: TrainOptions, config: Any, length: int, rows: int, labels: int, warm_start: bool
+    options: TrainOptions, config: Any, length: int, data: Shape, new_head: bool
 ) -> Recipe:
-    batch_size = options.batch_size or (16 if rows < 2000 else 32)
-    steps_per_epoch = -(-rows // batch_size)
+    # Frozen features say little about how two texts relate, and on MRPC a warm start gained
+    # nothing. With no steps to follow, though, it is all the training there is.
+    helps = not data.pairs or 0 in (options.epochs, options.max_steps)
+    warm_start = new_head and (helps if options.warm_start is None else options.warm_start)
+
+    batch_size = options.batch_size or (16 if data.rows < 2000 else 32)
+    steps_per_epoch = -(-data.rows // batch_size)
     open_ended = options.epochs is None and options.max_steps is None
-    epochs = _epochs(rows, steps_per_epoch) if open_ended else options.epochs
+    epochs = _epochs(data.rows, steps_per_epoch, warm_start) if open_ended else options.epochs
     limits = [] if epochs is None else [math.ceil(round(epochs * steps_per_epoch, 6))]
     steps = min(limits + ([] if options.max_steps is None else [options.max_steps]))
     warmup = options.warmup * steps if options.warmup < 1 else options.warmup
-    # Whole epochs between validations, unless those are very long; ten validations at most on
-    # small data, so that patience does not run out while the rate is still rising.
-    eval_every = min(steps_per_epoch * math.ceil(max(steps / steps_per_epoch, 1) / 10), 2000)
     # The warm start's sample need only be large when no fine-tuning follows it.
-    sample = min(max(2000, 200 * labels), 50_000) if steps else 50_000
+    sample = min(max(2000, 200 * data.labels), 50_000) if steps else 50_000
     return Recipe(
         max_length=length,
         batch_size=batch_size,
@@ -85,17 +97,27 @@ def choose_recipe(
         steps=steps,
         lr=_lr(config) if options.lr is None else options.lr,
         warmup_steps=min(math.ceil(round(warmup, 6)), steps),
-        eval_every=options.eval_every or eval_every,
+        eval_every=options.eval_every or _eval_every(options, data, steps, steps_per_epoch),
         # A length that the user chose is not cut short unless they ask.
         patience=(3 if open_ended else 0) if options.patience is None else options.patience,
-        warm_start_rows=min(rows, sample) if warm_start else 0,
+        warm_start_rows=min(data.rows, sample) if warm_start else 0,
     )
 
 
-def _epochs(rows: int, steps_per_epoch: int) -> int:
+def _eval_every(options: TrainOptions, data: Shape, steps: int, steps_per_epoch: int) -> int:
+    # Between epochs, the score of a few dozen rows moves by chance alone. Choosing by it would
+    # often keep an early model, so the few rows that we held out unasked score only the last.
+    if 0 < data.held_out_rows < 200 and options.eval_share is None and not options.patience:
+        return max(steps, 1)
+    # At most ten validations, so that patience does not run out while the rate is still rising;
+    # unless that leaves very long gaps.
+    return min(steps_per_epoch * math.ceil(max(steps / steps_per_epoch, 1) / 10), 2000)
+
+
+def _epochs(rows: int, steps_per_epoch: int, warm_start: bool) -> int:
     """Small data needs enough updates (Mosbach et al. 2021), and large data few passes."""
     usual = 3 if rows <= 50_000 else 2 if rows <= 500_000 else 1
-    return min(max(usual, math.ceil(300 / steps_per_epoch)), 20)
+    return min(max(usual, math.ceil((150 if warm_start else 300) / steps_per_epoch)), 20)
 
 
 def _lr(config: Any) -> float:

@@ -175,10 +175,9 @@ def _tally(parts: _Parts) -> Tally:
 def _choose_recipe(inputs: Inputs, options: TrainOptions, config: Any, tokenizer: Any) -> Recipe:
     rows, texts = inputs.rows, len(inputs.rows.source.columns.text)
     length = defaults.max_length(options.max_length, config, tokenizer, texts, rows)
-    warm_start = options.warm_start and not inputs.keeps_head
-    return defaults.choose_recipe(
-        options, config, length, len(rows), len(inputs.labels), warm_start
-    )
+    held_out = len(inputs.eval_rows) if inputs.eval_share else 0
+    shape = defaults.Shape(len(rows), len(inputs.labels), texts == 2, held_out)
+    return defaults.choose_recipe(options, config, length, shape, new_head=not inputs.keeps_head)
 
 
 def _manifest(inputs: Inputs, options: TrainOptions, recipe: Recipe) -> dict[str, Any]:

@@ -66,7 +66,9 @@ class TrainOptions(EvaluateOptions):
     dropout: float | None = _option(_MODEL, "The rate of every kind of dropout.", below=1)
     attention_dropout: float | None = _option(_MODEL, "The rate in attention alone.", below=1)
 
-    warm_start: bool = _option(_TRAINING, "First fit the head on frozen features.", True)
+    warm_start: bool | None = _option(
+        _TRAINING, "First fit the head on frozen features. Default: on for single texts."
+    )
     epochs: float | None = _option(_TRAINING, "Passes over the data; 0 stops after the warm start.")
     max_steps: int | None = _option(_TRAINING, "Train this many steps, or to the end of --epochs.")
     batch_size: int | None = _option(_TRAINING, "Rows in each optimizer step.", least=1)
