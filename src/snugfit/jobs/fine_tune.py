@@ -131,7 +131,8 @@ def _warm_start(parts: _Parts, seed: int) -> None:
                 classes.append(chunk["class"].values[rows].astype(np.int64))
                 weights.append(task.weights(chunk)[rows])
             advance(len(chunk))
-    fit_head(model, *(torch.from_numpy(np.concatenate(x)) for x in (features, classes, weights)))
+    x, y, w = (torch.from_numpy(np.concatenate(part)) for part in (features, classes, weights))
+    fit_head(model, x, y, w, soften=parts.recipe.steps > 0)
 
 
 def _fit(

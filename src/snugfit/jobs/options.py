@@ -67,7 +67,7 @@ class TrainOptions(EvaluateOptions):
     attention_dropout: float | None = _option(_MODEL, "The rate in attention alone.", below=1)
 
     warm_start: bool | None = _option(
-        _TRAINING, "First fit the head on frozen features. Default: on for single texts."
+        _TRAINING, "First fit the head on frozen features; the default for single texts."
     )
     epochs: float | None = _option(_TRAINING, "Passes over the data; 0 stops after the warm start.")
     max_steps: int | None = _option(_TRAINING, "Train this many steps, or to the end of --epochs.")

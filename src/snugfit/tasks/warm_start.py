@@ -14,10 +14,20 @@ from snugfit.models.classifier import Classifier
 # of unit variance.
 _PENALTIES = (1e4, 1e3, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
 _FOLDS = 5
+_BIAS_INPUT = 10.0  # the constant feature that carries the bias; large, so it is barely penalised
+# A confident head learns only from the few rows that it gets wrong, and
+# its large weights magnify every change in the encoder. With the logits cut to a third, which
+# changes no prediction, an epoch of Banking77 ends with a held-out loss of 0.30 instead of 0.36.
+_SOFTENING = 1 / 3
 
 
-def fit_head(model: Classifier, features: Tensor, classes: Tensor, weights: Tensor) -> None:
-    """Make the head a logistic regression on `features`, [rows, width], from `model.features`."""
+def fit_head(
+    model: Classifier, features: Tensor, classes: Tensor, weights: Tensor, soften: bool
+) -> None:
+    """Make the head a logistic regression on `features`, [rows, width], from `model.features`.
+
+    `soften` is for a head that fine-tuning will go on from.
+    """
     output = model.output
     assert output is not None
     inputs = model.adapt_head(features)
@@ -25,16 +35,16 @@ def fit_head(model: Classifier, features: Tensor, classes: Tensor, weights: Tens
     mean = inputs.mean(0) if output.bias is not None else torch.zeros(inputs.shape[1])
     spread = (inputs - mean).square().mean().sqrt().clamp_min(1e-6)
     inputs = functional.pad(
-        (inputs - mean) / spread, (0, 1), value=10.0 * (output.bias is not None)
+        (inputs - mean) / spread, (0, 1), value=_BIAS_INPUT * (output.bias is not None)
     )
 
     penalty, start = _choose_penalty(inputs, classes, weights, output.out_features)
-    fitted = _regress(inputs, classes, weights, penalty, start)
+    fitted = _regress(inputs, classes, weights, penalty, start) * (_SOFTENING if soften else 1)
     with torch.no_grad():
         slopes = fitted[:, :-1] / spread
         output.weight.copy_(slopes)
         if output.bias is not None:
-            output.bias.copy_(10.0 * fitted[:, -1] - slopes @ mean)
+            output.bias.copy_(_BIAS_INPUT * fitted[:, -1] - slopes @ mean)
 
 
 def _choose_penalty(
