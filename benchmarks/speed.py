@@ -14,14 +14,21 @@ from measure import DATA, Measured, download_model, snugfit, trainer
 def one_epoch(train: Path, _test: Path, out: Path) -> None:
     """The same work on both sides: every row, every layer, batch 32, the model's own dropout."""
     same = "--epochs", 1, "--batch-size", 32, "--lr", 1e-4
-    ours = snugfit(
-        "train", train, "--out", out, *same, "--precision=fp32", "--no-warm-start", "--eval-share=0"
-    )
+    only_training = "--precision=fp32", "--no-warm-start", "--eval-share=0", "--overwrite"
+
+    def ours() -> Measured:
+        return snugfit("train", train, "--out", out, *same, *only_training)
+
+    # A shared machine's speed drifts, so the closer peer runs between two runs of ours.
+    before, grouped, after = ours(), trainer(train, *same, "--grouped"), ours()
+    peak = max(before.peak_megabytes, after.peak_megabytes)
+    mean = Measured((before.seconds + after.seconds) / 2, peak, after.result)
     _heading("One epoch", "Steps")
-    _row("snugfit", ours, ours, ours.result["steps"])
-    for name, flags in (("Trainer, grouped by length", ["--grouped"]), ("Trainer", [])):
-        peer = trainer(train, *same, *flags)
-        _row(name, peer, ours, peer.result["steps"])
+    name = f"snugfit, mean of {before.seconds:.0f} s and {after.seconds:.0f} s"
+    _row(name, mean, mean, mean.result["steps"])
+    _row("Trainer, grouped by length", grouped, mean, grouped.result["steps"])
+    stock = trainer(train, *same)
+    _row("Trainer", stock, mean, stock.result["steps"])
 
 
 def to_accuracy(train: Path, test: Path, out: Path) -> None:

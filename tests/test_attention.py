@@ -35,9 +35,10 @@ def positions(lengths):
     biased=st.booleans(),
     window=st.none() | st.integers(0, 5),
     causal=st.booleans(),
+    spare=st.integers(0, 2),
     rate=st.sampled_from([0, 1e-9]),  # the second takes the path with dropout, and drops nothing
 )
-def test_every_kind_equals_plain_attention(lengths, cross, biased, window, causal, rate):
+def test_every_kind_equals_plain_attention(lengths, cross, biased, window, causal, spare, rate):
     queries = [pair[0] for pair in lengths]
     keys = [pair[1] for pair in lengths] if cross else queries
     window = None if cross else window
@@ -50,7 +51,9 @@ def test_every_kind_equals_plain_attention(lengths, cross, biased, window, causa
     )
 
     layout = CPU.put(attention_layout(positions(queries), positions(keys)))
-    ours = Attention(layout, bias, window, causal)(q, k, v, 0.7, rate)
+    inputs = [torch.cat([x, x[:1].expand(spare, -1, -1)]) for x in (q, k, v)]
+    ours, rest = Attention(layout, bias, window, causal)(*inputs, 0.7, rate).split([len(q), spare])
+    assert not rest.any()
     rows = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
     reference = torch.cat([plain(*row, bias, window, causal) for row in rows])
 

@@ -40,7 +40,9 @@ def learner(model, tokens=10_000, weights=None, where="cpu", precision="fp32", *
 def stock_loss(model, examples, weights=None):
     classes = torch.from_numpy(examples["class"].values).long()
     weights = None if weights is None else torch.from_numpy(weights).double()
-    return cross_entropy(tiny.stock_logits(model, examples), classes, weights)
+    return cross_entropy(
+        tiny.stock_logits(model, examples), classes, weights, reduction="sum"
+    ) / len(examples)
 
 
 @pytest.mark.parametrize("weights", [None, np.array([0.2, 1, 7], np.float32)])
@@ -197,6 +199,7 @@ def test_a_batch_moves_in_one_copy():
 @pytest.mark.parametrize(
     ("where", "precision", "error"),
     [
+        ("cpu", "fp32", 1e-4),
         ("cpu", "bf16", 0.1),
         pytest.param("cuda", "fp32", 1e-4, marks=pytest.mark.gpu),
         pytest.param("cuda", "bf16", 0.1, marks=pytest.mark.gpu),

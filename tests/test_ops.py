@@ -30,8 +30,9 @@ def test_dropout_follows_the_seed():
 
 
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("bf16", [True, False])
-def test_linear_adds_to_gradients_as_autograd_does(bias, bf16):
+@pytest.mark.parametrize("onednn", sorted({False, hasattr(torch.ops.mkldnn, "_linear_pointwise")}))
+def test_linear_adds_to_gradients_as_autograd_does(bias, onednn, monkeypatch):
+    monkeypatch.setattr("snugfit.models.ops._ONEDNN", onednn)
     torch.manual_seed(0)
     ours = torch.nn.Linear(5, 5, bias)
     plain = copy.deepcopy(ours)
@@ -39,8 +40,7 @@ def test_linear_adds_to_gradients_as_autograd_does(bias, bf16):
     for layer, apply in ((ours, linear), (plain, lambda x, layer: layer(x))):
         layer.weight.grad = torch.ones(5, 5)
         x = torch.arange(35.0).view(7, 5).cos().requires_grad_()
-        with torch.autocast("cpu", enabled=bf16):
-            y = apply(apply(x, layer).tanh(), layer)  # twice, as ALBERT shares its layers
+        y = apply(apply(x, layer).tanh(), layer)  # twice, as ALBERT shares its layers
         y.sin().sum().backward()
         results.append([y, x.grad, *(parameter.grad for parameter in layer.parameters())])
-    torch.testing.assert_close(*results, **({"rtol": 2e-2, "atol": 2e-2} if bf16 else {}))
+    torch.testing.assert_close(*results)

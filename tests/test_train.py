@@ -92,8 +92,12 @@ def test_class_weights_raise_the_recall_of_a_rare_class(train, tmp_path):
     rows += [{"text": "the fig", "label": "usual"}] * 450
     for warm_start in (True, False):
         for weights, label in (("none", "usual"), ("balanced", "rare")):
-            options = {"warm_start": warm_start, "epochs": 0 if warm_start else 3}
-            train(rows, lr=1e-3, class_weights=weights, eval_share=0, overwrite=True, **options)
+            options = {
+                "warm_start": warm_start,
+                "epochs": 0 if warm_start else 12,
+                "batch_size": 100,
+            }
+            train(rows, lr=3e-3, class_weights=weights, eval_share=0, overwrite=True, **options)
             predictions = snugfit.load(tmp_path / "run").predict(["the tin", "the fig"])
             assert [p["label"] for p in predictions] == [label, "usual"]
 

@@ -1,5 +1,8 @@
 """The `snugfit` command. Each job is imported only when it runs, so that --help is quick."""
 
+import atexit
+import ctypes
+import gc
 import json
 import os
 import shlex
@@ -163,4 +166,18 @@ def _exit_codes() -> Iterator[None]:
 
 
 def main() -> None:
+    _tune_process()
     app(prog_name="snugfit")
+
+
+def _tune_process() -> None:
+    """Settings for the whole process, which the Python API has no business changing."""
+    # Importing torch and transformers makes a million lasting objects, and collecting among them
+    # costs about a second at the start and again at the exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        # glibc would hand each step's activations back to the system, and fault them in again.
+        trim_threshold, mmap_threshold = -1, -3
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(mmap_threshold, 32 << 20)

@@ -11,7 +11,7 @@ from snugfit.core.examples import Indices, Ragged, offsets_of, positions_in
 Array: TypeAlias = Any
 
 # One more group costs about as much as this many attention scores on a CPU.
-_GROUP_COST = 4096
+_GROUP_COST = 2048
 
 
 @dataclass(frozen=True)

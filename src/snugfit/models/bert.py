@@ -8,13 +8,14 @@ from torch import Tensor
 from snugfit.core.packed import Packed
 from snugfit.models.attention import Attention
 from snugfit.models.families import Encoder, Layer
-from snugfit.models.ops import dropout, linear
+from snugfit.models.ops import dropout, linear, round_rows
 
 
 def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
     """The final states of the tokens in `batch.reads`, as [outputs, width]."""
     hidden = _embed(encoder.embeddings, batch)
     hidden = dropout(hidden, encoder.embeddings.dropout.p * training)
+    hidden = round_rows(hidden)
     if encoder.widen is not None:
         hidden = linear(hidden, encoder.widen)
 
@@ -24,8 +25,8 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
         hidden = _layer(layer, hidden, hidden, attention, encoder.heads, training)
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
     attention = Attention(batch.read_layout, encoder.bias)
-    read = hidden.index_select(0, batch.reads)
-    return _layer(last, read, hidden, attention, encoder.heads, training)
+    read = round_rows(hidden.index_select(0, batch.reads))
+    return _layer(last, read, hidden, attention, encoder.heads, training)[: len(batch.reads)]
 
 
 def _embed(embeddings: Any, batch: Packed) -> Tensor:

@@ -66,7 +66,9 @@ class Classify:
         return Batch(inputs, examples["class"].values.astype(np.int64), self.weights(examples))
 
     def counts(self, examples: Examples) -> dict[str, float]:
-        return {"class": float(self.weights(examples).sum(dtype=np.float64))}
+        # Rows, not their weights: dividing by those would undo the weighting in every batch that
+        # happens to hold no rare row.
+        return {"class": len(examples)}
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         chosen = self.outputs(model, batch).gather(1, batch.classes[:, None])[:, 0]
