@@ -15,6 +15,11 @@ class AdamWSettings:
     betas: tuple[float, float] = (0.9, 0.999)
 
 
+def _room(shape: torch.Size) -> int:
+    """Each parameter starts on a cache line, which the matrix kernels count on."""
+    return shape.numel() + -shape.numel() % 16
+
+
 class AdamW:
     """Gives what `clip_grad_norm_` and `torch.optim.AdamW` give, and never waits for the device.
 
@@ -27,21 +32,22 @@ class AdamW:
         trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         trained.sort(key=lambda entry: entry[1].ndim < 2)
         self._shapes = {name: parameter.shape for name, parameter in trained}
-        self._decayed = sum(parameter.numel() for _, parameter in trained if parameter.ndim >= 2)
+        self._decayed = sum(_room(p.shape) for _, p in trained if p.ndim >= 2)
 
-        self.weights = torch.cat([parameter.detach().flatten() for _, parameter in trained])
+        self.weights = trained[0][1].new_zeros(sum(map(_room, self._shapes.values())))
         self.gradients = torch.zeros_like(self.weights)
         weights, gradients = self.by_name(self.weights), self.by_name(self.gradients)
         for name, parameter in trained:
-            parameter.data, parameter.grad = weights[name], gradients[name]
+            parameter.data = weights[name].copy_(parameter.detach())
+            parameter.grad = gradients[name]
         self._mean, self._square = torch.zeros_like(self.weights), torch.zeros_like(self.weights)
         self._updates = torch.zeros((), device=self.weights.device)  # steps that were not skipped
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of a buffer that is laid out like `weights`."""
-        parts = flat.split([shape.numel() for shape in self._shapes.values()])
+        parts = flat.split([_room(shape) for shape in self._shapes.values()])
         return {
-            name: part.view(shape)
+            name: part[: shape.numel()].view(shape)
             for (name, shape), part in zip(self._shapes.items(), parts, strict=True)
         }
 
