@@ -50,6 +50,14 @@ def test_predict_takes_every_input_and_keeps_its_order(cli, trained, tmp_path):
         assert lines(cli("predict", trained, "-", stdin=stdin)) == expected
 
 
+def test_predict_says_when_its_lines_may_not_match_the_rows(cli, trained, tmp_path):
+    (tmp_path / "gaps.csv").write_text("Old iron\nfig\n\n\ntin\n\n")
+    result = cli("predict", trained, tmp_path / "gaps.csv")
+    assert len(lines(result)) == 2
+    assert "pass --no-header" in result.stderr
+    assert "has 2 empty rows" in result.stderr
+
+
 def test_predict_takes_a_pair_as_two_inputs(cli, train, tmp_path):
     train([{"text1": "a", "text2": r["text"], "label": r["label"]} for r in tiny.rows(9)])
     expected = snugfit.load(tmp_path / "run").predict([("a", "fig")])
@@ -144,6 +152,7 @@ def test_a_mistake_gets_its_cause_and_way_out_before_a_model_loads(
         ("train good.csv --out {run} --model {run} --overwrite", "a folder of its own"),
         ("evaluate base good.csv", "no trained head"),
         ("evaluate {run} odd.csv", 'line 4: the label "fruits" is not one of the model'),
+        ("predict {run} g*.csv --out good.csv --overwrite", "would lose its texts"),
         ("predict {run}", "Give either a file"),
         ("predict {run} good.csv --out x.xlsx", "must name a file that ends in"),
     ],

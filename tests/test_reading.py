@@ -129,6 +129,7 @@ def test_a_dataset_gives_its_class_names():
         ('{"text": "\\ud83d", "label": "x"}', "line 1: .*surrogate"),
         ("text,category,sentiment\na,x,y\n", 'label could be any of "category", "sentiment"'),
         ("title,body,label\na b c,d e f,x\n", r"text could be any of(.|\n)*--text \(twice"),
+        ('[\n{"text": "a", "label": "x"}\n]', "is a JSON array"),
         ("text\nonly text\n", "found no label column"),
     ],
 )

@@ -20,7 +20,7 @@ import typer
 import snugfit
 from snugfit.cli.flags import with_flags
 from snugfit.core.console import inert, log
-from snugfit.core.errors import UserError, counted
+from snugfit.core.errors import Interrupted, UserError, counted
 from snugfit.core.files import writing
 from snugfit.jobs.options import EvaluateOptions, PredictOptions, TrainOptions
 from snugfit.jobs.parsing import parse, with_config
@@ -71,10 +71,13 @@ def train(
     **options: Any,
 ) -> None:
     """Fine-tune a classifier. The same command resumes a run that was stopped."""
+    from snugfit.jobs.run_folder import trained_columns
+
     with _exit_codes(), _with_stdin(data) as files:
         result = snugfit.train(files, out, eval=eval, config=config, **options)
         _show(result, as_json)
-        log.info(f'The model is in {out}. Try: snugfit predict {shlex.quote(out)} --input "a text"')
+        inputs = ' --input "a text"' * len(trained_columns(Path(out).expanduser()).text)
+        log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
 
 
 @app.command(epilog="Example: snugfit evaluate runs/tickets test.csv")
@@ -97,7 +100,11 @@ def predict(
     ] = None,
     inputs: Annotated[
         list[str] | None,
-        typer.Option("--input", help="A text to label; twice for a pair.", metavar="TEXT"),
+        typer.Option(
+            "--input",
+            help="A text to label. Repeatable; a pair model takes them in twos.",
+            metavar="TEXT",
+        ),
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="Write a .jsonl, .csv or .parquet file.", metavar="FILE")
@@ -110,12 +117,19 @@ def predict(
     **options: Any,
 ) -> None:
     """Label texts: one JSON line for each row, in order."""
+    from snugfit.data.tables import find_files
     from snugfit.data.writers import write_json_lines, write_rows
     from snugfit.jobs.predict import predict as job
 
     with _exit_codes(), _with_stdin(data or []) as files:
         if bool(data) == bool(inputs):
             raise UserError('Give either a file (- for standard input) or --input "a text".')
+        if out is not None and out.exists():
+            inputs_found = (Path(file.path) for path in files for file in find_files(path))
+            if any(path.exists() and path.samefile(out) for path in inputs_found):
+                raise UserError(
+                    f"--out {out} is the input, and would lose its texts. Choose another."
+                )
         settings = parse(PredictOptions, with_config(options, config))
         chunks = job(model, files or None, inputs or [], settings)
         if out is None:
@@ -159,8 +173,11 @@ def _exit_codes() -> Iterator[None]:
     except UserError as error:
         print(f"Error: {inert(str(error))}", file=sys.stderr)
         raise typer.Exit(2) from None
-    except KeyboardInterrupt as interrupt:
-        raise typer.Exit(128 + getattr(interrupt, "signal", signal.SIGINT)) from None
+    except Interrupted as interrupt:
+        raise typer.Exit(128 + interrupt.signal) from None
+    except KeyboardInterrupt:
+        log.info("Stopped, with nothing new saved.")
+        raise typer.Exit(128 + signal.SIGINT) from None
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -31,8 +31,8 @@ def writing(path: Path) -> Iterator[None]:
                 "Free some space and run the same command again."
             ) from error
         raise UserError(
-            f"Cannot write {path}: {first_line(error)}. What was saved before is whole.\n"
-            "Check the folder's permissions and free space, then run the same command again."
+            f"Cannot write {path}: {first_line(error)}.\n"
+            "Check the path, its permissions and the free space, then run the same command again."
         ) from error
 
 

@@ -40,6 +40,15 @@ class Delimited:
     def place(self, number: int) -> str:
         return f"{self.name}, line {number}"
 
+    def empty_rows(self) -> int:
+        """How many rows `records` passes over, not counting any at the very start or end."""
+        rows = _reader(self.file.lines(), self.separator, self.quoting, strict=False)
+        first = last = kept = 0
+        for number, cells in enumerate(rows, 1):
+            if _is_row(cells):
+                first, last, kept = first or number, number, kept + 1
+        return last - first + 1 - kept
+
     def records(self) -> Iterator[tuple[int, dict[str, str]]]:
         rows = _rows(self.file, self.separator, self.quoting)
         heading = next(rows)[1] if self.header else None
@@ -84,14 +93,18 @@ def _reader(lines: Iterable[str], separator: str, quoting: bool, strict: bool) -
     return csv.reader(lines, delimiter=separator, quoting=mode, strict=strict)
 
 
+def _is_row(cells: list[str]) -> bool:
+    # A lone "" is how an empty text is written in a table of one column.
+    return any(map(str.strip, cells)) or cells == [""]
+
+
 def _rows(file: TextFile, separator: str, quoting: bool) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold anything, each with the number of the line where it starts."""
     reader = _reader(file.lines(), separator, quoting, strict=True)
     number = 1
     try:
         for cells in reader:
-            # A lone "" is how an empty text is written in a table of one column.
-            if any(map(str.strip, cells)) or cells == [""]:
+            if _is_row(cells):
                 yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.core.files import fingerprint
-from snugfit.data.columns import Columns, Sample, choose_columns
+from snugfit.data.columns import Columns, Sample, choose_columns, known_names, plain_name
+from snugfit.data.delimited import Delimited
 from snugfit.data.tables import Data, Table, open_tables
 
 _SAMPLE_ROWS = 1000
@@ -113,6 +114,8 @@ def open_source(
             given = tables[0][1]
             _check_alike(tables[0][0], table)
         tables.append((table, choose_columns(sample, given, earlier, labelled)))
+        if isinstance(table, Delimited) and not labelled:
+            _warn_of_shifts(table, header is None, expected)
     source, first = Source(tuple(tables)), tables[0][0]
     unused = [name for name in first.columns if name not in source.columns.names]
     log.info(
@@ -120,6 +123,17 @@ def open_source(
         + (f"; not using {listed(unused, 6)}" if unused else "")
     )
     return source
+
+
+def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) -> None:
+    """Predictions are matched to rows by their order alone, so say what could upset that."""
+    known = known_names(expected)
+    if guessed and table.header and not any(plain_name(name) in known for name in table.columns):
+        log.warning(f"Taking the first line of {table.name} as a header; if not, pass --no-header.")
+    if empty := table.empty_rows():
+        log.warning(
+            f"{table.name} has {counted(empty, 'empty row')}, for which nothing is written."
+        )
 
 
 def _check_alike(first: Table, other: Table) -> None:

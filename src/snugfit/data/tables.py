@@ -214,6 +214,8 @@ def _open_file(
     first = next(filter(None, map(str.strip, file.lines())), None)
     if first is None:
         raise UserError(f"{file.name} is empty. Add rows to it, or leave it out.")
+    if re.match(r"\[\s*(\{|$)", first):
+        raise UserError(f"{file.name} is a JSON array. Save it as JSON lines: one object a line.")
     if file.suffix in _JSON_SUFFIXES or re.match(r'\{\s*"', first):
         return JsonLines(file)
     plain = lines and file.suffix not in _TABLE_SUFFIXES

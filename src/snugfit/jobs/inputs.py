@@ -65,6 +65,10 @@ def check_inputs(
         rows, eval_rows = rows.split(share)
     else:
         other = open_source(eval, given, source.columns, header=options.header)
+        if other.fingerprint == source.fingerprint:
+            log.warning(
+                "The --eval data is the training data, so its scores will flatter the model."
+            )
         found = survey(other)
         advice = "Fix the label, or add training rows that have it."
         ids = match_labels(other, found, labels, "the training labels", advice)

@@ -46,6 +46,10 @@ class Trained:
 
 
 def find_trained(name: PathLike, options: ModelOptions) -> Trained:
+    if not isinstance(name, str | os.PathLike):
+        raise UserError(
+            f"Give the model as a folder or a hub name, not as a {type(name).__name__}."
+        )
     folder = locate(os.fspath(name), allow_pickle=options.allow_pickle)
     labels = trained_labels(folder.config())
     if labels is None:
