@@ -120,6 +120,7 @@ def test_a_dataset_gives_its_class_names():
         ('text,label\n"two\nlines",x\none, two,y\n', "line 4: found 3 cells"),
         ('text,label\nfine,x\n"open,y\nmore,x\n', "line 3: a quoted cell"),
         ("text,label\na,x\ntext,label\nb,y\n", "line 3: the header comes again"),
+        ("My tickets,\n,\ntext,label\na,x\n", "line 3: .* looks like the header"),
         ("text,text,label\na,b,x\n", "more than one column"),
         (b"text,label\nfine,x\ncaf\xe9,y\n", "line 3: this is not UTF-8"),
         (b"PK\x03\x04\x00\x00", "line 1: this is not UTF-8"),

@@ -77,6 +77,7 @@ def open_delimited(file: TextFile, header: bool | None, expected: Collection[str
     if not sample:
         raise UserError(f"{file.name} has only empty cells. Add rows to it, or leave it out.")
     if header is None:
+        _refuse_late_header(file, separator, quoting, known_names(expected))
         header = _is_header(sample[0], sample[1:], expected)
     names = sample[0] if header else [""] * len(sample[0])
     columns = tuple(name.strip() or str(number) for number, name in enumerate(names, 1))
@@ -152,6 +153,18 @@ def _tabs_are_quoted(file: TextFile) -> bool:
         return False
     # If quoting joins lines that are each a whole row, two stray quotes happened to pair up.
     return rows == reader.line_num or len(widths) > 1 or widths == {0}
+
+
+def _refuse_late_header(file: TextFile, separator: str, quoting: bool, known: set[str]) -> None:
+    """Under a title, the real header would otherwise be read as a row, and its names as a class."""
+    for index, (number, cells) in enumerate(islice(_rows(file, separator, quoting), 10)):
+        if len({plain_name(cell) for cell in cells} & known) >= min(len(cells), 2):
+            if index and len(cells) > 1:
+                raise UserError(
+                    f"{file.name}, line {number}: {listed(cells, 4)} looks like the header. Remove "
+                    "the lines above it or, if it is data, pass --header or --no-header."
+                )
+            return
 
 
 def _is_header(first: list[str], rest: list[list[str]], expected: Collection[str]) -> bool:
