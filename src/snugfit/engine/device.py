@@ -95,5 +95,6 @@ def _is_fast_in_bf16(where: torch.device) -> bool:
     if where.type == "cuda":
         return torch.cuda.get_device_capability(where)[0] >= 8
     if where.type == "cpu" and torch.backends.mkldnn.is_available():
-        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+        return bool(cpu.get("avx512_bf16"))
     return False

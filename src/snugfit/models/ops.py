@@ -66,7 +66,7 @@ def _onednn_is_faster() -> bool:
 
     torch has no public way to ask for oneDNN, so this also checks that the operator is there.
     """
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     amd = "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
     return amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
