@@ -123,7 +123,7 @@ def test_a_dataset_gives_its_class_names():
         ("My tickets,\n,\ntext,label\na,x\n", "line 3: .* looks like the header"),
         ("text,text,label\na,b,x\n", "more than one column"),
         (b"text,label\nfine,x\ncaf\xe9,y\n", "line 3: this is not UTF-8"),
-        (b"PK\x03\x04\x00\x00", "line 1: this is not UTF-8"),
+        (b"PK\x03\x04\x00\x00", "is a zip archive"),
         ('{"text": "a", "label": "x"}\n{"text": "b"', "line 2: .* not a JSON object"),
         ('{"text": "a", "label": "x"}\n{"label": "y"}', 'line 2: there is no "text"'),
         ('{"text": "a", "label": ["x", "y"]}', "line 1: expected one text or label"),

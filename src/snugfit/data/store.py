@@ -6,15 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
-from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
+from snugfit.core.examples import Examples, Indices, offsets_of
 from snugfit.core.files import read_manifest, write_json
+from snugfit.data.arrow import OPEN_SHARDS, map_shard, write_shard
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
 _SHARD_TOKENS = 1 << 22  # a shard is built in memory
-_OPEN_SHARDS = 4096  # a mapping holds no file descriptor, but a process may have only so many
 
 
 class Store:
@@ -23,11 +22,12 @@ class Store:
     def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
         self.folder = folder
         self.tokens: int = sum(shard["tokens"] for shard in manifest["shards"])
+        self.fingerprint: str = manifest["fingerprint"]
         self.cut_rows: int = manifest["cut_rows"]
         self.vocabulary: Indices = np.array(manifest["vocabulary"], np.int64)  # the ids that occur
         self._files = [shard["file"] for shard in manifest["shards"]]
         self._starts = offsets_of(np.array([shard["rows"] for shard in manifest["shards"]]))
-        self._shard = lru_cache(_OPEN_SHARDS)(lambda index: _map_shard(self.shard_path(index)))
+        self._shard = lru_cache(OPEN_SHARDS)(lambda index: map_shard(self.shard_path(index)))
 
     @classmethod
     def open(cls, folder: Path) -> Self | None:
@@ -77,7 +77,7 @@ def write_store(
     cut_rows = 0
     for examples in _gathered(chunks, shard_tokens):
         path = folder / f"{len(shards):06d}.arrow"
-        _write_shard(path, examples)
+        write_shard(path, examples)
         sizes = {"rows": len(examples), "tokens": examples.tokens, "bytes": path.stat().st_size}
         shards.append({"file": path.name, **sizes})
         vocabulary = np.union1d(vocabulary, np.flatnonzero(np.bincount(examples["tokens"].values)))
@@ -96,25 +96,3 @@ def _gathered(chunks: Iterable[Examples], tokens: int) -> Iterator[Examples]:
             pending = []
     if pending:
         yield Examples.join(pending)
-
-
-def _write_shard(path: Path, examples: Examples) -> None:
-    batch = pa.record_batch(
-        {
-            name: pa.LargeListArray.from_arrays(column.offsets, column.values)
-            for name, column in examples.columns.items()
-        }
-    )
-    with path.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
-        writer.write_batch(batch)
-
-
-def _map_shard(path: Path) -> Examples:
-    with pa.memory_map(str(path)) as file:  # the mapping outlives the file, while arrays use it
-        batch = pa.ipc.open_file(file).get_batch(0)
-    return Examples(
-        {
-            name: Ragged(column.values.to_numpy(), column.offsets.to_numpy())
-            for name, column in zip(batch.schema.names, batch.columns, strict=True)
-        }
-    )

@@ -143,19 +143,27 @@ def open_tables(
         expected: Column names that the caller is looking for, which help to spot a header.
         lines: Read a file that does not look like a table as one text a line.
     """
+    patterns = as_paths(data)
+    if patterns is None:
+        return [InMemory(lambda: python_rows(data))]
+    files = [file for pattern in patterns for file in find_files(pattern)]
+    return [_open_file(file, header, expected, lines) for file in files]
+
+
+def as_paths(data: Data) -> list[str] | None:
+    """The paths that `data` names, or None if it holds the rows themselves."""
     if isinstance(data, str | os.PathLike):
-        data = [data]
-    elif isinstance(data, Iterator):
+        return [os.fspath(data)]
+    if isinstance(data, Iterator):
         raise UserError("The data is read more than once, so pass a list, not an iterator.")
-    elif isinstance(data, Mapping):
+    if isinstance(data, Mapping):
         raise UserError(f"The data is a dict of {listed(data)}. Pass one split, or a list of rows.")
     if isinstance(data, list | tuple) and data and isinstance(data[0], str | os.PathLike):
-        files = [file for path in data for file in find_files(os.fspath(path))]
-        return [_open_file(file, header, expected, lines) for file in files]
-    return [InMemory(lambda: _python_rows(data))]
+        return [os.fspath(path) for path in data]
+    return None
 
 
-def _python_rows(data: Any) -> Iterator[Any]:
+def python_rows(data: Any) -> Iterator[Any]:
     if hasattr(data, "itertuples"):  # a DataFrame, whose missing values take several forms
         for start in range(0, len(data), 4096):
             part = data.iloc[start : start + 4096]
@@ -171,23 +179,35 @@ def _python_rows(data: Any) -> Iterator[Any]:
 
 
 def find_files(pattern: str) -> list[TextFile]:
-    """The files that a path, glob, folder or URL names."""
+    """The tables that a path, glob, folder or URL names."""
+    files, folder = list_files(pattern)
+    return files if folder is None else _tables_in_folder(pattern, files)
+
+
+def list_files(pattern: str, recursive: bool = False) -> tuple[list[TextFile], str | None]:
+    """The files that a path, glob, folder or URL names, and the folder's path if it is one.
+
+    `recursive` also looks in the folders that are in it, or that a glob matches.
+    """
     try:
         filesystem, path = fsspec.core.url_to_fs(pattern)
         if filesystem.isfile(path):
-            return [TextFile(pattern, filesystem, path)]
-        folder = filesystem.isdir(path)
+            return [TextFile(pattern, filesystem, path)], None
+        folder = path.rstrip("/") + "/" if filesystem.isdir(path) else None
         paths = filesystem.ls(path, detail=False) if folder else filesystem.glob(path)
+        if recursive:
+            paths = [p for top in paths for p in _under(filesystem, top)]
         paths = sorted(filter(filesystem.isfile, paths))
     except (ImportError, ValueError, OSError) as error:
         raise UserError(f"Cannot open {pattern}: {first_line(error)}.") from error
-    here = Path.cwd().as_posix() + "/"
-    files = [TextFile(found.removeprefix(here), filesystem, found) for found in paths]
-    if folder:
-        return _tables_in_folder(pattern, files)
-    if not files:
+    if not paths and not folder:
         raise UserError(f"{pattern}: no such file.{_nearby(pattern)} Check the path.")
-    return files
+    here = Path.cwd().as_posix() + "/"
+    return [TextFile(found.removeprefix(here), filesystem, found) for found in paths], folder
+
+
+def _under(filesystem: Any, path: str) -> list[str]:
+    return filesystem.find(path) if filesystem.isdir(path) else [path]
 
 
 def _nearby(pattern: str) -> str:

@@ -1,0 +1,61 @@
+"""One shard of a store: an Arrow file whose columns are all lists, read through a memory map.
+
+Arrays cross as bare buffers, since pyarrow's own conversions import pandas wherever it is installed.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from snugfit.core.examples import Examples, Ragged
+
+OPEN_SHARDS = 4096  # a mapping holds no file descriptor, but a process may have only so many
+
+
+def write_shard(path: Path, examples: Examples, note: Any = None) -> None:
+    """`note` is anything that JSON can hold, and comes back from `read_note`."""
+    lists = {
+        name: pa.LargeListArray.from_arrays(to_arrow(column.offsets), to_arrow(column.values))
+        for name, column in examples.columns.items()
+    }
+    metadata = None if note is None else {"snugfit": json.dumps(note)}
+    batch = pa.RecordBatch.from_arrays(list(lists.values()), list(lists), metadata=metadata)
+    with path.open("wb") as file, pa.ipc.new_file(file, batch.schema) as writer:
+        writer.write_batch(batch)
+
+
+def map_shard(path: Path) -> Examples:
+    with pa.memory_map(str(path)) as file:  # the mapping outlives the file, while arrays use it
+        batch = pa.ipc.open_file(file).get_batch(0)
+    return Examples(
+        {
+            name: Ragged(to_numpy(column.values), to_numpy(column.offsets))
+            for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        }
+    )
+
+
+def read_note(path: Path) -> Any:
+    """None if the file is not a whole shard with a note."""
+    try:
+        with pa.memory_map(str(path)) as file:
+            return json.loads(pa.ipc.open_file(file).schema.metadata[b"snugfit"])
+    except (pa.ArrowException, OSError, KeyError, TypeError):
+        return None
+
+
+def to_arrow(values: NDArray[Any]) -> Any:
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(values))]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
+
+
+def to_numpy(array: Any) -> NDArray[Any]:
+    """A view of an array of numbers that has no nulls."""
+    dtype = np.dtype({"float": "float32"}.get(str(array.type), str(array.type)))
+    return np.frombuffer(
+        array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize
+    )
