@@ -16,8 +16,9 @@ from snugfit.engine.device import Device, choose_device, in_one_piece
 from snugfit.engine.evaluation import forward
 from snugfit.engine.learner import Learner
 from snugfit.engine.micro_batches import cut_by_tokens
-from snugfit.engine.optimizer import AdamW, AdamWSettings
+from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.schedule import Schedule
+from snugfit.engine.updates import OptimizerSettings
 from snugfit.models.classifier import wrap_classifier
 from snugfit.models.embedding import UsedRows, training_used_rows
 from snugfit.tasks.classify import Classify
@@ -33,7 +34,7 @@ def without_dropout(family):
 
 def learner(model, tokens=10_000, weights=None, where="cpu", precision="fp32", **settings):
     device = Device(torch.device(where), precision, tokens)
-    optimizer = AdamW(model, AdamWSettings(**settings))
+    optimizer = Optimizer(model, OptimizerSettings(**settings))
     return Learner(wrap_classifier(model), Classify(LABELS, weights), optimizer, device)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from snugfit.core.examples import Examples, Indices
 from snugfit.engine.device import Device
 from snugfit.engine.micro_batches import in_micro_batches
-from snugfit.engine.optimizer import AdamW
+from snugfit.engine.optimizer import Optimizer
 from snugfit.tasks.task import Task
 
 
@@ -16,7 +16,7 @@ from snugfit.tasks.task import Task
 class Learner:
     model: nn.Module
     task: Task
-    optimizer: AdamW
+    optimizer: Optimizer
     device: Device
 
     def step(self, examples: Examples, lr: float, seed: int) -> Tensor:

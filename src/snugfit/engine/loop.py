@@ -15,7 +15,7 @@ from snugfit.core.examples import Examples
 from snugfit.core.seeds import derive_seed
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.learner import Learner
-from snugfit.engine.schedule import Schedule
+from snugfit.engine.schedule import Phases
 from snugfit.engine.signals import deferred_signals
 from snugfit.engine.state import State, diverged
 
@@ -27,6 +27,7 @@ class Validation:
     score: Callable[[], dict[str, float]]  # the metrics of the model as it stands
     every_steps: int
     patience: int  # validations without progress before stopping; 0 never stops
+    keeps_best: bool = True  # or else the last
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Loop:
 
     learner: Learner
     batch_at: Callable[[int], Examples]
-    schedule: Schedule
+    schedule: Phases
     seed: int
     validation: Validation | None
     checkpoints: Checkpoints
@@ -72,7 +73,7 @@ class Loop:
                 state.step += 1
                 state.tokens += examples.tokens
 
-                last = state.step == steps
+                last = self.schedule.ends_phase(state.step)
                 if last or state.step % _LOG_EVERY == 0:
                     self._log_loss()
                 if self.validation and (last or state.step % self.validation.every_steps == 0):
@@ -122,14 +123,12 @@ class Loop:
         self._read_steps()
         state, metric, metrics = self.state, self.learner.task.metric, validation.score()
         score = -metrics[metric] if metric.endswith("loss") else metrics[metric]
-        best = state.note_validation(score, metrics["loss"])
+        best = validation.keeps_best and state.note_validation(score, metrics["loss"])
         if best:
             self._best = self.learner.optimizer.weights.to("cpu", copy=True)
         self.record({"step": state.step, "validation": metrics})
-        log.info(
-            f"Step {state.step:,}: validation {metric} {metrics[metric]:.4f}, "
-            f"loss {metrics['loss']:.4f}{' (best)' if best else ''}"
-        )
+        scores = f"{metric} {metrics[metric]:.4f}, loss {metrics['loss']:.4f}"
+        log.info(f"Step {state.step:,}: validation {scores}{' (best)' if best else ''}")
 
     def _keep_best(self) -> None:
         state = self.state

@@ -18,9 +18,10 @@ from snugfit.engine.device import Device, choose_device
 from snugfit.engine.evaluation import evaluate, infer
 from snugfit.engine.learner import Learner
 from snugfit.engine.loop import Loop, Validation
-from snugfit.engine.optimizer import AdamW, AdamWSettings
-from snugfit.engine.schedule import Schedule
+from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.schedule import Phases, Schedule
 from snugfit.engine.state import State, diverged
+from snugfit.engine.updates import OptimizerSettings
 from snugfit.jobs import defaults
 from snugfit.jobs.defaults import Recipe
 from snugfit.jobs.inputs import Inputs
@@ -28,7 +29,7 @@ from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder, defining
 from snugfit.jobs.stores import store_of
-from snugfit.models.classifier import Classifier, PackedClassifier
+from snugfit.models.classifier import Classifier, StockClassifier
 from snugfit.models.config import set_dropout
 from snugfit.models.embedding import training_used_rows
 from snugfit.models.loading import load_classifier, load_config, load_tokenizer, save_model
@@ -148,13 +149,15 @@ def _fit(
         return task.metrics(latest[state.step])
 
     plan = BatchPlan(len(store), recipe.batch_size, options.seed)
-    adamw = AdamWSettings(options.weight_decay, options.adam_epsilon, options.max_grad_norm)
+    adamw = OptimizerSettings(options.weight_decay, options.adam_epsilon, options.max_grad_norm)
     validation = Validation(validate, recipe.eval_every, recipe.patience)
     with training_used_rows(model.stock, store.vocabulary):
         Loop(
-            learner=Learner(model, task, AdamW(model.stock, adamw), parts.device),
+            learner=Learner(model, task, Optimizer(model.stock, adamw), parts.device),
             batch_at=lambda step: store.take(plan.batch(step)),
-            schedule=Schedule(recipe.lr, recipe.steps, recipe.warmup_steps, options.schedule),
+            schedule=Phases(
+                (Schedule(recipe.lr, recipe.steps, recipe.warmup_steps, options.schedule),)
+            ),
             seed=options.seed,
             validation=validation if parts.eval_store else None,
             checkpoints=checkpoints,
@@ -197,7 +200,7 @@ def _manifest(inputs: Inputs, options: TrainOptions, recipe: Recipe) -> dict[str
 
 def _announce(inputs: Inputs, parts: _Parts) -> None:
     model, device, recipe = parts.model, parts.device, parts.recipe
-    path = "packed" if isinstance(model, PackedClassifier) else "stock module, grouped by length"
+    path = "stock module, grouped by length" if isinstance(model, StockClassifier) else "packed"
     head = ", keeping its head and labels" if inputs.keeps_head else ""
     log.info(f"Model {inputs.model.name} ({path}){head}, on {device}")
     if recipe.steps:

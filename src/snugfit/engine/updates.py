@@ -1,0 +1,98 @@
+"""The update rules, over flat buffers. None waits for the device, not even to skip a step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    weight_decay: float = 0.01
+    epsilon: float = 1e-8
+    max_grad_norm: float = 1.0  # 0 for no clipping
+    betas: tuple[float, float] = (0.9, 0.999)
+    rule: str = "adamw"  # a key of RULES
+
+
+@dataclass(frozen=True)
+class Group:
+    """Parameters that share a weight decay, end to end. A rule may overwrite `gradients`."""
+
+    weights: Tensor
+    gradients: Tensor
+    mean: Tensor
+    square: Tensor
+    sizes: list[int]  # of each parameter
+    is_matrices: bool  # rather than biases and norms, which are not decayed
+
+
+@dataclass(frozen=True)
+class Step:
+    lr: float
+    divisor: Tensor  # of the gradients, to clip them
+    skip: Tensor  # 1.0 if they are not finite, and nothing is to change
+    updates: Tensor  # how many there have been before this one
+
+
+def _adamw(group: Group, step: Step, settings: OptimizerSettings) -> None:
+    folded = group.weights.device.type != "mps"  # whose kernel may not take the divisor and skip
+    if not folded:
+        if step.skip:
+            return
+        group.gradients.div_(step.divisor)
+    adamw(
+        [group.weights],
+        [group.gradients],
+        [group.mean],
+        [group.square],
+        [],
+        [step.updates.clone()],
+        fused=True,
+        grad_scale=step.divisor if folded else None,
+        found_inf=step.skip if folded else None,
+        amsgrad=False,
+        beta1=settings.betas[0],
+        beta2=settings.betas[1],
+        lr=step.lr,
+        weight_decay=settings.weight_decay * group.is_matrices,
+        eps=settings.epsilon,
+        maximize=False,
+    )
+
+
+def _lamb(group: Group, step: Step, settings: OptimizerSettings, nvidia: bool) -> None:
+    """LAMB (You et al. 2019): Adam's step for each tensor, rescaled to the norm of its weights.
+
+    NVIDIA's corrects the moments' bias, and leaves biases and norms to plain Adam. DeepSpeed's, as
+    its BERT recipe sets it, does neither, and keeps the ratio of the norms within [0.01, 0.3].
+    """
+    (beta1, beta2), taken = settings.betas, 1 - step.skip.to(group.weights.dtype)
+    gradients = group.gradients.div_(step.divisor).nan_to_num_(0, 0, 0).mul_(taken)
+    group.mean.lerp_(gradients, (1 - beta1) * taken)
+    group.square.lerp_(gradients.square_(), (1 - beta2) * taken)
+
+    count = step.updates.to(taken.dtype) + 1
+    mean_share, square_share = (1 - beta1**count, 1 - beta2**count) if nvidia else (1, 1)
+    update = torch.div(group.square, square_share, out=gradients).sqrt_().add_(settings.epsilon)
+    torch.div(group.mean, update, out=update).div_(mean_share)
+    update.add_(group.weights, alpha=settings.weight_decay * group.is_matrices)
+
+    if group.is_matrices or not nvidia:
+        for weights, part in zip(
+            *(x.split(group.sizes) for x in (group.weights, update)), strict=True
+        ):
+            size, length = weights.dot(weights).sqrt(), part.dot(part).sqrt()
+            ratio = size / length if nvidia else (size / length).clamp(0.01, 0.3)
+            part.mul_(torch.where((size > 0) & (length > 0), ratio, 1))
+    group.weights.addcmul_(update, taken, value=-step.lr)
+
+
+RULES: dict[str, Callable[[Group, Step, OptimizerSettings], None]] = {
+    "adamw": _adamw,
+    "lamb-nvidia": partial(_lamb, nvidia=True),
+    "lamb-deepspeed": partial(_lamb, nvidia=False),
+}
