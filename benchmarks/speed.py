@@ -6,6 +6,7 @@ Run it on an otherwise idle machine. It prints Markdown tables.
 import argparse
 import tempfile
 from pathlib import Path
+from statistics import fmean
 
 from corpora import write_corpus
 from measure import DATA, Measured, download_model, snugfit, trainer
@@ -19,15 +20,16 @@ def one_epoch(train: Path, _test: Path, out: Path) -> None:
     def ours() -> Measured:
         return snugfit("train", train, "--out", out, *same, *only_training)
 
-    # A shared machine's speed drifts, so the closer peer runs between two runs of ours.
-    before, grouped, after = ours(), trainer(train, *same, "--grouped"), ours()
-    peak = max(before.peak_megabytes, after.peak_megabytes)
-    mean = Measured((before.seconds + after.seconds) / 2, peak, after.result)
+    # A shared machine's speed drifts, so each peer runs between two runs of ours.
+    first, grouped = ours(), trainer(train, *same, "--grouped")
+    second, stock, third = ours(), trainer(train, *same), ours()
+    runs = first, second, third
+    peak = max(run.peak_megabytes for run in runs)
+    mean = Measured(fmean(run.seconds for run in runs), peak, third.result)
     _heading("One epoch", "Steps")
-    name = f"snugfit, mean of {before.seconds:.0f} s and {after.seconds:.0f} s"
+    name = f"snugfit, mean of {', '.join(f'{run.seconds:.0f}' for run in runs)} s"
     _row(name, mean, mean, mean.result["steps"])
     _row("Trainer, grouped by length", grouped, mean, grouped.result["steps"])
-    stock = trainer(train, *same)
     _row("Trainer", stock, mean, stock.result["steps"])
 
 

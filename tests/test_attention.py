@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -63,6 +64,19 @@ def test_every_kind_equals_plain_attention(lengths, cross, biased, window, causa
         for output in (ours, reference)
     ]
     torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-10)
+
+
+@pytest.mark.parametrize("key_heads", [HEADS, 1])
+def test_the_gradient_through_dropout_is_that_of_the_output(key_heads):
+    layout = CPU.put(attention_layout(positions([3, 2]), positions([4, 2])))
+    shapes = (5, HEADS, WIDTH), (6, key_heads, WIDTH), (6, key_heads, WIDTH), (7, HEADS)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+
+    def attend(q, k, v, table):
+        torch.manual_seed(0)
+        return Attention(layout, lambda distance: table[distance + 3])(q, k, v, 0.7, 0.4)
+
+    assert torch.autograd.gradcheck(attend, inputs)
 
 
 def test_one_long_row_does_not_pad_the_short_ones():

@@ -8,8 +8,7 @@ import torch
 from snugfit.core.examples import Ragged
 from snugfit.core.packed import pack
 from snugfit.engine.device import choose_device
-from snugfit.models import attention, bert, classifier
-from snugfit.models.classifier import PackedClassifier, StockClassifier, wrap_classifier
+from snugfit.models.classifier import StockClassifier, wrap_classifier
 from snugfit.models.config import position_limit, set_dropout
 from snugfit.tasks.classify import Classify
 
@@ -22,31 +21,22 @@ def our_logits(model, examples):
     return model(CPU.put(TASK.collate(examples)).inputs)
 
 
-def assert_same_outputs_and_gradients(model, ours, stock, tolerance=1e-9):
-    torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
-    names, parameters = zip(*model.named_parameters(), strict=True)
-    gradients = [
-        dict(
-            zip(
-                names,
-                torch.autograd.grad(x.sin().sum(), parameters, materialize_grads=True),
-                strict=True,
-            )
-        )
-        for x in (ours, stock)
-    ]
-    torch.testing.assert_close(*gradients, rtol=tolerance, atol=tolerance)
-
-
 @pytest.mark.parametrize("pairs", [False, True])
 @pytest.mark.parametrize("family", tiny.PACKED)
 def test_packed_families_equal_the_stock_model(family, pairs):
     model = tiny.classifier(family)
-    examples = tiny.examples(LENGTHS, segments=pairs and family != "distilbert")
+    examples = tiny.examples(LENGTHS, segments=pairs and family not in ("distilbert", "modernbert"))
     ours = wrap_classifier(model)
-    assert isinstance(ours, PackedClassifier)
+    assert not isinstance(ours, StockClassifier)
     stock = tiny.stock_logits(model, examples)
-    assert_same_outputs_and_gradients(model, our_logits(ours, examples), stock)
+    tiny.assert_same_outputs_and_gradients(model, our_logits(ours, examples), stock)
+
+
+def test_modernbert_with_mean_pooling_equals_the_stock_model():
+    model = tiny.classifier("modernbert", classifier_pooling="mean")
+    examples = tiny.examples(LENGTHS, segments=False)
+    ours = our_logits(wrap_classifier(model), examples)
+    tiny.assert_same_outputs_and_gradients(model, ours, tiny.stock_logits(model, examples))
 
 
 @pytest.mark.parametrize("family", tiny.STOCK)
@@ -57,22 +47,17 @@ def test_other_architectures_equal_the_stock_model_on_single_rows(family):
     assert isinstance(ours, StockClassifier)
     assert ours.pads == (family not in ("fnet", "xlnet"))
     stock = tiny.stock_logits(model, examples)
-    assert_same_outputs_and_gradients(model, our_logits(ours, examples), stock, 2e-4)
+    tiny.assert_same_outputs_and_gradients(model, our_logits(ours, examples), stock, 2e-4)
 
 
 @pytest.mark.parametrize("family", tiny.PACKED)
 def test_dropout_is_where_the_stock_model_has_it(family, monkeypatch):
-    def scale(x, p=0.5, training=True, inplace=False):
-        return x * (1 - p) if training else x
-
-    monkeypatch.setattr(torch.nn.functional, "dropout", scale)
-    for module in (attention, bert, classifier):
-        monkeypatch.setattr(module, "dropout", scale)
+    tiny.scale_instead_of_dropping(monkeypatch)
     names = [name for name in tiny.config(family).to_dict() if "dropout" in name]
     model = tiny.classifier(family, **{name: 0.1 * n for n, name in enumerate(names, 1)})
     examples = tiny.examples(LENGTHS, segments=False)
     ours = our_logits(wrap_classifier(model).train(), examples)
-    assert_same_outputs_and_gradients(model, ours, tiny.stock_logits(model, examples))
+    tiny.assert_same_outputs_and_gradients(model, ours, tiny.stock_logits(model, examples))
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "mpnet"])
@@ -81,7 +66,7 @@ def test_a_padding_token_inside_a_text_is_treated_as_the_stock_model_treats_it(f
     examples = tiny.examples([6, 5, 4], segments=False)
     examples["tokens"].values[[2, 6, 12]] = model.config.pad_token_id
     ours = our_logits(wrap_classifier(model), examples)
-    assert_same_outputs_and_gradients(model, ours, tiny.stock_logits(model, examples))
+    tiny.assert_same_outputs_and_gradients(model, ours, tiny.stock_logits(model, examples))
 
 
 @pytest.mark.parametrize("reads", [None, [[0, 4], [], [1, 2, 3]]])
@@ -93,10 +78,10 @@ def test_any_positions_can_be_read(reads):
     if reads:
         states = [row[positions] for row, positions in zip(states, reads, strict=True)]
     ours = wrap_classifier(model).features(CPU.put(batch))
-    assert_same_outputs_and_gradients(model, ours, torch.cat(states))
+    tiny.assert_same_outputs_and_gradients(model, ours, torch.cat(states))
 
 
-@pytest.mark.parametrize("family", tiny.PACKED)
+@pytest.mark.parametrize("family", [name for name in tiny.PACKED if name != "modernbert"])
 def test_the_length_limit_is_the_longest_row_that_runs(family):
     model = wrap_classifier(tiny.classifier(family))
     limit = position_limit(model.stock.config)

@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import load_file
 
 from snugfit.core.examples import Examples, Ragged
+from snugfit.models import attention_kernels, ops
 
 TOPICS = {
     "fruit": ["apple", "pear", "plum", "fig"],
@@ -26,6 +27,7 @@ _SHAPE = {
     "intermediate_size": 40,
     "max_position_embeddings": 200,
 }
+_SPECIAL = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
 PACKED = {
     "bert": _SHAPE,
     "roberta": _SHAPE,
@@ -36,10 +38,9 @@ PACKED = {
     "albert": _SHAPE
     | {"embedding_size": 16, "num_hidden_layers": 4, "num_hidden_groups": 2, "inner_group_num": 2},
     "distilbert": {"dim": 24, "n_layers": 2, "n_heads": 3, "hidden_dim": 40},
-}
-_SPECIAL = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
-STOCK = {
     "modernbert": _SHAPE | _SPECIAL | {"cls_token_id": 2, "sep_token_id": 3, "local_attention": 8},
+}
+STOCK = {
     "deberta-v2": _SHAPE | {"pooler_hidden_size": 24, "type_vocab_size": 2},
     "fnet": _SHAPE,  # padding changes its outputs
     "xlnet": {"d_model": 24, "n_layer": 2, "n_head": 3, "d_inner": 40},  # reads the last slot
@@ -99,6 +100,32 @@ def stock_logits(model, batch):
     columns = {names[name]: as_lists(batch[name]) for name in names if name in batch.columns}
     rows = [{k: torch.tensor([v[i]]) for k, v in columns.items()} for i in range(len(batch))]
     return torch.cat([model(**row).logits for row in rows])
+
+
+def assert_same_outputs_and_gradients(model, ours, stock, tolerance=1e-9):
+    if model.config.model_type in ("modernbert", "t5", "mt5"):
+        tolerance = max(
+            tolerance, 2e-4
+        )  # even in float64, these do a part of their work in float32
+    torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
+    parameters = dict(model.named_parameters())
+    gradients = [
+        torch.autograd.grad(x.sin().sum(), list(parameters.values()), materialize_grads=True)
+        for x in (ours, stock)
+    ]
+    named = [dict(zip(parameters, each, strict=True)) for each in gradients]
+    torch.testing.assert_close(*named, rtol=tolerance, atol=tolerance)
+
+
+def scale_instead_of_dropping(monkeypatch):
+    """Make dropout, ours and torch's, a plain factor that shows where it is and at what rate."""
+
+    def scale(x, p=0.5, training=True, inplace=False):
+        return x * (1 - p) if training else x
+
+    monkeypatch.setattr(torch.nn.functional, "dropout", scale)
+    for module in (ops, attention_kernels):
+        monkeypatch.setattr(module, "dropout_mask", lambda rate, out: out.fill_(1 - rate))
 
 
 def rows(count, seed=0, labels=tuple(TOPICS)):

@@ -24,6 +24,8 @@ class Padding:
         real: [slots]. False for padding.
         positions: [slots]. That token's place in its sequence.
         slots: [tokens]. Where each token went.
+        padded: Whether each group holds any padding.
+        consecutive: Whether every sequence's positions are 0, 1, 2 and so on.
     """
 
     shapes: tuple[tuple[int, int], ...]
@@ -31,6 +33,8 @@ class Padding:
     real: Array
     positions: Array
     slots: Array
+    padded: tuple[bool, ...]
+    consecutive: bool
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,15 @@ class Packed:
     read_layout: Layout
 
 
+@dataclass(frozen=True)
+class PackedPair:
+    """For an encoder and a decoder: target i attends to itself, and across to source i."""
+
+    source: Packed
+    target: Packed
+    cross_layout: Layout
+
+
 def pack(tokens: Ragged, segments: Ragged | None = None, reads: Ragged | None = None) -> Packed:
     """Pack sequences, which is cheapest when they come sorted by length.
 
@@ -85,6 +98,12 @@ def pack(tokens: Ragged, segments: Ragged | None = None, reads: Ragged | None = 
         reads=np.repeat(tokens.offsets[:-1], reads.lengths) + reads.values,
         read_layout=layout if reads is everywhere else attention_layout(reads, everywhere),
     )
+
+
+def pack_pair(sources: Ragged, targets: Ragged) -> PackedPair:
+    source, target = pack(sources), pack(targets)
+    queries, keys = (Ragged(side.positions, side.offsets) for side in (target, source))
+    return PackedPair(source, target, attention_layout(queries, keys))
 
 
 def attention_layout(queries: Ragged, keys: Ragged) -> Layout:
@@ -109,7 +128,8 @@ def _group_sizes(query_lengths: list[int], key_lengths: list[int]) -> Indices:
 
 def _padding(positions: Ragged, groups: Indices) -> Padding:
     lengths = positions.lengths
-    group_widths = np.maximum.reduceat(lengths, offsets_of(groups)[:-1])
+    firsts = offsets_of(groups)[:-1]
+    group_widths = np.maximum.reduceat(lengths, firsts)
     widths = np.repeat(group_widths, groups)
     columns = positions_in(offsets_of(widths))
     real = columns < np.repeat(lengths, widths)
@@ -118,6 +138,8 @@ def _padding(positions: Ragged, groups: Indices) -> Padding:
         shapes=tuple(zip(groups.tolist(), group_widths.tolist(), strict=True)),
         sources=sources,
         real=real,
-        positions=positions.values[sources].astype(np.int64),
+        positions=np.append(positions.values, 0)[sources].astype(np.int64),
         slots=np.flatnonzero(real),
+        padded=tuple((np.minimum.reduceat(lengths, firsts) < group_widths).tolist()),
+        consecutive=np.array_equal(positions.values, positions_in(positions.offsets)),
     )

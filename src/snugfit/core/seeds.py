@@ -5,11 +5,33 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.core.examples import Indices, offsets_of, positions_in
+
+Keys = NDArray[np.uint64]  # one for each row, from which all that is random in it follows
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
 
 def derive_seed(*key: int | str) -> int:
     """A 63-bit seed. Hashed rather than added, so (1, 2) and (2, 1) have nothing in common."""
     digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
+
+
+def row_keys(seed: int, rows: Indices) -> Keys:
+    return _mix(np.uint64(derive_seed(seed)) + rows.astype(np.uint64) * _GOLDEN)
+
+
+def draw(keys: Keys, purpose: str, counts: Indices) -> Indices:
+    """counts[i] random 63-bit numbers for each key i, end to end."""
+    starts = np.repeat(_mix(keys ^ np.uint64(derive_seed(purpose))), counts)
+    numbers = _mix(starts + positions_in(offsets_of(counts)).astype(np.uint64) * _GOLDEN)
+    return (numbers >> np.uint64(1)).astype(np.int64)
+
+
+def shuffled_within_rows(keys: Keys, purpose: str, counts: Indices) -> Indices:
+    """The indices of rows of these lengths laid end to end, each row's in a random order."""
+    rows = np.repeat(np.arange(len(counts)), counts)
+    return np.argsort(rows << 40 | draw(keys, purpose, counts) >> 23, kind="stable")
 
 
 def permute(indices: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:

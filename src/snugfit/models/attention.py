@@ -1,15 +1,15 @@
 """Attention over packed sequences: the one place where padding exists."""
 
-import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from snugfit.core.packed import Layout, Padding
-from snugfit.models.ops import dropout, with_rows
+from snugfit.models.attention_kernels import Groups, attend
+from snugfit.models.ops import with_rows
 
 
 class Attention:
@@ -33,26 +33,29 @@ class Attention:
         causal: bool = False,
     ) -> None:
         self._layout = layout
-        self._maps: dict[int, tuple[_SlotMap, _SlotMap]] = {}  # by the number of heads
-        self._masks = []  # for each group, [sequences, heads or 1, queries or 1, keys]
-        for real, queries, keys in zip(
+        self._maps: dict[tuple[str, int], _SlotMap] = {}
+        self._masks: list[Tensor | None] = []
+        alike = layout.queries.consecutive and layout.keys.consecutive
+        for padded, real, queries, keys in zip(
+            layout.keys.padded,
             groups_of(layout.keys.real, layout.keys),
             groups_of(layout.queries.positions, layout.queries),
             groups_of(layout.keys.positions, layout.keys),
             strict=True,
         ):
-            visible = real[:, None, :]
-            mask = torch.zeros((), device=real.device)
+            limits, mask = [real[:, None, :]] if padded else [], None
             if bias is not None or window is not None or causal:
+                if alike:  # one table of distances serves every sequence
+                    queries, keys = (_numbered(x) for x in (queries, keys))
                 distance = keys[:, None, :] - queries[:, :, None]
-                if window is not None:
-                    visible = visible & (distance.abs() <= window)
-                if causal:
-                    visible = visible & (distance <= 0)
-                if bias is not None:
-                    mask = bias(distance).permute(0, 3, 1, 2)
-            # Finite even in half precision, so a padding query that sees nothing gives no NaN.
-            self._masks.append(torch.where(visible[:, None], mask, -3e4))
+                limits += [] if window is None else [distance.abs() <= window]
+                limits += [distance <= 0] if causal else []
+                mask = None if bias is None else bias(distance).permute(0, 3, 1, 2).contiguous()
+            if limits:
+                # Finite even in half precision, so a padding query that sees nothing gives no NaN.
+                visible = reduce(torch.logical_and, limits)[:, None]
+                mask = torch.where(visible, 0.0 if mask is None else mask, -3e4)
+            self._masks.append(mask)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout_rate: float = 0.0
@@ -61,22 +64,28 @@ class Attention:
 
         Args:
             query: [queries, heads, head width].
-            key, value: [keys, heads, head width].
+            key, value: [keys, heads or 1, head width].
 
         Returns:
             [queries, heads, head width].
         """
-        heads = query.shape[1]
-        if heads not in self._maps:
-            queries, keys = self._layout.queries, self._layout.keys
-            self._maps[heads] = _SlotMap(queries, heads), _SlotMap(keys, heads)
-        query_map, key_map = self._maps[heads]
-        padded = query_map.pad(query), key_map.pad(key), key_map.pad(value)
-        outputs = [
-            _attend(q, k, v, mask.to(q.dtype), scale, dropout_rate)
-            for q, k, v, mask in zip(*padded, self._masks, strict=True)
-        ]
-        return query_map.unpad(outputs, len(query)).to(query.dtype)
+        queries = self._map("queries", query.shape[1])
+        keys = self._map("keys", key.shape[1])
+        padded_keys = keys.pad(key)
+        padded = queries.pad(query), padded_keys, padded_keys if value is key else keys.pad(value)
+        seen = attend(
+            *padded, Groups(queries.shapes, keys.shapes, self._masks), scale, dropout_rate
+        )
+        return queries.unpad(seen, len(query)).to(query.dtype)
+
+    def _map(self, side: str, heads: int) -> "_SlotMap":
+        if (side, heads) not in self._maps:
+            self._maps[side, heads] = _SlotMap(getattr(self._layout, side), heads)
+        return self._maps[side, heads]
+
+
+def _numbered(slots: Tensor) -> Tensor:
+    return torch.arange(slots.shape[1], device=slots.device)[None]
 
 
 def groups_of(slots: Tensor, padding: Padding) -> list[Tensor]:
@@ -93,26 +102,24 @@ class _SlotMap:
 
     def __init__(self, padding: Padding, heads: int) -> None:
         self._heads = heads
-        self._shapes = [(sequences, heads, length) for sequences, length in padding.shapes]
+        self.shapes = [(sequences, heads, length) for sequences, length in padding.shapes]
         head = torch.arange(heads, device=padding.sources.device)[:, None]
         tokens, real = groups_of(padding.sources, padding), groups_of(padding.real, padding)
         self._sources = torch.cat([(x[:, None] * heads + head).flatten() for x in tokens])
-        self._real = torch.cat([x[:, None].expand(-1, heads, -1).flatten() for x in real])
+        filled = torch.cat([x[:, None].expand(-1, heads, -1).flatten() for x in real])
+        self._real = filled if any(padding.padded) else None
         # The inverse. Padding is sent to one extra place, which is then dropped.
         size = len(padding.slots) * heads
         places = torch.arange(len(self._sources), device=head.device)
-        targets = torch.where(self._real, self._sources, size)
+        targets = torch.where(filled, self._sources, size)
         self._slots = places.new_empty(size + 1).scatter_(0, targets, places)[:size]
 
-    def pad(self, x: Tensor) -> list[Tensor]:
+    def pad(self, x: Tensor) -> Tensor:
         if x.device.type == "cpu" and x.dtype == torch.bfloat16:
             x = x.float()  # products this small are slower in bf16, which compiles each new shape
-        slots = _Gather.apply(x.flatten(0, 1), self._sources, self._slots, None)
-        parts = slots.split([math.prod(shape) for shape in self._shapes])
-        return [part.unflatten(0, shape) for part, shape in zip(parts, self._shapes, strict=True)]
+        return _Gather.apply(x.flatten(0, 1), self._sources, self._slots, None)
 
-    def unpad(self, groups: list[Tensor], rows: int) -> Tensor:
-        slots = torch.cat([group.flatten(0, 2) for group in groups])
+    def unpad(self, slots: Tensor, rows: int) -> Tensor:
         tokens = _Gather.apply(slots, self._slots, self._sources, self._real)
         return with_rows(tokens.unflatten(0, (-1, self._heads)), rows)
 
@@ -133,15 +140,3 @@ class _Gather(torch.autograd.Function):
         if real is not None:
             grad *= real[:, None].to(grad.dtype)
         return with_rows(grad, ctx.rows), None, None, None
-
-
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, rate: float) -> Tensor:
-    """One group, as [sequences, heads, length, head width]."""
-    if q.device.type != "cpu":
-        return functional.scaled_dot_product_attention(q, k, v, mask, rate, scale=scale)
-    with torch.autocast("cpu", enabled=False):
-        if rate == 0:
-            return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-        # The fused CPU kernel has no dropout, and its fallback uses torch's slow one.
-        weights = torch.add(mask, q @ k.transpose(2, 3), alpha=scale).softmax(-1)
-        return dropout(weights, rate) @ v

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from snugfit.core.packed import Packed
 from snugfit.models.attention import Attention
 from snugfit.models.families import Encoder, Layer
-from snugfit.models.ops import dropout, linear, round_rows
+from snugfit.models.ops import dropout, embed, linear, round_rows
 
 
 def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
@@ -22,15 +23,18 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
     *layers, last = encoder.layers
     attention = Attention(batch.layout, encoder.bias)
     for layer in layers:
-        hidden = _layer(layer, hidden, hidden, attention, encoder.heads, training)
+        seen = _attend(layer, hidden, hidden, attention, encoder.heads, training)
+        hidden = _finish(layer, hidden, seen, training)
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
     attention = Attention(batch.read_layout, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))
-    return _layer(last, read, hidden, attention, encoder.heads, training)[: len(batch.reads)]
+    few = len(batch.reads) <= len(batch.lengths) and hidden.device.type == "cpu"
+    seen = (_attend_few if few else _attend)(last, read, hidden, attention, encoder.heads, training)
+    return _finish(last, read, seen, training)[: len(batch.reads)]
 
 
 def _embed(embeddings: Any, batch: Packed) -> Tensor:
-    hidden = embeddings.word_embeddings(batch.tokens)
+    hidden = embed(batch.tokens, embeddings.word_embeddings)
     if hasattr(embeddings, "token_type_embeddings"):
         table = embeddings.token_type_embeddings
         hidden = hidden + (table.weight[0] if batch.segments is None else table(batch.segments))
@@ -48,15 +52,38 @@ def _positions_after_padding(batch: Packed, pad: int) -> Tensor:
     return (so_far - (so_far - counted)[starts]) * counted + pad
 
 
-def _layer(
+def _attend(
     layer: Layer, hidden: Tensor, context: Tensor, attention: Attention, heads: int, training: bool
 ) -> Tensor:
-    """Update `hidden`, [queries, width], by attending to `context`, [keys, width]."""
+    """What `hidden`, [queries, width], sees in `context`, [keys, width]."""
     query = linear(hidden, layer.query).unflatten(1, (heads, -1))
     key = linear(context, layer.key).unflatten(1, (heads, -1))
     value = linear(context, layer.value).unflatten(1, (heads, -1))
-    seen = attention(query, key, value, query.shape[2] ** -0.5, layer.attention_dropout * training)
+    return attention(query, key, value, query.shape[2] ** -0.5, layer.attention_dropout * training)
 
+
+def _attend_few(
+    layer: Layer, hidden: Tensor, context: Tensor, attention: Attention, heads: int, training: bool
+) -> Tensor:
+    """The same, with the key and value layers applied to the few queries instead of every token.
+
+    q . (K x) is (K' q) . x, and a weighted sum of V x is V times the weighted sum of x. A column
+    of ones carries the biases.
+    """
+    keys, values = (
+        torch.cat([part.weight, part.bias[:, None]], 1).unflatten(0, (heads, -1))
+        for part in (layer.key, layer.value)
+    )
+    query = linear(hidden, layer.query).unflatten(1, (heads, -1))
+    tokens = functional.pad(context, (0, 1), value=1.0)[:, None]
+    probes = (query.transpose(0, 1) @ keys).transpose(0, 1)
+    rate = layer.attention_dropout * training
+    means = attention(probes, tokens, tokens, query.shape[2] ** -0.5, rate)
+    return (means.transpose(0, 1) @ values.mT).transpose(0, 1)
+
+
+def _finish(layer: Layer, hidden: Tensor, seen: Tensor, training: bool) -> Tensor:
+    """The rest of a layer, given what each head saw."""
     update = dropout(linear(seen.flatten(1), layer.merge), layer.merge_dropout * training)
     hidden = layer.attention_norm(hidden + update)
     update = linear(layer.activation(linear(hidden, layer.up)), layer.down)

@@ -1,13 +1,14 @@
 """Sequence classifiers: a stock model, run on packed batches."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from snugfit.core.packed import Packed
-from snugfit.models import bert, stock
-from snugfit.models.families import FAMILIES
+from snugfit.models import bert, modernbert, stock
+from snugfit.models.families import FAMILIES, apply_head
 from snugfit.models.ops import dropout
 
 
@@ -48,17 +49,14 @@ class Classifier(nn.Module):
 class PackedClassifier(Classifier):
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        view_encoder, view_head = FAMILIES[model.config.model_type]
-        self.encoder, self.head = view_encoder(model.base_model), view_head(model)
+        family = FAMILIES[model.config.model_type]
+        self.encoder, self.head = family.encoder(model.base_model), family.head(model)
 
     def features(self, batch: Packed) -> Tensor:
         return bert.encode(self.encoder, batch, self.training)
 
     def forward(self, batch: Packed) -> Tensor:
-        head = self.head
-        hidden = dropout(self.features(batch), head.input_dropout * self.training)
-        hidden = head.activation(head.dense(hidden))
-        return head.output(dropout(hidden, head.dropout * self.training))
+        return apply_head(self.head, self.features(batch), self.training)
 
     @torch.no_grad()
     def adapt_head(self, features: Tensor) -> Tensor:
@@ -71,6 +69,23 @@ class PackedClassifier(Classifier):
         dense.weight.copy_(gain.diag())
         dense.bias.copy_(shift)
         return self.head.activation(features * gain + shift)
+
+
+class ModernBertClassifier(Classifier):
+    def features(self, batch: Packed) -> Tensor:
+        base = self.stock.base_model
+        if self.stock.config.classifier_pooling == "cls":
+            return self.stock.head(modernbert.encode(base, batch, self.training))
+        every = torch.arange(len(batch.tokens), device=batch.tokens.device)
+        states = modernbert.encode(
+            base, replace(batch, reads=every, read_layout=batch.layout), self.training
+        )
+        return self.stock.head(torch.stack([row.mean(0) for row in states.split(batch.lengths)]))
+
+    def forward(self, batch: Packed) -> Tensor:
+        return self.stock.classifier(
+            dropout(self.features(batch), self.stock.drop.p * self.training)
+        )
 
 
 class StockClassifier(Classifier):
@@ -94,5 +109,7 @@ class StockClassifier(Classifier):
 
 def wrap_classifier(model: Any) -> Classifier:
     """Use our forward pass where we have one, and the stock module otherwise."""
+    if model.config.model_type == "modernbert":
+        return ModernBertClassifier(model).eval()
     packed = model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False)
     return (PackedClassifier if packed else StockClassifier)(model).eval()

@@ -6,10 +6,13 @@ These are views: every module here belongs to the stock model, which is what get
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import gelu
+
+from snugfit.models.ops import dropout, linear
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -163,14 +166,60 @@ def _two_layer_head(model: Any, activation: Activation = torch.tanh) -> Head:
     return Head(head.dropout.p, head.dense, activation, head.dropout.p, head.out_proj)
 
 
-# By config.model_type: how to view the base model, and how to view the classification head.
-FAMILIES: dict[str, tuple[Callable[[Any], Encoder], Callable[[Any], Head]]] = {
-    "albert": (_albert, _pooler_head),
-    "bert": (_bert, _pooler_head),
-    "camembert": (_bert, _two_layer_head),
-    "distilbert": (_distilbert, _distilbert_head),
-    "electra": (_bert, partial(_two_layer_head, activation=nn.functional.gelu)),
-    "mpnet": (_mpnet, _two_layer_head),
-    "roberta": (_bert, _two_layer_head),
-    "xlm-roberta": (_bert, _two_layer_head),
+def apply_head(head: Head, states: Tensor, training: bool) -> Tensor:
+    hidden = head.activation(head.dense(dropout(states, head.input_dropout * training)))
+    return head.output(dropout(hidden, head.dropout * training))
+
+
+def _token_head(dense: nn.Linear, activation: Activation, norm: nn.LayerNorm) -> Activation:
+    return lambda states: norm(activation(linear(states, dense)))
+
+
+def _bert_tokens(model: Any) -> Activation:
+    head = model.cls.predictions.transform
+    return _token_head(head.dense, head.transform_act_fn, head.LayerNorm)
+
+
+def _roberta_tokens(model: Any) -> Activation:
+    return _token_head(model.lm_head.dense, gelu, model.lm_head.layer_norm)
+
+
+def _albert_tokens(model: Any) -> Activation:
+    head = model.predictions
+    return _token_head(head.dense, head.activation, head.LayerNorm)
+
+
+def _distilbert_tokens(model: Any) -> Activation:
+    return _token_head(model.vocab_transform, model.activation, model.vocab_layer_norm)
+
+
+def _electra_tokens(model: Any) -> Activation:
+    head = model.generator_predictions
+    return _token_head(head.dense, gelu, head.LayerNorm)
+
+
+class Family(NamedTuple):
+    encoder: Callable[[Any], Encoder]  # of the base model
+    head: Callable[[Any], Head]  # of a sequence classifier
+    token_head: Callable[[Any], Activation]  # of a masked LM, up to its output layer
+
+
+_ROBERTA = Family(_bert, _two_layer_head, _roberta_tokens)
+# By config.model_type.
+FAMILIES = {
+    "albert": Family(_albert, _pooler_head, _albert_tokens),
+    "bert": Family(_bert, _pooler_head, _bert_tokens),
+    "camembert": _ROBERTA,
+    "distilbert": Family(_distilbert, _distilbert_head, _distilbert_tokens),
+    "electra": Family(_bert, partial(_two_layer_head, activation=gelu), _electra_tokens),
+    "mpnet": Family(_mpnet, _two_layer_head, _roberta_tokens),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+}
+# The families whose stock pre-training model has a head for next sentence or sentence order.
+PAIR_HEADS: dict[str, Callable[[Any], Head]] = {
+    "albert": lambda m: Head(
+        0.0, m.albert.pooler, torch.tanh, m.sop_classifier.dropout.p, m.sop_classifier.classifier
+    ),
+    "bert": lambda m: Head(0.0, m.bert.pooler.dense, torch.tanh, 0.0, m.cls.seq_relationship),
 }

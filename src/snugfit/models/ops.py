@@ -12,21 +12,26 @@ _ROW_MULTIPLE = 16
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """Dropout, with `rate` rounded to a multiple of 1/65,536 on a CPU.
-
-    There torch draws one number per element, which costs 80 times a multiplication. Here each
-    64-bit draw decides four elements. They follow from torch's seed, through one draw of its own.
-    """
+    """Dropout, with `rate` rounded to a multiple of 1/65,536 on a CPU."""
     if rate == 0:
         return x
     if x.device.type != "cpu":
         return functional.dropout(x, rate)
-    dropped = min(round(rate * _DRAWS), _DRAWS - 1)
-    bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(-(-x.numel() // 4))
-    draws = torch.from_numpy(bits.view(np.int16)[: x.numel()].reshape(x.shape))
     # In float32 at least, since bf16 would round the scale and bias every output.
-    mask = draws.to(torch.promote_types(x.dtype, torch.float32))
-    return x * mask.ge_(dropped - _DRAWS // 2).mul_(_DRAWS / (_DRAWS - dropped))
+    mask = torch.empty(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
+    return x * dropout_mask(rate, out=mask)
+
+
+def dropout_mask(rate: float, out: Tensor) -> Tensor:
+    """Fill a CPU tensor with what dropout multiplies by.
+
+    torch draws one number per element, which costs 80 times a multiplication. Here each 64-bit
+    draw decides four elements. They follow from torch's seed, through one draw of its own.
+    """
+    dropped = min(round(rate * _DRAWS), _DRAWS - 1)
+    bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(-(-out.numel() // 4))
+    out.copy_(torch.from_numpy(bits.view(np.int16)[: out.numel()].reshape(out.shape)))
+    return out.ge_(dropped - _DRAWS // 2).mul_(_DRAWS / (_DRAWS - dropped))
 
 
 def with_rows(x: Tensor, rows: int) -> Tensor:
@@ -51,9 +56,25 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
         return layer(x)
     if not torch.is_grad_enabled():
         return _product(x, layer.weight, layer.bias)
-    if layer.weight.grad is None:
+    if not has_gradient_buffer(layer.weight):
         return layer(x)
     return _LinearInPlace.apply(x, layer.weight, layer.bias)
+
+
+def embed(tokens: Tensor, table: nn.Module) -> Tensor:
+    """`table(tokens)`. Like `linear`, it adds to a `.grad` in place, and so only to the rows used."""
+    plain = type(table) is nn.Embedding and tokens.device.type == "cpu"
+    if plain and torch.is_grad_enabled() and has_gradient_buffer(table.weight):
+        return _EmbedInPlace.apply(tokens, table.weight, table.padding_idx)
+    return table(tokens)
+
+
+def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    return functional.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon)
+
+
+def has_gradient_buffer(weight: Any) -> bool:
+    return weight.grad is not None
 
 
 def _autocasting(x: Tensor) -> bool:
@@ -82,6 +103,22 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return functional.linear(x, weight, bias)
+
+
+class _EmbedInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
+        ctx.save_for_backward(tokens, weight)
+        ctx.padding = padding
+        return weight.index_select(0, tokens)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
+        tokens, weight = ctx.saved_tensors
+        if ctx.padding is not None:
+            grad = grad * (tokens != ctx.padding)[:, None]
+        weight.grad.index_add_(0, tokens, grad)
+        return None, None, None
 
 
 class _LinearInPlace(torch.autograd.Function):

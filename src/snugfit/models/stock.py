@@ -1,6 +1,6 @@
 """Any other architecture, run through its own module on groups of similar length."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -34,6 +34,32 @@ def unpadded_inputs(batch: Packed) -> Iterator[dict[str, Tensor]]:
         end = start + length * len(list(run))
         yield {name: values[start:end].view(-1, length) for name, values in inputs.items()}
         start = end
+
+
+def token_states(model: Any) -> Callable[[Packed, bool], Tensor]:
+    """How to get what a masked LM's output layer receives, at the positions that a batch reads.
+
+    Raises:
+        ValueError: If the logits are not simply that layer's output.
+    """
+    decoder = model.get_output_embeddings()
+    if not isinstance(decoder, nn.Linear) or not gives_logits(model, decoder):
+        raise ValueError("its logits do not come straight from one linear layer")
+
+    def states(batch: Packed, _training: bool) -> Tensor:
+        received: list[Tensor] = []
+
+        def intercept(_layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            received.append(inputs[0].flatten(0, 1))
+            return inputs[0][:, :0]  # so that no logits are worked out
+
+        # Pre-training rows are nearly all of one length, so there is nothing to gain by padding.
+        with decoder.register_forward_pre_hook(intercept):
+            for inputs in unpadded_inputs(batch):
+                model(**inputs)
+        return torch.cat(received)[batch.reads]
+
+    return states
 
 
 def ignores_padding(model: Any) -> bool:

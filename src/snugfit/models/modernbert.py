@@ -1,0 +1,47 @@
+"""The packed forward pass of ModernBERT: rotary positions, and a window in most layers."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.core.packed import Packed
+from snugfit.models.attention import Attention
+from snugfit.models.ops import dropout, embed, linear, round_rows, with_rows
+
+
+def encode(base: Any, batch: Packed, training: bool) -> Tensor:
+    """The final states of the tokens in `batch.reads`, as [outputs, width]."""
+    config, embeddings = base.config, base.embeddings
+    hidden = embeddings.norm(embed(batch.tokens, embeddings.tok_embeddings))
+    hidden = round_rows(dropout(hidden, embeddings.drop.p * training))
+
+    windows = {"full_attention": None, "sliding_attention": config.local_attention // 2}
+    kinds = dict.fromkeys(config.layer_types)
+    positions = with_rows(batch.positions, len(hidden))[None]
+    angles = {kind: base.rotary_emb(hidden, positions, kind) for kind in kinds}
+    attentions = {kind: Attention(batch.layout, window=windows[kind]) for kind in kinds}
+
+    for layer, kind in zip(base.layers, config.layer_types, strict=True):
+        projected = linear(layer.attn_norm(hidden), layer.attn.Wqkv)
+        query, key, value = projected.unflatten(1, (3, config.num_attention_heads, -1)).unbind(1)
+        query, key = _rotate(query, *angles[kind]), _rotate(key, *angles[kind])
+        attention = attentions[kind]
+        if layer is base.layers[-1]:  # whose other outputs nothing reads
+            hidden, query = (round_rows(x.index_select(0, batch.reads)) for x in (hidden, query))
+            attention = Attention(batch.read_layout, window=windows[kind])
+        rate = config.attention_dropout * training
+        seen = attention(query, key, value, query.shape[2] ** -0.5, rate)
+        hidden = hidden + dropout(linear(seen.flatten(1), layer.attn.Wo), rate)
+
+        inner, gate = linear(layer.mlp_norm(hidden), layer.mlp.Wi).chunk(2, 1)
+        inner = dropout(layer.mlp.act(inner) * gate, layer.mlp.drop.p * training)
+        hidden = hidden + linear(inner, layer.mlp.Wo)
+    return base.final_norm(hidden[: len(batch.reads)])
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x is [tokens, heads, head width], and the others [1, tokens, head width]."""
+    first, second = x.chunk(2, -1)
+    turned = torch.cat([-second, first], -1)
+    return torch.addcmul(x * cos[0, :, None], turned, sin[0, :, None]).to(x.dtype)
