@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -18,21 +19,27 @@ class Measured:
     seconds: float
     peak_megabytes: float  # resident, so mapped files and libraries count
     result: dict[str, Any]  # the last line of stdout
+    # The peak of anonymous memory, summed over the process and its children. Linux only.
+    private_megabytes: float = 0.0
 
 
 def snugfit(*arguments: object) -> Measured:
-    return _run("-m", "snugfit", *arguments, "--device", "cpu", "--json")
+    return _run("-m", "snugfit", *arguments, "--json")
+
+
+def script(name: str, *arguments: object) -> Measured:
+    return _run(Path(__file__).with_name(name), *arguments)
 
 
 def trainer(*arguments: object) -> Measured:
-    return _run(Path(__file__).with_name("trainer.py"), *arguments)
+    return script("trainer.py", *arguments)
 
 
-def download_model() -> None:
+def download_model(name: str = "fast") -> None:
     """So that neither side is timed waiting for the network."""
     from snugfit.models.hub import locate
 
-    locate("fast")
+    locate(name)
 
 
 def _run(*arguments: object) -> Measured:
@@ -46,9 +53,23 @@ def _run(*arguments: object) -> Measured:
             process = subprocess.Popen(
                 command, stdout=stdout, stderr=stderr, env=os.environ | caches
             )
-            _, status, usage = os.wait4(process.pid, 0)
+            private = 0.0
+            while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+                private = max(private, _private_megabytes(process.pid))
+                time.sleep(0.1)
+            _, status, usage = ended
             seconds = time.perf_counter() - started
         if status:
             raise RuntimeError(f"{command} failed:\n{log.read_text(encoding='utf-8')}")
         megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        return Measured(seconds, megabytes, json.loads(out.read_bytes().splitlines()[-1]))
+        return Measured(seconds, megabytes, json.loads(out.read_bytes().splitlines()[-1]), private)
+
+
+def _private_megabytes(pid: int) -> float:
+    try:
+        own = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())
+        lists = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children")]
+    except OSError:  # it has just ended
+        return 0.0
+    children = map(int, " ".join(lists).split())
+    return (int(own[1]) / 1024 if own else 0.0) + sum(map(_private_megabytes, children))

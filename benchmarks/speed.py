@@ -11,6 +11,8 @@ from statistics import fmean
 from corpora import write_corpus
 from measure import DATA, Measured, download_model, snugfit, trainer
 
+_CPU = "--device=cpu"
+
 
 def one_epoch(train: Path, _test: Path, out: Path) -> None:
     """The same work on both sides: every row, every layer, batch 32, the model's own dropout."""
@@ -18,7 +20,7 @@ def one_epoch(train: Path, _test: Path, out: Path) -> None:
     only_training = "--precision=fp32", "--no-warm-start", "--eval-share=0", "--overwrite"
 
     def ours() -> Measured:
-        return snugfit("train", train, "--out", out, *same, *only_training)
+        return snugfit("train", train, "--out", out, *same, *only_training, _CPU)
 
     # A shared machine's speed drifts, so each peer runs between two runs of ours.
     first, grouped = ours(), trainer(train, *same, "--grouped")
@@ -35,8 +37,8 @@ def one_epoch(train: Path, _test: Path, out: Path) -> None:
 
 def to_accuracy(train: Path, test: Path, out: Path) -> None:
     """From the training file to a test score. snugfit's time is that of two commands."""
-    training = snugfit("train", train, "--out", out, "--epochs=1", "--precision=fp32")
-    scoring = snugfit("evaluate", out, test)
+    training = snugfit("train", train, "--out", out, "--epochs=1", "--precision=fp32", _CPU)
+    scoring = snugfit("evaluate", out, test, _CPU)
     peak = max(training.peak_megabytes, scoring.peak_megabytes)
     ours = Measured(training.seconds + scoring.seconds, peak, scoring.result["metrics"])
     _heading("To a test score", "Accuracy")

@@ -2,6 +2,7 @@ import logging
 from pathlib import Path
 
 import pytest
+import texts
 import tiny
 import torch
 from hypothesis import settings
@@ -77,3 +78,23 @@ def said(caplog):
     logger.addHandler(caplog.handler)
     yield lambda: caplog.text
     logger.removeHandler(caplog.handler)
+
+
+@pytest.fixture(scope="session")
+def wordpiece(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wordpiece")
+    texts.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def store(wordpiece, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prose")
+    texts.write_lines(folder / "prose.txt", 200)
+    snugfit.prepare(folder / "prose.txt", folder / "store", tokenizer=wordpiece)
+    return folder / "store"
+
+
+@pytest.fixture(scope="session")
+def numbered(tmp_path_factory):
+    return texts.numbered_store(tmp_path_factory.mktemp("numbered"))

@@ -3,6 +3,7 @@ import copy
 import pytest
 import torch
 
+from snugfit.models import ops
 from snugfit.models.ops import dropout, linear
 
 
@@ -44,3 +45,22 @@ def test_linear_adds_to_gradients_as_autograd_does(bias, onednn, monkeypatch):
         y.sin().sum().backward()
         results.append([y, x.grad, *(parameter.grad for parameter in layer.parameters())])
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (lambda x, _: ops.relu_dropout(x * 1, 0.3), lambda x, _: ops.dropout(x.relu(), 0.3)),
+        (lambda x, w: ops.rms_norm(x, w, 0.1), lambda x, w: torch.rms_norm(x, [7], w, 0.1)),
+    ],
+    ids=["relu_dropout", "rms_norm"],
+)
+def test_fused_operations_equal_their_parts(ours, plain):
+    inputs = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((9, 7), 7)]
+    results = []
+    for operation in (ours, plain):
+        torch.manual_seed(0)
+        output = operation(*inputs)
+        gradients = torch.autograd.grad(output.sin().sum(), inputs, materialize_grads=True)
+        results.append([output, *gradients])
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)

@@ -54,11 +54,15 @@ def config(family, **changes):
 
 
 def classifier(family, **changes):
-    """In float64, and with no weight left at 0 or 1, where a mistake could hide."""
     torch.manual_seed(0)
     model = transformers.AutoModelForSequenceClassification.from_config(
         config(family, num_labels=3, **changes), attn_implementation="eager"
     )
+    return shaken(model)
+
+
+def shaken(model):
+    """In float64, and with no weight left at 0 or 1, where a mistake could hide."""
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(0.2 * torch.randn_like(parameter))
@@ -102,19 +106,22 @@ def stock_logits(model, batch):
     return torch.cat([model(**row).logits for row in rows])
 
 
-def assert_same_outputs_and_gradients(model, ours, stock, tolerance=1e-9):
-    if model.config.model_type in ("modernbert", "t5", "mt5"):
-        tolerance = max(
-            tolerance, 2e-4
-        )  # even in float64, these do a part of their work in float32
-    torch.testing.assert_close(ours, stock, rtol=tolerance, atol=tolerance)
+def tolerance(model, least=1e-9):
+    # Even in float64, these do a part of their work in float32.
+    rough = model.config.model_type in ("modernbert", "t5", "mt5", "deberta-v2")
+    return dict.fromkeys(("rtol", "atol"), max(least, 2e-4 * rough))
+
+
+def assert_same_outputs_and_gradients(model, ours, stock, least=1e-9):
+    limits = tolerance(model, least)
+    torch.testing.assert_close(ours, stock, **limits)
     parameters = dict(model.named_parameters())
     gradients = [
         torch.autograd.grad(x.sin().sum(), list(parameters.values()), materialize_grads=True)
         for x in (ours, stock)
     ]
     named = [dict(zip(parameters, each, strict=True)) for each in gradients]
-    torch.testing.assert_close(*named, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(*named, **limits)
 
 
 def scale_instead_of_dropping(monkeypatch):
@@ -124,6 +131,7 @@ def scale_instead_of_dropping(monkeypatch):
         return x * (1 - p) if training else x
 
     monkeypatch.setattr(torch.nn.functional, "dropout", scale)
+    monkeypatch.setattr(ops, "kept_scale", lambda rate: 1 - rate)
     for module in (ops, attention_kernels):
         monkeypatch.setattr(module, "dropout_mask", lambda rate, out: out.fill_(1 - rate))
 

@@ -1,4 +1,4 @@
-"""Fine-tune BERT-class models from your own files. Only the names exported here are public."""
+"""Train BERT- and T5-class models from your own files. Only the names exported here are public."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -8,16 +8,22 @@ if TYPE_CHECKING:
     from snugfit.data.tables import read_table
     from snugfit.jobs.evaluate import evaluate
     from snugfit.jobs.predict import load
+    from snugfit.jobs.prepare import prepare
+    from snugfit.jobs.pretrain import pretrain
+    from snugfit.jobs.shards import shards
     from snugfit.jobs.train import train
 
-__all__ = ["UserError", "evaluate", "load", "read_table", "train"]
+__all__ = ["UserError", "evaluate", "load", "prepare", "pretrain", "read_table", "shards", "train"]
 
 # Imported on first use, so that `import snugfit` and `snugfit --help` do not wait for torch.
 _HOMES = {
     "UserError": "core.errors",
     "evaluate": "jobs.evaluate",
     "load": "jobs.predict",
+    "prepare": "jobs.prepare",
+    "pretrain": "jobs.pretrain",
     "read_table": "data.tables",
+    "shards": "jobs.shards",
     "train": "jobs.train",
 }
 

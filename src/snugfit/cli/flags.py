@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 
-from snugfit.jobs.options import GROUPS, ModelOptions
+from snugfit.jobs.options import GROUPS, Options
 from snugfit.jobs.parsing import flag, value_type
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def with_flags(kind: type[ModelOptions]) -> Callable[[Command], Command]:
+def with_flags(kind: type[Options]) -> Callable[[Command], Command]:
     """The command receives them as `**options`, with None for a flag that was not given."""
 
     def decorate(command: Command) -> Command:
@@ -35,11 +35,12 @@ def _parameter(option: Field[Any]) -> inspect.Parameter:
     if get_origin(kind) is Literal:  # checked with the other options, and worded like them
         kind, text = str, f"{text} One of: {', '.join(get_args(kind))}."
     elif get_origin(kind) is tuple:
-        kind = list[str]
+        kind = list[get_args(kind)[0]]  # type: ignore[misc]
     elif kind is bool and option.default is not False:
         name += f"/--no-{name[2:]}"
     if option.default and kind is not bool:
-        text += f" Default: {option.default}."
+        shown = option.default if isinstance(option.default, tuple) else [option.default]
+        text += f" Default: {' and '.join(map(str, shown))}."
     described = typer.Option(
         name,
         help=text,

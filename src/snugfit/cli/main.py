@@ -1,17 +1,9 @@
 """The `snugfit` command. Each job is imported only when it runs, so that --help is quick."""
 
-import atexit
-import ctypes
-import gc
 import json
-import os
 import shlex
-import shutil
-import signal
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,23 +11,31 @@ import typer
 
 import snugfit
 from snugfit.cli.flags import with_flags
-from snugfit.core.console import inert, log
-from snugfit.core.errors import Interrupted, UserError, counted
-from snugfit.core.files import writing
-from snugfit.jobs.options import EvaluateOptions, PredictOptions, TrainOptions
-from snugfit.jobs.parsing import parse, with_config
+from snugfit.cli.process import exit_codes, tune_process, with_stdin
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, counted
+from snugfit.jobs.options import (
+    EvaluateOptions,
+    PredictOptions,
+    PrepareOptions,
+    PretrainOptions,
+    ShardsOptions,
+    TrainOptions,
+)
+from snugfit.jobs.parsing import RECIPES, parse, with_config
 
 app = typer.Typer(
-    help="Fine-tune BERT-class models from your own files.",
+    help="Pre-train and fine-tune BERT- and T5-class models from your own files.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 
 _DATA_HELP = "CSV, TSV or JSON lines: files, globs, a folder or URLs. - is standard input."
+_TEXT_HELP = "Text, JSON lines, CSV, Parquet or Wikipedia: files, globs, folders or URLs."
 Data = Annotated[list[str], typer.Argument(help=_DATA_HELP, show_default=False)]
 Model = Annotated[
-    str, typer.Argument(help="A run's folder, or any fine-tuned classifier.", show_default=False)
+    str, typer.Argument(help="A run's folder, or any trained model.", show_default=False)
 ]
 Config = Annotated[
     Path | None, typer.Option(help="A TOML file of options. Flags win over it.", metavar="FILE")
@@ -73,7 +73,7 @@ def train(
     """Fine-tune a classifier. The same command resumes a run that was stopped."""
     from snugfit.jobs.run_folder import trained_columns
 
-    with _exit_codes(), _with_stdin(data) as files:
+    with exit_codes(), with_stdin(data) as files:
         result = snugfit.train(files, out, eval=eval, config=config, **options)
         _show(result, as_json)
         inputs = ' --input "a text"' * len(trained_columns(Path(out).expanduser()).text)
@@ -85,8 +85,8 @@ def train(
 def evaluate(
     model: Model, data: Data, config: Config = None, as_json: Json = False, **options: Any
 ) -> None:
-    """Score a classifier on labelled data."""
-    with _exit_codes(), _with_stdin(data) as files:
+    """Score a classifier on labelled data, or a pre-trained model on text."""
+    with exit_codes(), with_stdin(data) as files:
         _show(snugfit.evaluate(model, files, config=config, **options), as_json)
 
 
@@ -102,7 +102,7 @@ def predict(
         list[str] | None,
         typer.Option(
             "--input",
-            help="A text to label. Repeatable; a pair model takes them in twos.",
+            help="A text. Repeatable; a pair model takes them in twos.",
             metavar="TEXT",
         ),
     ] = None,
@@ -116,12 +116,12 @@ def predict(
     ] = False,
     **options: Any,
 ) -> None:
-    """Label texts: one JSON line for each row, in order."""
+    """Label texts, or fill each [MASK] in them: one JSON line for each row, in order."""
     from snugfit.data.tables import find_files
     from snugfit.data.writers import write_json_lines, write_rows
     from snugfit.jobs.predict import predict as job
 
-    with _exit_codes(), _with_stdin(data or []) as files:
+    with exit_codes(), with_stdin(data or []) as files:
         if bool(data) == bool(inputs):
             raise UserError('Give either a file (- for standard input) or --input "a text".')
         if out is not None and out.exists():
@@ -141,60 +141,70 @@ def predict(
             print(json.dumps({"rows": rows}))
 
 
+@app.command(epilog='Example: snugfit prepare "parts/*.txt.gz" --vocab-size 32000 --out store')
+@with_flags(PrepareOptions)
+def prepare(
+    data: Annotated[list[str], typer.Argument(help=_TEXT_HELP, show_default=False)],
+    out: Annotated[str, typer.Option(help="Where the token store goes.", metavar="FOLDER")],
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Tokenize raw text for pre-training. The same command resumes; other files are added."""
+    with exit_codes():
+        result = snugfit.prepare(data, out, config=config, **options)
+        totals = f"{counted(result['documents'], 'document')}, {counted(result['tokens'], 'token')}"
+        print(json.dumps(result) if as_json else totals)
+        log.info(f"Next: snugfit pretrain {shlex.quote(out)} --arch bert --size mini --out FOLDER")
+
+
+@app.command(epilog="Example: snugfit pretrain store --arch bert --size mini --out runs/mini")
+@with_flags(PretrainOptions)
+def pretrain(
+    data: Annotated[
+        list[str],
+        typer.Argument(help="A token store, raw text, or HDF5 or LDDL shards.", show_default=False),
+    ],
+    out: Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")],
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            help=f"A TOML file of options, or one of: {', '.join(RECIPES)}.", metavar="FILE"
+        ),
+    ] = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Pre-train a new model, or continue one. The same command resumes a run that was stopped."""
+    with exit_codes():
+        _show(snugfit.pretrain(data, out, config=config, **options), as_json)
+        example = '--input "a [MASK] text"'
+        log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)} {example}")
+
+
+@app.command(epilog="Example: snugfit shards store --out data")
+@with_flags(ShardsOptions)
+def shards(
+    store: Annotated[str, typer.Argument(help="What prepare made.", show_default=False)],
+    out: Annotated[str, typer.Option(help="Where 128 and 512 go.", metavar="FOLDER")],
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Write the data/128 and data/512 folders of DeepSpeed's and NVIDIA's BERT."""
+    with exit_codes():
+        result = snugfit.shards(store, out, config=config, **options)
+        print(json.dumps(result) if as_json else result["usage"])
+
+
 def _show(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
         return
     for name, value in result["metrics"].items():
-        print(f"{name:<10}{value:.4f}")
-
-
-@contextmanager
-def _with_stdin(paths: list[str]) -> Iterator[list[str]]:
-    """Copy standard input and pipes to files, since data is read more than once."""
-    with tempfile.TemporaryDirectory() as folder:
-        files = list(paths)
-        for index, path in enumerate(paths):
-            if path == "-" or Path(path).is_fifo():
-                files[index] = str(Path(folder, "stdin" if path == "-" else f"pipe-{index}"))
-                with (
-                    nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as pipe,
-                    writing(Path(files[index])),
-                    Path(files[index]).open("wb") as copy,
-                ):
-                    shutil.copyfileobj(pipe, copy)
-        yield files
-
-
-@contextmanager
-def _exit_codes() -> Iterator[None]:
-    try:
-        yield
-    except UserError as error:
-        print(f"Error: {inert(str(error))}", file=sys.stderr)
-        raise typer.Exit(2) from None
-    except Interrupted as interrupt:
-        raise typer.Exit(128 + interrupt.signal) from None
-    except KeyboardInterrupt:
-        log.info("Stopped, with nothing new saved.")
-        raise typer.Exit(128 + signal.SIGINT) from None
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"{name:<16}{value:.4f}")
 
 
 def main() -> None:
-    _tune_process()
+    tune_process()
     app(prog_name="snugfit")
-
-
-def _tune_process() -> None:
-    """Settings for the whole process, which the Python API has no business changing."""
-    # Importing torch and transformers makes a million lasting objects, and collecting among them
-    # costs about a second at the start and again at the exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        # glibc would hand each step's activations back to the system, and fault them in again.
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, 1 << 30)
-        libc.mallopt(mmap_threshold, 32 << 20)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike, NDArray
 Indices = NDArray[np.int64]
 
 
-def offsets_of(lengths: Indices) -> Indices:
+def offsets_of(lengths: NDArray[Any]) -> Indices:
     return np.concatenate([np.zeros(1, np.int64), np.cumsum(lengths, dtype=np.int64)])
 
 
@@ -33,6 +33,11 @@ class Ragged:
         return cls(np.fromiter(chain.from_iterable(rows), dtype, offsets[-1]), offsets)
 
     @classmethod
+    def from_arrays(cls, rows: Sequence[NDArray[Any]], dtype: DTypeLike) -> Self:
+        offsets = offsets_of(np.fromiter(map(len, rows), np.int64, len(rows)))
+        return cls(np.concatenate(rows).astype(dtype), offsets)
+
+    @classmethod
     def from_scalars(cls, values: NDArray[Any]) -> Self:
         return cls(values, np.arange(len(values) + 1))
 
@@ -47,6 +52,9 @@ class Ragged:
     @property
     def lengths(self) -> Indices:
         return np.diff(self.offsets)
+
+    def rows(self) -> list[NDArray[Any]]:
+        return [self.values[start:end] for start, end in pairwise(self.offsets.tolist())]
 
     def take(self, rows: Indices) -> Self:
         """Copy these rows, touching nothing else: the arrays may be memory-mapped."""

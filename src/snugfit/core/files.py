@@ -13,6 +13,8 @@ from typing import Any
 from snugfit.core.errors import UserError, first_line
 
 PARTIAL = ".partial"
+_LOCK = ".lock"
+_HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", ".gitkeep"}
 
 
 @contextmanager
@@ -58,6 +60,43 @@ def published(path: Path) -> Iterator[Path]:
             _sync(path.parent)
         finally:
             remove(aside)
+
+
+def local_folder(out: str | os.PathLike[str]) -> Path:
+    """The folder that --out names, which need not exist yet."""
+    if "://" in str(out):
+        raise UserError(f"--out must be a local folder, not {out}. Copy the result there after.")
+    path = Path(out).expanduser()
+    if path.exists() and not path.is_dir():
+        raise UserError(f"{path} is a file. Give --out a folder that is new or empty.")
+    return path
+
+
+def strangers(folder: Path, manifest: str) -> list[str]:
+    """What is in a folder that a job which has yet to write this manifest cannot have left."""
+    with writing(folder):
+        found = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
+    return sorted(found - _HARMLESS - {manifest + PARTIAL})
+
+
+@contextmanager
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
+    """Be a folder's only writer. The lock is the operating system's, and goes with the process."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / _LOCK, blocking=wait)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise UserError(
+                f"Another run is writing to {folder}. Wait for it, or choose another --out."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _sync(path: Path) -> None:

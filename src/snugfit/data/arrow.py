@@ -1,6 +1,6 @@
 """One shard of a store: an Arrow file whose columns are all lists, read through a memory map.
 
-Arrays cross as bare buffers, since pyarrow's own conversions import pandas wherever it is installed.
+Arrays cross as bare buffers, since pyarrow's own conversions import pandas if it is there.
 """
 
 import json

@@ -1,5 +1,6 @@
 """The batch plan: which rows make up the global batch of any step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +32,16 @@ class BatchPlan:
         """The rows of step `step`, counted from 0. An epoch's last batch may be short."""
         epoch, index = divmod(step, self.steps_per_epoch)
         start = index * self.batch_size
-        places = np.arange(start, min(start + self.batch_size, self.rows))
+        return self._order(np.arange(start, min(start + self.batch_size, self.rows)), epoch)
+
+    def stretch(self, start: int, stop: int) -> Iterator[tuple[int, Indices]]:
+        """Places [start, stop) of all the epochs end to end, as the rows from each epoch."""
+        for epoch in range(start // self.rows, (stop - 1) // self.rows + 1):
+            first = epoch * self.rows
+            places = np.arange(max(start - first, 0), min(stop - first, self.rows))
+            yield epoch, self._order(places, epoch)
+
+    def _order(self, places: Indices, epoch: int) -> Indices:
         return self._shuffle_blocks(self._shuffle_windows(places, epoch), epoch)
 
     def _shuffle_windows(self, places: Indices, epoch: int) -> Indices:

@@ -81,7 +81,7 @@ class TextFile:
                 yield line
 
     def chunks(self, size: int) -> Iterator[tuple[bytes, int]]:
-        """The text as unchecked UTF-8 with LF line ends, and how many stored bytes have been read."""
+        """The text as unchecked UTF-8 with LF line ends, and the stored bytes read so far."""
         with self._unpacked() as (file, stored):
             chunk, held = file.read(size), b""
             wide = codecs.getincrementaldecoder("utf-16")() if chunk[:2] in _UTF16_MARKS else None

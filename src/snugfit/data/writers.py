@@ -37,6 +37,8 @@ def _csv(path: Path, chunks: Chunks) -> None:
 
 def _harmless(cell: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(cell, list | dict):
+        return json.dumps(cell, ensure_ascii=False)
     return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
 

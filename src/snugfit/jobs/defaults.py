@@ -87,7 +87,6 @@ def choose_recipe(
     epochs = _epochs(data.rows, steps_per_epoch, warm_start) if open_ended else options.epochs
     limits = [] if epochs is None else [math.ceil(round(epochs * steps_per_epoch, 6))]
     steps = min(limits + ([] if options.max_steps is None else [options.max_steps]))
-    warmup = options.warmup * steps if options.warmup < 1 else options.warmup
     # The warm start's sample need only be large when no fine-tuning follows it.
     sample = min(max(2000, 200 * data.labels), 50_000) if steps else 50_000
     return Recipe(
@@ -95,13 +94,17 @@ def choose_recipe(
         batch_size=batch_size,
         epochs=round(steps / steps_per_epoch, 3),
         steps=steps,
-        lr=_lr(config) if options.lr is None else options.lr,
-        warmup_steps=min(math.ceil(round(warmup, 6)), steps),
+        lr=fine_tuning_lr(config) if options.lr is None else options.lr,
+        warmup_steps=warmup_steps(options.warmup, steps),
         eval_every=options.eval_every or _eval_every(options, data, steps, steps_per_epoch),
         # A length that the user chose is not cut short unless they ask.
         patience=(3 if open_ended else 0) if options.patience is None else options.patience,
         warm_start_rows=min(data.rows, sample) if warm_start else 0,
     )
+
+
+def warmup_steps(warmup: float, steps: int) -> int:
+    return min(math.ceil(round(warmup * steps if warmup < 1 else warmup, 6)), steps)
 
 
 def _eval_every(options: TrainOptions, data: Shape, steps: int, steps_per_epoch: int) -> int:
@@ -120,7 +123,7 @@ def _epochs(rows: int, steps_per_epoch: int, warm_start: bool) -> int:
     return min(max(usual, math.ceil((150 if warm_start else 300) / steps_per_epoch)), 20)
 
 
-def _lr(config: Any) -> float:
+def fine_tuning_lr(config: Any) -> float:
     """1e-4 for 6 layers of width 384, falling with the width and the root of the depth.
 
     That gives 5e-5 for DistilBERT, 3.5e-5 for BERT-base and 1.9e-5 for BERT-large, each inside

@@ -22,15 +22,18 @@ from snugfit.tasks.classify import encode
 def evaluate(
     model: PathLike, data: Data, *, config: PathLike | None = None, **options: Any
 ) -> EvaluateResult:
-    """Score a fine-tuned classifier on labelled data.
+    """Score a fine-tuned classifier on labelled data, or a `pretrain` run on text.
 
     Args:
         model: A run's folder, or the folder or hub name of any stock classifier.
-        data: As for `train`. Its labels are matched to the model's by name.
+        data: As for `train`. Its labels are matched to the model's by name. For a pre-trained
+            model, as for `prepare`, or a token store.
         options: The flags of `snugfit evaluate`.
     """
     settings = parse(EvaluateOptions, with_config(options, config))
     trained = find_trained(model, settings)
+    if not trained.labels:
+        return trained.load_pretrained(settings).evaluate(data, settings)
     given = Columns(settings.text, settings.label)
     source = open_source(data, given, trained.columns, header=settings.header)
     found = survey(source)

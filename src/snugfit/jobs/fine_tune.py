@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import asdict, dataclass, fields, replace
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
@@ -13,16 +12,14 @@ from snugfit.core.seeds import derive_seed
 from snugfit.data.plan import BatchPlan, sample_rows
 from snugfit.data.store import Store
 from snugfit.data.tokenizer import Tokenizer
-from snugfit.engine.checkpoints import Checkpoints
-from snugfit.engine.device import Device, choose_device
+from snugfit.engine.device import Device
 from snugfit.engine.evaluation import evaluate, infer
 from snugfit.engine.learner import Learner
 from snugfit.engine.loop import Loop, Validation
 from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.schedule import Phases, Schedule
-from snugfit.engine.state import State, diverged
-from snugfit.engine.updates import OptimizerSettings
-from snugfit.jobs import defaults
+from snugfit.engine.schedule import Phases
+from snugfit.engine.state import diverged
+from snugfit.jobs import defaults, running
 from snugfit.jobs.defaults import Recipe
 from snugfit.jobs.inputs import Inputs
 from snugfit.jobs.options import TrainOptions
@@ -32,12 +29,11 @@ from snugfit.jobs.stores import store_of
 from snugfit.models.classifier import Classifier, StockClassifier
 from snugfit.models.config import set_dropout
 from snugfit.models.embedding import training_used_rows
-from snugfit.models.loading import load_classifier, load_config, load_tokenizer, save_model
+from snugfit.models.loading import load_classifier, load_config, load_tokenizer
 from snugfit.tasks.classify import Batch, Classify, balanced_weights
 from snugfit.tasks.task import Tally
 from snugfit.tasks.warm_start import fit_head
 
-_LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers")
 _CHECK_ROWS = 128
 
 
@@ -61,39 +57,25 @@ def fine_tune(
         folder.start(_manifest(inputs, options, parts.recipe))
     _announce(inputs, parts)
 
-    every = options.checkpoint_every, options.checkpoint_minutes
-    checkpoints = Checkpoints(folder.checkpoints, *every)
-    state = checkpoints.newest() or State()
-    resumed_from = state.step
-    folder.rewind_log(resumed_from)
-    if parts.recipe.warm_start_rows and not resumed_from:
+    leg = running.Leg.begin(folder, options)
+    if parts.recipe.warm_start_rows and not leg.resumed_from:
         _warm_start(parts, options.seed)
-    tally = _fit(parts, options, state, checkpoints, folder)
-    warnings = _judge(parts.task, tally)
-
-    with folder.model_files() as place:
-        save_model(place, parts.model.stock, parts.tokenizer.stock, parts.recipe.max_length)
-    result = TrainResult(
+    tally = _fit(parts, options, leg)
+    return leg.finish(
+        parts.model.stock,
+        parts.tokenizer.stock,
+        parts.recipe.max_length,
         task="classify",
-        steps=state.step,
         rows=len(inputs.rows),
         eval_rows=len(inputs.eval_rows),
-        train_tokens=state.tokens,
-        train_seconds=round(state.seconds, 3),
-        resumed_from_step=resumed_from,
-        workers=1,
+        warnings=_judge(parts.task, tally),
         metrics=parts.task.metrics(tally) if parts.eval_store else {},
-        warnings=warnings,
     )
-    folder.update(result=result)
-    checkpoints.prune(keep=1)
-    return result
 
 
 def _build(inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | None) -> _Parts:
     """The weights come last, after everything else that could be refused."""
-    where = options.device, options.precision, options.micro_batch_tokens
-    device, scoring = choose_device(*where, training=True), choose_device(*where, training=False)
+    device, scoring = running.devices(options)
     config = load_config(inputs.model)
     set_dropout(config, options.dropout, options.attention_dropout)
     stock_tokenizer = load_tokenizer(inputs.tokenizer, config)
@@ -136,9 +118,7 @@ def _warm_start(parts: _Parts, seed: int) -> None:
     fit_head(model, x, y, w, soften=parts.recipe.steps > 0)
 
 
-def _fit(
-    parts: _Parts, options: TrainOptions, state: State, checkpoints: Checkpoints, folder: RunFolder
-) -> Tally:
+def _fit(parts: _Parts, options: TrainOptions, leg: running.Leg) -> Tally:
     """Run the loop, and return the tally of the model that it leaves."""
     recipe, store, model, task = parts.recipe, parts.store, parts.model, parts.task
     latest: dict[int, Tally] = {}  # by step; saves scoring the final model twice
@@ -149,19 +129,18 @@ def _fit(
         return task.metrics(latest[state.step])
 
     plan = BatchPlan(len(store), recipe.batch_size, options.seed)
-    adamw = OptimizerSettings(options.weight_decay, options.adam_epsilon, options.max_grad_norm)
+    settings, state = running.optimizer_settings(options), leg.state
+    schedule = running.schedule(options, recipe.lr, recipe.steps, recipe.warmup_steps)
     validation = Validation(validate, recipe.eval_every, recipe.patience)
     with training_used_rows(model.stock, store.vocabulary):
         Loop(
-            learner=Learner(model, task, Optimizer(model.stock, adamw), parts.device),
+            learner=Learner(model, task, Optimizer(model.stock, settings), parts.device),
             batch_at=lambda step: store.take(plan.batch(step)),
-            schedule=Phases(
-                (Schedule(recipe.lr, recipe.steps, recipe.warmup_steps, options.schedule),)
-            ),
+            schedule=Phases((schedule,)),
             seed=options.seed,
             validation=validation if parts.eval_store else None,
-            checkpoints=checkpoints,
-            record=folder.record,
+            checkpoints=leg.checkpoints,
+            record=leg.folder.record,
             state=state,
         ).run()
     return latest.get(state.best_step or state.step) or _tally(parts)
@@ -194,7 +173,7 @@ def _manifest(inputs: Inputs, options: TrainOptions, recipe: Recipe) -> dict[str
         "settings": defining(settled) | asdict(inputs.rows.source.columns) | asdict(recipe),
         "fingerprints": inputs.fingerprints,
         "model_revision": inputs.model.revision,
-        "versions": {library: version(library) for library in _LIBRARIES},
+        "versions": running.versions(),
     }
 
 

@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from snugfit.core.console import log
-from snugfit.core.errors import UserError, counted, listed
+from snugfit.core.errors import counted, listed
 from snugfit.data.columns import Columns
 from snugfit.data.labels import Labelled, find_labels, labelled_rows, match_labels, survey
 from snugfit.data.source import open_source
 from snugfit.data.tables import Data
 from snugfit.jobs import defaults
 from snugfit.jobs.options import TrainOptions
-from snugfit.jobs.run_folder import trained_columns
+from snugfit.jobs.run_folder import RunFolder, trained_columns
 from snugfit.models.config import has_sequence_head, trained_labels
 from snugfit.models.hub import PRESETS, ModelFolder, locate
 
@@ -31,10 +30,8 @@ class Inputs:
     fingerprints: dict[str, str | None]
 
 
-def check_inputs(
-    data: Data, eval: Data | None, options: TrainOptions, out: Path, earlier: dict[str, Any] | None
-) -> Inputs:
-    """`earlier` is the manifest of the run that is being resumed, if there is one."""
+def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder) -> Inputs:
+    earlier = folder.earlier(options)
     given = Columns(options.text, options.label)
     continued = Columns() if options.new_head else trained_columns(Path(options.model).expanduser())
     source = open_source(data, given, continued, header=options.header)
@@ -42,12 +39,7 @@ def check_inputs(
     if options.model in PRESETS:  # no preset has labels, so bad ones need not wait for a download
         find_labels(source, found)
 
-    # A run keeps to the commit that it began with, even if the hub has moved on.
-    same = earlier is not None and earlier["options"]["model"] == options.model
-    pinned = earlier["model_revision"] if earlier and same else None
-    model = locate(options.model, allow_pickle=options.allow_pickle, revision=pinned)
-    if model.path.resolve() == out.resolve():
-        raise UserError(f"--model and --out are both {out}. Give the new run a folder of its own.")
+    model = folder.starting_model(options.model, options)
     tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else model
 
     kept = None if options.new_head else trained_labels(model.config())

@@ -24,12 +24,24 @@ def _option(
     )
 
 
-GROUPS = "Data", "Model", "Training", "Validation", "Running"
-_DATA, _MODEL, _TRAINING, _VALIDATION, _RUN = GROUPS
+GROUPS = "Data", "Tokenizer", "Model", "Objective", "Training", "Optimizer", "Validation", "Running"
+_DATA, _TOKENIZER, _MODEL, _OBJECTIVE, _TRAINING, _OPTIMIZER, _VALIDATION, _RUN = GROUPS
+_WORKERS_HELP = "Processes to use; by default, one for each core."
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelOptions:
+class Options:
+    """Each command has a subclass."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ColumnOptions(Options):
+    text: tuple[str, ...] = _option(_DATA, "The text's column; twice for two.", ())
+    header: bool | None = _option(_DATA, "Whether the first line holds column names.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions(Options):
     """How to run a trained model."""
 
     max_length: int | None = _option(_MODEL, "Cut texts to this many tokens.", least=1)
@@ -46,9 +58,8 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(ModelOptions):
-    text: tuple[str, ...] = _option(_DATA, "The text's column; twice for pairs.", ())
-    header: bool | None = _option(_DATA, "Whether the first line holds column names.")
+class PredictOptions(ColumnOptions, ModelOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,41 +68,37 @@ class EvaluateOptions(PredictOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(EvaluateOptions):
-    task: Literal["auto", "classify"] = _option(_DATA, "What to learn.", "auto")
+class LoopOptions(ModelOptions):
+    """What every command that trains has."""
 
-    model: str = _option(_MODEL, "A hub name, a folder, or fast, best or multilingual.", "fast")
     tokenizer: str | None = _option(_MODEL, "Use this tokenizer instead of the model's own.")
-    new_head: bool = _option(_MODEL, "Discard a fine-tuned model's head and labels.", False)
     dropout: float | None = _option(_MODEL, "The rate of every kind of dropout.", below=1)
     attention_dropout: float | None = _option(_MODEL, "The rate in attention alone.", below=1)
 
-    warm_start: bool | None = _option(
-        _TRAINING, "First fit the head on frozen features; the default for single texts."
-    )
-    epochs: float | None = _option(_TRAINING, "Passes over the data; 0 stops after the warm start.")
+    epochs: float | None = _option(_TRAINING, "Passes over the data.")
     max_steps: int | None = _option(_TRAINING, "Train this many steps, or to the end of --epochs.")
     batch_size: int | None = _option(_TRAINING, "Rows in each optimizer step.", least=1)
-    lr: float | None = _option(_TRAINING, "The peak learning rate.")
-    warmup: float = _option(_TRAINING, "Warm-up steps or, below 1, their share of all steps.", 0.1)
-    schedule: Literal["linear", "cosine", "constant"] = _option(
-        _TRAINING, "How the rate falls after the warm-up.", "linear"
+    seed: int = _option(_TRAINING, "Decides new weights, the order of rows and dropout.", 0)
+
+    lr: float | None = _option(_OPTIMIZER, "The peak learning rate.")
+    warmup: float = _option(_OPTIMIZER, "Warm-up steps or, below 1, their share of all steps.", 0.1)
+    schedule: Literal["linear", "polynomial", "cosine", "wsd", "constant"] = _option(
+        _OPTIMIZER, "How the rate falls after the warm-up; wsd first holds it.", "linear"
     )
-    weight_decay: float = _option(_TRAINING, "AdamW's decay; none on biases and norms.", 0.01)
-    adam_epsilon: float = _option(_TRAINING, "AdamW's epsilon.", 1e-8, above=0)
-    max_grad_norm: float = _option(_TRAINING, "Clip the gradient to this norm; 0 does not.", 1.0)
-    class_weights: Literal["none", "balanced"] = _option(
-        _TRAINING, "balanced makes rare classes count as much as common ones.", "none"
+    decay_power: float = _option(_OPTIMIZER, "The power of a polynomial schedule.", 0.5, above=0)
+    decay_share: float = _option(
+        _OPTIMIZER, "The share of steps over which wsd falls.", 0.2, above=0, below=1
     )
-    seed: int = _option(_TRAINING, "Decides the order of rows, dropout and a new head.", 0)
+    weight_decay: float = _option(_OPTIMIZER, "The decay; none on biases and norms.", 0.01)
+    adam_beta1: float = _option(_OPTIMIZER, "The memory of the gradient's mean.", 0.9, below=1)
+    adam_beta2: float = _option(_OPTIMIZER, "The memory of its square.", 0.999, below=1)
+    adam_epsilon: float = _option(_OPTIMIZER, "What is added to that square's root.", 1e-8, above=0)
+    max_grad_norm: float = _option(_OPTIMIZER, "Clip the gradient to this norm; 0 does not.", 1.0)
 
     eval_share: float | None = _option(
-        _VALIDATION, "The share of rows held out when there is no --eval; 0 for none.", below=1
+        _VALIDATION, "The share of the data held out to validate on; 0 for none.", below=1
     )
     eval_every: int | None = _option(_VALIDATION, "Steps between validations.", least=1)
-    patience: int | None = _option(
-        _VALIDATION, "Stop after this many validations without progress; 0 never stops."
-    )
 
     checkpoint_every: int | None = _option(
         _RUN, "Also save a checkpoint every this many steps.", least=1, per_leg=True
@@ -100,3 +107,99 @@ class TrainOptions(EvaluateOptions):
         _RUN, "Save a checkpoint this often.", 5.0, above=0, per_leg=True
     )
     overwrite: bool = _option(_RUN, "Discard the run that is in --out.", False, per_leg=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(EvaluateOptions, LoopOptions):
+    task: Literal["auto", "classify"] = _option(_DATA, "What to learn.", "auto")
+    model: str = _option(_MODEL, "A hub name, a folder, or fast, best or multilingual.", "fast")
+    new_head: bool = _option(_MODEL, "Discard a fine-tuned model's head and labels.", False)
+    epochs: float | None = _option(_TRAINING, "Passes over the data; 0 stops after the warm start.")
+    warm_start: bool | None = _option(
+        _TRAINING, "First fit the head on frozen features; the default for single texts."
+    )
+    class_weights: Literal["none", "balanced"] = _option(
+        _TRAINING, "balanced makes rare classes count as much as common ones.", "none"
+    )
+    patience: int | None = _option(
+        _VALIDATION, "Stop after this many validations without progress; 0 never stops."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextOptions(ColumnOptions):
+    """How raw text becomes a token store."""
+
+    format: Literal[
+        "auto",
+        "lines",
+        "paragraphs",
+        "sentences",
+        "book",
+        "jsonl",
+        "csv",
+        "parquet",
+        "wikiextractor",
+        "mediawiki",
+        "wikitext",
+    ] = _option(_DATA, "How the files are laid out; auto decides for each.", "auto")
+    deduplicate: bool | None = _option(_DATA, "Keep only the first of identical documents.")
+    tokenizer: str | None = _option(_TOKENIZER, "The model, or store, whose tokenizer to use.")
+    vocab_size: int | None = _option(_TOKENIZER, "Train a tokenizer of this size.", least=16)
+    tokenizer_type: Literal["wordpiece", "bpe", "unigram"] | None = _option(
+        _TOKENIZER, "The kind to train; by default, wordpiece."
+    )
+    lowercase: bool | None = _option(_TOKENIZER, "Whether it ignores case; wordpiece's default.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareOptions(TextOptions):
+    workers: int | None = _option(_RUN, _WORKERS_HELP, least=1, per_leg=True)
+    overwrite: bool = _option(_RUN, "Discard the store that is in --out.", False, per_leg=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskOptions(Options):
+    mask_rate: float = _option(_OBJECTIVE, "The share of tokens to hide.", 0.15, above=0, below=1)
+    whole_word: bool = _option(_OBJECTIVE, "Mask all of a word's tokens or none.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainOptions(TextOptions, MaskOptions, LoopOptions):
+    model: str | None = _option(_MODEL, "The model to continue: a hub name or a folder.")
+    arch: Literal["bert", "roberta", "modernbert", "t5"] | None = _option(
+        _MODEL, "Start a new model of this architecture."
+    )
+    size: Literal["tiny", "mini", "small", "base", "large"] | None = _option(
+        _MODEL, "The size of a new model."
+    )
+    max_length: int | None = _option(_TRAINING, "Tokens in each row; by default, 128.", least=1)
+    objective: Literal["mlm", "mlm+nsp", "mlm+sop", "span"] | None = _option(
+        _OBJECTIVE, "What to learn; by default, span for T5 and mlm for the others."
+    )
+    span_length: float = _option(_OBJECTIVE, "The mean length of T5's spans.", 3.0, least=1)
+    phase: tuple[str, ...] = _option(
+        _TRAINING,
+        "LENGTH:STEPS, once for each phase. May go on with ,batch-size=N ,lr=X and ,warmup=X.",
+        (),
+    )
+    optimizer: Literal["adamw", "lamb"] = _option(_OPTIMIZER, "lamb is for huge batches.", "adamw")
+    lamb_variant: Literal["nvidia", "deepspeed"] = _option(_OPTIMIZER, "Whose LAMB.", "nvidia")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ShardsOptions(MaskOptions):
+    format: Literal["hdf5", "lddl"] = _option(_DATA, "NVIDIA's HDF5, or LDDL's Parquet.", "hdf5")
+    max_length: tuple[int, ...] = _option(
+        _DATA, "Tokens in a row, once for each folder.", (128, 512), least=8, below=1 << 16
+    )
+    shards: int | None = _option(_DATA, "Training files for each length, or each bin.", least=1)
+    bin_size: int = _option(_DATA, "The range of lengths in one of LDDL's bins.", 64, least=1)
+    eval_share: float = _option(_DATA, "The share of documents for test files.", 0.0, below=1)
+    dupe_factor: int = _option(_OBJECTIVE, "Passes over the text, each paired anew.", 5, least=1)
+    short_share: float = _option(
+        _OBJECTIVE, "The share of documents cut into shorter pairs.", 0.1, below=1
+    )
+    seed: int = _option(_OBJECTIVE, "Decides the pairs, their order and their masks.", 12345)
+    workers: int | None = _option(_RUN, _WORKERS_HELP, least=1, per_leg=True)
+    overwrite: bool = _option(_RUN, "Discard the shards that are in --out.", False, per_leg=True)

@@ -8,13 +8,14 @@ from collections.abc import Mapping
 from dataclasses import Field, fields
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from snugfit.core.errors import UserError, did_you_mean, first_line
-from snugfit.jobs.options import ModelOptions
+from snugfit.jobs.options import Options
 
-Options = TypeVar("Options", bound=ModelOptions)
+Kind = TypeVar("Kind", bound=Options)
 PathLike = str | os.PathLike[str]
+RECIPES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("recipes/*.toml"))}
 
 
 def flag(name: str) -> str:
@@ -23,7 +24,9 @@ def flag(name: str) -> str:
 
 def value_type(option: Field[Any]) -> Any:
     """An option's type, less None."""
-    kinds = get_args(option.type) if get_origin(option.type) is UnionType else (option.type,)
+    kinds = (
+        get_args(option.type) if get_origin(option.type) in (Union, UnionType) else (option.type,)
+    )
     return next(kind for kind in kinds if kind is not NoneType)
 
 
@@ -31,18 +34,20 @@ def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, 
     """What was given, over what the TOML file says."""
     stored: dict[str, Any] = {}
     if config is not None:
+        shipped = RECIPES.get(str(config)) if not Path(config).is_file() else None
         try:
-            stored = tomllib.loads(Path(config).read_text(encoding="utf-8-sig"))
+            stored = tomllib.loads((shipped or Path(config)).read_text(encoding="utf-8-sig"))
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Cannot read the config file {config}: {first_line(error)}.\n"
-                "It should be TOML, with a line such as `batch-size = 16` for each option."
+                "It should be TOML, with a line such as `batch-size = 16` for each option, or the "
+                f"name of a pre-training recipe: {', '.join(RECIPES)}."
             ) from error
     stored = {key.replace("-", "_"): value for key, value in stored.items()}
     return stored | {key: value for key, value in given.items() if value is not None}
 
 
-def parse(kind: type[Options], values: Mapping[str, Any]) -> Options:
+def parse(kind: type[Kind], values: Mapping[str, Any]) -> Kind:
     """Check every value, and report all the faults at once."""
     known = {option.name: option for option in fields(kind)}
     checked, faults = {}, []
@@ -51,7 +56,7 @@ def parse(kind: type[Options], values: Mapping[str, Any]) -> Options:
             faults.append(f"There is no option {name}.{did_you_mean(name, known)}")
             continue
         try:
-            checked[name] = _check(known[name], value)
+            checked[name] = _check(known[name], value_type(known[name]), value)
         except ValueError as expected:
             faults.append(f"{flag(name)} must be {expected}, not {value!r}.")
     if faults:
@@ -59,18 +64,17 @@ def parse(kind: type[Options], values: Mapping[str, Any]) -> Options:
     return kind(**checked)
 
 
-def _check(option: Field[Any], value: Any) -> Any:
+def _check(option: Field[Any], kind: Any, value: Any) -> Any:
     """Give the value its option's type, or raise a ValueError that says what was expected."""
-    kind = value_type(option)
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
             raise ValueError(f"one of {', '.join(get_args(kind))}")
         return value
     if get_origin(kind) is tuple:
         values = value if isinstance(value, list | tuple) else [value]
-        if len(values) > 2:
+        if option.name == "text" and len(values) > 2:
             raise ValueError("one column, or two for a pair")
-        return tuple(map(str, values))
+        return tuple(_check(option, get_args(kind)[0], each) for each in values)
     if kind is bool:
         if not isinstance(value, bool):
             raise ValueError("true or false")

@@ -1,6 +1,6 @@
 """What each job returns, and `--json` prints."""
 
-from typing import TypedDict
+from typing import Any, TypedDict
 
 
 class TrainResult(TypedDict):
@@ -20,3 +20,46 @@ class EvaluateResult(TypedDict):
     task: str
     rows: int
     metrics: dict[str, float]
+
+
+class Fill(TypedDict):
+    token: str  # for T5, the whole span
+    score: float  # its probability
+    others: list[dict[str, Any]]  # the next likeliest, each with "token" and "score"
+
+
+class Filled(TypedDict):
+    text: str
+    masks: list[Fill]
+
+
+class SourceResult(TypedDict):
+    source: str
+    format: str
+    documents: int
+    tokens: int
+    skipped: int  # records
+    skipped_by_reason: dict[str, int]
+
+
+class PrepareResult(TypedDict):
+    """Of the whole store, with what earlier calls put in it."""
+
+    documents: int
+    tokens: int  # no special ones
+    skipped: int
+    sources: list[SourceResult]
+
+
+class ShardSet(TypedDict):
+    files: int  # to train on, in each bin
+    bins: int
+    rows: int  # to train on
+    test_rows: int
+    max_predictions: int
+
+
+class ShardsResult(TypedDict):
+    format: str
+    sets: dict[str, ShardSet]  # by length, which is the folder's name
+    usage: str  # the settings to give the reader

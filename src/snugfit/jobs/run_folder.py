@@ -7,17 +7,24 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
-from snugfit.core.files import PARTIAL, published, read_manifest, remove, write_json, writing
+from snugfit.core.files import (
+    locked,
+    published,
+    read_manifest,
+    remove,
+    strangers,
+    write_json,
+    writing,
+)
 from snugfit.data.columns import Columns
-from snugfit.jobs.options import ModelOptions
+from snugfit.jobs.options import LoopOptions, Options
 from snugfit.jobs.parsing import flag
+from snugfit.models.hub import ModelFolder, locate
 
 FORMAT = 1
-_MANIFEST, _LOG, _LOCK, _STAGING = "snugfit.json", "metrics.jsonl", ".lock", ".model"
-_HARMLESS = {_LOCK, _MANIFEST + PARTIAL, ".DS_Store", "Thumbs.db", ".gitkeep"}
+_MANIFEST, _LOG, _STAGING = "snugfit.json", "metrics.jsonl", ".model"
 
 
 def read_run(path: Path) -> dict[str, Any] | None:
@@ -27,10 +34,10 @@ def read_run(path: Path) -> dict[str, Any] | None:
 def trained_columns(path: Path) -> Columns:
     """The columns that a model was trained on, if it is one of ours."""
     settings = (read_run(path) or {}).get("settings", {})
-    return Columns(tuple(settings.get("text", ())), settings.get("label"))
+    return Columns(tuple(settings["text"]), settings["label"]) if "label" in settings else Columns()
 
 
-def defining(options: ModelOptions) -> dict[str, Any]:
+def defining(options: Options) -> dict[str, Any]:
     """The options that define a run, as its manifest stores them."""
     values = json.loads(json.dumps(asdict(options)))
     return {f.name: values[f.name] for f in fields(options) if not f.metadata["per_leg"]}
@@ -41,36 +48,37 @@ class RunFolder:
         """Refuses a place that holds anything but a run."""
         self.path = path
         self.checkpoints = path / "checkpoints"
-        if path.exists() and not path.is_dir():
-            raise UserError(f"{path} is a file. Give --out a folder that is new or empty.")
+        found = strangers(path, _MANIFEST)
         with writing(path):
-            self.manifest = read_run(path)
-            found = {entry.name for entry in path.iterdir()} - _HARMLESS if path.exists() else ()
-        if (
-            found and self.manifest is None and read_run(path) is None
-        ):  # a rival may just have begun
+            self.manifest = read_run(path)  # second, since a rival may just have begun
+        if found and self.manifest is None:
             raise UserError(
-                f"{path} holds files that are not a snugfit run: {listed(sorted(found), 4)}.\n"
+                f"{path} holds files that are not a snugfit run: {listed(found, 4)}.\n"
                 "Give --out a folder that is new or empty. Even --overwrite only replaces a run."
             )
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the only writer. The lock is the operating system's, and goes with the process."""
-        lock = FileLock(self.path / _LOCK, blocking=False)
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except Timeout:
-                raise UserError(
-                    f"Another run is writing to {self.path}. Wait for it, or choose another --out."
-                ) from None
-        try:
+        with locked(self.path):
             self.manifest = read_run(self.path)
             yield
-        finally:
-            lock.release()
+
+    def earlier(self, options: LoopOptions) -> dict[str, Any] | None:
+        """The manifest of the run that these options would go on with, if there is one."""
+        holds_work = self.result is not None or any(self.checkpoints.glob("step-*[0-9]"))
+        return self.manifest if holds_work and not options.overwrite else None
+
+    def starting_model(self, name: str, options: LoopOptions) -> ModelFolder:
+        """Find --model. A run keeps to the commit that it began with, though the hub moves on."""
+        earlier = self.earlier(options)
+        same = earlier is not None and earlier["options"]["model"] == name
+        pinned = earlier["model_revision"] if earlier and same else None
+        model = locate(name, allow_pickle=options.allow_pickle, revision=pinned)
+        if model.path.resolve() == self.path.resolve():
+            raise UserError(
+                f"--model and --out are both {self.path}. Give the new run a folder of its own."
+            )
+        return model
 
     @property
     def result(self) -> Any:
@@ -79,10 +87,16 @@ class RunFolder:
         whole = all((self.path / name).exists() for name in manifest.get("files", ()))
         return manifest.get("result") if whole else None
 
-    def holds_work(self) -> bool:
-        return self.result is not None or any(self.checkpoints.glob("step-*[0-9]"))
+    def resumes(self, options: LoopOptions, inputs: dict[str, str | None]) -> bool:
+        """Whether there is a run to go on with. The caller holds the lock."""
+        if self.earlier(options) is None:
+            return False
+        self._check_same(options, inputs)
+        if self.result is not None:
+            log.info(f"The run in {self.path} has already finished.")
+        return True
 
-    def check_same(self, options: ModelOptions, inputs: dict[str, str | None]) -> None:
+    def _check_same(self, options: Options, inputs: dict[str, str | None]) -> None:
         """Refuse other settings or inputs. A default and its value spelt out are the same."""
         assert self.manifest is not None
         given, settled = self.manifest["options"], self.manifest["settings"]

@@ -1,10 +1,9 @@
 """`snugfit train`: checks all that can be checked quickly, then hands over to `fine_tune`."""
 
-from pathlib import Path
 from typing import Any
 
-from snugfit.core.console import log
 from snugfit.core.errors import UserError
+from snugfit.core.files import local_folder
 from snugfit.data.tables import Data
 from snugfit.jobs.inputs import check_inputs
 from snugfit.jobs.options import TrainOptions
@@ -40,19 +39,13 @@ def train(
     settings = parse(TrainOptions, values)
     if eval is not None and settings.eval_share:
         raise UserError("--eval and --eval-share both say what to validate on. Pass only one.")
-    if "://" in str(out):
-        raise UserError(f"--out must be a local folder, not {out}. Copy the result there after.")
-    folder = RunFolder(Path(out).expanduser())
-    earlier = folder.manifest if folder.holds_work() and not settings.overwrite else None
-    inputs = check_inputs(data, eval, settings, folder.path, earlier)
+    folder = RunFolder(local_folder(out))
+    inputs = check_inputs(data, eval, settings, folder)
 
     with folder.locked():
-        resuming = folder.holds_work() and not settings.overwrite
-        if resuming:
-            folder.check_same(settings, inputs.fingerprints)
-            if folder.result is not None:
-                log.info(f"The run in {folder.path} has already finished.")
-                return folder.result
+        resuming = folder.resumes(settings, inputs.fingerprints)
+        if resuming and folder.result is not None:
+            return folder.result
         from snugfit.jobs.fine_tune import fine_tune  # importing torch takes seconds
 
         return fine_tune(inputs, settings, folder, resuming)

@@ -1,4 +1,4 @@
-"""A fine-tuned classifier: first found, which is quick, and then loaded, which is not."""
+"""A trained model: first found, which is quick, and then loaded, which is not."""
 
 from __future__ import annotations
 
@@ -15,22 +15,28 @@ from snugfit.data.tokenizer import Tokenizer
 from snugfit.jobs import defaults
 from snugfit.jobs.options import ModelOptions
 from snugfit.jobs.parsing import PathLike
-from snugfit.jobs.run_folder import trained_columns
+from snugfit.jobs.run_folder import read_run, trained_columns
 from snugfit.jobs.stores import report_cut
-from snugfit.models.config import trained_labels
+from snugfit.models.config import fills_masks, trained_labels
 from snugfit.models.hub import ModelFolder, locate
 from snugfit.tasks.classify import Classify, Prediction
 
 if TYPE_CHECKING:
     from snugfit.engine.device import Device
+    from snugfit.jobs.pretrained import Pretrained
     from snugfit.models.classifier import Classifier
 
 
 @dataclass(frozen=True)
 class Trained:
     folder: ModelFolder
-    labels: tuple[str, ...]
+    labels: tuple[str, ...]  # none if it is only pre-trained
     columns: Columns  # empty unless snugfit trained it
+
+    def load_pretrained(self, options: ModelOptions) -> Pretrained:
+        from snugfit.jobs.pretrained import Pretrained
+
+        return Pretrained(self.folder, options)
 
     def load(self, options: ModelOptions) -> Loaded:
         from snugfit.engine.device import choose_device
@@ -45,13 +51,17 @@ class Trained:
         return Loaded(model, Classify(self.labels), Tokenizer(stock, length), device)
 
 
-def find_trained(name: PathLike, options: ModelOptions) -> Trained:
+def find_trained(name: PathLike, options: ModelOptions, to_fill: bool = False) -> Trained:
+    """A classifier or a `pretrain` run; or, `to_fill` masks, any masked language model."""
     if not isinstance(name, str | os.PathLike):
         raise UserError(
             f"Give the model as a folder or a hub name, not as a {type(name).__name__}."
         )
     folder = locate(os.fspath(name), allow_pickle=options.allow_pickle)
     labels = trained_labels(folder.config())
+    is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
+    if labels is None and (is_pretrained or (to_fill and fills_masks(folder.config()))):
+        return Trained(folder, (), Columns())
     if labels is None:
         raise UserError(
             f"{folder.name} has no trained head that picks one class for a text. Train one first: "

@@ -27,6 +27,13 @@ def has_sequence_head(config: dict[str, Any]) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in names)
 
 
+def fills_masks(config: dict[str, Any]) -> bool:
+    names = config.get("architectures") or ()
+    # ELECTRA's pre-training model tells replaced tokens apart, and predicts none.
+    endings = ("ForMaskedLM", "BertForPreTraining", "AlbertForPreTraining")
+    return any(name.endswith(endings) for name in names)
+
+
 def trained_labels(config: dict[str, Any]) -> tuple[str, ...] | None:
     """The labels of a fine-tuned classifier that picks one class; None for any other model."""
     names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(2)}

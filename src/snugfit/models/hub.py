@@ -16,6 +16,7 @@ PRESETS = {
     "best": "answerdotai/ModernBERT-base",
     "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
+TOKENIZER_FOLDER = "tokenizer"  # where a token store, or a folder of shards, keeps its own
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
 _FOREIGN = {"TensorFlow": ("*.h5", "*.ckpt*", "saved_model.pb"), "Flax": ("*.msgpack",)}
@@ -65,6 +66,8 @@ def locate(
         folder = ModelFolder(name, path)
         if weights:
             _choose_weights(name, folder.files(), allow_pickle)
+        elif not folder.has_vocabulary() and (path / TOKENIZER_FOLDER).is_dir():
+            return ModelFolder(name, path / TOKENIZER_FOLDER)
         return folder
     if name not in PRESETS and _is_meant_as_path(name, path):
         problem = "is a file" if path.exists() else "does not exist"

@@ -10,10 +10,12 @@ import torch
 import transformers
 from transformers.utils import logging
 
+from snugfit.core.console import log
 from snugfit.core.errors import UserError, first_line, listed
 from snugfit.models.classifier import Classifier, wrap_classifier
 from snugfit.models.config import has_sequence_head
 from snugfit.models.hub import ModelFolder
+from snugfit.models.language import LanguageModel
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 
@@ -49,6 +51,17 @@ def load_config(folder: ModelFolder) -> Any:
         return transformers.AutoConfig.from_pretrained(folder.path, **_LOCAL)
 
 
+def new_config(arguments: dict[str, Any]) -> Any:
+    return transformers.AutoConfig.for_model(**arguments)
+
+
+def has_masked_lm(model_type: str) -> bool:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    decoders = ("bart", "mbart", "mvp")  # which that table lists too
+    return model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and model_type not in decoders
+
+
 def load_tokenizer(folder: ModelFolder, config: Any) -> Any:
     """Load a tokenizer, and check that the model of `config` has a row for each of its tokens."""
     with _loading(folder, "tokenizer"):
@@ -73,29 +86,69 @@ def load_classifier(
         config.label2id = {label: index for index, label in enumerate(new_labels)}
         config.problem_type = "single_label_classification"
     with _loading(folder, "weights"):
-        model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            folder.path,
-            config=config,
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **_LOCAL,
-        )
+        model, fresh = _load(transformers.AutoModelForSequenceClassification, folder, config)
         classifier = wrap_classifier(model)
-
-    fresh = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if new_labels is not None:
-        base = model.base_model_prefix + "."
-        fresh = {key for key in fresh if key.startswith(base) and "pooler" not in key}
-    if fresh:
-        raise UserError(
-            f"{folder.name} has no weights that fit {listed(sorted(fresh), 3)}, which would be "
-            "left random. Check that its config.json belongs to its weights."
-        )
+    _refuse_random(folder, fresh if new_labels is None else _in_body(model, fresh))
     # A trained head with as many classes as the new one was loaded without complaint.
     if new_labels is not None and has_sequence_head(folder.config()) and classifier.output:
         classifier.output.reset_parameters()
     return classifier
+
+
+def new_language_model(config: Any, pairs: bool) -> LanguageModel:
+    """`pairs` adds the head for next sentence or sentence order."""
+    with _quiet():
+        return LanguageModel(_language_class(config, pairs).from_config(config)).eval()
+
+
+def load_language_model(
+    folder: ModelFolder, config: Any, pairs: bool, trained: bool = False
+) -> LanguageModel:
+    """Unless it must be `trained`, a head that the folder lacks starts out random."""
+    with _loading(folder, "weights"):
+        model, fresh = _load(_language_class(config, pairs), folder, config)
+        wrapped = LanguageModel(model).eval()
+    _refuse_random(
+        folder, fresh if trained or config.is_encoder_decoder else _in_body(model, fresh)
+    )
+    if fresh:
+        log.warning(
+            f"{folder.name} has no trained {listed(sorted(fresh), 2)}. That head starts from "
+            "random weights, so the first steps may cost the model some of what it knows."
+        )
+    return wrapped
+
+
+def _language_class(config: Any, pairs: bool) -> Any:
+    if config.is_encoder_decoder:
+        return transformers.AutoModelForSeq2SeqLM
+    return transformers.AutoModelForPreTraining if pairs else transformers.AutoModelForMaskedLM
+
+
+def _load(kind: Any, folder: ModelFolder, config: Any) -> tuple[Any, set[str]]:
+    """A model in float32, and the names of its weights that the folder did not fill."""
+    model, report = kind.from_pretrained(
+        folder.path,
+        config=config,
+        dtype=torch.float32,
+        ignore_mismatched_sizes=True,
+        output_loading_info=True,
+        **_LOCAL,
+    )
+    return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+
+
+def _in_body(model: Any, names: set[str]) -> set[str]:
+    base = model.base_model_prefix + "."
+    return {name for name in names if name.startswith(base) and "pooler" not in name}
+
+
+def _refuse_random(folder: ModelFolder, names: set[str]) -> None:
+    if names:
+        raise UserError(
+            f"{folder.name} has no weights that fit {listed(sorted(names), 3)}, which would be "
+            "left random. Check that its config.json belongs to its weights."
+        )
 
 
 def save_model(folder: Path, model: Any, tokenizer: Any, max_length: int) -> None:

@@ -22,16 +22,30 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x * dropout_mask(rate, out=mask)
 
 
+def relu_dropout(x: Tensor, rate: float) -> Tensor:
+    """`dropout(relu(x), rate)`. It may overwrite x."""
+    if rate == 0 or x.device.type != "cpu" or x.dtype == torch.bfloat16:
+        return dropout(x.relu(), rate)
+    return _ReluDropout.apply(x, rate)
+
+
 def dropout_mask(rate: float, out: Tensor) -> Tensor:
     """Fill a CPU tensor with what dropout multiplies by.
 
     torch draws one number per element, which costs 80 times a multiplication. Here each 64-bit
     draw decides four elements. They follow from torch's seed, through one draw of its own.
     """
-    dropped = min(round(rate * _DRAWS), _DRAWS - 1)
     bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(-(-out.numel() // 4))
     out.copy_(torch.from_numpy(bits.view(np.int16)[: out.numel()].reshape(out.shape)))
-    return out.ge_(dropped - _DRAWS // 2).mul_(_DRAWS / (_DRAWS - dropped))
+    return out.ge_(_dropped(rate) - _DRAWS // 2).mul_(kept_scale(rate))
+
+
+def kept_scale(rate: float) -> float:
+    return _DRAWS / (_DRAWS - _dropped(rate))
+
+
+def _dropped(rate: float) -> int:
+    return min(round(rate * _DRAWS), _DRAWS - 1)
 
 
 def with_rows(x: Tensor, rows: int) -> Tensor:
@@ -62,7 +76,7 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
 
 
 def embed(tokens: Tensor, table: nn.Module) -> Tensor:
-    """`table(tokens)`. Like `linear`, it adds to a `.grad` in place, and so only to the rows used."""
+    """`table(tokens)`. Like `linear`, it adds to a `.grad` in place, only in the rows used."""
     plain = type(table) is nn.Embedding and tokens.device.type == "cpu"
     if plain and torch.is_grad_enabled() and has_gradient_buffer(table.weight):
         return _EmbedInPlace.apply(tokens, table.weight, table.padding_idx)
@@ -70,6 +84,9 @@ def embed(tokens: Tensor, table: nn.Module) -> Tensor:
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """For x of [tokens, width]."""
+    if x.device.type == "cpu":
+        return _RmsNorm.apply(x.to(weight.dtype), weight, epsilon)
     return functional.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon)
 
 
@@ -103,6 +120,41 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return functional.linear(x, weight, bias)
+
+
+class _ReluDropout(torch.autograd.Function):
+    """Keeps no mask, since the gradient passes just where the output is not zero."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x.mul_(dropout_mask(rate, torch.empty_like(x))).relu_())
+        ctx.scale = kept_scale(rate)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0).mul_(ctx.scale), None
+
+
+class _RmsNorm(torch.autograd.Function):
+    """On a CPU, torch builds this from parts, whose backward pass is twice as long."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        squares = torch.linalg.vector_norm(x, dim=1, keepdim=True).square_()
+        scale = squares.div_(len(weight)).add_(epsilon).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scale = ctx.saved_tensors
+        product = grad * x
+        along, weight_grad = (product @ weight)[:, None], scale[:, 0] @ product
+        x_grad = torch.mul(grad, weight, out=product)
+        x_grad.addcmul_(x, along * scale.square(), value=-1 / len(weight))
+        return x_grad.mul_(scale), weight_grad, None
 
 
 class _EmbedInPlace(torch.autograd.Function):

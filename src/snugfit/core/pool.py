@@ -1,0 +1,88 @@
+"""Work spread over this machine's cores, in processes that go when their parent does."""
+
+import os
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeAlias, TypeVar
+
+import loky
+
+from snugfit.core.errors import UserError
+
+T = TypeVar("T")
+Submit: TypeAlias = Callable[[Any], Future[Any]]
+
+# Each worker is one core's worth of work, so the libraries in it must not start threads.
+_ONE_THREAD = {
+    "TOKENIZERS_PARALLELISM": "false",
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+_work: Callable[[Any], Any]  # set in a worker, and only there
+
+
+def cores() -> int:
+    """Those that this process may use, which in a container is not all of the machine's."""
+    return loky.cpu_count()
+
+
+@contextmanager
+def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Submit]:
+    """Give a way to submit items. Each worker calls `make` once, and its result on each item.
+
+    One worker is a thread of this process. More are loky's processes, which unlike the standard
+    library's do not run the user's script again.
+    """
+    if workers == 1:
+        with ThreadPoolExecutor(1) as thread:
+            work = make()
+            yield lambda item: thread.submit(work, item)
+        return
+    executor = loky.ProcessPoolExecutor(
+        workers, initializer=_start, initargs=(make, os.getpid()), env=_ONE_THREAD
+    )
+    try:
+        yield partial(executor.submit, _call)
+    except BrokenExecutor as error:
+        raise UserError(
+            "A worker process was killed, most likely for lack of memory. The finished work is "
+            "kept.\nRun the same command again, with fewer --workers if it happens twice."
+        ) from error
+    finally:
+        executor.shutdown()
+
+
+def in_order(submit: Submit, items: Iterable[T], ahead: int) -> Iterator[tuple[T, Any]]:
+    """Each item with its result, with at most `ahead` of them under way."""
+    pending: deque[tuple[T, Future[Any]]] = deque()
+    for item in items:
+        pending.append((item, submit(item)))
+        if len(pending) >= ahead:
+            oldest, future = pending.popleft()
+            yield oldest, future.result()
+    for item, future in pending:
+        yield item, future.result()
+
+
+def _start(make: Callable[[], Callable[[Any], Any]], parent: int) -> None:
+    global _work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
+    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    _work = make()
+
+
+def _follow(parent: int) -> None:
+    # On Windows the parent may be a launcher, and its id does not change when it dies.
+    while os.name == "nt" or os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
+def _call(item: Any) -> Any:
+    return _work(item)

@@ -1,0 +1,1 @@
+"""The token store for pre-training: whole documents, with the places where sentences start."""

@@ -1,0 +1,97 @@
+"""Documents to tokens and sentence starts, with each different word tokenized only once."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tokenizers
+
+from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
+from snugfit.data.corpus.sentences import UNSPACED_STOPS, starts_sentence
+from snugfit.data.corpus.word_cache import WordCache, in_batches
+from snugfit.data.corpus.words import is_word_by_word, word_starts
+
+_BATCH_BYTES = 1 << 17  # the library's result takes a hundred times the memory of its input
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All that another process needs to tokenize as a `transformers` tokenizer does."""
+
+    backend: str  # the JSON of the `tokenizers` library
+    split_special_tokens: bool
+    separator: int  # the token that ends each document
+
+    def build(self) -> Any:
+        tokenizer = tokenizers.Tokenizer.from_str(self.backend)
+        tokenizer.encode_special_tokens = self.split_special_tokens
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
+
+
+class Encoder:
+    """Gives exactly the tokenizer's ids. Where words cannot be taken alone, it is only slower."""
+
+    def __init__(self, rules: Rules) -> None:
+        self._tokenizer, self._separator = rules.build(), rules.separator
+        self._by_word = is_word_by_word(self._tokenizer)
+        size = max(self._tokenizer.get_vocab().values()) + 1
+        self._dtype = np.uint16 if size <= 1 << 16 else np.uint32
+        self._is_stop = np.zeros(size, bool)
+        for stop in UNSPACED_STOPS:
+            last = self._tokenizer.encode(stop, add_special_tokens=False).ids[-1:]
+            self._is_stop[last] = self._tokenizer.decode(last).strip() == stop
+        self._cache = WordCache(self._tokenizer if self._by_word else None)
+
+    def encode(self, documents: list[bytes], by_line: bool = False) -> Examples:
+        """One row for each document, of UTF-8 and not empty.
+
+        Its "tokens" end with the separator, and "sentences" are the places in them where one
+        starts. `by_line` says that each line is one sentence.
+        """
+        text = np.frombuffer(b"".join(documents), np.uint8)
+        edges = offsets_of(np.fromiter(map(len, documents), np.int64, len(documents)))
+        starts = np.append(word_starts(text, edges[:-1]), len(text))
+        first_words = np.searchsorted(starts, edges)
+        slots = self._cache.look_up(text, starts)
+        opens = starts_sentence(self._cache.marks[slots], first_words, by_line)
+
+        if self._by_word:
+            words = self._cache.tokens.take(slots)
+            tokens = Ragged(words.values, words.offsets[first_words])
+            sentences = words.offsets[:-1][opens]
+        else:
+            characters = offsets_of(text & 0xC0 != 0x80)  # how many come before each byte
+            tokens, ends = self._encode_whole(documents, characters[edges])
+            sentences = np.searchsorted(ends, characters[starts[:-1][opens]] + 1, side="right")
+        return self._rows(tokens, sentences, by_line)
+
+    def _rows(self, tokens: Ragged, sentences: Indices, by_line: bool) -> Examples:
+        opens = np.zeros(len(tokens.values) + 1, bool)
+        if not by_line:
+            opens[1:] = self._is_stop[tokens.values]
+        opens[sentences] = opens[tokens.offsets] = True
+        sentences = np.flatnonzero(opens[:-1])
+        firsts = np.searchsorted(sentences, tokens.offsets)
+        within = sentences - np.repeat(tokens.offsets[:-1], np.diff(firsts))
+        ids = np.insert(tokens.values.astype(self._dtype), tokens.offsets[1:], self._separator)
+        return Examples(
+            {
+                "tokens": Ragged(ids, tokens.offsets + np.arange(len(tokens.offsets))),
+                "sentences": Ragged(within.astype(np.uint32), firsts),
+            }
+        )
+
+    def _encode_whole(self, documents: list[bytes], edges: Indices) -> tuple[Ragged, Indices]:
+        """The tokens, and the character of the joined documents before which each one ends."""
+        ids, ends, lengths = array("I"), array("q"), []
+        for batch in in_batches(documents, _BATCH_BYTES):
+            for encoding in self._tokenizer.encode_batch(batch, add_special_tokens=False):
+                ids.extend(encoding.ids)
+                ends.extend([end for _, end in encoding.offsets])
+                lengths.append(len(encoding))
+        offsets = offsets_of(np.array(lengths, np.int64))
+        shifted = np.array(ends, np.int64) + np.repeat(edges[:-1], lengths)
+        return Ragged(np.array(ids, np.uint32), offsets), np.maximum.accumulate(shifted)

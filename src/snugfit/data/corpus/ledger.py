@@ -1,0 +1,168 @@
+"""What a corpus already holds, and the only code that changes it.
+
+Each shard carries receipts for the stretches of source that it was made from, and appears whole or
+not at all. So the shards on disk are the record of progress, and there is no journal to keep in
+step with them. A shard holds either whole files or one stretch of one file.
+"""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from snugfit.core.examples import Examples
+from snugfit.core.files import PARTIAL, fingerprint, published, remove, write_json, writing
+from snugfit.data.arrow import map_shard, read_note, write_shard
+from snugfit.data.corpus.store import FORMAT, MANIFEST, SHARDS
+
+
+@dataclass(frozen=True)
+class Counts:
+    documents: int = 0
+    tokens: int = 0
+    divided: int = 0  # times that a very long document was cut in two
+    skipped: dict[str, int] = field(default_factory=dict)  # by reason
+    first_skipped: dict[str, int] = field(default_factory=dict)  # the line, by reason
+
+    def __add__(self, later: Self) -> "Counts":
+        reasons = self.skipped | later.skipped
+        return Counts(
+            self.documents + later.documents,
+            self.tokens + later.tokens,
+            self.divided + later.divided,
+            {why: self.skipped.get(why, 0) + later.skipped.get(why, 0) for why in reasons},
+            later.first_skipped | self.first_skipped,
+        )
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """For the blocks [start, stop) of one source."""
+
+    address: str
+    stamp: str  # of the file and of how it was read
+    opening: str
+    format: str
+    start: int = 0
+    stop: int = 0
+    last: bool = False  # whether the file ends here
+    counts: Counts = field(default_factory=Counts)
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: str
+    receipts: tuple[Receipt, ...]
+    sentences: int
+
+
+class Ledger:
+    """The caller holds the folder's lock. Several threads may commit at once."""
+
+    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+        self._folder, self._settings = folder, settings
+        self._shards: dict[str, Shard] = {}
+        with writing(folder):
+            for path in sorted((folder / SHARDS).glob("*")):
+                if (shard := _read_shard(path)) is not None:
+                    self._shards[shard.file] = shard
+                elif path.suffix in (PARTIAL, ".arrow"):
+                    remove(path)
+        self._drop_after_gaps()
+
+    @property
+    def shards(self) -> list[Shard]:
+        """In an order that does not depend on when each was made."""
+        return sorted(
+            self._shards.values(), key=lambda s: (s.receipts[0].address, s.receipts[0].start)
+        )
+
+    def sources(self) -> dict[str, Receipt]:
+        """By address, one receipt for all that is held of each source."""
+        merged: dict[str, Receipt] = {}
+        for receipt in (receipt for shard in self.shards for receipt in shard.receipts):
+            before = merged.get(receipt.address)
+            counts = before.counts + receipt.counts if before else receipt.counts
+            merged[receipt.address] = replace(receipt, start=0, counts=counts)
+        return dict(sorted(merged.items()))
+
+    def rows(self, shard: Shard) -> Examples:
+        return map_shard(self._folder / SHARDS / shard.file)
+
+    def commit(self, receipts: Sequence[Receipt], rows: Examples) -> None:
+        content = hashlib.sha256()
+        for name in ("tokens", "sentences"):
+            content.update(rows[name].values.data)
+            content.update(rows[name].offsets.data)
+        origin = fingerprint([(receipt.address, receipt.start) for receipt in receipts])
+        file = f"{content.hexdigest()[:16]}-{origin[:12]}.arrow"
+        shard = Shard(file, tuple(receipts), len(rows["sentences"].values))
+        with published(self._folder / SHARDS / file) as aside:
+            write_shard(aside, rows, asdict(shard))
+        self._shards[file] = shard
+
+    def drop(self, addresses: Collection[str]) -> None:
+        """Remove these sources, and keep the others that share a shard with them."""
+        for shard in reversed(self.shards):
+            keeps = [receipt.address not in addresses for receipt in shard.receipts]
+            if all(keeps):
+                continue
+            kept = [receipt for receipt, keep in zip(shard.receipts, keeps, strict=True) if keep]
+            if kept:
+                sizes = [receipt.counts.documents for receipt in shard.receipts]
+                self.commit(kept, self.rows(shard).take(np.flatnonzero(np.repeat(keeps, sizes))))
+            self._remove(shard)
+
+    def _drop_after_gaps(self) -> None:
+        """Keep of each source only an unbroken run of blocks, held once.
+
+        A gap is a lost shard. A repeat is what `drop` leaves if it is killed half way.
+        """
+        reached: dict[str, int] = defaultdict(int)
+        for shard in sorted(self.shards, key=lambda shard: len(shard.receipts)):
+            if all(receipt.start == reached[receipt.address] for receipt in shard.receipts):
+                reached.update({receipt.address: receipt.stop for receipt in shard.receipts})
+            else:
+                self._remove(shard)
+
+    def _remove(self, shard: Shard) -> None:
+        with writing(self._folder):
+            remove(self._folder / SHARDS / shard.file)
+        del self._shards[shard.file]
+
+    def publish(self) -> None:
+        """Write the manifest, which lists the shards of the sources that were read to the end."""
+        whole = {address for address, receipt in self.sources().items() if receipt.last}
+        entries: list[dict[str, Any]] = []
+        total, sentences = Counts(), 0
+        for shard in self.shards:
+            counts = sum((receipt.counts for receipt in shard.receipts), Counts())
+            if counts.documents and shard.receipts[0].address in whole:
+                size = (self._folder / SHARDS / shard.file).stat().st_size
+                places = counts.tokens + counts.documents
+                entries.append({"file": shard.file, "places": places, "bytes": size})
+                total, sentences = total + counts, sentences + shard.sentences
+        manifest = {
+            "format": FORMAT,
+            "settings": self._settings,
+            "fingerprint": fingerprint([entry["file"].split("-")[0] for entry in entries]),
+            "documents": total.documents,
+            "sentences": sentences,
+            "tokens": total.tokens,
+            "shards": entries,
+        }
+        write_json(self._folder / MANIFEST, manifest)
+
+
+def _read_shard(path: Path) -> Shard | None:
+    note = read_note(path)
+    if note is None or note["file"] != path.name:
+        return None
+    receipts = (
+        Receipt(**entry | {"counts": Counts(**entry["counts"])}) for entry in note["receipts"]
+    )
+    return Shard(path.name, tuple(receipts), note["sentences"])

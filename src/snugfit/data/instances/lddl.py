@@ -1,0 +1,99 @@
+"""LDDL's Parquet schema, which holds each segment as its tokens' names with spaces between."""
+
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import parquet
+
+from snugfit.core.errors import UserError, first_line, quoted
+from snugfit.core.examples import Examples, Ragged
+from snugfit.data.text_file import TextFile
+
+_SCHEMA = pa.schema(
+    {
+        "A": pa.string(),
+        "B": pa.string(),
+        "is_random_next": pa.bool_(),
+        "num_tokens": pa.uint16(),
+        "masked_lm_positions": pa.binary(),
+        "masked_lm_labels": pa.string(),
+        "bin_id": pa.int64(),
+    }
+)
+
+
+def write_lddl(path: Path, chunks: Iterable[Examples], names: Mapping[int, str], bin: int) -> None:
+    def spelt(ids: Any) -> str:
+        return " ".join([names[token] for token in ids.tolist()])
+
+    with path.open("wb") as stream, parquet.ParquetWriter(stream, _SCHEMA) as writer:
+        for examples in chunks:
+            columns = (examples[n].rows() for n in ("tokens", "segments", "positions", "targets"))
+            rows = []
+            for ids, segments, positions, targets, label in zip(
+                *columns, examples["pair"].values.tolist(), strict=True
+            ):
+                second, saved = int(segments.argmax()), io.BytesIO()
+                np.save(saved, positions.astype(np.uint16))
+                texts = spelt(ids[1 : second - 1]), spelt(ids[second:-1])
+                cells = *texts, bool(label), len(ids), saved.getvalue(), spelt(targets), bin
+                rows.append(dict(zip(_SCHEMA.names, cells, strict=True)))
+            writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
+
+
+def is_lddl(file: TextFile) -> bool:
+    with _table(file) as table:
+        return set(_SCHEMA.names[:4]) <= set(table.schema_arrow.names)
+
+
+def lddl_length(file: TextFile) -> int:
+    with _table(file) as table:
+        return max(table.read(["num_tokens"])[0].to_pylist(), default=0)
+
+
+def read_lddl(file: TextFile, ids: Mapping[str, int], start: int, end: int) -> Iterator[Examples]:
+    """`start` and `end` are the tokens that frame a pair. Masks are there if they were stored."""
+
+    def numbered(text: str) -> list[int]:
+        try:
+            return [ids[name] for name in text.split()]
+        except KeyError as error:
+            raise UserError(
+                f"{file.name} has the token {quoted(error.args[0])}, which the tokenizer has not. "
+                "Pass the one that the shards were made with as --tokenizer."
+            ) from None
+
+    with _table(file) as table:
+        for batch in table.iter_batches(4096):
+            cells = batch.to_pydict()
+            firsts = [[start, *numbered(text), end] for text in cells["A"]]
+            pairs = list(zip(firsts, ([*numbered(text), end] for text in cells["B"]), strict=True))
+            columns = {
+                "tokens": Ragged.from_rows([a + b for a, b in pairs], np.int32),
+                "segments": Ragged.from_rows(
+                    [[0] * len(a) + [1] * len(b) for a, b in pairs], np.uint8
+                ),
+                "pair": Ragged.from_scalars(np.array(cells["is_random_next"], np.uint8)),
+            }
+            if "masked_lm_labels" in cells:
+                positions = [np.load(io.BytesIO(cell)) for cell in cells["masked_lm_positions"]]
+                targets = [numbered(text) for text in cells["masked_lm_labels"]]
+                columns["positions"] = Ragged.from_arrays(positions, np.int32)
+                columns["targets"] = Ragged.from_rows(targets, np.int32)
+            yield Examples(columns)
+
+
+@contextmanager
+def _table(file: TextFile) -> Iterator[Any]:
+    try:
+        with file.opened() as stream:
+            yield parquet.ParquetFile(stream)
+    except (pa.ArrowException, ValueError) as error:
+        raise UserError(
+            f"Cannot read {file.name}: {first_line(error)}.\nCheck that the file is whole."
+        ) from error

@@ -1,0 +1,190 @@
+"""Reads a raw file as blocks. The same file always gives the same ones, so they can be counted."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any
+
+from snugfit.core.errors import UserError, first_line
+from snugfit.data.columns import Columns, Sample, choose_columns
+from snugfit.data.delimited import open_delimited
+from snugfit.data.raw import wiki
+from snugfit.data.raw.detect import detect_format
+from snugfit.data.raw.formats import FORMATS
+from snugfit.data.raw.records import Block
+from snugfit.data.text_file import TextFile
+
+BLOCK_BYTES = 1 << 21
+_LONGEST_RECORD = 1 << 26  # of a kind that cannot be divided
+_HEAD_BYTES = 1 << 18
+_SAMPLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What the user said about how to read files."""
+
+    format: str = "auto"
+    text: tuple[str, ...] = ()
+    header: bool | None = None
+
+
+@dataclass(frozen=True)
+class Opened:
+    """Attributes:
+    blocks: Each with the share of the file read so far, which is 1 for the last alone.
+    """
+
+    description: str
+    blocks: Iterator[tuple[Block, float]]
+
+
+def open_raw(file: TextFile, reading: Reading) -> Opened:
+    chunks = file.chunks(_HEAD_BYTES)
+    head, read = next(chunks, (b"", 0))
+    if not head.strip() and len(head) < _HEAD_BYTES // 2:
+        raise UserError(f"{file.name} is empty. Add text to it, or leave it out.")
+    name = reading.format
+    if name == "auto":
+        name = "parquet" if head.startswith(b"PAR1") else detect_format(head, file.suffix)
+    if name == "parquet":
+        return _parquet(file, reading)
+    _refuse_other_kinds(file, head, guessed=reading.format == "auto")
+    if name == "csv":
+        return _csv(file, reading)
+
+    description, keys = FORMATS[name].description, tuple[str, ...]()
+    if name == "jsonl":
+        columns = _text_columns(file, _first_objects(file), reading)
+        description, keys = f"{description}, {columns}", columns.text
+    elif name == "mediawiki":
+        keys = wiki.hidden_namespaces(head.decode(errors="replace"))
+    return Opened(description, _cut(file, chain([(head, read)], chunks), name, keys))
+
+
+def _refuse_other_kinds(file: TextFile, head: bytes, guessed: bool) -> None:
+    if head[257:262] == b"ustar":
+        raise UserError(f"{file.name} is a tar archive. Unpack it, and name the folder.")
+    if head.count(b"\0", 0, 4096) > 1 or head.startswith(b"%PDF"):
+        raise UserError(f"{file.name} is not text. Convert it to UTF-8 text, or leave it out.")
+    if guessed and re.match(rb'\s*(\[\s*\{\s*"|\{\s*\n\s*")', head):
+        raise UserError(f"{file.name} is one JSON value. Save it as JSON lines: one object a line.")
+
+
+def _first_objects(file: TextFile) -> list[Any]:
+    """Those among the first lines, of which there is at least one however long it is."""
+    start = bytearray()
+    for chunk, _ in file.chunks(_HEAD_BYTES):
+        start += chunk
+        if (b"\n" in chunk and start.strip()) or len(start) > _LONGEST_RECORD:
+            break
+    values = []
+    for line in start.split(b"\n")[:_SAMPLE_ROWS]:
+        with suppress(ValueError, RecursionError):
+            values.append(json.loads(line.decode(errors="replace"), strict=False))
+    return [value for value in values if isinstance(value, dict)]
+
+
+def _text_columns(file: TextFile, records: list[Any], reading: Reading) -> Columns:
+    if not records:
+        raise UserError(f"{file.name} does not start with any record. Check it, or pass --format.")
+    names = tuple({key: None for record in records for key in record})
+    return choose_columns(
+        Sample(file.name, names, records), Columns(reading.text), Columns(), False
+    )
+
+
+def _cut(
+    file: TextFile, chunks: Iterable[tuple[bytes, int]], name: str, keys: tuple[str, ...]
+) -> Iterator[tuple[Block, float]]:
+    kind, pending, line = FORMATS[name], bytearray(), 1
+    assert kind.boundary is not None
+    searched = BLOCK_BYTES
+    for chunk, read in chunks:
+        pending += chunk
+        found = kind.boundary.search(pending, searched)
+        if found:
+            end = found.end()
+        elif kind.divisible and len(pending) > 3 * BLOCK_BYTES:
+            end = _place_to_divide(pending)
+        elif len(pending) > _LONGEST_RECORD:
+            line += pending.count(b"\n", 0, BLOCK_BYTES)
+            raise UserError(
+                f"{file.name}, line {line}: a record here is over {_LONGEST_RECORD >> 20} MB. "
+                "Split it, or pass the right --format."
+            )
+        else:
+            searched = max(BLOCK_BYTES, len(pending) - 4096)
+            continue
+        block = Block(name, bytes(pending[:end]), line, keys, divided=not found)
+        yield block, min(read / max(file.size, 1), 0.999)
+        line += pending.count(b"\n", 0, end)
+        searched = BLOCK_BYTES
+        del pending[:end]
+    if name == "mediawiki" and not pending.rstrip().endswith(b"</mediawiki>"):
+        raise UserError(f"{file.name} stops before the end of the dump. Download it again.")
+    yield Block(name, bytes(pending), line, keys), 1.0
+
+
+def _place_to_divide(text: bytearray) -> int:
+    """After a paragraph, a line, a word or at least a character."""
+    for mark in (b"\n\n", b"\n", b" "):
+        if (place := text.rfind(mark, BLOCK_BYTES)) >= 0:
+            return place + len(mark)
+    starts = (at for at in range(len(text) - 1, len(text) - 5, -1) if text[at] & 0xC0 != 0x80)
+    return next(starts, len(text))
+
+
+def _csv(file: TextFile, reading: Reading) -> Opened:
+    table = open_delimited(file, reading.header, reading.text)
+    sample = [record for _, record in islice(table.records(), _SAMPLE_ROWS)]
+    columns = _text_columns(file, sample, reading)
+
+    def rows() -> Iterator[tuple[int, list[Any], float]]:
+        read = 0  # roughly, and too much for a compressed file
+        for number, record in table.records():
+            read += sum(map(len, record.values()))
+            yield number, [record[name] for name in columns.text], read / file.size
+
+    return Opened(f"{table.format}, {columns}", _gather("csv", rows()))
+
+
+def _parquet(file: TextFile, reading: Reading) -> Opened:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    def records(names: list[str] | None) -> Iterator[tuple[dict[str, Any], int]]:
+        try:
+            with file.opened() as stream:
+                # Without these two, a whole row group is read at once, and one may be gigabytes.
+                table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+                for batch in table.iter_batches(256, columns=names, use_threads=False):
+                    yield from ((record, table.metadata.num_rows) for record in batch.to_pylist())
+        except pa.ArrowException as error:
+            raise UserError(
+                f"Cannot read {file.name}: {first_line(error)}.\nCheck that the file is whole."
+            ) from error
+
+    sample = [record for record, _ in islice(records(None), _SAMPLE_ROWS)]
+    columns = _text_columns(file, sample, reading)
+    rows = (
+        (number, [record[name] for name in columns.text], number / total)
+        for number, (record, total) in enumerate(records(list(columns.text)), 1)
+    )
+    return Opened(f"Parquet, {columns}", _gather("parquet", rows))
+
+
+def _gather(
+    name: str, rows: Iterable[tuple[int, list[Any], float]]
+) -> Iterator[tuple[Block, float]]:
+    pending, size = [], 0
+    for number, cells, share in rows:
+        pending.append((number, cells))
+        size += 16 + sum(len(str(cell)) for cell in cells)
+        if size >= BLOCK_BYTES:
+            yield Block(name, pending), min(share, 0.999)
+            pending, size = [], 0
+    yield Block(name, pending), 1.0

@@ -1,0 +1,53 @@
+"""A block of a raw file, and the records that come out of it."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Skip(NamedTuple):
+    """Why a record gave no document."""
+
+    reason: str
+
+
+EMPTY = Skip("empty")
+MALFORMED = Skip("malformed")
+NO_TEXT = Skip("without text")
+NOT_UTF8 = Skip("not UTF-8")
+DUPLICATE = Skip("duplicate")
+REDIRECT = Skip("redirect")
+NOT_ARTICLE = Skip("not an article")
+FAULTS = MALFORMED, NO_TEXT, NOT_UTF8  # the others are to be expected
+
+Record: TypeAlias = tuple[int, str | Skip]  # after the line, or row, where it starts
+
+_ODD_BYTE = re.compile("[\udc80-\udcff]")
+
+
+@dataclass(frozen=True)
+class Block:
+    """A few megabytes of whole records, which any process can turn into documents.
+
+    Attributes:
+        content: UTF-8 with LF line ends; or for a table, each row's number and text cells.
+        keys: Of the text in a JSON record; or a wiki's own names for files and categories.
+        divided: Whether it ends inside a document that was too long for one block.
+    """
+
+    format: str
+    content: bytes | list[tuple[int, list[Any]]]
+    first_line: int = 1
+    keys: tuple[str, ...] = ()
+    divided: bool = False
+
+    def text(self) -> str:
+        """Bytes that are not UTF-8 become lone surrogates, and spoil only their own document."""
+        assert isinstance(self.content, bytes)
+        return self.content.decode(errors="surrogateescape")
+
+    def first_odd_line(self) -> int:
+        """The first line that is not UTF-8, or else the first."""
+        text = self.text()
+        odd = _ODD_BYTE.search(text)
+        return self.first_line + (text.count("\n", 0, odd.start()) if odd else 0)

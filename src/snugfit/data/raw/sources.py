@@ -1,0 +1,84 @@
+"""Whatever the user gives as raw text, as a list of files."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, listed
+from snugfit.core.files import fingerprint
+from snugfit.data.cache import cached
+from snugfit.data.tables import Data, as_paths, list_files, python_rows
+from snugfit.data.text_file import TextFile
+
+_ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+
+
+def find_sources(data: Data, skipping: Path | None = None) -> list[TextFile]:
+    """Every file once, in order of address. Folders are searched to any depth.
+
+    `skipping` is the folder being written, which may lie inside one that is read.
+    """
+    patterns = as_paths(data)
+    if patterns is None:
+        return [_spooled(data)]
+    own = None if skipping is None else skipping.resolve()
+    files: dict[str, TextFile] = {}
+    for pattern in patterns:
+        found, folder = list_files(pattern, recursive=True)
+        found = [f for f in found if own is None or not Path(f.path).resolve().is_relative_to(own)]
+        if folder is not None:
+            aside = {file.path for file in found if _is_aside(file.path.removeprefix(folder))}
+            if shown := [PurePosixPath(path).name for path in sorted(aside)]:
+                log.info(f"In {pattern}, not reading {listed(shown, 4)}")
+            found = [file for file in found if file.path not in aside]
+        if not found:
+            raise UserError(f"{pattern} holds no file to read. Check the path.")
+        files |= {file.address: file for file in found}
+    return [files[address] for address in sorted(files)]
+
+
+def _is_aside(relative: str) -> bool:
+    """Hidden files, marks such as Spark's _SUCCESS, and notes about the data."""
+    parts = PurePosixPath(relative).parts
+    hidden = any(part.startswith((".", "_")) for part in parts)
+    return hidden or parts[-1].lower().split(".")[0] in _ABOUT_THE_DATA
+
+
+def stamp(file: TextFile) -> str:
+    """Changes when the file does, without reading it: a corpus is too large to hash each time."""
+    details = file.details
+    versions = ("mtime", "LastModified", "last_modified", "updated", "ETag", "etag", "blob_id")
+    return fingerprint(file.size, [str(details[key]) for key in versions if key in details])
+
+
+def opening(file: TextFile) -> str:
+    """A hash of the name, size and first bytes, by which a file is known after a move."""
+    with file.opened() as stream:
+        start = hashlib.sha256(stream.read(1 << 16)).hexdigest()
+    return fingerprint(PurePosixPath(file.path).name, file.size, start)
+
+
+def _spooled(data: Any) -> TextFile:
+    """Rows in memory go to the cache as JSON lines, under the hash of their content."""
+
+    def lines() -> Iterator[bytes]:
+        for row in python_rows(data):
+            record = row if isinstance(row, Mapping) else {"text": row}
+            plain = {str(key): value for key, value in record.items()}
+            yield json.dumps(plain, default=lambda _: None).encode() + b"\n"
+
+    def build(path: Path) -> None:
+        with path.open("wb") as file:
+            file.writelines(lines())
+
+    digest = hashlib.sha256()
+    for line in lines():
+        digest.update(line)
+    name = f"texts/{digest.hexdigest()[:32]}.jsonl"
+    path = cached(name, lambda path: path if path.is_file() else None, build)
+    return replace(list_files(os.fspath(path))[0][0], name="the data")

@@ -1,0 +1,188 @@
+"""`snugfit prepare`: raw text to a token store."""
+
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from threading import Lock
+from typing import Any
+
+from snugfit.core.console import log, progress
+from snugfit.core.errors import Interrupted, UserError, counted, listed
+from snugfit.core.files import fingerprint, local_folder, locked, remove, strangers, writing
+from snugfit.core.pool import cores, pool
+from snugfit.data.corpus.build import Builder, Job, in_parts
+from snugfit.data.corpus.duplicates import Seen, scratch_index
+from snugfit.data.corpus.encoder import Rules
+from snugfit.data.corpus.ledger import Ledger, Receipt
+from snugfit.data.corpus.store import MANIFEST, SHARDS, read_corpus_manifest
+from snugfit.data.corpus.worker import make_worker
+from snugfit.data.raw.blocks import Reading
+from snugfit.data.raw.sources import find_sources, opening, stamp
+from snugfit.data.tables import Data
+from snugfit.data.text_file import TextFile
+from snugfit.jobs.options import PrepareOptions
+from snugfit.jobs.parsing import PathLike, flag, parse, with_config
+from snugfit.jobs.results import PrepareResult
+from snugfit.jobs.source_report import report
+from snugfit.jobs.tokenizers import check_tokenizer_options, rules_of, store_tokenizer
+
+_SETTINGS = "deduplicate", "vocab_size", "tokenizer_type", "lowercase"  # fixed for a store's life
+_SMALL_BYTES = 1 << 20  # less than this is done before more processes would have started
+_START_AGAIN = "choose another --out, or pass --overwrite to start the store again"
+
+
+def prepare(
+    data: Data, out: PathLike, *, config: PathLike | None = None, **options: Any
+) -> PrepareResult:
+    """Tokenize raw text into the store `out`, for `pretrain` and `shards`.
+
+    What the store already holds is kept and not done again, so the same call resumes after a stop,
+    and a call with other files adds them.
+
+    Args:
+        data: A path, glob, folder or URL; a list of those; a list of dicts; a DataFrame; or a
+            `datasets.Dataset`.
+        config: A TOML file of options.
+        options: The flags of `snugfit prepare`, such as `vocab_size=32000`.
+
+    Raises:
+        UserError: For anything that the caller can put right.
+    """
+    settings = parse(PrepareOptions, with_config(options, config))
+    check_tokenizer_options(settings)
+    folder = local_folder(out)
+    if read_corpus_manifest(folder) is None and (found := strangers(folder, MANIFEST)):
+        raise UserError(
+            f"{folder} holds files that are not a token store: {listed(found, 4)}.\n"
+            "Give --out a folder that is new or empty. Even --overwrite only replaces a store."
+        )
+    files = find_sources(data, skipping=folder)
+    with locked(folder):
+        return fill_store(folder, files, settings)
+
+
+def fill_store(folder: Path, files: Sequence[TextFile], options: PrepareOptions) -> PrepareResult:
+    """The caller holds the folder's lock."""
+    reading = Reading(options.format, options.text, options.header)
+    earlier = None if options.overwrite else read_corpus_manifest(folder)
+    settings = _settings(folder, options, earlier)
+    with store_tokenizer(folder, options, files, reading, is_new=earlier is None) as tokenizer:
+        if earlier is None:  # only now, so that --overwrite discards nothing for a false start
+            with writing(folder):
+                remove(folder / SHARDS)
+            Ledger(folder, settings).publish()
+    ledger = Ledger(folder, settings)
+    jobs = _plan(folder, ledger, files, reading, settings["deduplicate"])
+    parts = [[jobs[f.address] for f in part if f.address in jobs] for part in in_parts(files)]
+    # A file that was begun goes first, since which of two duplicates stays depends on the order.
+    parts = sorted(filter(None, parts), key=lambda part: not any(j.receipt.start for j in part))
+
+    failures: list[UserError] = []
+    try:
+        if parts:
+            log.info(f"Preparing {counted(len(jobs), 'file')} of {len(files):,}")
+            with _duplicates(folder, ledger, settings["deduplicate"]) as seen:
+                failures = _build(
+                    ledger, parts, reading, rules_of(tokenizer), seen, options.workers
+                )
+    except KeyboardInterrupt:
+        log.info("Stopped. The finished shards are kept; run the same command to carry on.")
+        raise Interrupted(signal.SIGINT) from None
+    ledger.publish()
+    result = report(ledger.sources())
+    if failures:
+        shown = "\n".join(sorted(map(str, failures))[:10])
+        raise UserError(
+            f"{shown}\n{counted(len(failures), 'file')} could not be prepared. The finished work "
+            "is kept: mend or leave out what is named above, and run the command again."
+        )
+    return result
+
+
+def _settings(folder: Path, options: PrepareOptions, earlier: Any) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in _SETTINGS}
+    if earlier is None:
+        return given
+    kept = earlier["settings"]
+    if changed := [flag(name) for name in given if given[name] not in (None, kept[name])]:
+        raise UserError(
+            f"The store {folder} was begun with another {' and '.join(changed)}. "
+            f"Leave that out to add to it, or {_START_AGAIN}."
+        )
+    return kept
+
+
+def _plan(
+    folder: Path, ledger: Ledger, files: Sequence[TextFile], reading: Reading, deduplicate: bool
+) -> dict[str, Job]:
+    """By address, the files that are still to do. What is out of date is dropped."""
+    held = ledger.sources()
+    unnamed = held.keys() - {file.address for file in files}
+    moved = {held[address].opening: address for address in unnamed if held[address].last}
+    stale = {address for address in unnamed if deduplicate and not held[address].last}
+    jobs = {}
+    for file in files:
+        now, before = fingerprint(stamp(file), repr(reading)), held.get(file.address)
+        if before and before.stamp == now:
+            if not before.last:
+                rest = Receipt(file.address, now, before.opening, "", before.stop, before.stop)
+                jobs[file.address] = Job(file, rest)
+            continue
+        receipt = Receipt(file.address, now, opening(file), "")
+        if not before and receipt.opening in moved:
+            log.info(f"{file.name} is in the store already, as {moved[receipt.opening]}.")
+            continue
+        if before and before.last and deduplicate and len(held) > 1:
+            raise UserError(
+                f"{file.name}, or how it is read, has changed since it went into {folder}, and "
+                f"other files' documents may have been left out as copies of its own.\n"
+                f"Leave it out to keep its old text, or {_START_AGAIN}."
+            )
+        if before:
+            log.info(f"{file.name}, or how it is read, has changed, so it is prepared again.")
+            stale.add(file.address)
+        jobs[file.address] = Job(file, receipt)
+    if stale:
+        ledger.drop(stale)
+        ledger.publish()
+    return jobs
+
+
+@contextmanager
+def _duplicates(folder: Path, ledger: Ledger, wanted: bool) -> Iterator[Seen | None]:
+    if not wanted:
+        yield None
+        return
+    with writing(folder), scratch_index(folder / ".seen") as seen:
+        for shard in ledger.shards:
+            seen.add(ledger.rows(shard))
+        yield seen
+
+
+def _build(
+    ledger: Ledger,
+    parts: list[list[Job]],
+    reading: Reading,
+    rules: Rules,
+    seen: Seen | None,
+    workers: int | None,
+) -> list[UserError]:
+    sizes = [job.file.size for part in parts for job in part]
+    workers = workers or (1 if all(sizes) and sum(sizes) < _SMALL_BYTES else cores())
+    with (
+        pool(workers, partial(make_worker, rules, seen is not None)) as submit,
+        progress("Preparing", sum(sizes) >> 20, "MB") as advance,
+    ):
+        lock, done = Lock(), 0
+
+        def advance_bytes(size: int) -> None:
+            nonlocal done
+            with lock:
+                advance(((done + size) >> 20) - (done >> 20))
+                done += size
+
+        builder = Builder(ledger, reading, submit, workers, seen, advance_bytes)
+        builder.run(parts)
+    return builder.failures

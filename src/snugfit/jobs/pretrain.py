@@ -1,0 +1,63 @@
+"""`snugfit pretrain`: checks all that can be checked quickly, then hands over to `language_run`."""
+
+from typing import Any
+
+from snugfit.core.errors import UserError
+from snugfit.core.files import local_folder
+from snugfit.data.raw.sources import find_sources
+from snugfit.data.tables import Data
+from snugfit.jobs.material import named_store
+from snugfit.jobs.options import PretrainOptions
+from snugfit.jobs.parsing import PathLike, parse, with_config
+from snugfit.jobs.phases import phase_options
+from snugfit.jobs.results import TrainResult
+from snugfit.jobs.run_folder import RunFolder
+from snugfit.jobs.tokenizers import check_tokenizer_options
+
+
+def pretrain(
+    data: Data, out: PathLike, *, config: PathLike | None = None, **options: Any
+) -> TrainResult:
+    """Pre-train a model, and save it in `out` as a stock Hugging Face model.
+
+    The same call resumes an unfinished run, and returns the result of a finished one.
+
+    Args:
+        data: A token store; raw text in any form that `prepare` takes; or HDF5 or LDDL shards.
+        config: A TOML file of options, or the name of a recipe that comes with snugfit.
+        options: The flags of `snugfit pretrain`. Either `model` or `arch` is needed.
+
+    Raises:
+        UserError: For anything that the caller can put right.
+    """
+    settings = parse(PretrainOptions, with_config(options, config))
+    _check(settings)
+    folder = RunFolder(local_folder(out))
+    store = named_store(data)
+    source = store or find_sources(data, skipping=folder.path)
+    model = folder.starting_model(settings.model, settings) if settings.model else None
+
+    # Importing torch takes seconds.
+    from snugfit.jobs.language_inputs import check_inputs
+    from snugfit.jobs.language_run import run
+
+    inputs = check_inputs(source, model, settings)
+    with folder.locked():
+        resuming = folder.resumes(settings, inputs.fingerprints)
+        if resuming and folder.result is not None:
+            return folder.result
+        return run(inputs, settings, folder, resuming)
+
+
+def _check(options: PretrainOptions) -> None:
+    if (options.model is None) == (options.arch is None):
+        raise UserError(
+            "Pass either --model NAME, to continue a model, or --arch bert (or roberta, modernbert "
+            "or t5) with --size, to start a new one."
+        )
+    if options.model and (options.size or options.vocab_size):
+        raise UserError("A --model has its own size and tokenizer. Drop --size and --vocab-size.")
+    if options.arch and not options.size:
+        raise UserError("--arch needs a --size: tiny, mini, small, base or large.")
+    check_tokenizer_options(options)
+    phase_options(options)

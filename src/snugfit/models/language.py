@@ -1,0 +1,80 @@
+"""Models that predict tokens: a stock model, run on packed batches."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from snugfit.core.packed import Packed, PackedPair
+from snugfit.models import bert, modernbert, stock, t5, vocabulary_loss
+from snugfit.models.families import FAMILIES, PAIR_HEADS, apply_head
+
+
+class LanguageModel(nn.Module):
+    """Maps a batch to one state for each position that is read, and scores tokens from those.
+
+    Attributes:
+        stock: The `transformers` model that owns every parameter.
+        is_packed: Whether the forward pass is ours.
+    """
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.stock, self.is_packed = model, True
+        kind, base = model.config.model_type, model.base_model
+        self._states: Callable[[Any, bool], Tensor]
+        self._transform: Callable[[Tensor], Tensor] = lambda states: states
+        if kind in t5.MODEL_TYPES:
+            self._states = partial(t5.decode, model)
+        elif kind == "modernbert":
+            self._states, self._transform = partial(modernbert.encode, base), model.head.forward
+        elif kind in FAMILIES and not getattr(model.config, "is_decoder", False):
+            self._states = partial(bert.encode, FAMILIES[kind].encoder(base))
+            self._transform = FAMILIES[kind].token_head(model)
+        else:
+            self._states, self.is_packed = stock.token_states(model), False
+
+    @property
+    def decoder(self) -> nn.Linear:
+        return self.stock.get_output_embeddings()
+
+    def forward(self, batch: Packed | PackedPair) -> Tensor:
+        return self._states(batch, self.training)
+
+    def token_loss(self, states: Tensor, targets: Tensor) -> Tensor:
+        return vocabulary_loss.summed_loss(self._transform(states), self.decoder, targets)
+
+    def token_scores(self, states: Tensor, targets: Tensor) -> Tensor:
+        return vocabulary_loss.scores(self._transform(states), self.decoder, targets)
+
+    def likeliest(self, states: Tensor, tokens: int, count: int) -> Tensor:
+        """[states, 2, count]: the top ids among the first `tokens`, and their probabilities."""
+        tops = [
+            self.decoder(part).float().softmax(1)[:, :tokens].topk(min(count, tokens))
+            for part in self._transform(states).split(256)
+        ]
+        return torch.cat([torch.stack([top.indices.float(), top.values], 1) for top in tops])
+
+    def write(self, source: list[int], most: int, ends: list[int]) -> tuple[list[int], list[float]]:
+        """A decoder's likeliest next token and its probability, until one of `ends` comes."""
+        written = self.stock.generate(
+            torch.tensor([source], device=self.stock.device),
+            max_new_tokens=most,
+            eos_token_id=ends,
+            do_sample=False,
+            num_beams=1,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        scores = torch.cat(written.logits).float().softmax(1).amax(1)
+        return written.sequences[0, 1:].tolist(), scores.tolist()
+
+    def pair_scores(self, first_states: Tensor, labels: Tensor) -> Tensor:
+        """[sequences, 2]: each one's loss, and 1 if the model chose its label."""
+        head = PAIR_HEADS[self.stock.config.model_type](self.stock)
+        logits = apply_head(head, first_states, self.training).to(first_states.dtype)
+        losses = functional.cross_entropy(logits, labels, reduction="none")
+        return torch.stack([losses, logits.argmax(1) == labels], 1)

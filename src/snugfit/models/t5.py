@@ -1,0 +1,73 @@
+"""The packed forward pass of T5, in its first form and the gated one of T5 1.1, mT5 and Flan."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from snugfit.core.packed import Packed, PackedPair
+from snugfit.models.attention import Attention
+from snugfit.models.ops import dropout, embed, linear, relu_dropout, rms_norm, round_rows
+
+MODEL_TYPES = ("t5", "mt5")
+
+
+def decode(model: Any, batch: PackedPair, training: bool) -> Tensor:
+    """What the output layer receives for each of the decoder's tokens, as [tokens, width]."""
+    config = model.config
+    rate = config.dropout_rate * training
+    memory = _stack(model.encoder, batch.source, rate)
+    states = _stack(model.decoder, batch.target, rate, (memory, Attention(batch.cross_layout)))
+    states = states[: len(batch.target.tokens)]
+    scaled = getattr(
+        config, "scale_decoder_outputs", config.model_type == "t5" and config.tie_word_embeddings
+    )
+    return states * config.d_model**-0.5 if scaled else states
+
+
+def _stack(
+    stack: Any, batch: Packed, rate: float, source: tuple[Tensor, Attention] | None = None
+) -> Tensor:
+    """The encoder or, given the encoder's states and how to attend to them, the decoder."""
+    bias = partial(_position_bias, stack.block[0].layer[0].SelfAttention, source is None)
+    attention = Attention(batch.layout, bias, causal=source is not None)
+    hidden = round_rows(dropout(embed(batch.tokens, stack.embed_tokens), rate))
+    for block in stack.block:
+        own, *others, last = block.layer
+        normed = _norm(hidden, own.layer_norm)
+        hidden = hidden + _attend(own.SelfAttention, normed, normed, attention, rate)
+        if source is not None:
+            normed = _norm(hidden, others[0].layer_norm)
+            hidden = hidden + _attend(others[0].EncDecAttention, normed, *source, rate)
+        hidden = hidden + _feed_forward(last.DenseReluDense, _norm(hidden, last.layer_norm), rate)
+    return dropout(_norm(hidden, stack.final_layer_norm), rate)
+
+
+def _norm(hidden: Tensor, layer: Any) -> Tensor:
+    return rms_norm(hidden, layer.weight, layer.variance_epsilon)
+
+
+def _position_bias(layer: Any, both_ways: bool, distance: Tensor) -> Tensor:
+    sizes = layer.relative_attention_num_buckets, layer.relative_attention_max_distance
+    return layer.relative_attention_bias(
+        layer._relative_position_bucket(distance, both_ways, *sizes)
+    )
+
+
+def _attend(
+    layer: Any, hidden: Tensor, context: Tensor, attention: Attention, rate: float
+) -> Tensor:
+    query = linear(hidden, layer.q).unflatten(1, (layer.n_heads, -1))
+    key = linear(context, layer.k).unflatten(1, (layer.n_heads, -1))
+    value = linear(context, layer.v).unflatten(1, (layer.n_heads, -1))
+    return dropout(linear(attention(query, key, value, 1.0, rate).flatten(1), layer.o), rate)
+
+
+def _feed_forward(layer: Any, hidden: Tensor, rate: float) -> Tensor:
+    if not hasattr(layer, "wi"):
+        inner = dropout(layer.act(linear(hidden, layer.wi_0)) * linear(hidden, layer.wi_1), rate)
+    elif isinstance(layer.act, nn.ReLU):
+        inner = relu_dropout(linear(hidden, layer.wi), rate)
+    else:
+        inner = dropout(layer.act(linear(hidden, layer.wi)), rate)
+    return dropout(linear(inner, layer.wo), rate)
