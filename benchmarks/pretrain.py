@@ -20,8 +20,8 @@ CASES = {
         16,
         128,
     ),
-    "t5-small": (f"--model {T5}", f"--model {T5}", 30, 16, 128),
-    "t5-small-512": (f"--model {T5}", f"--model {T5}", 20, 4, 512),
+    "t5-small": (f"--model {T5}", f"--model {T5}", 20, 16, 128),
+    "t5-small-512": (f"--model {T5}", f"--model {T5}", 12, 4, 512),
 }
 
 

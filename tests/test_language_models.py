@@ -18,7 +18,7 @@ from snugfit.engine.evaluation import evaluate, forward
 from snugfit.engine.learner import Learner
 from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.updates import OptimizerSettings
-from snugfit.models import vocabulary_loss
+from snugfit.models import sparse_relu, vocabulary_loss
 from snugfit.models.language import LanguageModel
 from snugfit.tasks.language import HiddenTokens
 from snugfit.tasks.masking import Masking
@@ -93,6 +93,7 @@ def learner(model, task, tokens=10_000, where="cpu", precision="fp32", **setting
 def test_loss_and_gradients_equal_the_stock_models(kind, tokens, monkeypatch):
     tiny.scale_instead_of_dropping(monkeypatch)
     monkeypatch.setattr(vocabulary_loss, "_CHUNK_LOGITS", {"cpu": 1})  # chunks of 64 rows
+    monkeypatch.setattr(sparse_relu, "_MOST_ACTIVE", 1)  # for T5's longer micro-batches
     reference, task, examples = build(kind, dropout=0.1 * (kind in KINDS))
     ours = learner(copy.deepcopy(reference), task, tokens)
     loss = stock_loss(reference.train(), examples)

@@ -1,9 +1,10 @@
 import copy
 
 import pytest
+import tiny
 import torch
 
-from snugfit.models import ops
+from snugfit.models import ops, sparse_relu
 from snugfit.models.ops import dropout, linear
 
 
@@ -47,20 +48,24 @@ def test_linear_adds_to_gradients_as_autograd_does(bias, onednn, monkeypatch):
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize(
-    ("ours", "plain"),
-    [
-        (lambda x, _: ops.relu_dropout(x * 1, 0.3), lambda x, _: ops.dropout(x.relu(), 0.3)),
-        (lambda x, w: ops.rms_norm(x, w, 0.1), lambda x, w: torch.rms_norm(x, [7], w, 0.1)),
-    ],
-    ids=["relu_dropout", "rms_norm"],
-)
-def test_fused_operations_equal_their_parts(ours, plain):
-    inputs = [torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((9, 7), 7)]
-    results = []
-    for operation in (ours, plain):
-        torch.manual_seed(0)
-        output = operation(*inputs)
-        gradients = torch.autograd.grad(output.sin().sum(), inputs, materialize_grads=True)
-        results.append([output, *gradients])
-    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
+def assert_same(ours, plain, inputs):
+    gradients = [torch.autograd.grad(output.sin().sum(), inputs) for output in (ours, plain)]
+    torch.testing.assert_close([ours, gradients[0]], [plain, gradients[1]], rtol=1e-11, atol=1e-11)
+
+
+def test_rms_norm_equals_torchs():
+    x, weight = (torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((9, 7), 7))
+    assert_same(ops.rms_norm(x, weight, 0.1), torch.rms_norm(x, [7], weight, 0.1), [x, weight])
+
+
+@pytest.mark.parametrize(("shift", "sparse"), [(0, False), (-1, True), (-99, True)])
+def test_the_feed_forward_layer_is_the_same_when_it_skips_zeros(shift, sparse, monkeypatch):
+    tiny.scale_instead_of_dropping(monkeypatch)
+    torch.manual_seed(0)
+    up, down = (torch.nn.Linear(*size, bias=False).double() for size in ((9, 300), (300, 9)))
+    x = torch.randn(130, 9, dtype=torch.float64)
+    up.weight.data[:, 0], x[:, 0] = shift, 1
+    x[5] = 0  # a token with no active unit
+    ours = sparse_relu.feed_forward(x.requires_grad_(), up, down, 0.25)
+    assert ("Sparse" in ours.grad_fn.name()) == sparse
+    assert_same(ours, down(up(x).relu() * 0.75), [x, up.weight, down.weight])

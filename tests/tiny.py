@@ -131,7 +131,6 @@ def scale_instead_of_dropping(monkeypatch):
         return x * (1 - p) if training else x
 
     monkeypatch.setattr(torch.nn.functional, "dropout", scale)
-    monkeypatch.setattr(ops, "kept_scale", lambda rate: 1 - rate)
     for module in (ops, attention_kernels):
         monkeypatch.setattr(module, "dropout_mask", lambda rate, out: out.fill_(1 - rate))
 

@@ -22,30 +22,16 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x * dropout_mask(rate, out=mask)
 
 
-def relu_dropout(x: Tensor, rate: float) -> Tensor:
-    """`dropout(relu(x), rate)`. It may overwrite x."""
-    if rate == 0 or x.device.type != "cpu" or x.dtype == torch.bfloat16:
-        return dropout(x.relu(), rate)
-    return _ReluDropout.apply(x, rate)
-
-
 def dropout_mask(rate: float, out: Tensor) -> Tensor:
     """Fill a CPU tensor with what dropout multiplies by.
 
     torch draws one number per element, which costs 80 times a multiplication. Here each 64-bit
     draw decides four elements. They follow from torch's seed, through one draw of its own.
     """
+    dropped = min(round(rate * _DRAWS), _DRAWS - 1)
     bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(-(-out.numel() // 4))
     out.copy_(torch.from_numpy(bits.view(np.int16)[: out.numel()].reshape(out.shape)))
-    return out.ge_(_dropped(rate) - _DRAWS // 2).mul_(kept_scale(rate))
-
-
-def kept_scale(rate: float) -> float:
-    return _DRAWS / (_DRAWS - _dropped(rate))
-
-
-def _dropped(rate: float) -> int:
-    return min(round(rate * _DRAWS), _DRAWS - 1)
+    return out.ge_(dropped - _DRAWS // 2).mul_(_DRAWS / (_DRAWS - dropped))
 
 
 def with_rows(x: Tensor, rows: int) -> Tensor:
@@ -120,21 +106,6 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _suits_onednn(x):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return functional.linear(x, weight, bias)
-
-
-class _ReluDropout(torch.autograd.Function):
-    """Keeps no mask, since the gradient passes just where the output is not zero."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, rate: float) -> Tensor:
-        ctx.mark_dirty(x)
-        ctx.save_for_backward(x.mul_(dropout_mask(rate, torch.empty_like(x))).relu_())
-        ctx.scale = kept_scale(rate)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return torch.ops.aten.threshold_backward(grad, *ctx.saved_tensors, 0).mul_(ctx.scale), None
 
 
 class _RmsNorm(torch.autograd.Function):

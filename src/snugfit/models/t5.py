@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from snugfit.core.packed import Packed, PackedPair
+from snugfit.models import sparse_relu
 from snugfit.models.attention import Attention
-from snugfit.models.ops import dropout, embed, linear, relu_dropout, rms_norm, round_rows
+from snugfit.models.ops import dropout, embed, linear, rms_norm, round_rows
 
 MODEL_TYPES = ("t5", "mt5")
 
@@ -65,9 +66,9 @@ def _attend(
 
 def _feed_forward(layer: Any, hidden: Tensor, rate: float) -> Tensor:
     if not hasattr(layer, "wi"):
-        inner = dropout(layer.act(linear(hidden, layer.wi_0)) * linear(hidden, layer.wi_1), rate)
+        inner = layer.act(linear(hidden, layer.wi_0)) * linear(hidden, layer.wi_1)
     elif isinstance(layer.act, nn.ReLU):
-        inner = relu_dropout(linear(hidden, layer.wi), rate)
+        return dropout(sparse_relu.feed_forward(hidden, layer.wi, layer.wo, rate), rate)
     else:
-        inner = dropout(layer.act(linear(hidden, layer.wi)), rate)
-    return dropout(linear(inner, layer.wo), rate)
+        inner = layer.act(linear(hidden, layer.wi))
+    return dropout(linear(dropout(inner, rate), layer.wo), rate)
