@@ -45,7 +45,7 @@ def growth(lines: list[str], folder: Path) -> None:
     """Larger sizes are more links to the same files, whose rare words keep the cache turning."""
     write_parts(folder / "parts", lines, 80, 400, rare_share=0.1)
     parts = sorted((folder / "parts").iterdir())
-    print(f"\n| Text | Seconds | Private memory, MB | Tokens | Store, MB |\n{'|---' * 5}|")
+    print(f"\n| Text | Private memory, MB | Tokens | Store, MB |\n{'|---' * 4}|")
     for files in (8, 80, 800):
         text, store = folder / f"links-{files}", folder / "store"
         text.mkdir()
@@ -53,7 +53,7 @@ def growth(lines: list[str], folder: Path) -> None:
             (text / f"{number}.txt").hardlink_to(parts[number % 80])
         run = prepare(text, store)
         size = sum(path.stat().st_size for path in store.rglob("*")) / 1e6
-        figures = f"{run.seconds:.0f} | {run.private_megabytes:,.0f} | {run.result['tokens']:,}"
+        figures = f"{run.private_megabytes:,.0f} | {run.result['tokens']:,}"
         print(f"| {5 * files:,} MB | {figures} | {size:,.0f} |", flush=True)
 
 

@@ -53,7 +53,7 @@ def main() -> None:
         text, store = Path(folder, "text"), Path(folder, "store")
         write_parts(text, lines, 1, SHARD_MEGABYTES)
         snugfit.prepare(text, store)
-        vocabulary = Vocabulary.of(open_tokenizer(tokenizer_of(Corpus(store))))
+        vocabulary = Vocabulary.of(open_tokenizer(tokenizer_of(store)))
         print(f"| Text | Objective | Rows | Seconds | Memory, MB |\n{'|---' * 5}|")
         for gigabytes in (5, 500):
             simulate(store, gigabytes)

@@ -29,7 +29,7 @@ LENGTH, HELD_OUT = 32, 0.02
 def unigram_loss(store: Path) -> float:
     """On the very targets that the run scores, from add-one counts of its training text."""
     corpus = Corpus(store)
-    vocabulary = Vocabulary.of(open_tokenizer(tokenizer_of(corpus)))
+    vocabulary = Vocabulary.of(open_tokenizer(tokenizer_of(corpus.folder)))
     train, held = hold_out(corpus, HELD_OUT)
     counts = np.ones(len(vocabulary))
     for span in zip(train.shards.tolist(), train.starts, train.ends, strict=True):

@@ -13,7 +13,7 @@ import transformers
 import snugfit
 from snugfit import UserError
 from snugfit.core.files import locked
-from snugfit.data.corpus import build
+from snugfit.data.corpus import build, gatherer
 from snugfit.data.corpus.ledger import Ledger
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.raw import blocks
@@ -25,7 +25,7 @@ TOKENIZER = texts.tokenizer()
 def _small_pieces(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 4000)
     monkeypatch.setattr(blocks, "_HEAD_BYTES", 2000)
-    monkeypatch.setattr(build, "SHARD_TOKENS", 3000)
+    monkeypatch.setattr(gatherer, "SHARD_TOKENS", 3000)
     monkeypatch.setattr(build, "_PART_BYTES", 20_000)
     monkeypatch.setattr(build, "_TASK_BYTES", 4000)
 

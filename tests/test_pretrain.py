@@ -14,7 +14,9 @@ import transformers
 import snugfit
 from snugfit import UserError
 from snugfit.engine.learner import Learner
-from snugfit.jobs.parsing import RECIPES
+from snugfit.jobs.options import PretrainOptions
+from snugfit.jobs.parsing import RECIPES, parse, with_config
+from snugfit.jobs.phases import phase_options
 
 QUICK = {"device": "cpu", "precision": "fp32", "batch_size": 4}
 NEW = {"arch": "bert", "size": "tiny"}
@@ -72,8 +74,7 @@ def test_each_architecture_learns_and_ends_as_a_stock_model(
     again = pretrain(out="again", model=folder, objective=objective, max_steps=0, seed=5)
     assert again["metrics"] == pytest.approx(result["metrics"])
     assert len(snugfit.load(folder).predict("kalo [MASK] mimi [MASK]")[0]["masks"]) == 2
-    if arch != "t5":
-        assert snugfit.train(data, tmp_path / "tuned", model=folder, max_steps=1)["steps"] == 1
+    assert snugfit.train(data, tmp_path / "tuned", model=folder, max_steps=1)["steps"] == 1
 
 
 def test_raw_text_gives_what_its_store_gives(pretrain, store, wordpiece, tmp_path):
@@ -175,10 +176,6 @@ def test_each_recipe_runs_scaled_down(recipe, cli, store, pretrained, tmp_path):
 
 
 def test_the_bert_recipe_has_nvidias_two_phases():
-    from snugfit.jobs.options import PretrainOptions
-    from snugfit.jobs.parsing import parse, with_config
-    from snugfit.jobs.phases import phase_options
-
     phases = phase_options(parse(PretrainOptions, with_config({}, "bert-large")))
     found = [(p.max_length, p.max_steps, p.batch_size, p.lr, p.warmup) for p in phases]
     assert found == [(128, 7038, 65536, 6e-3, 0.2843), (512, 1563, 32768, 4e-3, 0.128)]
@@ -208,6 +205,16 @@ def test_evaluate_scores_text_with_fixed_masks(pretrained, store):
     again = snugfit.evaluate(folder, store.parent / "prose.txt", micro_batch_tokens=300)
     assert again["metrics"] == pytest.approx(scored["metrics"], rel=1e-5)
     assert scored["metrics"]["loss"] == pytest.approx(result["metrics"]["loss"], abs=0.3)
+
+
+def test_other_text_can_be_the_validation_data(pretrain, tmp_path):
+    texts.write_lines(tmp_path / "valid.txt", 9, seed=1)
+    result = pretrain(eval=tmp_path / "valid.txt")
+    scored = snugfit.evaluate(tmp_path / "run", tmp_path / "valid.txt")
+    assert (result["eval_rows"], result["metrics"]) == (scored["rows"], scored["metrics"])
+    assert result["rows"] == pretrain(out="all", eval_share=0)["rows"]
+    with pytest.raises(UserError, match="the --eval data is not the same"):
+        pretrain()
 
 
 def test_a_model_without_a_head_gets_one_with_a_warning(pretrain, base, data, said):

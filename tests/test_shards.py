@@ -5,6 +5,7 @@ import json
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pytest
 import texts
 from hypothesis import given
@@ -14,6 +15,8 @@ from pyarrow import parquet
 import snugfit
 from snugfit import UserError
 from snugfit.data.instances.builder import _fitted
+from snugfit.data.instances.importing import import_instances
+from snugfit.data.raw.sources import find_sources
 from snugfit.jobs import shard_writer
 
 CLS, SEP, MASK = 2, 3, 4
@@ -192,9 +195,6 @@ def test_pretrain_takes_each_phase_from_the_folder_of_its_length(kind, store, tm
 
 
 def test_imported_rows_are_the_files_rows(written, numbered):
-    from snugfit.data.instances.importing import import_instances
-    from snugfit.data.raw.sources import find_sources
-
     imported = next(import_instances(find_sources(written[0] / "512"), numbered[1]).chunks())
     rows = [row for file in bing_bert(written[0] / "512", 512, 80) for row in file]
     ids, segments, labels, is_random = (np.hstack(column) for column in zip(*rows, strict=True))
@@ -207,8 +207,6 @@ def test_imported_rows_are_the_files_rows(written, numbered):
 
 
 def test_lddl_files_without_masks_are_masked_as_they_are_read(wordpiece, tmp_path):
-    import pyarrow as pa
-
     row = {"A": "kalo mi ##mi", "B": "kaka .", "is_random_next": False, "num_tokens": 8}
     parquet.write_table(pa.Table.from_pylist([row] * 6), tmp_path / "shard-0.parquet")
     options = NEW | {"tokenizer": wordpiece, "epochs": 1, "eval_share": 0}

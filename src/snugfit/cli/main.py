@@ -166,6 +166,9 @@ def pretrain(
         typer.Argument(help="A token store, raw text, or HDF5 or LDDL shards.", show_default=False),
     ],
     out: Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")],
+    eval: Annotated[
+        str | None, typer.Option(help="Validate on this text or store.", metavar="FILE")
+    ] = None,
     config: Annotated[
         Path | None,
         typer.Option(
@@ -177,7 +180,7 @@ def pretrain(
 ) -> None:
     """Pre-train a new model, or continue one. The same command resumes a run that was stopped."""
     with exit_codes():
-        _show(snugfit.pretrain(data, out, config=config, **options), as_json)
+        _show(snugfit.pretrain(data, out, eval=eval, config=config, **options), as_json)
         example = '--input "a [MASK] text"'
         log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)} {example}")
 

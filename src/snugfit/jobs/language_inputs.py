@@ -11,11 +11,11 @@ from snugfit.core.files import fingerprint
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.instances.importing import by_length, instance_files
 from snugfit.data.text_file import TextFile
-from snugfit.jobs.material import Instances, Material, Text, prepared
-from snugfit.jobs.options import PretrainOptions
+from snugfit.jobs.material import Instances, Material, Source, Text, as_corpus, prepared
+from snugfit.jobs.options import PretrainOptions, TextOptions
 from snugfit.jobs.parsing import flag
 from snugfit.jobs.phases import phase_options
-from snugfit.jobs.tokenizers import check_store, kept_tokenizer, open_tokenizer, tokenizer_of
+from snugfit.jobs.tokenizers import kept_tokenizer, open_tokenizer, tokenizer_of
 from snugfit.models import t5
 from snugfit.models.architectures import TOKENIZERS, describe
 from snugfit.models.config import position_limit, set_dropout
@@ -40,7 +40,7 @@ class LanguageInputs:
 
 
 def check_inputs(
-    source: Corpus | Sequence[TextFile], model: ModelFolder | None, options: PretrainOptions
+    source: Source, held: Source | None, model: ModelFolder | None, options: PretrainOptions
 ) -> LanguageInputs:
     """Raw text is prepared only once all that does not need it has been checked."""
     config = model and load_config(model)
@@ -50,12 +50,14 @@ def check_inputs(
     _check_lengths(lengths, config)
     if isinstance(source, Corpus) or shards:
         _refuse_text_options(options)
+    if shards and held:
+        raise UserError("Shards are validated on their own _test_ files. Leave --eval out.")
 
     folder = _tokenizer_folder(source, shards, model, options)
     if folder is None:  # --vocab-size
         assert not isinstance(source, Corpus)
         source = prepared(source, options, None)
-        folder = tokenizer_of(source)
+        folder = tokenizer_of(source.folder)
     tokenizer = open_tokenizer(folder, config)
     if options.arch:
         _fit_to_architecture(tokenizer, options.arch)
@@ -64,15 +66,16 @@ def check_inputs(
     _check_special_tokens(objective, tokenizer, folder.name, framed=bool(shards))
 
     material: Material
+    held_corpus = None
     if shards:
         material = Instances(by_length(shards), tokenizer, lengths)
-    elif isinstance(source, Corpus):
-        check_store(source, tokenizer, folder)
-        material = Text(source)
     else:
-        material = Text(prepared(source, options, folder))
-    if isinstance(material, Text) and objective.has_pairs:
-        _warn_of_poor_pairs(material.corpus)
+        # Any tokenizer has been trained by now, and the held-out text must share it.
+        reading = TextOptions(format=options.format, text=options.text, header=options.header)
+        held_corpus = as_corpus(held, reading, tokenizer, folder) if held else None
+        material = Text(as_corpus(source, options, tokenizer, folder), held_corpus)
+        if objective.has_pairs:
+            _warn_of_poor_pairs(material.corpus)
 
     if config is None:
         assert options.arch
@@ -83,6 +86,7 @@ def check_inputs(
     set_dropout(config, options.dropout, options.attention_dropout)
     fingerprints = {
         "data": material.fingerprint,
+        "eval": held_corpus.fingerprint if held_corpus else None,
         "model": model.fingerprint() if model else None,
         "tokenizer": fingerprint(tokenizer.get_vocab()),
     }
@@ -135,7 +139,7 @@ def _refuse_text_options(options: PretrainOptions) -> None:
 
 
 def _tokenizer_folder(
-    source: Corpus | Sequence[TextFile],
+    source: Source,
     shards: Sequence[TextFile],
     model: ModelFolder | None,
     options: PretrainOptions,
@@ -146,7 +150,7 @@ def _tokenizer_folder(
     if model or options.vocab_size:
         return model
     if isinstance(source, Corpus):
-        return tokenizer_of(source)
+        return tokenizer_of(source.folder)
     beside = kept_tokenizer(Path(shards[0].path).parent.parent) if shards else None
     usual = TOKENIZERS["bert" if shards else options.arch or "bert"]
     if beside is None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
@@ -12,14 +12,17 @@ from snugfit.data.cache import cache_folder
 from snugfit.data.corpus.store import FORMAT, Corpus, read_corpus_manifest
 from snugfit.data.corpus.windows import hold_out
 from snugfit.data.instances import importing
-from snugfit.data.raw.sources import stamp
+from snugfit.data.raw.sources import find_sources, stamp
 from snugfit.data.store import Store
 from snugfit.data.tables import Data, as_paths
 from snugfit.data.text_file import TextFile
 from snugfit.jobs.options import PrepareOptions, TextOptions
 from snugfit.jobs.prepare import fill_store
+from snugfit.jobs.tokenizers import check_store
 from snugfit.models.hub import ModelFolder
 from snugfit.tasks.objectives import Feed, Objective
+
+Source: TypeAlias = Corpus | Sequence[TextFile]
 
 _USUAL_LENGTH = 128
 
@@ -38,7 +41,19 @@ class Material(Protocol):
         """The rows to train on, and those held out, of which there may be none."""
 
 
-def named_store(data: Data) -> Corpus | None:
+def find_text(data: Data, skipping: Path | None = None) -> Source:
+    return _named_store(data) or find_sources(data, skipping)
+
+
+def as_corpus(source: Source, options: TextOptions, tokenizer: Any, folder: ModelFolder) -> Corpus:
+    """A store that `tokenizer`, which is from `folder`, can read."""
+    if not isinstance(source, Corpus):
+        return prepared(source, options, folder)
+    check_store(source, tokenizer, folder)
+    return source
+
+
+def _named_store(data: Data) -> Corpus | None:
     """The token store that `data` is, if it is one."""
     folders = [Path(path).expanduser() for path in as_paths(data) or ()]
     stores = [folder for folder in folders if folder.is_dir() and read_corpus_manifest(folder)]
@@ -68,6 +83,7 @@ def prepared(
 @dataclass(frozen=True)
 class Text:
     corpus: Corpus
+    held: Corpus | None = None  # to validate on, instead of a share of `corpus`
     usual_length = _USUAL_LENGTH
 
     @property
@@ -79,8 +95,12 @@ class Text:
         return self.corpus.tokens
 
     def feeds(self, objective: Objective, length: int, eval_share: float) -> tuple[Feed, Feed]:
-        train, held = hold_out(self.corpus, eval_share)
-        return objective.over(self.corpus, train, length), objective.over(self.corpus, held, length)
+        train, held = hold_out(self.corpus, 0 if self.held else eval_share)
+        if self.held:
+            held, _ = hold_out(self.held, 0)
+        return objective.over(self.corpus, train, length), objective.over(
+            self.held or self.corpus, held, length
+        )
 
 
 @dataclass

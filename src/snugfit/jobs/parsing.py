@@ -64,6 +64,17 @@ def parse(kind: type[Kind], values: Mapping[str, Any]) -> Kind:
     return kind(**checked)
 
 
+def parse_with_eval(
+    kind: type[Kind], given: Mapping[str, Any], config: PathLike | None
+) -> tuple[Kind, Any]:
+    """The options of a job that trains, and its "eval" data, which a config file may name too."""
+    values = with_config(given, config)
+    data = values.pop("eval", None)
+    if data is not None and values.get("eval_share"):
+        raise UserError("--eval and --eval-share both say what to validate on. Pass only one.")
+    return parse(kind, values), data
+
+
 def _check(option: Field[Any], kind: Any, value: Any) -> Any:
     """Give the value its option's type, or raise a ValueError that says what was expected."""
     if get_origin(kind) is Literal:

@@ -26,7 +26,15 @@ from snugfit.jobs.options import PrepareOptions
 from snugfit.jobs.parsing import PathLike, flag, parse, with_config
 from snugfit.jobs.results import PrepareResult
 from snugfit.jobs.source_report import report
-from snugfit.jobs.tokenizers import check_tokenizer_options, rules_of, store_tokenizer
+from snugfit.jobs.tokenizers import (
+    check_tokenizer_options,
+    keep_tokenizer,
+    kept_tokenizer,
+    new_tokenizer,
+    own_tokenizer,
+    rules_of,
+)
+from snugfit.models.hub import TOKENIZER_FOLDER
 
 _SETTINGS = "deduplicate", "vocab_size", "tokenizer_type", "lowercase"  # fixed for a store's life
 _SMALL_BYTES = 1 << 20  # less than this is done before more processes would have started
@@ -68,18 +76,23 @@ def fill_store(folder: Path, files: Sequence[TextFile], options: PrepareOptions)
     reading = Reading(options.format, options.text, options.header)
     earlier = None if options.overwrite else read_corpus_manifest(folder)
     settings = _settings(folder, options, earlier)
-    with store_tokenizer(folder, options, files, reading, is_new=earlier is None) as tokenizer:
-        if earlier is None:  # only now, so that --overwrite discards nothing for a false start
-            with writing(folder):
-                remove(folder / SHARDS)
-            Ledger(folder, settings).publish()
+    if earlier and (kept_tokenizer(folder) or any((folder / SHARDS).glob("*.arrow"))):
+        tokenizer = own_tokenizer(folder, options.tokenizer)
+    else:
+        tokenizer = new_tokenizer(options, files, reading)
+        # Only now, so that --overwrite discards nothing for a start that fails.
+        with writing(folder):
+            remove(folder / SHARDS)
+            remove(folder / TOKENIZER_FOLDER)
+        Ledger(folder, settings).publish()
+        keep_tokenizer(folder, tokenizer)
     ledger = Ledger(folder, settings)
     jobs = _plan(folder, ledger, files, reading, settings["deduplicate"])
     parts = [[jobs[f.address] for f in part if f.address in jobs] for part in in_parts(files)]
     # A file that was begun goes first, since which of two duplicates stays depends on the order.
     parts = sorted(filter(None, parts), key=lambda part: not any(j.receipt.start for j in part))
 
-    failures: list[UserError] = []
+    failures: list[str] = []
     try:
         if parts:
             log.info(f"Preparing {counted(len(jobs), 'file')} of {len(files):,}")
@@ -93,7 +106,7 @@ def fill_store(folder: Path, files: Sequence[TextFile], options: PrepareOptions)
     ledger.publish()
     result = report(ledger.sources())
     if failures:
-        shown = "\n".join(sorted(map(str, failures))[:10])
+        shown = "\n".join(failures[:10])
         raise UserError(
             f"{shown}\n{counted(len(failures), 'file')} could not be prepared. The finished work "
             "is kept: mend or leave out what is named above, and run the command again."
@@ -168,7 +181,7 @@ def _build(
     rules: Rules,
     seen: Seen | None,
     workers: int | None,
-) -> list[UserError]:
+) -> list[str]:
     sizes = [job.file.size for part in parts for job in part]
     workers = workers or (1 if all(sizes) and sum(sizes) < _SMALL_BYTES else cores())
     with (
@@ -185,4 +198,4 @@ def _build(
 
         builder = Builder(ledger, reading, submit, workers, seen, advance_bytes)
         builder.run(parts)
-    return builder.failures
+    return sorted(builder.failures.values())

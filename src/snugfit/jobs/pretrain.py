@@ -4,11 +4,10 @@ from typing import Any
 
 from snugfit.core.errors import UserError
 from snugfit.core.files import local_folder
-from snugfit.data.raw.sources import find_sources
 from snugfit.data.tables import Data
-from snugfit.jobs.material import named_store
+from snugfit.jobs.material import find_text
 from snugfit.jobs.options import PretrainOptions
-from snugfit.jobs.parsing import PathLike, parse, with_config
+from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.phases import phase_options
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
@@ -16,7 +15,12 @@ from snugfit.jobs.tokenizers import check_tokenizer_options
 
 
 def pretrain(
-    data: Data, out: PathLike, *, config: PathLike | None = None, **options: Any
+    data: Data,
+    out: PathLike,
+    *,
+    eval: Data | None = None,
+    config: PathLike | None = None,
+    **options: Any,
 ) -> TrainResult:
     """Pre-train a model, and save it in `out` as a stock Hugging Face model.
 
@@ -24,24 +28,25 @@ def pretrain(
 
     Args:
         data: A token store; raw text in any form that `prepare` takes; or HDF5 or LDDL shards.
+        eval: A store or raw text to validate on. Without it, part of `data` is held out.
         config: A TOML file of options, or the name of a recipe that comes with snugfit.
         options: The flags of `snugfit pretrain`. Either `model` or `arch` is needed.
 
     Raises:
         UserError: For anything that the caller can put right.
     """
-    settings = parse(PretrainOptions, with_config(options, config))
+    settings, eval = parse_with_eval(PretrainOptions, {"eval": eval, **options}, config)
     _check(settings)
     folder = RunFolder(local_folder(out))
-    store = named_store(data)
-    source = store or find_sources(data, skipping=folder.path)
+    source = find_text(data, skipping=folder.path)
+    held = None if eval is None else find_text(eval, skipping=folder.path)
     model = folder.starting_model(settings.model, settings) if settings.model else None
 
     # Importing torch takes seconds.
     from snugfit.jobs.language_inputs import check_inputs
     from snugfit.jobs.language_run import run
 
-    inputs = check_inputs(source, model, settings)
+    inputs = check_inputs(source, held, model, settings)
     with folder.locked():
         resuming = folder.resumes(settings, inputs.fingerprints)
         if resuming and folder.result is not None:

@@ -11,19 +11,18 @@ import torch
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted, quoted
 from snugfit.core.examples import Examples, Ragged, positions_in
-from snugfit.data.raw.sources import find_sources
 from snugfit.data.source import Row, in_chunks
 from snugfit.data.tables import Data
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
 from snugfit.engine.evaluation import evaluate, infer
 from snugfit.jobs import defaults
-from snugfit.jobs.material import Text, named_store, prepared
+from snugfit.jobs.material import Text, as_corpus, find_text
 from snugfit.jobs.options import EvaluateOptions, ModelOptions, TextOptions
 from snugfit.jobs.results import EvaluateResult, Fill, Filled
 from snugfit.jobs.run_folder import read_run
 from snugfit.jobs.stores import report_cut
-from snugfit.jobs.tokenizers import check_store, open_tokenizer
+from snugfit.jobs.tokenizers import open_tokenizer
 from snugfit.models.hub import ModelFolder
 from snugfit.models.loading import load_config, load_language_model
 from snugfit.tasks.objectives import Objective
@@ -57,11 +56,8 @@ class Pretrained:
 
     def evaluate(self, data: Data, options: EvaluateOptions) -> EvaluateResult:
         """Score all of a store or of some raw text as the run scored its own, with fixed masks."""
-        if corpus := named_store(data):
-            check_store(corpus, self._tokenizer.stock, self._folder)
-        else:
-            reading = TextOptions(text=options.text, header=options.header)
-            corpus = prepared(find_sources(data), reading, self._folder)
+        reading = TextOptions(text=options.text, header=options.header)
+        corpus = as_corpus(find_text(data), reading, self._tokenizer.stock, self._folder)
         length = options.max_length or self._settings["phases"][-1]["max_length"]
         feed, _ = Text(corpus).feeds(self._objective, max(length, 8), eval_share=0)
 

@@ -39,7 +39,7 @@ def shards(
     settings = parse(ShardsOptions, with_config(options, config))
     folder, corpus = local_folder(out), Corpus(Path(store).expanduser())
     corpus.check_whole()
-    tokenizer = open_tokenizer(tokenizer_of(corpus))
+    tokenizer = open_tokenizer(tokenizer_of(corpus.folder))
     _check_tokenizer(tokenizer, corpus, settings)
     if corpus.documents == 1:
         log.warning("The store has one document, so every random second segment is from it too.")

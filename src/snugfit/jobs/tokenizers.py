@@ -1,7 +1,6 @@
 """The tokenizer of a token store: chosen or trained, kept with it, and checked against others."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +47,9 @@ def kept_tokenizer(folder: Path) -> ModelFolder | None:
     return kept if kept.path.is_dir() else None
 
 
-def tokenizer_of(corpus: Corpus) -> ModelFolder:
-    if (kept := kept_tokenizer(corpus.folder)) is None:
-        raise UserError(f"The store {corpus.folder} has lost its tokenizer folder. Copy it again.")
+def tokenizer_of(store: Path) -> ModelFolder:
+    if (kept := kept_tokenizer(store)) is None:
+        raise UserError(f"The store {store} has lost its tokenizer folder. Copy it again.")
     return kept
 
 
@@ -59,27 +58,23 @@ def keep_tokenizer(folder: Path, tokenizer: Any) -> None:
         tokenizer.save_pretrained(aside)
 
 
-@contextmanager
-def store_tokenizer(
-    folder: Path, options: TextOptions, files: Sequence[TextFile], reading: Reading, is_new: bool
-) -> Iterator[Any]:
-    """The store's own, or else a new one, which is kept once the caller has cleared the store."""
-    kept = None if is_new else kept_tokenizer(folder)
-    given = open_tokenizer(locate(options.tokenizer, weights=False)) if options.tokenizer else None
-    if kept is not None:
-        tokenizer = open_tokenizer(kept)
-        if given is not None:
-            advice = "Leave --tokenizer out to add to it, or choose another --out."
-            _check_same_tokens(tokenizer, given, folder, options.tokenizer or "", advice)
-        yield tokenizer
-        return
+def new_tokenizer(options: TextOptions, files: Sequence[TextFile], reading: Reading) -> Any:
+    """For a store that is about to begin."""
     if options.vocab_size:
-        given = _train(files, reading, options, options.vocab_size)
-    elif given is None:
+        return _train(files, reading, options, options.vocab_size)
+    if not options.tokenizer:
         log.info(f"Using the tokenizer of {TOKENIZERS['bert']}; --tokenizer names another.")
-        given = open_tokenizer(locate(TOKENIZERS["bert"], weights=False))
-    yield given
-    keep_tokenizer(folder, given)
+    return open_tokenizer(locate(options.tokenizer or TOKENIZERS["bert"], weights=False))
+
+
+def own_tokenizer(store: Path, named: str | None) -> Any:
+    """That of a store which has begun. One that the user has `named` must agree with it."""
+    tokenizer = open_tokenizer(tokenizer_of(store))
+    if named:
+        advice = "Leave --tokenizer out to add to it, or choose another --out."
+        other = open_tokenizer(locate(named, weights=False))
+        _check_same_tokens(tokenizer, other, store, named, advice)
+    return tokenizer
 
 
 def _train(files: Sequence[TextFile], reading: Reading, options: TextOptions, size: int) -> Any:
@@ -109,7 +104,7 @@ def rules_of(tokenizer: Any) -> Rules:
 def check_store(corpus: Corpus, tokenizer: Any, folder: ModelFolder) -> None:
     """Refuse a store that is damaged, or that `tokenizer`, from `folder`, cannot read."""
     corpus.check_whole()
-    if folder != (kept := tokenizer_of(corpus)):
+    if folder != (kept := tokenizer_of(corpus.folder)):
         advice = f"Prepare the text again with --tokenizer {folder.name}, into another --out."
         _check_same_tokens(open_tokenizer(kept), tokenizer, corpus.folder, folder.name, advice)
 

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from snugfit.core.errors import UserError
 from snugfit.core.files import local_folder
 from snugfit.data.tables import Data
 from snugfit.jobs.inputs import check_inputs
 from snugfit.jobs.options import TrainOptions
-from snugfit.jobs.parsing import PathLike, parse, with_config
+from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
 
@@ -34,11 +33,7 @@ def train(
     Raises:
         UserError: For anything that the caller can put right.
     """
-    values = with_config({"eval": eval, **options}, config)
-    eval = values.pop("eval", None)
-    settings = parse(TrainOptions, values)
-    if eval is not None and settings.eval_share:
-        raise UserError("--eval and --eval-share both say what to validate on. Pass only one.")
+    settings, eval = parse_with_eval(TrainOptions, {"eval": eval, **options}, config)
     folder = RunFolder(local_folder(out))
     inputs = check_inputs(data, eval, settings, folder)
 

@@ -22,12 +22,10 @@ _ROWS_AT_ONCE = 512  # so that a batch of 65,536 costs little more memory than i
 
 @dataclass(frozen=True)
 class Feed:
-    """Attributes:
-    make: From the numbers of some rows, and a key for each, to those rows as examples.
-    """
+    """Numbered rows, made when they are asked for."""
 
     rows: int
-    make: Callable[[Indices, Keys], Examples]
+    make: Callable[[Indices, Keys], Examples]  # from some rows' numbers, and a key for each
 
     def take(self, rows: Indices, seed: int) -> Examples:
         """All that is random in a row follows from `seed` and its number."""

@@ -20,10 +20,12 @@ def separator_of(tokenizer: Any) -> int | None:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """Attributes:
-    opening, closing: What the tokenizer puts before and after one text.
-    is_special: [tokens]. Those that are not text. The unknown token stands for text.
-    starts_word: [tokens].
+    """The tokens that have a role, and what kind each of the others is.
+
+    Attributes:
+        opening, closing: What the tokenizer puts before and after one text.
+        is_special: [tokens]. Those that are not text. The unknown token stands for text.
+        starts_word: [tokens].
     """
 
     opening: tuple[int, ...]

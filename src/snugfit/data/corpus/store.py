@@ -1,5 +1,7 @@
 """A corpus on disk: its manifest, and random access to its shards."""
 
+import os
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -49,19 +51,22 @@ class Corpus:
 
     def shard_path(self, index: int) -> Path:
         """The local file that holds a shard. Every read goes through here."""
-        entry = self._entries[index]
-        path = self.folder / SHARDS / entry["file"]
-        if not path.is_file() or path.stat().st_size != entry["bytes"]:
-            raise UserError(
-                f"{path} is missing or damaged. Copy it again, or run the store's prepare command "
-                "again, which makes only what is lacking."
-            )
-        return path
+        return Path(self._checked(self._entries[index]))
 
     def check_whole(self) -> None:
         """Find a lost shard now, rather than on the day that a run reaches it."""
-        for index in range(len(self._entries)):
-            self.shard_path(index)
+        for entry in self._entries:
+            self._checked(entry)
+
+    def _checked(self, entry: dict[str, Any]) -> str:
+        path = f"{self.folder}/{SHARDS}/{entry['file']}"  # a Path would cost more than the stat
+        with suppress(OSError):
+            if os.stat(path).st_size == entry["bytes"]:  # noqa: PTH116
+                return path
+        raise UserError(
+            f"{path} is missing or damaged. Copy it again, or run the store's prepare command "
+            "again, which makes only what is lacking."
+        )
 
     def _map(self, index: int) -> Examples:
         return map_shard(self.shard_path(index))

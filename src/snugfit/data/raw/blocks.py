@@ -34,11 +34,8 @@ class Reading:
 
 @dataclass(frozen=True)
 class Opened:
-    """Attributes:
-    blocks: Each with the share of the file read so far, which is 1 for the last alone.
-    """
-
     description: str
+    # Each with the share of the file read so far, which is 1 for the last alone.
     blocks: Iterator[tuple[Block, float]]
 
 

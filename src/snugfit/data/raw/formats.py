@@ -12,9 +12,11 @@ from snugfit.data.raw.records import EMPTY, MALFORMED, NO_TEXT, Block, Record, S
 
 @dataclass(frozen=True)
 class Format:
-    """Attributes:
-    boundary: Ends where a document may start. None if blocks are rows rather than bytes.
-    divisible: Whether a document too long for one block can go on in the next.
+    """One layout.
+
+    Attributes:
+        boundary: Ends where a document may start. None if blocks are rows rather than bytes.
+        divisible: Whether a document too long for one block can go on in the next.
     """
 
     description: str
@@ -26,6 +28,7 @@ class Format:
 _BLANK_LINES = re.compile(r"(\n(?:[^\S\n]*\n)+)")
 _BLANK_LINE = re.compile(rb"\n[ \t]*\n")
 _LINE_END = re.compile(rb"\n")
+_NOWHERE = re.compile(rb"(?!)")
 
 
 def _lines(block: Block) -> Iterator[Record]:
@@ -80,7 +83,7 @@ FORMATS = {
     "sentences": Format(
         "a sentence a line, blank lines between documents", _paragraphs, _BLANK_LINE, divisible=True
     ),
-    "book": Format("one hard-wrapped document", _book, re.compile(rb"\Z(?=.)"), divisible=True),
+    "book": Format("one hard-wrapped document", _book, _NOWHERE, divisible=True),
     "jsonl": Format("JSON lines", _json_lines, _LINE_END),
     "csv": Format("CSV", _rows),
     "parquet": Format("Parquet", _rows),
