@@ -67,6 +67,15 @@ def trained(base, data, tmp_path_factory):
 
 
 @pytest.fixture
+def save(tmp_path):
+    def write(content, name="data.csv"):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return tmp_path / name
+
+    return write
+
+
+@pytest.fixture
 def cli():
     return lambda *args, stdin=None: CliRunner().invoke(app, list(map(str, args)), input=stdin)
 

@@ -130,14 +130,14 @@ def mistakes(base, data, tmp_path, monkeypatch):
         ("good.csv --out good.csv", "is a file", "new or empty"),
         ("good.csv --max-length 201", "at most 200", "Choose a length"),
         ("good.csv --device cuda:99", 'no device "cuda:99"', "--device"),
-        ("good.csv --dropout 1 --schedule x", "--dropout must be", "one of linear, cosine"),
+        ("good.csv --dropout 1 --schedule x", "--dropout must be", "one of linear, poly"),
         ("good.csv --config typo.toml", "--lr must be a number", 'mean "batch_size"'),
     ],
 )
 def test_a_mistake_gets_its_cause_and_way_out_before_a_model_loads(
     cli, mistakes, monkeypatch, arguments, cause, way_out
 ):
-    monkeypatch.delattr(fine_tune, "load_classifier")
+    monkeypatch.delattr(fine_tune, "load_for_task")
     result = cli("train", "--out", "run", "--model", "base", *arguments.split())
     assert (result.exit_code, result.stdout) == (2, "")
     assert cause in result.stderr

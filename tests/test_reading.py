@@ -10,17 +10,10 @@ from hypothesis import strategies as st
 
 from snugfit import UserError, read_table
 from snugfit.data.columns import Columns
-from snugfit.data.labels import find_labels, held_out_counts, labelled_rows, match_labels, survey
+from snugfit.data.labelled import held_out_counts
 from snugfit.data.source import open_source
-
-
-@pytest.fixture
-def save(tmp_path):
-    def write(content, name="data.csv"):
-        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return tmp_path / name
-
-    return write
+from snugfit.jobs.inputs import labelled_for
+from snugfit.jobs.options import EvaluateOptions
 
 
 def read(data, text=(), label=None, **options):
@@ -108,7 +101,7 @@ def test_every_form_of_data_gives_the_same_rows(save, tmp_path):
 def test_a_dataset_gives_its_class_names():
     data = datasets.Dataset.from_dict({"text": ["a", "b", "c"], "label": [1, 0, -1]})
     data = data.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
-    assert read(data) == [("a", "yes"), ("b", "no"), ("c", "")]
+    assert read(data) == [("a", "yes"), ("b", "no"), ("c", None)]
 
 
 @pytest.mark.parametrize(
@@ -126,7 +119,7 @@ def test_a_dataset_gives_its_class_names():
         (b"PK\x03\x04\x00\x00", "is a zip archive"),
         ('{"text": "a", "label": "x"}\n{"text": "b"', "line 2: .* not a JSON object"),
         ('{"text": "a", "label": "x"}\n{"label": "y"}', 'line 2: there is no "text"'),
-        ('{"text": "a", "label": ["x", "y"]}', "line 1: expected one text or label"),
+        ('{"text": "a", "label": {"x": "y"}}', "line 1: expected one text or label"),
         ('{"text": "\\ud83d", "label": "x"}', "line 1: .*surrogate"),
         ("text,category,sentiment\na,x,y\n", 'label could be any of "category", "sentiment"'),
         ("title,body,label\na b c,d e f,x\n", r"text could be any of(.|\n)*--text \(twice"),
@@ -151,12 +144,9 @@ def test_bad_sets_of_files_are_refused(save, tmp_path):
 
 
 def classes(labels):
-    source = open_source([{"text": "a", "label": label} for label in labels], Columns())
-    found = survey(source)
-    names = find_labels(source, found)
-    return names, labelled_rows(
-        source, found, match_labels(source, found, names, "", ""), len(names)
-    )
+    data = [{"text": "a", "label": label} for label in labels]
+    rows = labelled_for(open_source(data, Columns(), task="classify"), None, EvaluateOptions())
+    return rows.labels, rows
 
 
 def test_labels_are_merged_ordered_and_reported(said):

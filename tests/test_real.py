@@ -12,7 +12,7 @@ from snugfit.data.source import open_source
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
 from snugfit.models.hub import locate
-from snugfit.models.loading import load_classifier, load_config, load_tokenizer
+from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 from snugfit.tasks.classify import Classify
 
 pytestmark = pytest.mark.real
@@ -59,7 +59,8 @@ def test_real_logits_agree_with_the_stock_model(shared, name, file):
     rows = [row.texts for row in islice(open_source(shared / file, Columns()).rows(), 12)]
     folder, task = locate(name), Classify(tuple("abcde"))
     config = load_config(folder)
-    tokenizer, model = load_tokenizer(folder, config), load_classifier(folder, config, task.labels)
+    tokenizer = load_tokenizer(folder, config)
+    model = load_for_task(folder, config, task.name, task.labels)
     torch.nn.init.normal_(model.output.weight, std=0.3)  # logits of a trained model's size
     batch = task.collate(Tokenizer(tokenizer, 512).encode(rows))
     padded = tokenizer(*map(list, zip(*rows, strict=True)), padding=True, return_tensors="pt")

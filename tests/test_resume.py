@@ -16,7 +16,7 @@ from snugfit import UserError
 from snugfit.data.store import Store
 from snugfit.engine import checkpoints
 from snugfit.engine.learner import Learner
-from snugfit.jobs import fine_tune
+from snugfit.jobs import running
 from snugfit.jobs.run_folder import RunFolder
 
 # 90 rows make 6 steps an epoch, the last of them short. Dropout is on.
@@ -121,7 +121,7 @@ def test_a_torn_checkpoint_falls_back(run, stopped, assert_unbroken, said, file,
     ("module", "writer", "error", "resumed_from"),
     [
         (checkpoints, "save_file", SafetensorError("No space left on device (os error 28)"), 14),
-        (fine_tune, "save_model", OSError(errno.ENOSPC, "No space left on device"), 24),
+        (running, "save_model", OSError(errno.ENOSPC, "No space left on device"), 24),
     ],
 )
 def test_a_full_disk_is_explained_and_loses_nothing(
@@ -145,7 +145,7 @@ def test_checkpoints_are_also_saved_by_time(run, tmp_path):
 
 def test_a_finished_run_gives_the_same_result_without_training(run, tmp_path, monkeypatch):
     first = run(tmp_path)
-    monkeypatch.delattr(fine_tune, "fine_tune")
+    monkeypatch.delattr(running, "fine_tune")
     assert run(tmp_path) == first
     assert run(tmp_path, batch_size=16, micro_batch_tokens=50, checkpoint_every=7) == first
 
@@ -156,7 +156,7 @@ def test_other_settings_data_or_models_are_refused_by_name(run, stopped, base, t
     settings = json.loads((cased / "tokenizer_config.json").read_text()) | {"do_lower_case": False}
     (cased / "tokenizer_config.json").write_text(json.dumps(settings))
     for change, message in [
-        ({"lr": 1e-3, "seed": 1}, "--lr was 0.005 and is now 0.001; --seed was 0 and is now 1"),
+        ({"lr": 1e-3, "seed": 1}, "--seed was 0 and is now 1; --lr was 0.005 and is now 0.001"),
         ({"data": tiny.rows(100, seed=1)}, "the data is not the same"),
         ({"eval": tiny.rows(9), "eval_share": None}, "the --eval data is not the same"),
         ({"model": other}, "the model is not the same"),

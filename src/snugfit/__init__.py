@@ -7,18 +7,30 @@ if TYPE_CHECKING:
     from snugfit.core.errors import UserError
     from snugfit.data.tables import read_table
     from snugfit.jobs.evaluate import evaluate
+    from snugfit.jobs.glue import glue
     from snugfit.jobs.predict import load
     from snugfit.jobs.prepare import prepare
     from snugfit.jobs.pretrain import pretrain
     from snugfit.jobs.shards import shards
     from snugfit.jobs.train import train
 
-__all__ = ["UserError", "evaluate", "load", "prepare", "pretrain", "read_table", "shards", "train"]
+__all__ = [
+    "UserError",
+    "evaluate",
+    "glue",
+    "load",
+    "prepare",
+    "pretrain",
+    "read_table",
+    "shards",
+    "train",
+]
 
 # Imported on first use, so that `import snugfit` and `snugfit --help` do not wait for torch.
 _HOMES = {
     "UserError": "core.errors",
     "evaluate": "jobs.evaluate",
+    "glue": "jobs.glue",
     "load": "jobs.predict",
     "prepare": "jobs.prepare",
     "pretrain": "jobs.pretrain",

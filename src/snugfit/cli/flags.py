@@ -19,7 +19,8 @@ def with_flags(kind: type[Options]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        options = sorted(fields(kind), key=lambda option: GROUPS.index(option.metadata["group"]))
+        options = [option for option in fields(kind) if option.init]
+        options.sort(key=lambda option: GROUPS.index(option.metadata["group"]))
         signature = signature.replace(parameters=[*own, *map(_parameter, options)])
         command.__signature__ = signature  # type: ignore[attr-defined]
         command.__annotations__ = {p.name: p.annotation for p in signature.parameters.values()}

@@ -16,6 +16,7 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted
 from snugfit.jobs.options import (
     EvaluateOptions,
+    GlueOptions,
     PredictOptions,
     PrepareOptions,
     PretrainOptions,
@@ -31,7 +32,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_DATA_HELP = "CSV, TSV or JSON lines: files, globs, a folder or URLs. - is standard input."
+_DATA_HELP = (
+    "CSV, TSV, JSON lines, Parquet, CoNLL or SQuAD: files, globs, a folder, URLs, or a name such "
+    "as glue:cola. - is standard input."
+)
 _TEXT_HELP = "Text, JSON lines, CSV, Parquet or Wikipedia: files, globs, folders or URLs."
 Data = Annotated[list[str], typer.Argument(help=_DATA_HELP, show_default=False)]
 Model = Annotated[
@@ -70,7 +74,7 @@ def train(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Fine-tune a classifier. The same command resumes a run that was stopped."""
+    """Fine-tune for classes, numbers, tags, answers or texts. The same command resumes."""
     from snugfit.jobs.run_folder import trained_columns
 
     with exit_codes(), with_stdin(data) as files:
@@ -85,7 +89,7 @@ def train(
 def evaluate(
     model: Model, data: Data, config: Config = None, as_json: Json = False, **options: Any
 ) -> None:
-    """Score a classifier on labelled data, or a pre-trained model on text."""
+    """Score a fine-tuned model on labelled data, or a pre-trained model on text."""
     with exit_codes(), with_stdin(data) as files:
         _show(snugfit.evaluate(model, files, config=config, **options), as_json)
 
@@ -102,12 +106,13 @@ def predict(
         list[str] | None,
         typer.Option(
             "--input",
-            help="A text. Repeatable; a pair model takes them in twos.",
+            help="A text. Repeatable; a pair, or a question and its context, is two.",
             metavar="TEXT",
         ),
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="Write a .jsonl, .csv or .parquet file.", metavar="FILE")
+        Path | None,
+        typer.Option(help="Write .jsonl, .csv or .parquet; or SQuAD's .json.", metavar="FILE"),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     config: Config = None,
@@ -116,29 +121,54 @@ def predict(
     ] = False,
     **options: Any,
 ) -> None:
-    """Label texts, or fill each [MASK] in them: one JSON line for each row, in order."""
-    from snugfit.data.tables import find_files
-    from snugfit.data.writers import write_json_lines, write_rows
+    """Label, tag, answer, write or fill each [MASK]: one JSON line for each row, in order."""
+    from snugfit.data.named import fetch
+    from snugfit.data.tables import list_files
+    from snugfit.data.writers import write_json_lines, write_rows, write_squad_files
+    from snugfit.jobs.predict import is_squad_file
     from snugfit.jobs.predict import predict as job
 
     with exit_codes(), with_stdin(data or []) as files:
         if bool(data) == bool(inputs):
             raise UserError('Give either a file (- for standard input) or --input "a text".')
         if out is not None and out.exists():
-            inputs_found = (Path(file.path) for path in files for file in find_files(path))
+            inputs_found = (
+                Path(file.path) for path in files for file in list_files(fetch(path))[0]
+            )
             if any(path.exists() and path.samefile(out) for path in inputs_found):
                 raise UserError(
                     f"--out {out} is the input, and would lose its texts. Choose another."
                 )
         settings = parse(PredictOptions, with_config(options, config))
-        chunks = job(model, files or None, inputs or [], settings)
+        chunks = job(model, files or None, inputs or [], settings, out)
         if out is None:
             write_json_lines(sys.stdout, chunks)
             return
-        rows = write_rows(out, chunks, overwrite)
+        rows = (write_squad_files if is_squad_file(out) else write_rows)(out, chunks, overwrite)
         log.info(f"Wrote {counted(rows, 'prediction')} to {out}")
         if as_json:
             print(json.dumps({"rows": rows}))
+
+
+@app.command(epilog="Example: snugfit glue glue_data --tasks cola,rte --out runs/glue")
+@with_flags(GlueOptions)
+def glue(
+    data: Annotated[
+        str,
+        typer.Argument(help="The folder of GLUE's tasks, or glue to download.", show_default=False),
+    ],
+    out: Annotated[str, typer.Option(help="Where the runs and results go.", metavar="FOLDER")],
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Train and score GLUE tasks over several seeds, and write the submission zip."""
+    from snugfit.jobs.glue import table
+
+    with exit_codes():
+        result = snugfit.glue(data, out, config=config, **options)
+        print(json.dumps(result) if as_json else table(result).rstrip())
+        log.info(f"The table and submission.zip are in {out}.")
 
 
 @app.command(epilog='Example: snugfit prepare "parts/*.txt.gz" --vocab-size 32000 --out store')
@@ -204,8 +234,9 @@ def _show(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
         return
+    width = max(map(len, result["metrics"]), default=0)
     for name, value in result["metrics"].items():
-        print(f"{name:<16}{value:.4f}")
+        print(f"{name:<{width}}  {value:.4f}")
 
 
 def main() -> None:

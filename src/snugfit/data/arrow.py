@@ -55,7 +55,9 @@ def to_arrow(values: NDArray[Any]) -> Any:
 
 def to_numpy(array: Any) -> NDArray[Any]:
     """A view of an array of numbers that has no nulls."""
-    dtype = np.dtype({"float": "float32"}.get(str(array.type), str(array.type)))
+    dtype = np.dtype(
+        {"float": "float32", "double": "float64"}.get(str(array.type), str(array.type))
+    )
     return np.frombuffer(
         array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize
     )

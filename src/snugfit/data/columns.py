@@ -24,28 +24,61 @@ _PAIR_NAMES = (
 _TEXT_NAMES = (
     {"text"},
     {"sentence", "review", "content", "comment", "message", "tweet", "utterance", "document"},
+    {"source", "src", "input", "inputtext", "sourcetext", "prompt", "article", "dialogue", "mr"},
 )
-_LABEL_NAMES = (
+LABEL_NAMES = (
     {"label", "labels", "goldlabel"},
     {"category", "class", "target", "intent", "sentiment", "isduplicate"},
+    {"score", "rating", "similarity", "categories"},
+)
+# Of the text that a model is to write, the likeliest first.
+TARGET_NAMES = (
+    "target",
+    "targettext",
+    "tgt",
+    "output",
+    "summary",
+    "highlights",
+    "reference",
+    "references",
+    "ref",
+    "refs",
+    "translation",
+    "completion",
+    "response",
+    "answer",
 )
 _ID_NAME = re.compile(r"(^|[\W_])(id|idx|index|uuid)\d*$|^unnamed|^qid\d$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Columns:
-    """One text column or two, and the label's. As a wish, either may be left empty."""
+    """One text column or two, and the label's. As a wish, either may be left empty.
+
+    Attributes:
+        more: Further label columns: other references, or a 0 or 1 for each of several labels.
+        separator: What stands between the labels in one cell.
+        about: The column of a word that a pair is about, as in WiC. It goes before the first text.
+    """
 
     text: tuple[str, ...] = ()
     label: str | None = None
+    more: tuple[str, ...] = ()
+    separator: str = ""
+    about: str | None = None
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return () if self.label is None else (self.label, *self.more)
 
     @property
     def names(self) -> tuple[str, ...]:
-        return self.text if self.label is None else (*self.text, self.label)
+        return (*filter(None, [self.about]), *self.text, *self.labels)
 
     def __str__(self) -> str:
-        label = "" if self.label is None else f", label {quoted(self.label)}"
-        return f"text {' and '.join(map(quoted, self.text))}{label}"
+        about = "" if self.about is None else f"{quoted(self.about)}: "
+        label = f", label {listed(self.labels)}" if self.labels else ""
+        return f"text {about}{' and '.join(map(quoted, self.text))}{label}"
 
 
 def plain_name(name: str) -> str:
@@ -54,7 +87,8 @@ def plain_name(name: str) -> str:
 
 def known_names(expected: Iterable[str]) -> set[str]:
     """The plain names that mark a line as a header: the usual ones, and those `expected`."""
-    usual = {name for names in (*_PAIR_NAMES, *_TEXT_NAMES, *_LABEL_NAMES) for name in names}
+    groups = *_PAIR_NAMES, *_TEXT_NAMES, *LABEL_NAMES, TARGET_NAMES, ("context", "tokens", "tags")
+    usual = {name for names in groups for name in names}
     return usual | {plain_name(name) for name in expected if not name.isdecimal()}
 
 
@@ -85,7 +119,8 @@ class Sample:
         )
 
     def values(self, column: str) -> list[Any]:
-        return [record[column] for record in self.records if record.get(column) not in (None, "")]
+        cells = (record.get(column) for record in self.records)
+        return [cell for cell in cells if (cell if isinstance(cell, str) else cell is not None)]
 
 
 def choose_columns(sample: Sample, given: Columns, earlier: Columns, labelled: bool) -> Columns:
@@ -105,11 +140,13 @@ def choose_columns(sample: Sample, given: Columns, earlier: Columns, labelled: b
         label = label or _infer_label(sample, [name for name in sample.columns if name not in text])
     if label in text:
         raise UserError(f"{quoted(label)} cannot be both text and label. Check --text and --label.")
-    text = text or _infer_text(sample, [name for name in sample.columns if name != label])
+    more = tuple(map(sample.require, given.more)) if labelled else ()
+    text = text or _infer_text(sample, [c for c in sample.columns if c not in (label, *more)])
     if earlier.text and len(text) != len(earlier.text) and not given.text:
         kind = "pairs of texts" if len(earlier.text) == 2 else "single texts"
-        raise _doubt(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
-    return Columns(text, label)
+        raise doubt(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
+    is_wic = len(text) == 2 and {"word", "start1", "start2"} <= set(sample.columns)
+    return Columns(text, label, more, about="word" if is_wic else None)
 
 
 def _reused(sample: Sample, names: Sequence[str]) -> tuple[str, ...]:
@@ -119,14 +156,15 @@ def _reused(sample: Sample, names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _infer_label(sample: Sample, columns: list[str]) -> str:
-    found = _named(columns, _LABEL_NAMES)
+    found = named(columns, LABEL_NAMES)
     if not found and len(sample.columns) > 1:
         columns = [name for name in columns if not _ID_NAME.search(name) and sample.values(name)]
-        found = [name for name in columns if _repeats(sample.values(name))]
-        found = found or [name for name in columns if not _is_prose(sample.values(name))]
+        columns = [name for name in columns if name not in named(columns, _TEXT_NAMES[:1])]
+        found = [name for name in columns if repeats(sample.values(name))]
+        found = found or [name for name in columns if not is_prose(sample.values(name))]
     if len(found) != 1:
         problem = f"the label could be any of {listed(found)}" if found else "found no label column"
-        raise _doubt(sample, problem, "--label")
+        raise doubt(sample, problem, "--label, and --task if it is not a class")
     return found[0]
 
 
@@ -135,26 +173,28 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
     for first, second in _PAIR_NAMES:
         if first in by_name and second in by_name:
             return by_name[first], by_name[second]
-    found = _named(columns, _TEXT_NAMES) or [c for c in columns if _is_prose(sample.values(c))]
+    prose = [name for name in columns if is_prose(sample.values(name))]
+    # A "source" is as often where a text came from, so the last names count only for prose.
+    found = named(columns, _TEXT_NAMES[:-1]) or named(prose, _TEXT_NAMES[-1:]) or prose
     found = found or [name for name in columns if not _ID_NAME.search(name)]
     if len(found) != 1:
         problem = f"the text could be any of {listed(found)}" if found else "found no text column"
-        raise _doubt(sample, problem, "--text (twice for a pair)")
+        raise doubt(sample, problem, "--text (twice for a pair)")
     return (found[0],)
 
 
-def _named(columns: list[str], tiers: Sequence[set[str]]) -> list[str]:
+def named(columns: list[str], tiers: Sequence[set[str]]) -> list[str]:
     matches = ([column for column in columns if plain_name(column) in tier] for tier in tiers)
     return next(filter(None, matches), [])
 
 
-def _repeats(values: list[Any]) -> bool:
+def repeats(values: list[Any]) -> bool:
     return len(set(map(str, values))) <= len(values) / 2 and not (
-        _is_prose(values) and sum(len(str(value)) for value in values) > 40 * len(values)
+        is_prose(values) and sum(len(str(value)) for value in values) > 40 * len(values)
     )
 
 
-def _is_prose(values: list[Any]) -> bool:
+def is_prose(values: list[Any]) -> bool:
     """Mostly several words, or a run of a script that is written without spaces."""
     wordy = sum(
         isinstance(value, str)
@@ -164,7 +204,7 @@ def _is_prose(values: list[Any]) -> bool:
     return wordy > len(values) / 2
 
 
-def _doubt(sample: Sample, problem: str, flag: str) -> UserError:
+def doubt(sample: Sample, problem: str, flag: str) -> UserError:
     return UserError(
         f"{sample.name}: {problem}.\nIts columns are {listed(sample.columns)}. Choose with {flag}."
     )

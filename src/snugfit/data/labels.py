@@ -1,86 +1,17 @@
-"""Class labels: one pass that counts them, their order, and a split that keeps their shares."""
+"""The names of classes and tags: their order, and which of a model's each spelling means."""
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 
-from snugfit.core.console import log, progress
+from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, did_you_mean, listed, quoted
-from snugfit.core.files import read_manifest, write_json
-from snugfit.data.cache import cached
-from snugfit.data.source import Row, Source, in_chunks
+from snugfit.data.source import Source
+from snugfit.data.survey import Survey, not_classes
+from snugfit.data.tags import OUTSIDE, mark_entities, parts
 
-_FORMAT = 1
-_MOST_LABELS = 50_000
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(\.0*)?", re.ASCII)
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What one pass over labelled data found. Places are (table, number), as in a Row."""
-
-    counts: dict[str, int]  # by label, as it is spelt
-    first_places: dict[str, tuple[int, int]]  # likewise; "" is the first row with no label
-    unlabelled: int
-    empty_texts: int
-
-    @property
-    def rows(self) -> int:
-        return sum(self.counts.values())
-
-
-def survey(source: Source) -> Survey:
-    """Read every row, so that a bad one is found before any model is loaded."""
-
-    def load(path: Path) -> Survey | None:
-        stored = read_manifest(path / "survey.json", _FORMAT)
-        return None if stored is None else Survey(**stored["survey"])
-
-    def build(path: Path) -> None:
-        write_json(path / "survey.json", {"format": _FORMAT, "survey": asdict(_count(source))})
-        source.check_unchanged()
-
-    found = cached(f"surveys/{_FORMAT}-{source.fingerprint}", load, build)
-    if not found.counts:
-        raise UserError(
-            f"{source.name}: the column {quoted(source.columns.label)} is empty in every row. "
-            "Fill it in, or choose another with --label."
-        )
-    if found.unlabelled:
-        log.warning(
-            f"Left out {counted(found.unlabelled, 'row')} with no label; the first is "
-            f"{source.place(*found.first_places[''])}."
-        )
-    if found.empty_texts:
-        log.warning(f"{source.name} has {counted(found.empty_texts, 'row')} with an empty text.")
-    return found
-
-
-def _count(source: Source) -> Survey:
-    counts: Counter[str] = Counter()
-    first_places: dict[str, tuple[int, int]] = {}
-    empty_texts = 0
-    with progress("Reading", None, "rows") as advance:
-        for chunk in in_chunks(source.rows()):
-            for texts, label, table, number in chunk:
-                counts[label] += 1
-                first_places.setdefault(label, (table, number))
-                empty_texts += bool(label) and not all(map(str.strip, texts))
-            if len(counts) > _MOST_LABELS:
-                raise _not_classes(source, f"over {_MOST_LABELS:,} different values")
-            advance(len(chunk))
-    unlabelled = counts.pop("", 0)
-    return Survey(dict(counts), first_places, unlabelled, empty_texts)
-
-
-def _not_classes(source: Source, what: str) -> UserError:
-    return UserError(
-        f"{source.name}: the column {quoted(source.columns.label)} holds {what}, so it does not "
-        "look like classes. Choose another with --label, or group its values into classes."
-    )
 
 
 def _key(label: str) -> str:
@@ -89,103 +20,145 @@ def _key(label: str) -> str:
     return whole[1] if whole else " ".join(label.split()).casefold()
 
 
-def find_labels(source: Source, found: Survey) -> tuple[str, ...]:
-    """The classes of a training set, in order, each under its commonest spelling."""
-    names: dict[str, str] = {}
-    for label, _ in Counter(found.counts).most_common():
-        names.setdefault(_key(label), _key(label) if _WHOLE_NUMBER.fullmatch(label) else label)
-    if len(names) < 2:
+def parse_label_map(entries: Sequence[str]) -> dict[str, str]:
+    """Each entry is OLD=NEW, or several of those with commas between them."""
+    pairs = [pair for entry in entries for pair in re.split(r",(?=[^,=]*=)", entry)]
+    if bad := [pair for pair in pairs if not all(map(str.strip, pair.partition("=")))]:
         raise UserError(
-            f"{source.name}: every row has the label {listed(names.values())}, and a classifier "
-            "needs at least two. Add rows of another class, or choose the column with --label."
+            f"--label-map has {quoted(bad[0])}. Write a label of the file, =, and the model's "
+            "name for it, as in --label-map 0=negative,1=positive."
         )
-    if len(names) > 20 and sum(map(bool, map(_FRACTION.fullmatch, names))) > len(names) / 2:
-        raise _not_classes(source, f"{len(names):,} different real numbers")
-    if len(names) > 20 and len(names) > 0.9 * found.rows:
-        raise _not_classes(source, f"{len(names):,} different values in {found.rows:,} rows")
-    numbers = all(map(_WHOLE_NUMBER.fullmatch, names))
-    return tuple(names[key] for key in sorted(names, key=int if numbers else str))
+    return {_key(old.strip()): new.strip() for old, _, new in (p.partition("=") for p in pairs)}
+
+
+def renamed(source: Source, found: Survey, label_map: Mapping[str, str]) -> dict[str, str]:
+    """Each spelling, after --label-map. For a tag, that may name just its type."""
+    names, used = {}, set()
+    for label in found.counts:
+        role, kind = parts(label) if source.task == "tag" else ("", "")
+        used |= {_key(label), _key(kind)}
+        if _key(label) not in label_map and role and _key(kind) in label_map:
+            new = label_map[_key(kind)]
+            names[label] = OUTSIDE if new == OUTSIDE else f"{label[0]}-{new}"
+        else:
+            names[label] = label_map.get(_key(label), label)
+    if unused := [old for old in label_map if old not in used]:
+        log.warning(f"--label-map names {listed(unused)}, which {source.name} does not have.")
+    return names
+
+
+def find_labels(source: Source, found: Survey, names: Mapping[str, str]) -> tuple[str, ...]:
+    """The labels of a training set, in order, each under its commonest spelling.
+
+    Args:
+        names: From `renamed`.
+    """
+    if source.task not in ("classify", "multilabel", "tag"):
+        return source.columns.labels if source.task == "regress" else ()
+    if source.columns.more:
+        return tuple(names.get(column, column) for column in source.columns.labels)
+    labels: dict[str, str] = {}
+    for spelling, _ in Counter(found.counts).most_common():
+        label = names[spelling]
+        labels.setdefault(_key(label), _key(label) if _WHOLE_NUMBER.fullmatch(label) else label)
+    if len(labels) < 2:
+        has = f"the label {listed(labels.values())}" if labels else "no label"
+        raise UserError(
+            f"{source.name}: every {'word' if source.task == 'tag' else 'row'} has {has}, and a "
+            "model needs at least two. Add rows of another class, or choose the column with "
+            "--label."
+        )
+    if source.task == "tag" and _check_tags(source, found, names, list(labels.values())):
+        return tuple(sorted(labels.values(), key=lambda t: (t != OUTSIDE, parts(t)[::-1])))
+    if source.task == "classify" and len(labels) > 20:
+        if sum(map(bool, map(_FRACTION.fullmatch, labels))) > len(labels) / 2:
+            raise not_classes(source, f"{len(labels):,} different real numbers")
+        if len(labels) > 0.9 * found.rows:
+            raise not_classes(source, f"{len(labels):,} different values in {found.rows:,} rows")
+    numbers = all(map(_WHOLE_NUMBER.fullmatch, labels))
+    return tuple(labels[key] for key in sorted(labels, key=int if numbers else str))
+
+
+def _check_tags(source: Source, found: Survey, names: Mapping[str, str], tags: list[str]) -> bool:
+    """Whether tags mark entities. One that does not, among many that do, is a slip."""
+    if mark_entities(tags):
+        return True
+    odd = [spelling for spelling, name in names.items() if name in tags and not parts(name)[0]]
+    if sum(bool(parts(tag)[0] and parts(tag)[1]) for tag in tags) >= len(odd):
+        raise UserError(
+            f"{source.place(*found.first_places[odd[0]])}: this sentence has the tag "
+            f"{quoted(odd[0])}, but the others are O or like B-TYPE.{did_you_mean(odd[0], tags)} "
+            "Fix it, or rename it with --label-map."
+        )
+    if all(map(_WHOLE_NUMBER.fullmatch, tags)):
+        log.warning(
+            "The tags are numbers, so words are scored one by one. To score entities, name "
+            "them, as in --label-map 0=O,1=B-PER,2=I-PER."
+        )
+    return False
 
 
 def match_labels(
-    source: Source, found: Survey, labels: Sequence[str], whose: str, advice: str
-) -> dict[str, int]:
-    """Give each spelling in the data its index in `labels`, or refuse, ending with `advice`."""
-    exact = {label: index for index, label in enumerate(labels)}
-    loose = {_key(label): index for label, index in exact.items()}
-    if unknown := [label for label in found.counts if _key(label) not in loose]:
+    source: Source,
+    found: Survey,
+    names: Mapping[str, str],
+    labels: Sequence[str],
+    whose: str,
+    advice: str,
+    by_id: bool = False,
+) -> dict[str, str]:
+    """Give each spelling in the data its name among `labels`, or refuse, ending with `advice`.
+
+    A tag may be in another scheme than the labels, as long as they have its type.
+
+    Args:
+        names: From `renamed`.
+        by_id: Whether numbers may stand for places in `labels`.
+    """
+    known = {_key(label): label for label in labels}
+    if source.task == "tag" and mark_entities(labels):
+        kinds = {kind for _, kind in map(parts, labels) if kind}
+        others = [f"{role}{mark}{kind}" for role in "BIESLUM" for mark in "-_" for kind in kinds]
+        known = {_key(tag): tag for tag in others} | known
+    matched = {s: n if n in labels else known.get(_key(n)) for s, n in names.items()}
+    unknown = [spelling for spelling, name in matched.items() if name is None]
+    if unknown and by_id and (numbered := _by_id(source, names, labels)):
+        return numbered
+    if unknown:
+        label = names[unknown[0]]
         more = f"\nAlso unknown: {listed(unknown[1:])}." if unknown[1:] else ""
         raise UserError(
-            f"{source.place(*found.first_places[unknown[0]])}: the label {quoted(unknown[0])} is "
-            f"not one of {whose}: {listed(labels)}.{did_you_mean(unknown[0], labels)}{more}\n"
-            f"{advice}"
+            f"{source.place(*found.first_places[unknown[0]])}: the label {quoted(label)} is "
+            f"not one of {whose}: {listed(labels)}.{did_you_mean(label, labels)}{more}\n{advice}"
         )
-    ids = {label: exact.get(label, loose[_key(label)]) for label in found.counts}
-    if merged := [label for label in ids if label not in exact]:
-        shown = ", ".join(
-            f"{quoted(label)} as {quoted(labels[ids[label]])}" for label in merged[:8]
+    result = {spelling: name for spelling, name in matched.items() if name is not None}
+    if merged := {names[s]: name for s, name in result.items() if name != names[s]}:
+        log.warning(
+            f"Reading {counted(len(merged), 'label')} under another spelling: {_shown(merged)}."
         )
-        log.warning(f"Reading {counted(len(merged), 'label')} under another spelling: {shown}.")
-    return ids
+    return result
 
 
-def held_out_counts(counts: Sequence[int], share: float) -> list[int]:
-    """How many rows of each class to hold out. Each class keeps at least one for training."""
-    wanted = max(1, round(sum(counts) * share)) if share else 0
-    held = [int(count * share) for count in counts]
-    by_remainder = sorted(range(len(counts)), key=lambda index: held[index] - counts[index] * share)
-    able = [index for index in by_remainder if held[index] + 1 < counts[index]]
-    for index in able[: wanted - sum(held)]:
-        held[index] += 1
-    return held
+def _by_id(source: Source, names: Mapping[str, str], labels: Sequence[str]) -> dict[str, str]:
+    """Empty unless the file has only numbers and the model only names."""
+    if not all(map(_WHOLE_NUMBER.fullmatch, names.values())):
+        return {}
+    if any(map(_WHOLE_NUMBER.fullmatch, labels)):
+        return {}
+    ids = {spelling: int(_key(name)) for spelling, name in names.items()}
+    low, high = min(ids.values()), max(ids.values())
+    if low != 0 or high >= len(labels):
+        guess = ",".join(f"{n}={label}" for n, label in enumerate(labels[:4], min(max(low, 0), 1)))
+        raise UserError(
+            f"{source.name} has labels from {low} to {high}, and the model's are numbered from 0 "
+            f"to {len(labels) - 1}, so it is not certain which is which.\nSay so with --label-map, "
+            f"as in --label-map {guess}"
+        )
+    result = {spelling: labels[ids[spelling]] for spelling in sorted(ids, key=ids.__getitem__)}
+    log.info(f"Reading numbers as the model's label ids: {_shown(result)}. See --label-map.")
+    return result
 
 
-@dataclass(frozen=True)
-class Labelled:
-    """The labelled rows of a source, or one side of a split of them.
-
-    Attributes:
-        ids: The class of each spelling.
-        totals: Rows of each class in the source.
-        held: How many of those are held out. They are spread evenly through the class's rows.
-        held_side: Whether these are the held-out rows or the others.
-    """
-
-    source: Source
-    ids: dict[str, int]
-    totals: Sequence[int]
-    held: Sequence[int]
-    held_side: bool = False
-
-    @property
-    def counts(self) -> list[int]:
-        pairs = zip(self.totals, self.held, strict=True)
-        return [held if self.held_side else total - held for total, held in pairs]
-
-    def __len__(self) -> int:
-        return sum(self.counts)
-
-    def __iter__(self) -> Iterator[Row]:
-        seen = [0] * len(self.totals)
-        for row in self.source.rows():
-            if not row.label:
-                continue
-            if (index := self.ids.get(row.label)) is None:
-                self.source.check_unchanged()
-            assert index is not None
-            seen[index] += 1
-            is_held = seen[index] * self.held[index] % self.totals[index] < self.held[index]
-            if is_held == self.held_side:
-                yield row
-
-    def split(self, share: float) -> tuple["Labelled", "Labelled"]:
-        """The rows to train on, and those held out."""
-        parts = self.source, self.ids, self.totals, held_out_counts(self.totals, share)
-        return Labelled(*parts), Labelled(*parts, held_side=True)
-
-
-def labelled_rows(source: Source, found: Survey, ids: dict[str, int], classes: int) -> Labelled:
-    totals = [0] * classes
-    for label, count in found.counts.items():
-        totals[ids[label]] += count
-    return Labelled(source, ids, totals, [0] * classes)
+def _shown(names: Mapping[str, str]) -> str:
+    shown = [f"{quoted(old)} as {quoted(new)}" for old, new in list(names.items())[:8]]
+    return ", ".join(shown) + (", ..." if len(names) > 8 else "")

@@ -1,9 +1,8 @@
 """A data set as a task sees it: rows of text and label, from one table or many."""
 
-import json
-import math
+import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -11,9 +10,13 @@ from typing import Any, NamedTuple
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.core.files import fingerprint
-from snugfit.data.columns import Columns, Sample, choose_columns, known_names, plain_name
+from snugfit.data import glue
+from snugfit.data.cells import LABEL_READERS, cell_text, words_of
+from snugfit.data.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.delimited import Delimited
+from snugfit.data.file_table import Record
 from snugfit.data.tables import Data, Table, open_tables
+from snugfit.data.task_columns import choose_task
 
 _SAMPLE_ROWS = 1000
 _CHUNK_ROWS = 4096
@@ -21,15 +24,34 @@ _CHUNK_CHARACTERS = 1 << 21
 
 
 class Row(NamedTuple):
+    """What a user would count: a text, a pair, a tagged sentence, a question.
+
+    Attributes:
+        label: As `LABEL_READERS` gives it for the task; None if the row has none.
+        id: A question's own.
+        words: Of a sentence that came cut into words. Its text has a space between them.
+    """
+
     texts: tuple[str, ...]
-    label: str  # empty if the row has none
+    label: Any
     table: int
     number: int
+    id: str = ""
+    words: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
 class Source:
     tables: tuple[tuple[Table, Columns], ...]
+    task: str
+    metric: str | None = None  # that of the benchmark which the data is laid out for
+
+    @property
+    def halves(self) -> list[str]:
+        """The name of each table, if they are MNLI's two, which are scored apart as well."""
+        found = [re.search(r"_((mis)?matched)\b[^/]*$", table.name) for table, _ in self.tables]
+        names = [match[1] for match in found if match]
+        return names if len(set(names)) == 2 and len(names) == len(found) else []
 
     @property
     def name(self) -> str:
@@ -51,17 +73,17 @@ class Source:
             raise UserError(f"{self.name} changed while it was read. Run the command again.")
 
     def _hash(self) -> str:
-        return fingerprint([(table.digest(), c.text, c.label) for table, c in self.tables])
+        return fingerprint(self.task, [(table.digest(), astuple(c)) for table, c in self.tables])
 
     def place(self, table: int, number: int) -> str:
         return self.tables[table][0].place(number)
 
     def rows(self) -> Iterator[Row]:
         for index, (table, columns) in enumerate(self.tables):
+            read_label = LABEL_READERS[self.task] if columns.label else lambda *_: None
             for number, record in table.records():
                 try:
-                    texts = tuple([cell_text(record[column]) for column in columns.text])
-                    label = "" if columns.label is None else cell_text(record.get(columns.label))
+                    row = _row(self.task, record, columns, read_label, index, number)
                 except KeyError as error:
                     raise UserError(
                         f"{table.place(number)}: there is no {quoted(error.args[0])}, only "
@@ -69,26 +91,22 @@ class Source:
                     ) from None
                 except ValueError as error:
                     raise UserError(f"{table.place(number)}: {error}") from None
-                yield Row(texts, label.strip(), index, number)
+                yield row
 
 
-def cell_text(value: Any) -> str:
-    """A cell as text. JSON and Python data may also hold numbers, booleans and nothing."""
-    if isinstance(value, str):
-        try:
-            value.isascii() or value.encode()
-        except UnicodeEncodeError:
-            raise ValueError("the text holds half of a surrogate pair. Remove it.") from None
-        return value
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, int | float):
-        return json.dumps(value)
-    raise ValueError(
-        f"expected one text or label, found the {type(value).__name__} {quoted(value)}. "
-        "Choose other columns with --text and --label."
-    )
+def _row(task: str, record: Record, columns: Columns, read_label: Any, *place: int) -> Row:
+    table, number = place
+    if task == "tag":
+        cell, tags = record[columns.text[0]], read_label(record, columns)
+        words = words_of(cell) if tags or not isinstance(cell, str) else None
+        words = tuple(cell_text(cell).split()) if words is None and tags else words
+        text = cell_text(cell) if words is None else " ".join(words)
+        return Row((text,), tags, table, number, words=words)
+    texts = [cell_text(record[column]) for column in columns.text]
+    if columns.about is not None:
+        texts[0] = f"{cell_text(record[columns.about])}: {texts[0]}"
+    id = cell_text(record.get("id")) if task == "qa" else ""
+    return Row(tuple(texts), read_label(record, columns), table, number, id)
 
 
 def open_source(
@@ -96,16 +114,18 @@ def open_source(
     given: Columns,
     earlier: Columns | None = None,
     *,
+    task: str = "auto",
     header: bool | None = None,
     labelled: bool = True,
 ) -> Source:
-    """Open data, settle its columns (see `choose_columns`) and say which they are."""
+    """Open data, settle its task and columns (see `choose_task`) and say which they are."""
     earlier = earlier or Columns()
     expected = given.text or earlier.text
     if labelled:
         expected = (*given.names, *earlier.names)
     tables: list[tuple[Table, Columns]] = []
-    for table in open_tables(data, header, expected, lines=not labelled and not given.text):
+    lines, metric = not labelled and not given.text, None
+    for table in open_tables(data, header, expected, lines, task):
         records = [record for _, record in islice(table.records(), _SAMPLE_ROWS)]
         if not records:
             raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
@@ -113,10 +133,13 @@ def open_source(
         if tables:  # later files must have the first one's columns, in any order
             given = tables[0][1]
             _check_alike(tables[0][0], table)
-        tables.append((table, choose_columns(sample, given, earlier, labelled)))
+        task, columns = choose_task(sample, task, given, earlier, labelled)
+        tables.append((table, columns))
+        if (known := glue.recognise(sample)) and (known.task, known.columns) == (task, columns):
+            metric = known.metrics[0]
         if isinstance(table, Delimited) and not labelled:
             _warn_of_shifts(table, header is None, expected)
-    source, first = Source(tuple(tables)), tables[0][0]
+    source, first = Source(tuple(tables), task, metric), tables[0][0]
     unused = [name for name in first.columns if name not in source.columns.names]
     log.info(
         f"Reading {source.name} ({first.format}): {source.columns}"
@@ -145,14 +168,14 @@ def _check_alike(first: Table, other: Table) -> None:
         )
 
 
-def in_chunks(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """Enough rows at a time to keep a tokenizer busy, however long the texts are."""
+def in_chunks(rows: Iterable[Row], share: float = 1) -> Iterator[list[Row]]:
+    """Enough rows at a time to keep a tokenizer busy, or a share of that, however long they are."""
     chunk: list[Row] = []
     characters = 0
     for row in rows:
         chunk.append(row)
         characters += sum(map(len, row.texts))
-        if len(chunk) == _CHUNK_ROWS or characters >= _CHUNK_CHARACTERS:
+        if len(chunk) >= _CHUNK_ROWS * share or characters >= _CHUNK_CHARACTERS * share:
             yield chunk
             chunk, characters = [], 0
     if chunk:

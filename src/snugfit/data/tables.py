@@ -14,16 +14,19 @@ from typing import Any, Protocol, TypeAlias
 import fsspec
 
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
+from snugfit.data import conll
 from snugfit.data.columns import known_names, plain_name
 from snugfit.data.delimited import open_delimited
+from snugfit.data.file_table import FileTable, Record, keys_of, with_class_names
+from snugfit.data.parquet import Parquet
+from snugfit.data.squad import Squad, is_squad
 from snugfit.data.text_file import TextFile
 
 # A path, glob, folder or URL; a list of those; a list of dicts; a DataFrame; a datasets.Dataset.
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
-Record: TypeAlias = Mapping[str, Any]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", *conll.SUFFIXES)
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])")
 
 
@@ -46,31 +49,12 @@ class Table(Protocol):
     def place(self, number: int) -> str: ...
 
 
-def _keys(table: Table) -> tuple[str, ...]:
-    return tuple({key: None for _, record in islice(table.records(), 1000) for key in record})
-
-
-@dataclass(frozen=True)
-class _FileTable:
-    file: TextFile
-
-    @property
-    def name(self) -> str:
-        return self.file.name
-
-    def digest(self) -> str:
-        return self.file.digest()
-
-    def place(self, number: int) -> str:
-        return f"{self.name}, line {number}"
-
-
-class JsonLines(_FileTable):
+class JsonLines(FileTable):
     format = "JSON lines"
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
-        return _keys(self)
+        return keys_of(self.records())
 
     def records(self) -> Iterator[tuple[int, Record]]:
         for number, line in enumerate(self.file.lines(), 1):
@@ -88,7 +72,7 @@ class JsonLines(_FileTable):
             yield number, record
 
 
-class TextLines(_FileTable):
+class TextLines(FileTable):
     """A text on each line. Empty lines count, so that results line up with the file."""
 
     format = "one text a line"
@@ -107,7 +91,7 @@ class InMemory:
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
-        return _keys(self)
+        return keys_of(self.records())
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -134,7 +118,11 @@ def _steady(value: Any) -> Any:
 
 
 def open_tables(
-    data: Data, header: bool | None = None, expected: Collection[str] = (), lines: bool = False
+    data: Data,
+    header: bool | None = None,
+    expected: Collection[str] = (),
+    lines: bool = False,
+    task: str = "auto",
 ) -> list[Table]:
     """Open data as one table for each file, in a fixed order.
 
@@ -142,12 +130,13 @@ def open_tables(
         header: Whether CSV and TSV files start with column names; None decides from each file.
         expected: Column names that the caller is looking for, which help to spot a header.
         lines: Read a file that does not look like a table as one text a line.
+        task: What the rows are for, which says how likely a word on each line is.
     """
     patterns = as_paths(data)
     if patterns is None:
         return [InMemory(lambda: python_rows(data))]
     files = [file for pattern in patterns for file in find_files(pattern)]
-    return [_open_file(file, header, expected, lines) for file in files]
+    return [_open_file(file, header, expected, lines, task) for file in files]
 
 
 def as_paths(data: Data) -> list[str] | None:
@@ -169,13 +158,11 @@ def python_rows(data: Any) -> Iterator[Any]:
             part = data.iloc[start : start + 4096]
             yield from part.astype(object).where(part.notna(), None).to_dict("records")
         return
-    # A datasets.Dataset holds class numbers, and their names apart; -1 means no label.
-    features = getattr(data, "features", None) or {}
-    names = {key: feature.names for key, feature in features.items() if hasattr(feature, "names")}
+    features = getattr(data, "features", None) or {}  # of a datasets.Dataset
+    items = {key: getattr(feature, "feature", feature) for key, feature in features.items()}
+    names = {key: item.names for key, item in items.items() if hasattr(item, "names")}
     for row in data:
-        for key, classes in names.items():
-            row[key] = None if row[key] is None or row[key] < 0 else classes[row[key]]
-        yield row
+        yield with_class_names(row, names) if names else row
 
 
 def find_files(pattern: str) -> list[TextFile]:
@@ -217,9 +204,14 @@ def _nearby(pattern: str) -> str:
 
 def _tables_in_folder(folder: str, files: list[TextFile]) -> list[TextFile]:
     tables = [file for file in files if file.suffix in _TABLE_SUFFIXES]
+    tables = tables or [
+        f for f in files if f.suffix == ".json" and "/." not in f"/{PurePath(f.path).name}"
+    ]
     names = [PurePath(file.path).name for file in tables]
     if not tables:
-        raise UserError(f"{folder} holds no CSV, TSV or JSON lines file. Name the file itself.")
+        raise UserError(
+            f"{folder} holds no CSV, TSV, JSON, Parquet or CoNLL file. Name the file itself."
+        )
     if len({bool(_HELD_OUT_NAME.search(name.lower())) for name in names}) > 1:
         raise UserError(
             f"{folder} holds both training and test files ({listed(names)}), which should not be "
@@ -229,8 +221,13 @@ def _tables_in_folder(folder: str, files: list[TextFile]) -> list[TextFile]:
 
 
 def _open_file(
-    file: TextFile, header: bool | None, expected: Collection[str], lines: bool
+    file: TextFile, header: bool | None, expected: Collection[str], lines: bool, task: str
 ) -> Table:
+    head = next(file.chunks(1 << 16), (b"", 0))[0]
+    if head.startswith(b"PAR1\x15"):
+        return Parquet(file)
+    if is_squad(head):
+        return Squad(file)
     first = next(filter(None, map(str.strip, file.lines())), None)
     if first is None:
         raise UserError(f"{file.name} is empty. Add rows to it, or leave it out.")
@@ -238,6 +235,9 @@ def _open_file(
         raise UserError(f"{file.name} is a JSON array. Save it as JSON lines: one object a line.")
     if file.suffix in _JSON_SUFFIXES or re.match(r'\{\s*"', first):
         return JsonLines(file)
+    may_be_words = task in ("auto", "tag") and file.suffix != ".csv" and header is None
+    if may_be_words and (tagged := conll.open_conll(file, expected=task == "tag" and not lines)):
+        return tagged
     plain = lines and file.suffix not in _TABLE_SUFFIXES
     if plain and not (_names_columns(first, expected) if header is None else header):
         return TextLines(file)
@@ -251,7 +251,7 @@ def _names_columns(line: str, expected: Collection[str]) -> bool:
 
 
 def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any]]:
-    """Yield each row of a CSV, TSV or JSON lines file as a dict, its cells unchanged.
+    """Yield each row of a file as a dict, its cells unchanged: for CoNLL, a sentence's lists.
 
     `header` says whether the first line holds column names; None decides from the data.
     Columns without a name are called "1", "2" and so on.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Ragged
 from snugfit.core.files import fingerprint
 
@@ -17,7 +18,7 @@ class Tokenizer:
     def __init__(self, stock: Any, max_length: int) -> None:
         self.stock = stock
         self.max_length = max_length
-        self._segments = "token_type_ids" in stock.model_input_names
+        self.has_segments = "token_type_ids" in stock.model_input_names
         self._rust = None
         if stock.is_fast:
             # Our own copy, since the wrapper changes its settings on every call.
@@ -34,19 +35,19 @@ class Tokenizer:
             options = {k: v for k, v in self.stock.init_kwargs.items() if isinstance(v, bool)}
             rules = fingerprint(type(self.stock).__name__, self.stock.get_vocab(), options)
         sides = self.stock.truncation_side, self.stock.split_special_tokens
-        return fingerprint(rules, self.max_length, self._segments, sides)
+        return fingerprint(rules, self.max_length, self.has_segments, sides)
 
     def encode(self, rows: Sequence[tuple[str, ...]]) -> Examples:
         """Encode single texts or pairs as "tokens", "cut" (1 if too long) and maybe "segments"."""
         if self._rust is not None:
             encoded = self._rust.encode_batch_fast([row if row[1:] else row[0] for row in rows])
             tokens = [encoding.ids for encoding in encoded]
-            segments = [encoding.type_ids for encoding in encoded] if self._segments else []
+            segments = [encoding.type_ids for encoding in encoded] if self.has_segments else []
             cut = [bool(encoding.overflowing) for encoding in encoded]
         else:
             outputs = [self.stock(*r, truncation=True, max_length=self.max_length) for r in rows]
             tokens = [output["input_ids"] for output in outputs]
-            segments = [output["token_type_ids"] for output in outputs] if self._segments else []
+            segments = [output["token_type_ids"] for output in outputs] if self.has_segments else []
             cut = [
                 len(ids) == self.max_length < len(self.stock.encode(*row, verbose=False))
                 for ids, row in zip(tokens, rows, strict=True)
@@ -55,6 +56,59 @@ class Tokenizer:
             "tokens": Ragged.from_rows(tokens, np.int32),
             "cut": Ragged.from_scalars(np.array(cut, np.uint8)),
         }
-        if self._segments:
+        if self.has_segments:
             columns["segments"] = Ragged.from_rows(segments, np.uint8)
         return Examples(columns)
+
+    def encode_targets(self, texts: Sequence[str]) -> tuple[Ragged, list[bool]]:
+        """What a decoder is to write, each ending in the end token, and whether each was cut."""
+        end = self.stock.eos_token_id
+        end = self.stock.sep_token_id if end is None else end
+        rows = self.stock(text_target=list(texts), verbose=False)["input_ids"]
+        rows = [row if end in row[-2:] else [*row, end] for row in rows]
+        cut = [len(row) > self.max_length for row in rows]
+        rows = [
+            r[: self.max_length - 1] + r[-1:] if c else r for r, c in zip(rows, cut, strict=True)
+        ]
+        return Ragged.from_rows(rows, np.int32), cut
+
+    def encode_whole(self, pairs: Sequence[tuple[str, ...]]) -> list[Any]:
+        """The `tokenizers` encodings of pairs, however long, with their character offsets."""
+        if self._uncut is None:
+            raise UserError(
+                f"{type(self.stock).__name__} cannot say where in a text its tokens are, which "
+                "answers need. Use a model that has a tokenizer.json."
+            )
+        return self._uncut.encode_batch(list(pairs))
+
+    def encode_words(self, words: Sequence[str]) -> list[list[int]]:
+        """The ids of each word as it stands after a space. One that has none gets the unknown."""
+        unknown = [self.stock.unk_token_id or 0]
+        return [ids or unknown for ids in self._bare([self._space + word for word in words])]
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens before a single text, and after it."""
+        whole, (bare,) = self.encode([("a",)])["tokens"].values.tolist(), self._bare(["a"])
+        start = next(n for n in range(len(whole)) if whole[n : n + len(bare)] == bare)
+        return whole[:start], whole[start + len(bare) :]
+
+    @cached_property
+    def _space(self) -> str:
+        """Byte-level BPE needs that space spelt out."""
+        both, first, second = self._bare(["a the", "a", "the"])
+        return "" if both == first + second else " "
+
+    @cached_property
+    def _uncut(self) -> Any:
+        if self._rust is None:
+            return None
+        uncut = tokenizers.Tokenizer.from_str(self._rust.to_str())
+        uncut.encode_special_tokens = self.stock.split_special_tokens
+        uncut.no_truncation()
+        return uncut
+
+    def _bare(self, texts: list[str]) -> list[list[int]]:
+        if self._uncut is None:
+            return [self.stock.encode(text, add_special_tokens=False) for text in texts]
+        return [e.ids for e in self._uncut.encode_batch_fast(texts, add_special_tokens=False)]

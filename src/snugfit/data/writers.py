@@ -4,6 +4,8 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -46,12 +48,16 @@ def _parquet(path: Path, chunks: Chunks) -> None:
     import pyarrow as pa
     from pyarrow import parquet
 
-    tables = map(pa.Table.from_pylist, chunks)
-    first = next(tables)
-    with parquet.ParquetWriter(path, first.schema) as writer:
-        writer.write_table(first)
-        for table in tables:
-            writer.write_table(table)
+    chunks = iter(chunks)
+    first = next(chunks)
+    # A list may be empty in every row so far, and so not show what it holds.
+    entity = {"text": "", "label": "", "start": 0, "end": 0, "score": 0.0}
+    items = {"labels": [""], "words": [""], "tags": [""], "entities": [entity]}
+    example = {name: items.get(name, value) for name, value in first[0].items()}
+    schema = pa.Table.from_pylist([example, *first]).schema
+    with parquet.ParquetWriter(path, schema) as writer:
+        for chunk in chain([first], chunks):
+            writer.write_table(pa.Table.from_pylist(chunk, schema))
 
 
 _WRITERS: dict[str, Callable[[Path, Chunks], None]] = {
@@ -64,9 +70,11 @@ _WRITERS: dict[str, Callable[[Path, Chunks], None]] = {
 def write_rows(path: Path, chunks: Chunks, overwrite: bool) -> int:
     """Write in the format that the extension names, and return the number of rows."""
     if path.suffix.lower() not in _WRITERS or path.is_dir():
-        raise UserError(f"--out {path} must name a file that ends in {', '.join(_WRITERS)}.")
-    if path.exists() and not overwrite:
-        raise UserError(f"{path} already exists. Choose another --out, or pass --overwrite.")
+        raise UserError(
+            f"--out {path} must name a file that ends in {', '.join(_WRITERS)} "
+            "or, for a model that answers questions, .json."
+        )
+    _refuse_existing(path, overwrite)
     rows = 0
 
     def counting() -> Chunks:
@@ -78,3 +86,36 @@ def write_rows(path: Path, chunks: Chunks, overwrite: bool) -> int:
     with published(path) as aside:
         _WRITERS[path.suffix.lower()](aside, counting())
     return rows
+
+
+def write_squad_files(path: Path, chunks: Chunks, overwrite: bool) -> int:
+    """The three files that SQuAD's scorers take: objects with an entry for each question."""
+    odds = "null_odds.json" if path.stem == "predictions" else f"null_odds_{path.name}"
+    keys = {
+        path: "answer",
+        path.with_name(f"nbest_{path.name}"): "candidates",
+        path.with_name(odds): "null_odds",
+    }
+    for each in keys:
+        _refuse_existing(each, overwrite)
+    rows = 0
+    with ExitStack() as stack:
+        files = {
+            key: stack.enter_context(
+                stack.enter_context(published(each)).open("w", encoding="utf-8")
+            )
+            for each, key in keys.items()
+        }
+        for row in chain.from_iterable(chunks):
+            for key, file in files.items():
+                id = json.dumps(row["id"] or str(rows))
+                file.write(f"{',' if rows else '{'}\n{id}: {json.dumps(row[key])}")
+            rows += 1
+        for file in files.values():
+            file.write("\n}\n" if rows else "{}\n")
+    return rows
+
+
+def _refuse_existing(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} already exists. Choose another --out, or pass --overwrite.")

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from snugfit.core.examples import Examples, Indices
+from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
 from snugfit.engine.device import Device
 from snugfit.engine.micro_batches import in_micro_batches
-from snugfit.tasks.task import Tally, Task
+from snugfit.tasks.task import SelfSupervised, Supervised, Tally, Task, merged
 
 
 @torch.no_grad()
@@ -35,12 +36,25 @@ def infer(
     return in_micro_batches(examples, device, run)
 
 
-def evaluate(model: nn.Module, task: Task, chunks: Iterable[Examples], device: Device) -> Tally:
+def outputs_in_order(
+    model: nn.Module, task: Supervised, device: Device, examples: Examples
+) -> Ragged:
+    """Each example's outputs, with dropout off."""
+    if model.training:
+        model.eval()
+    parts = infer(partial(task.outputs, model), task, examples, device)
+    order = np.concatenate([rows for rows, _ in parts])
+    values = np.concatenate([outputs for _, outputs in parts])
+    return Ragged(values, offsets_of(task.sizes(examples)[order])).take(np.argsort(order))
+
+
+def evaluate(
+    model: nn.Module, task: SelfSupervised, chunks: Iterable[Examples], device: Device
+) -> Tally:
     """Tally every row once, with dropout off, keeping no outputs beyond their chunk."""
     model.eval()
     total: Tally = {}
     for chunk in chunks:
         for rows, outputs in infer(partial(task.outputs, model), task, chunk, device):
-            tally = task.tally(outputs, chunk.take(rows))
-            total = {name: total.get(name, 0) + sums for name, sums in tally.items()}
+            total = merged(total, task.tally(outputs, chunk.take(rows)))
     return total

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from snugfit.core.errors import UserError
+from snugfit.data.labelled import Labelled
 from snugfit.data.source import Row
 from snugfit.jobs.options import TrainOptions
 from snugfit.models.config import position_limit
 
 _USUAL_LENGTH = 512
+QUESTION_LENGTH = 384  # of a window, as published SQuAD models have it
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Recipe:
     eval_every: int
     patience: int
     warm_start_rows: int
+
+
+def model(task: str) -> str:
+    return "google-t5/t5-small" if task == "seq2seq" else "fast"
 
 
 def eval_share(rows: int) -> float:
@@ -63,14 +69,21 @@ def max_length(
     return min(limit, max(_USUAL_LENGTH, 1 << math.ceil(math.log2(np.quantile(lengths, 0.99)))))
 
 
+def training_length(options: TrainOptions, config: Any, tokenizer: Any, rows: Labelled) -> int:
+    texts, windowed = len(rows.source.columns.text), rows.source.task == "qa"
+    length = max_length(options.max_length, config, tokenizer, texts, None if windowed else rows)
+    return min(length, QUESTION_LENGTH) if windowed and not options.max_length else length
+
+
 @dataclass(frozen=True)
 class Shape:
     """What the defaults need to know of the data."""
 
-    rows: int
+    rows: int  # of the store, where a long text's windows each count
     labels: int
     pairs: bool = False
     held_out_rows: int = 0  # 0 if the user gave validation data
+    task: str = "classify"
 
 
 def choose_recipe(
@@ -79,9 +92,10 @@ def choose_recipe(
     # Frozen features say little about how two texts relate, and on MRPC a warm start gained
     # nothing. With no steps to follow, though, it is all the training there is.
     helps = not data.pairs or 0 in (options.epochs, options.max_steps)
-    warm_start = new_head and (helps if options.warm_start is None else options.warm_start)
+    wanted = helps if options.warm_start is None else options.warm_start
+    warm_start = new_head and wanted and data.task == "classify"
 
-    batch_size = options.batch_size or (16 if data.rows < 2000 else 32)
+    batch_size = options.batch_size or (16 if data.rows < 2000 or _has_many_targets(data) else 32)
     steps_per_epoch = -(-data.rows // batch_size)
     open_ended = options.epochs is None and options.max_steps is None
     epochs = _epochs(data.rows, steps_per_epoch, warm_start) if open_ended else options.epochs
@@ -94,13 +108,24 @@ def choose_recipe(
         batch_size=batch_size,
         epochs=round(steps / steps_per_epoch, 3),
         steps=steps,
-        lr=fine_tuning_lr(config) if options.lr is None else options.lr,
+        lr=_lr(options, config) if options.lr is None else options.lr,
         warmup_steps=warmup_steps(options.warmup, steps),
         eval_every=options.eval_every or _eval_every(options, data, steps, steps_per_epoch),
         # A length that the user chose is not cut short unless they ask.
         patience=(3 if open_ended else 0) if options.patience is None else options.patience,
         warm_start_rows=min(data.rows, sample) if warm_start else 0,
     )
+
+
+def _has_many_targets(data: Shape) -> bool:
+    """Then a small batch is steady enough, and long enough to keep a processor busy."""
+    return data.task in ("tag", "qa", "seq2seq")
+
+
+def _lr(options: TrainOptions, config: Any) -> float:
+    """T5's weights are far larger than BERT's, and adapters start from zero."""
+    rate = 3e-4 if config.model_type in ("t5", "mt5", "umt5") else fine_tuning_lr(config)
+    return float(f"{min(10 * rate, 1e-3):.2g}") if options.lora else rate
 
 
 def warmup_steps(warmup: float, steps: int) -> int:

@@ -1,73 +1,94 @@
-"""What a classification run learns from: all that can be checked without importing torch."""
+"""What a fine-tuning run learns from: all that can be checked without importing torch."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.core.console import log
-from snugfit.core.errors import counted, listed
+from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.data.columns import Columns
-from snugfit.data.labels import Labelled, find_labels, labelled_rows, match_labels, survey
-from snugfit.data.source import open_source
+from snugfit.data.labelled import Labelled
+from snugfit.data.labels import find_labels, match_labels, parse_label_map, renamed
+from snugfit.data.source import Source, open_source
+from snugfit.data.splits import scoring_split, training_split
+from snugfit.data.survey import report, survey
 from snugfit.data.tables import Data
+from snugfit.data.task_columns import kind_of_labels
 from snugfit.jobs import defaults
-from snugfit.jobs.options import TrainOptions
-from snugfit.jobs.run_folder import RunFolder, trained_columns
-from snugfit.models.config import has_sequence_head, trained_labels
+from snugfit.jobs.options import EvaluateOptions, TrainOptions
+from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns
+from snugfit.jobs.tasks import KINDS, refuse_foreign_options
+from snugfit.jobs.trained import Trained
 from snugfit.models.hub import PRESETS, ModelFolder, locate
+
+_DOING = {
+    "classify": "Classifying into {labels}",
+    "multilabel": "Choosing any of {labels}",
+    "regress": "Predicting a number",
+    "tag": "Tagging words with {labels}",
+    "qa": "Finding answers in contexts",
+    "seq2seq": "Writing a text for each input",
+}
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a run learns from, checked but not yet loaded."""
+    """What a run learns from, checked but not yet loaded.
 
+    Attributes:
+        model_name: As it was given, or the default for the task.
+        continued: The starting model, if its head is kept.
+        eval_rows: May be empty.
+    """
+
+    model_name: str
     model: ModelFolder
     tokenizer: ModelFolder
-    labels: tuple[str, ...]
-    keeps_head: bool
+    continued: Trained | None
     rows: Labelled
-    eval_rows: Labelled  # may be empty
+    eval_rows: Labelled
     eval_share: float
     fingerprints: dict[str, str | None]
 
+    @property
+    def task(self) -> str:
+        return self.rows.source.task
+
 
 def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder) -> Inputs:
-    earlier = folder.earlier(options)
-    given = Columns(options.text, options.label)
-    continued = Columns() if options.new_head else trained_columns(Path(options.model).expanduser())
-    source = open_source(data, given, continued, header=options.header)
-    found = survey(source)
-    if options.model in PRESETS:  # no preset has labels, so bad ones need not wait for a download
-        find_labels(source, found)
+    data, dev = training_split(data)
+    if eval is not None:
+        eval = scoring_split(eval, "dev", "test")
+    elif options.eval_share is None:
+        eval = dev
+    source = _open_training_data(data, options)
+    task, name = source.task, options.model or defaults.model(source.task)
+    refuse_foreign_options(task, options)
+    # No preset has labels, so bad ones need not wait for a download.
+    rows = labelled_for(source, None, options) if name in PRESETS else None
 
-    model = folder.starting_model(options.model, options)
+    model = folder.starting_model(name, options)
     tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else model
-
-    kept = None if options.new_head else trained_labels(model.config())
-    if kept is None and not options.new_head and has_sequence_head(model.config()):
-        log.info(f"The head of {model.name} does not pick one class, so it gets a new one.")
-    labels = kept or find_labels(source, found)
-    advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
-    ids = match_labels(source, found, labels, f"those of {model.name}", advice)
-    rows = labelled_rows(source, found, ids, len(labels))
+    continued = _continued(model, task, options)
+    if continued:
+        advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
+        whose = f"those of {model.name}"
+        rows = labelled_for(source, continued.labels, options, whose, advice, continued.has_ids)
+    elif rows is None:
+        rows = labelled_for(source, None, options)
+    _check_metric(rows, options)
 
     share = options.eval_share or 0.0
     if eval is None:
+        earlier = folder.earlier(options)
         if options.eval_share is None:
             share = earlier["settings"]["eval_share"] if earlier else defaults.eval_share(len(rows))
         rows, eval_rows = rows.split(share)
     else:
-        other = open_source(eval, given, source.columns, header=options.header)
-        if other.fingerprint == source.fingerprint:
-            log.warning(
-                "The --eval data is the training data, so its scores will flatter the model."
-            )
-        found = survey(other)
-        advice = "Fix the label, or add training rows that have it."
-        ids = match_labels(other, found, labels, "the training labels", advice)
-        eval_rows = labelled_rows(other, found, ids, len(labels))
+        eval_rows = _validation_rows(eval, rows, options, bool(continued and continued.has_ids))
+    labels = f"{len(rows.labels)} labels ({listed(rows.labels, 4)})"
     log.info(
-        f"Classifying into {len(labels)} labels ({listed(labels, 4)}): {counted(len(rows), 'row')} "
-        f"to train on, {len(eval_rows):,} {'held out' if eval is None else 'more'} to validate on"
+        f"{_DOING[task].format(labels=labels)} (--task {task}): {counted(len(rows), 'row')} to "
+        f"train on, {len(eval_rows):,} {'held out' if eval is None else 'more'} to validate on"
     )
     fingerprints = {
         "data": source.fingerprint,
@@ -75,4 +96,75 @@ def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: R
         "model": model.fingerprint(),
         "tokenizer": tokenizer.fingerprint(weights=False),
     }
-    return Inputs(model, tokenizer, labels, kept is not None, rows, eval_rows, share, fingerprints)
+    return Inputs(name, model, tokenizer, continued, rows, eval_rows, share, fingerprints)
+
+
+def labelled_for(
+    source: Source,
+    labels: tuple[str, ...] | None,
+    options: EvaluateOptions,
+    whose: str = "",
+    advice: str = "",
+    by_id: bool = False,
+) -> Labelled:
+    """Check every row, and match its labels to these; or, given None, find the labels first."""
+    found = survey(source)
+    report(source, found)
+    names = renamed(source, found, parse_label_map(options.label_map))
+    labels = find_labels(source, found, names) if labels is None else labels
+    names = match_labels(source, found, names, labels, whose, advice, by_id)
+    return Labelled.of(source, found, labels, names)
+
+
+def _open_training_data(data: Data, options: TrainOptions) -> Source:
+    given, earlier, task = Columns(options.text, options.label), Columns(), str(options.task)
+    earlier_task = None
+    if options.model and not options.new_head:
+        path = Path(options.model).expanduser()
+        earlier, earlier_task = trained_columns(path), (read_run(path) or {}).get("task")
+    source = open_source(data, given, earlier, task=task, header=options.header)
+    if task != "auto" or source.task != "classify":
+        return source
+    # The task was chosen by the first rows. Now all the labels are known.
+    counts, column = survey(source).counts, quoted(source.columns.label)
+    task = kind_of_labels(counts, f"{source.name}: the column {column}")
+    # A part of multi-label data, or of scores, may by itself look like classes.
+    if earlier.label == source.columns.label and earlier_task in ("multilabel", "regress"):
+        task = earlier_task
+    if task == "classify":
+        return source
+    return open_source(data, given, earlier, task=task, header=options.header)
+
+
+def _continued(model: ModelFolder, task: str, options: TrainOptions) -> Trained | None:
+    if task == "seq2seq" and not model.config().get("is_encoder_decoder"):
+        raise UserError(
+            f"{model.name} has no decoder, so it cannot write texts. Use a model such as "
+            f"{defaults.model(task)}, or another --task."
+        )
+    trained = Trained.read(model)
+    if options.new_head or trained.task is None:
+        return None
+    if trained.task != task:
+        log.info(f"The head of {model.name} is for {trained.task}, so it gets a new one.")
+    return trained if trained.task == task else None
+
+
+def _check_metric(rows: Labelled, options: TrainOptions) -> None:
+    task, choices = rows.source.task, list(KINDS[rows.source.task].choices)
+    if task == "classify" and len(rows.labels) != 2:
+        choices.remove("f1")
+    if options.metric not in (None, *choices):
+        raise UserError(
+            f"--metric {options.metric} is not one that {task} has here. Choose one of "
+            f"{', '.join(choices)}."
+        )
+
+
+def _validation_rows(data: Data, rows: Labelled, options: TrainOptions, by_id: bool) -> Labelled:
+    given, source = Columns(options.text, options.label), rows.source
+    other = open_source(data, given, source.columns, task=source.task, header=options.header)
+    if other.fingerprint == source.fingerprint:
+        log.warning("The --eval data is the training data, so its scores will flatter the model.")
+    advice = "Fix the label, or add training rows that have it."
+    return labelled_for(other, rows.labels, options, "the training labels", advice, by_id)

@@ -3,6 +3,7 @@
 None means that the value follows from the model and the data.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -24,8 +25,17 @@ def _option(
     )
 
 
-GROUPS = "Data", "Tokenizer", "Model", "Objective", "Training", "Optimizer", "Validation", "Running"
-_DATA, _TOKENIZER, _MODEL, _OBJECTIVE, _TRAINING, _OPTIMIZER, _VALIDATION, _RUN = GROUPS
+GROUPS = (
+    _DATA := "Data",
+    _TOKENIZER := "Tokenizer",
+    _MODEL := "Model",
+    _OBJECTIVE := "Objective",
+    _TRAINING := "Training",
+    _OPTIMIZER := "Optimizer",
+    _VALIDATION := "Validation",
+    _TASK := "Tags, answers and written text",
+    _RUN := "Running",
+)
 _WORKERS_HELP = "Processes to use; by default, one for each core."
 
 
@@ -58,13 +68,36 @@ class ModelOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(ColumnOptions, ModelOptions):
+class TaskOptions(Options):
+    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"] = _option(
+        _DATA, "auto infers it from the data or, once that is trained, the model.", "auto"
+    )
+    overlap: int | None = _option(_TASK, "Tokens that a long text's neighbouring windows share.")
+    max_answer_tokens: int | None = _option(_TASK, "The longest answer to look for.", least=1)
+    no_answer_threshold: float | None = _option(
+        _TASK, "Give no answer if that outscores the best one by more than this.", least=-math.inf
+    )
+    prefix: str | None = _option(_TASK, 'Goes before each input to write for, as in "summarize: ".')
+    beams: int | None = _option(_TASK, "The width of the beam search; 1 is greedy.", least=1)
+    max_new_tokens: int | None = _option(_TASK, "The longest text to write.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadOptions(TaskOptions, ModelOptions):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(ColumnOptions, LoadOptions):
     pass
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(PredictOptions):
-    label: str | None = _option(_DATA, "The label's column.")
+    label: str | None = _option(_DATA, "The label's column, or several with commas between.")
+    label_map: tuple[str, ...] = _option(
+        _DATA, "OLD=NEW: read a label of the file under another name. Repeatable.", ()
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,9 +143,15 @@ class LoopOptions(ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(EvaluateOptions, LoopOptions):
-    task: Literal["auto", "classify"] = _option(_DATA, "What to learn.", "auto")
-    model: str = _option(_MODEL, "A hub name, a folder, or fast, best or multilingual.", "fast")
+class TuneOptions(LoopOptions):
+    """What fine-tuning has, whatever the data."""
+
+    model: str | None = _option(
+        _MODEL, "A hub name, a folder, or fast (the default), best or multilingual."
+    )
+    lora: int | None = _option(
+        _MODEL, "Train only adapters of this rank, then merge them.", least=1
+    )
     new_head: bool = _option(_MODEL, "Discard a fine-tuned model's head and labels.", False)
     epochs: float | None = _option(_TRAINING, "Passes over the data; 0 stops after the warm start.")
     warm_start: bool | None = _option(
@@ -124,6 +163,19 @@ class TrainOptions(EvaluateOptions, LoopOptions):
     patience: int | None = _option(
         _VALIDATION, "Stop after this many validations without progress; 0 never stops."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(EvaluateOptions, TuneOptions):
+    metric: str | None = _option(_VALIDATION, "The metric that picks the best model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GlueOptions(TuneOptions):
+    tasks: tuple[str, ...] = _option(_DATA, "Such as cola,rte; by default, all that are there.", ())
+    seeds: int = _option(_TRAINING, "Runs of each task, counting up from --seed.", 3, least=1)
+    # Each task has its dev set, so this is no option here.
+    eval_share: None = field(default=None, init=False, metadata={"per_leg": True})
 
 
 @dataclass(frozen=True, kw_only=True)

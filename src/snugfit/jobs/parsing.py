@@ -49,7 +49,7 @@ def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, 
 
 def parse(kind: type[Kind], values: Mapping[str, Any]) -> Kind:
     """Check every value, and report all the faults at once."""
-    known = {option.name: option for option in fields(kind)}
+    known = {option.name: option for option in fields(kind) if option.init}
     checked, faults = {}, []
     for name, value in values.items():
         if name not in known:
@@ -82,6 +82,8 @@ def _check(option: Field[Any], kind: Any, value: Any) -> Any:
             raise ValueError(f"one of {', '.join(get_args(kind))}")
         return value
     if get_origin(kind) is tuple:
+        if isinstance(value, Mapping):
+            value = [f"{old}={new}" for old, new in value.items()]
         values = value if isinstance(value, list | tuple) else [value]
         if option.name == "text" and len(values) > 2:
             raise ValueError("one column, or two for a pair")

@@ -1,95 +1,134 @@
 """`snugfit predict` and `snugfit.load`."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from snugfit.core.console import progress
 from snugfit.core.errors import UserError, counted
+from snugfit.data.cells import cell_text
 from snugfit.data.columns import Columns
-from snugfit.data.source import Row, cell_text, open_source
+from snugfit.data.source import Row, open_source
+from snugfit.data.splits import scoring_split
 from snugfit.data.tables import Data
-from snugfit.jobs.options import ModelOptions, PredictOptions
+from snugfit.jobs.options import LoadOptions, PredictOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.trained import Trained, find_trained
 
-Text = str | Sequence[str]  # one text, or the two of a pair
+# One text; the two of a pair; a sentence's words; or {"question": ..., "context": ...}.
+Text = str | Sequence[str] | Mapping[str, str]
 
 
 class Predictor:
     """A model, loaded once. Several threads may use it at the same time.
 
     Attributes:
-        labels: Its labels, in the order of its logits. A model that fills masks has none.
+        task: What it is trained for; None if it only fills masks.
+        labels: Its labels, in the order of its logits, if it has any.
     """
 
-    def __init__(self, trained: Trained, options: ModelOptions) -> None:
-        self.labels = trained.labels
-        self._texts_in_row = len(trained.columns.text)
-        self._predict = _loaded(trained, options)
+    def __init__(self, trained: Trained, options: LoadOptions) -> None:
+        self.task, self.labels = trained.task, trained.labels
+        self._trained, self._predict = trained, _loaded(trained, options)
 
     def predict(self, texts: str | Iterable[Text]) -> list[Any]:
-        """A dict for each text or (first, second) pair, in order.
+        """A dict for each input, in order; docs/tasks.md lists the keys.
 
-        A classifier's has "label" and "score". A pre-trained model's has "text", in which each
-        [MASK] is filled, and "masks".
+        An input is a text or a (first, second) pair. A tagger also takes a list of words, and a
+        question answerer takes (question, context) or a dict with those keys.
         """
-        rows = _rows([texts] if isinstance(texts, str) else texts, self._texts_in_row)
+        rows = _rows([texts] if isinstance(texts, str) else texts, self._trained)
         return [prediction for chunk in self._predict(rows) for prediction in chunk]
 
 
 def load(path: PathLike, **options: Any) -> Predictor:
-    """Load a run's folder, or the folder or hub name of any stock classifier or masked LM.
+    """Load a run's folder, or the folder or hub name of any stock fine-tuned model or masked LM.
 
     Args:
-        options: `device`, `precision`, `max_length`, `micro_batch_tokens` and `allow_pickle`.
+        options: The flags of `snugfit predict` that are not about its data, such as `device`,
+            `max_length` or `beams`.
     """
-    settings = parse(ModelOptions, with_config(options, None))
+    settings = parse(LoadOptions, with_config(options, None))
     return Predictor(find_trained(path, settings, to_fill=True), settings)
 
 
 def predict(
-    model: PathLike, data: Data | None, inputs: Sequence[str], options: PredictOptions
+    model: PathLike,
+    data: Data | None,
+    inputs: Sequence[str],
+    options: PredictOptions,
+    out: Path | None = None,
 ) -> Iterator[list[Any]]:
-    """Stream predictions for the rows of `data`, or else for texts from the command line."""
-    trained = find_trained(model, options, to_fill=True)
+    """Stream predictions for the rows of `data`, or else for texts from the command line.
+
+    `out` is the file that they are for, if any.
+    """
+    trained, extra = find_trained(model, options, to_fill=True), {}
+    if is_squad_file(out):
+        if trained.task != "qa":
+            raise UserError(f"--out {out}: only answers are written as .json. Use .jsonl.")
+        extra["with_candidates"] = True
     rows: Iterable[Row]
     if data is not None:
-        given = Columns(options.text)
-        rows = open_source(
-            data, given, trained.columns, header=options.header, labelled=False
-        ).rows()
+        source = open_source(
+            scoring_split(data, "test", "dev"),
+            Columns(options.text),
+            trained.columns,
+            task=trained.task or "classify",
+            header=options.header,
+            labelled=False,
+        )
+        rows = source.rows()
+        if trained.task == "qa":
+            extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
     else:
-        size = len(trained.columns.text) or 1
-        rows = list(_rows((inputs[at : at + size] for at in range(0, len(inputs), size)), size))
-    chunks = _loaded(trained, options)(rows)
+        pairs = (inputs[at : at + 2] for at in range(0, len(inputs), 2))
+        rows = list(_rows(pairs if trained.texts == 2 else inputs, trained))
+    chunks = _loaded(trained, options, **extra)(rows)
     with progress("Predicting", None, "rows") as advance:
         for chunk in chunks:
             yield chunk
             advance(len(chunk))
 
 
+def is_squad_file(out: Path | None) -> bool:
+    return out is not None and out.suffix.lower() == ".json"
+
+
 def _loaded(
-    trained: Trained, options: ModelOptions
+    trained: Trained, options: LoadOptions, **extra: Any
 ) -> Callable[[Iterable[Row]], Iterator[list[Any]]]:
-    return (trained.load(options) if trained.labels else trained.load_pretrained(options)).predict
+    if trained.task is None:
+        return trained.load_pretrained(options).predict
+    return trained.load(options, **extra).predict
 
 
-def _rows(texts: Iterable[Text], size: int) -> Iterator[Row]:
-    """`size` is how many texts the model takes in a row, or 0 if that is not known."""
+def _rows(texts: Iterable[Text], trained: Trained) -> Iterator[Row]:
     if hasattr(texts, "keys") and not hasattr(texts, "tolist"):  # would give its column names
-        raise UserError('Pass the texts themselves, such as data["text"], not the whole table.')
+        raise UserError('Pass a list of the texts themselves, such as data["text"], not a table.')
     for number, item in enumerate(texts, 1):
-        parts = item if isinstance(item, list | tuple) else [item]
-        if len(parts) not in ((size,) if size else (1, 2)):
-            how = (
-                "Give a (first, second) pair, or --input twice." if size != 1 else "Give only one."
-            )
-            takes = counted(size, "text") if size else "one text or two"
-            raise UserError(
-                f"Input {number} has {counted(len(parts), 'text')}, but the model takes {takes}. "
-                + how
-            )
         try:
-            yield Row(tuple(map(cell_text, parts)), "", 0, number)
+            yield _row(item, number, trained)
         except ValueError as error:
             raise UserError(f"Input {number}: {error}") from None
+
+
+def _row(item: Any, number: int, trained: Trained) -> Row:
+    id, size = "", trained.texts
+    if trained.task == "qa" and isinstance(item, Mapping):
+        id, item = (
+            cell_text(item.get("id")),
+            [item[k] for k in ("question", "context") if k in item],
+        )
+    item = item.tolist() if hasattr(item, "tolist") else item
+    parts = tuple(map(cell_text, item if isinstance(item, list | tuple) else [item]))
+    if trained.task == "tag" and isinstance(item, list | tuple):
+        return Row((" ".join(parts),), None, 0, number, words=parts)
+    if len(parts) not in ((size,) if size else (1, 2)):
+        pair = "(question, context)" if trained.task == "qa" else "(first, second)"
+        how = f"Give a {pair} pair, or --input twice." if size != 1 else "Give only one."
+        takes = counted(size, "text") if size else "one text or two"
+        raise ValueError(
+            f"it has {counted(len(parts), 'text')}, but the model takes {takes}. {how}"
+        )
+    return Row(parts, None, 0, number, id)

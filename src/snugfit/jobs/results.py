@@ -22,6 +22,21 @@ class EvaluateResult(TypedDict):
     metrics: dict[str, float]
 
 
+class GlueScores(TypedDict):
+    """On a task's dev set, by metric."""
+
+    mean: dict[str, float]
+    deviation: dict[str, float]
+    seeds: list[dict[str, float]]
+    best: str  # the folder of the run whose predictions are submitted
+
+
+class GlueResult(TypedDict):
+    tasks: dict[str, GlueScores]
+    score: float  # the mean over tasks, each task's metrics being averaged first
+    missing: list[str]  # the files that the submission lacks
+
+
 class Fill(TypedDict):
     token: str  # for T5, the whole span
     score: float  # its probability

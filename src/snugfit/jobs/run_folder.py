@@ -34,7 +34,9 @@ def read_run(path: Path) -> dict[str, Any] | None:
 def trained_columns(path: Path) -> Columns:
     """The columns that a model was trained on, if it is one of ours."""
     settings = (read_run(path) or {}).get("settings", {})
-    return Columns(tuple(settings["text"]), settings["label"]) if "label" in settings else Columns()
+    if "label" not in settings:
+        return Columns()
+    return Columns(tuple(settings["text"]), settings["label"], tuple(settings.get("more", ())))
 
 
 def defining(options: Options) -> dict[str, Any]:

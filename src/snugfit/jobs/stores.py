@@ -7,21 +7,21 @@ from snugfit.core.console import log, progress
 from snugfit.core.examples import Examples
 from snugfit.core.files import fingerprint
 from snugfit.data.cache import cached
-from snugfit.data.labels import Labelled
+from snugfit.data.labelled import Labelled
 from snugfit.data.source import in_chunks
 from snugfit.data.store import FORMAT, Store, write_store
 from snugfit.data.tokenizer import Tokenizer
-from snugfit.tasks.classify import encode
+from snugfit.jobs.tasks import saved_settings
+from snugfit.tasks.task import Supervised
 
 
-def store_of(rows: Labelled, tokenizer: Tokenizer, what: str) -> Store:
-    split = rows.held, rows.held_side
-    key = fingerprint("classify", rows.source.fingerprint, tokenizer.fingerprint, rows.ids, split)
+def store_of(rows: Labelled, task: Supervised, tokenizer: Tokenizer) -> Store:
+    key = fingerprint(rows.fingerprint, rows.labels, saved_settings(task), tokenizer.fingerprint)
 
     def chunks() -> Iterator[Examples]:
         with progress("Tokenizing", len(rows), "rows") as advance:
             for chunk in in_chunks(rows):
-                yield encode(chunk, tokenizer, rows.ids)
+                yield task.encode(chunk, tokenizer)
                 advance(len(chunk))
 
     def build(path: Path) -> None:
@@ -29,13 +29,14 @@ def store_of(rows: Labelled, tokenizer: Tokenizer, what: str) -> Store:
         rows.source.check_unchanged()
 
     store = cached(f"stores/{FORMAT}-{key}", Store.open, build)
-    report_cut(store.cut_rows, len(store), tokenizer.max_length, what)
+    report_cut(store.cut_rows, len(rows), tokenizer.max_length, "training rows", task.name)
     return store
 
 
-def report_cut(cut: int, rows: int, max_length: int, what: str = "rows") -> None:
+def report_cut(cut: int, rows: int, max_length: int, what: str = "rows", task: str = "") -> None:
     if cut:
+        part, limit = ("the question of ", "half of ") if task == "qa" else ("", "")
         log.warning(
-            f"Cut {cut:,} of {rows:,} {what} ({cut / rows:.1%}) to {max_length:,} tokens. "
-            "--max-length sets the limit, as far as the model allows."
+            f"Cut {part}{cut:,} of {rows:,} {what} ({cut / rows:.1%}) to {limit}{max_length:,} "
+            "tokens. --max-length sets the limit, as far as the model allows."
         )

@@ -19,14 +19,15 @@ def train(
     config: PathLike | None = None,
     **options: Any,
 ) -> TrainResult:
-    """Fine-tune a classifier, and save it in `out` as a stock Hugging Face model.
+    """Fine-tune for the task that the data poses, and save a stock Hugging Face model in `out`.
 
     The same call resumes an unfinished run, and returns the result of a finished one.
 
     Args:
-        data: A path, glob, folder or URL; a list of those; a list of dicts; a DataFrame; or a
-            `datasets.Dataset`.
-        eval: Validation data, in any of those forms. Without it, part of `data` is held out.
+        data: A path, glob, folder, URL or name such as "glue:cola"; a list of those; a list of
+            dicts; a DataFrame; or a `datasets.Dataset`.
+        eval: Validation data, in any of those forms. Without it, a folder's dev file is used, or
+            else part of `data` is held out.
         config: A TOML file of options.
         options: The flags of `snugfit train`, such as `batch_size=16` or `warm_start=False`.
 

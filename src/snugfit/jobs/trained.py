@@ -3,91 +3,111 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from snugfit.core.errors import UserError
 from snugfit.data.columns import Columns
-from snugfit.data.source import Row, in_chunks
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.jobs import defaults
-from snugfit.jobs.options import ModelOptions
+from snugfit.jobs.options import LoadOptions
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.run_folder import read_run, trained_columns
-from snugfit.jobs.stores import report_cut
-from snugfit.models.config import fills_masks, trained_labels
+from snugfit.jobs.tasks import changed, new_task, refuse_foreign_options, with_settings
+from snugfit.models.config import fills_masks, trained_labels, trained_task
 from snugfit.models.hub import ModelFolder, locate
-from snugfit.tasks.classify import Classify, Prediction
 
 if TYPE_CHECKING:
-    from snugfit.engine.device import Device
     from snugfit.jobs.pretrained import Pretrained
-    from snugfit.models.classifier import Classifier
+    from snugfit.jobs.scoring import Scorer
 
 
 @dataclass(frozen=True)
 class Trained:
-    folder: ModelFolder
-    labels: tuple[str, ...]  # none if it is only pre-trained
-    columns: Columns  # empty unless snugfit trained it
+    """
+    Attributes:
+        task: None if the model is only pre-trained.
+        columns, decoding: Empty unless snugfit trained it.
+    """
 
-    def load_pretrained(self, options: ModelOptions) -> Pretrained:
+    folder: ModelFolder
+    task: str | None
+    labels: tuple[str, ...]
+    columns: Columns
+    decoding: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: ModelFolder) -> Trained:
+        config, run = folder.config(), read_run(folder.path) or {}
+        task = None if "objective" in run.get("settings", {}) else trained_task(config)
+        labels = () if task in (None, "qa", "seq2seq") else trained_labels(config)
+        return cls(folder, task, labels, trained_columns(folder.path), run.get("decoding", {}))
+
+    @property
+    def texts(self) -> int:
+        """How many texts a row has; 0 if it may be one or two."""
+        return {"qa": 2, "tag": 1}.get(self.task or "", len(self.columns.text))
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether a file's numbers can mean its labels' places. Ours are merely sorted by name."""
+        return not self.columns.text
+
+    def load_pretrained(self, options: LoadOptions) -> Pretrained:
         from snugfit.jobs.pretrained import Pretrained
 
         return Pretrained(self.folder, options)
 
-    def load(self, options: ModelOptions) -> Loaded:
+    def load(self, options: LoadOptions, may_abstain: bool = False, **fields: Any) -> Scorer:
+        """
+        Args:
+            may_abstain: Whether the data has questions without an answer.
+            fields: Of the task.
+        """
         from snugfit.engine.device import choose_device
-        from snugfit.models.loading import load_classifier, load_config, load_tokenizer
+        from snugfit.jobs.scoring import Scorer
+        from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 
+        assert self.task is not None
         where = options.device, options.precision, options.micro_batch_tokens
         device = choose_device(*where, training=False)
         config = load_config(self.folder)
-        stock = load_tokenizer(self.folder, config)
-        length = defaults.max_length(options.max_length, config, stock, len(self.columns.text) or 1)
-        model = load_classifier(self.folder, config).to(device.where)
-        return Loaded(model, Classify(self.labels), Tokenizer(stock, length), device)
+        stock = load_tokenizer(self.folder, config, for_words=self.task == "tag")
+        length = defaults.max_length(options.max_length, config, stock, self.texts or 1)
+        if self.task == "qa" and not (options.max_length or self.decoding):
+            length = min(length, defaults.QUESTION_LENGTH)
+        model = load_for_task(self.folder, config, self.task).to(device.where)
+
+        task = changed(new_task(self.task, self.labels, config), **fields)
+        stated = {"no_answer_threshold": 0.0 if may_abstain else None}
+        if self.task == "seq2seq":
+            stated["max_new_tokens"] = model.stated_limit
+        for settings in (stated, self.decoding, vars(options)):
+            task = with_settings(task, settings)
+        return Scorer(model, task, Tokenizer(stock, length), device)
 
 
-def find_trained(name: PathLike, options: ModelOptions, to_fill: bool = False) -> Trained:
-    """A classifier or a `pretrain` run; or, `to_fill` masks, any masked language model."""
+def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> Trained:
+    """A fine-tuned model or a `pretrain` run; or, `to_fill` masks, any masked language model."""
     if not isinstance(name, str | os.PathLike):
         raise UserError(
             f"Give the model as a folder or a hub name, not as a {type(name).__name__}."
         )
     folder = locate(os.fspath(name), allow_pickle=options.allow_pickle)
-    labels = trained_labels(folder.config())
+    trained = Trained.read(folder)
     is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
-    if labels is None and (is_pretrained or (to_fill and fills_masks(folder.config()))):
-        return Trained(folder, (), Columns())
-    if labels is None:
+    if trained.task is None and not (is_pretrained or (to_fill and fills_masks(folder.config()))):
         raise UserError(
-            f"{folder.name} has no trained head that picks one class for a text. Train one first: "
+            f"{folder.name} has no trained head. Train one first: "
             f"snugfit train DATA --model {name} --out FOLDER"
         )
-    return Trained(folder, labels, trained_columns(folder.path))
-
-
-@dataclass(frozen=True)
-class Loaded:
-    model: Classifier
-    task: Classify
-    tokenizer: Tokenizer
-    device: Device
-
-    def predict(self, rows: Iterable[Row]) -> Iterator[list[Prediction]]:
-        """One prediction for each row, in order, a chunk at a time."""
-        from snugfit.engine.evaluation import infer
-
-        compute = partial(self.task.outputs, self.model)
-        total = cut = 0
-        for chunk in in_chunks(rows):
-            examples = self.tokenizer.encode([row.texts for row in chunk])
-            found: dict[int, Prediction] = {}
-            for part, outputs in infer(compute, self.task, examples, self.device):
-                found.update(zip(part.tolist(), self.task.decode(outputs), strict=True))
-            yield [found[index] for index in range(len(chunk))]
-            total, cut = total + len(chunk), cut + int(examples["cut"].values.sum())
-        report_cut(cut, total, self.tokenizer.max_length)
+    # Older checkpoints do not say that their logits are independent.
+    if options.task == "multilabel" and trained.task in ("classify", "regress"):
+        trained = Trained(folder, "multilabel", trained.labels, trained.columns, trained.decoding)
+    if options.task not in ("auto", trained.task):
+        raise UserError(
+            f"{folder.name} is trained for {trained.task or 'no task'}, not {options.task}. "
+            "Leave --task out, or use another model."
+        )
+    refuse_foreign_options(trained.task or "filling masks", options)
+    return trained

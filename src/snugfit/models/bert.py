@@ -9,7 +9,7 @@ from torch.nn import functional
 from snugfit.core.packed import Packed
 from snugfit.models.attention import Attention
 from snugfit.models.families import Encoder, Layer
-from snugfit.models.ops import dropout, embed, linear, round_rows
+from snugfit.models.ops import dropout, embed, is_plain, linear, round_rows
 
 
 def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
@@ -29,6 +29,7 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
     attention = Attention(batch.read_layout, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))
     few = len(batch.reads) <= len(batch.lengths) and hidden.device.type == "cpu"
+    few = few and is_plain(last.key)
     seen = (_attend_few if few else _attend)(last, read, hidden, attention, encoder.heads, training)
     return _finish(last, read, seen, training)[: len(batch.reads)]
 

@@ -12,15 +12,15 @@ from snugfit.models.families import FAMILIES, apply_head
 from snugfit.models.ops import dropout
 
 
-class Classifier(nn.Module):
-    """Maps a batch that reads each sequence's first token to logits, [sequences, labels].
+class Headed(nn.Module):
+    """A model with a head that gives a logit for each label.
 
     Attributes:
         stock: The `transformers` model that owns every parameter.
-        can_warm_start: Whether the logits are `output` applied to one vector for each sequence.
+        is_packed: Whether the forward pass is ours.
     """
 
-    can_warm_start = True
+    is_packed = True
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -32,6 +32,16 @@ class Classifier(nn.Module):
         base = set(self.stock.base_model.modules())
         head = [x for x in self.stock.modules() if isinstance(x, nn.Linear) and x not in base]
         return head[-1] if head and head[-1].out_features == self.stock.config.num_labels else None
+
+
+class Classifier(Headed):
+    """Maps a batch that reads each sequence's first token to logits, [sequences, labels].
+
+    Attributes:
+        can_warm_start: Whether the logits are `output` applied to one vector for each sequence.
+    """
+
+    can_warm_start = True
 
     def features(self, batch: Packed) -> Tensor:
         """What the head starts from, [sequences, width]."""
@@ -89,6 +99,8 @@ class ModernBertClassifier(Classifier):
 
 
 class StockClassifier(Classifier):
+    is_packed = False
+
     def __init__(self, model: Any) -> None:
         super().__init__(model)
         self.pads = stock.ignores_padding(model)

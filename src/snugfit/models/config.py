@@ -22,9 +22,19 @@ _POSITIONS_AFTER_PADDING = {
 }
 
 
-def has_sequence_head(config: dict[str, Any]) -> bool:
-    names = config.get("architectures") or ()
-    return any(name.endswith("ForSequenceClassification") for name in names)
+def trained_task(config: dict[str, Any]) -> str | None:
+    """The task that a model has a head for. None if it has none, or only a pre-training one."""
+    names = " ".join(config.get("architectures") or ())
+    if "ForSequenceClassification" in names:
+        if config.get("problem_type") == "multi_label_classification":
+            return "multilabel"
+        return "regress" if len(trained_labels(config)) == 1 else "classify"
+    if "ForTokenClassification" in names:
+        return "tag"
+    if "ForQuestionAnswering" in names:
+        return "qa"
+    writes = re.search("ForConditionalGeneration|LMHead|MTModel|EncoderDecoderModel", names)
+    return "seq2seq" if writes and config.get("is_encoder_decoder") else None
 
 
 def fills_masks(config: dict[str, Any]) -> bool:
@@ -34,12 +44,9 @@ def fills_masks(config: dict[str, Any]) -> bool:
     return any(name.endswith(endings) for name in names)
 
 
-def trained_labels(config: dict[str, Any]) -> tuple[str, ...] | None:
-    """The labels of a fine-tuned classifier that picks one class; None for any other model."""
-    names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(2)}
-    single = config.get("problem_type") in (None, "single_label_classification") and len(names) > 1
-    if not has_sequence_head(config) or not single:
-        return None
+def trained_labels(config: dict[str, Any]) -> tuple[str, ...]:
+    count = config.get("num_labels") or config.get("_num_labels") or 2
+    names = config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(count)}
     return tuple(str(names[index]) for index in sorted(names, key=int))
 
 

@@ -53,6 +53,7 @@ def training_used_rows(model: Any, vocabulary: Indices) -> Iterator[None]:
     """Swap `UsedRows` into a stock model, and afterwards write what was learnt back.
 
     A table that is tied to another layer gets a gradient in every row, and is left as it is.
+    So is a frozen one.
     """
     try:
         embedding = model.get_input_embeddings()
@@ -63,7 +64,7 @@ def training_used_rows(model: Any, vocabulary: Indices) -> Iterator[None]:
         for name, parameter in model.named_parameters(remove_duplicate=False)
         if type(embedding) is nn.Embedding and parameter is embedding.weight
     ]
-    if len(owners) != 1:
+    if len(owners) != 1 or not embedding.weight.requires_grad:
         yield
         return
     used = UsedRows(embedding, vocabulary)

@@ -20,7 +20,7 @@ TOKENIZER_FOLDER = "tokenizer"  # where a token store, or a folder of shards, ke
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
 _FOREIGN = {"TensorFlow": ("*.h5", "*.ckpt*", "saved_model.pb"), "Flax": ("*.msgpack",)}
-_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model")
+_VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm")
 _TOKENIZER = (*_VOCABULARIES, "tokenizer_config.json", "*tokens*.json", "merges.txt", "bpe.codes")
 
 
@@ -147,7 +147,7 @@ def _download(repo: str, revision: str | None, weights: bool, allow_pickle: bool
         info = hub.model_info(repo, revision=revision, timeout=30)
         files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
         large = _choose_weights(repo, files, allow_pickle) if weights else []
-        small = _matching(files, ("config.json", *_TOKENIZER))
+        small = _matching(files, ("config.json", "generation_config.json", *_TOKENIZER))
         log.info(f"Downloading {repo}")
         path = hub.snapshot_download(repo, revision=revision, allow_patterns=small)
         for name in large:

@@ -1,23 +1,36 @@
 """Loading and saving through `transformers`, quietly and with its failures explained."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from tokenizers.pre_tokenizers import ByteLevel
 from transformers.utils import logging
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, first_line, listed
-from snugfit.models.classifier import Classifier, wrap_classifier
-from snugfit.models.config import has_sequence_head
+from snugfit.models.classifier import wrap_classifier
+from snugfit.models.config import trained_task
 from snugfit.models.hub import ModelFolder
 from snugfit.models.language import LanguageModel
+from snugfit.models.tagger import Tagger
+from snugfit.models.writer import Writer
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+_SEQUENCE = "AutoModelForSequenceClassification", wrap_classifier
+# By task: the stock class, what wraps it, and the config's problem_type.
+_HEADS: dict[str, tuple[str, Callable[[Any], Any], str | None]] = {
+    "classify": (*_SEQUENCE, "single_label_classification"),
+    "multilabel": (*_SEQUENCE, "multi_label_classification"),
+    "regress": (*_SEQUENCE, "regression"),
+    "tag": ("AutoModelForTokenClassification", Tagger, None),
+    "qa": ("AutoModelForQuestionAnswering", Tagger, None),
+    "seq2seq": ("AutoModelForSeq2SeqLM", Writer, None),
+}
 
 
 @contextmanager
@@ -62,10 +75,18 @@ def has_masked_lm(model_type: str) -> bool:
     return model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and model_type not in decoders
 
 
-def load_tokenizer(folder: ModelFolder, config: Any) -> Any:
-    """Load a tokenizer, and check that the model of `config` has a row for each of its tokens."""
+def load_tokenizer(folder: ModelFolder, config: Any, for_words: bool = False) -> Any:
+    """Load a tokenizer, and check that the model of `config` has a row for each of its tokens.
+
+    Args:
+        for_words: Have byte-level BPE put a space before a first word too, as a tagger's must.
+    """
     with _loading(folder, "tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder.path, **_LOCAL)
+    splitter = tokenizer.backend_tokenizer.pre_tokenizer if tokenizer.is_fast else None
+    if for_words and isinstance(splitter, ByteLevel):
+        splitter.add_prefix_space = tokenizer.add_prefix_space = True
+        tokenizer.init_kwargs["add_prefix_space"] = True
     # Without its files, transformers builds a tokenizer to which every word is unknown.
     if tokenizer.vocab_files_names and not folder.has_vocabulary():
         raise UserError(f"{folder.name} has no tokenizer files. Add them, or pass --tokenizer.")
@@ -77,22 +98,24 @@ def load_tokenizer(folder: ModelFolder, config: Any) -> Any:
     return tokenizer
 
 
-def load_classifier(
-    folder: ModelFolder, config: Any, new_labels: Sequence[str] | None = None
-) -> Classifier:
-    """Load a classifier in float32: with a fresh head for `new_labels`, or with its trained one."""
-    if new_labels is not None:
-        config.id2label = dict(enumerate(new_labels))
-        config.label2id = {label: index for index, label in enumerate(new_labels)}
-        config.problem_type = "single_label_classification"
+def load_for_task(
+    folder: ModelFolder, config: Any, task: str, new_labels: Sequence[str] | None = None
+) -> Any:
+    """Load a model in float32: with a fresh head for `new_labels`, or with its trained one."""
+    kind, wrap, problem = _HEADS[task]
+    if new_labels is not None and task != "seq2seq":
+        config.id2label = dict(enumerate(new_labels or ("LABEL_0", "LABEL_1")))
+        config.label2id = {label: index for index, label in config.id2label.items()}
+        config.problem_type = problem
     with _loading(folder, "weights"):
-        model, fresh = _load(transformers.AutoModelForSequenceClassification, folder, config)
-        classifier = wrap_classifier(model)
-    _refuse_random(folder, fresh if new_labels is None else _in_body(model, fresh))
-    # A trained head with as many classes as the new one was loaded without complaint.
-    if new_labels is not None and has_sequence_head(folder.config()) and classifier.output:
-        classifier.output.reset_parameters()
-    return classifier
+        model, fresh = _load(getattr(transformers, kind), folder, config)
+        wrapped = wrap(model).eval()
+    is_whole = new_labels is None or task == "seq2seq"
+    _refuse_random(folder, fresh if is_whole else _in_body(model, fresh))
+    # A trained head with as many labels as the new one was loaded without complaint.
+    if not is_whole and trained_task(folder.config()) and wrapped.output:
+        wrapped.output.reset_parameters()
+    return wrapped
 
 
 def new_language_model(config: Any, pairs: bool) -> LanguageModel:

@@ -52,7 +52,7 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
     Where the weight already has a `.grad`, as the optimizer's flat buffer gives it, the backward
     pass adds to that inside the matrix product, instead of making a new tensor for autograd to add.
     """
-    if _autocasting(x):
+    if _autocasting(x) or not is_plain(layer):
         return layer(x)
     if not torch.is_grad_enabled():
         return _product(x, layer.weight, layer.bias)
@@ -74,6 +74,11 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     if x.device.type == "cpu":
         return _RmsNorm.apply(x.to(weight.dtype), weight, epsilon)
     return functional.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon)
+
+
+def is_plain(layer: nn.Linear) -> bool:
+    """Whether its weight and bias are all there is to it, which is not so under LoRA."""
+    return type(layer) is nn.Linear
 
 
 def has_gradient_buffer(weight: Any) -> bool:

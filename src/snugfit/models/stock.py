@@ -71,6 +71,7 @@ def ignores_padding(model: Any) -> bool:
     if model.config.pad_token_id is None:
         return False
     alone, padded = _probe(model), _probe(model, padding=8)
+    padded = padded[:, : alone.shape[1]]  # of a tagger, those of the real tokens
     return bool((alone - padded).abs().max() <= 1e-4 * alone.abs().max())
 
 
@@ -90,4 +91,11 @@ def _probe(model: Any, padding: int = 0) -> Tensor:
     row = [*ordinary, end if isinstance(end, int) else ordinary[0]]  # BART reads its end token
     tokens = torch.tensor([row + [pad] * padding], device=model.device)
     mask = torch.tensor([[1] * len(row) + [0] * padding], device=model.device)
-    return model.eval()(input_ids=tokens, attention_mask=mask).logits
+    return logits_of(model.eval()(input_ids=tokens, attention_mask=mask))
+
+
+def logits_of(output: Any) -> Tensor:
+    """Those of a question answerer's start and end go side by side."""
+    if "start_logits" in output:
+        return torch.stack([output.start_logits, output.end_logits], -1)
+    return output.logits

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from snugfit.core.packed import Packed, PackedPair
 from snugfit.models import sparse_relu
 from snugfit.models.attention import Attention
-from snugfit.models.ops import dropout, embed, linear, rms_norm, round_rows
+from snugfit.models.ops import dropout, embed, is_plain, linear, rms_norm, round_rows
 
 MODEL_TYPES = ("t5", "mt5")
 
@@ -67,7 +67,7 @@ def _attend(
 def _feed_forward(layer: Any, hidden: Tensor, rate: float) -> Tensor:
     if not hasattr(layer, "wi"):
         inner = layer.act(linear(hidden, layer.wi_0)) * linear(hidden, layer.wi_1)
-    elif isinstance(layer.act, nn.ReLU):
+    elif isinstance(layer.act, nn.ReLU) and is_plain(layer.wi):
         return dropout(sparse_relu.feed_forward(hidden, layer.wi, layer.wo, rate), rate)
     else:
         inner = layer.act(linear(hidden, layer.wi))

@@ -70,7 +70,8 @@ class _SummedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
         states, weight, bias, targets = ctx.saved_tensors
         in_place = has_gradient_buffer(weight)
-        weight_grad = weight.grad if in_place else torch.zeros_like(weight)
+        trained = ctx.needs_input_grad[1]
+        weight_grad = torch.zeros_like(weight) if trained and not in_place else weight.grad
         states_grad = torch.empty_like(states)
         bias_grad = None if bias is None else torch.zeros_like(bias)
         low_weight = weight.to(ctx.precision)
@@ -91,9 +92,9 @@ class _SummedLoss(torch.autograd.Function):
             errors = errors.to(ctx.precision)
             states_grad[rows] = (errors @ low_weight) * scale
             scaled = (states[rows] * scale).to(ctx.precision)
-            if ctx.precision == weight.dtype:
+            if trained and ctx.precision == weight.dtype:
                 weight_grad.addmm_(errors.t(), scaled)
-            else:
+            elif trained:
                 weight_grad += errors.t() @ scaled
             del errors
         return states_grad, None if in_place else weight_grad, bias_grad, None

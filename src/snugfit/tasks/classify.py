@@ -4,38 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.core.errors import quoted
-from snugfit.core.examples import Examples, Ragged
-from snugfit.core.packed import Array, Packed, pack
+from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.data.source import Row
 from snugfit.data.tokenizer import Tokenizer
-from snugfit.tasks.task import Tally
+from snugfit.tasks.sequence import Batch, encode_texts, f1_scores, outputs_of, pack_for_first_token
+from snugfit.tasks.task import Prediction, Run, Supervised, Tally, rounded, widened
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
-
-
-class Prediction(TypedDict):
-    label: str
-    score: float
-
-
-@dataclass(frozen=True)
-class Batch:
-    inputs: Packed
-    classes: Array | None  # [sequences]
-    weights: Array | None  # [sequences]
-
-
-def encode(rows: Sequence[Row], tokenizer: Tokenizer, ids: dict[str, int]) -> Examples:
-    classes = np.array([ids[row.label] for row in rows], np.int32)
-    texts = tokenizer.encode([row.texts for row in rows])
-    return Examples(texts.columns | {"class": Ragged.from_scalars(classes)})
 
 
 def balanced_weights(counts: Sequence[int]) -> NDArray[np.float32]:
@@ -45,13 +27,21 @@ def balanced_weights(counts: Sequence[int]) -> NDArray[np.float32]:
 
 
 @dataclass(frozen=True)
-class Classify:
+class Classify(Supervised):
     labels: tuple[str, ...]
     class_weights: NDArray[np.float32] | None = None  # for training; scores are never weighted
+    metric: str = "accuracy"
 
-    @property
-    def metric(self) -> str:
-        return "accuracy" if self.class_weights is None else "macro_f1"
+    name = "classify"
+    choices = ("accuracy", "macro_f1", "f1", "matthews", "loss")
+
+    def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
+        classes = Ragged.from_scalars(self._classes(rows).astype(np.int32))
+        return encode_texts(rows, tokenizer, **{"class": classes})
+
+    def _classes(self, rows: Sequence[Row]) -> Indices:
+        ids = {label: index for index, label in enumerate(self.labels)}
+        return np.array([ids[row.label] for row in rows], np.int64)
 
     def weights(self, examples: Examples) -> NDArray[np.float32]:
         if self.class_weights is None:
@@ -59,10 +49,9 @@ class Classify:
         return self.class_weights[examples["class"].values]
 
     def collate(self, examples: Examples) -> Batch:
-        first_tokens = Ragged.from_scalars(np.zeros(len(examples), np.int64))
-        inputs = pack(examples["tokens"], examples.columns.get("segments"), reads=first_tokens)
+        inputs = pack_for_first_token(examples)
         if "class" not in examples.columns:
-            return Batch(inputs, None, None)
+            return Batch(inputs)
         return Batch(inputs, examples["class"].values.astype(np.int64), self.weights(examples))
 
     def counts(self, examples: Examples) -> dict[str, float]:
@@ -71,25 +60,26 @@ class Classify:
         return {"class": len(examples)}
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        chosen = self.outputs(model, batch).gather(1, batch.classes[:, None])[:, 0]
+        chosen = self.outputs(model, batch).gather(1, batch.targets[:, None])[:, 0]
         return {"class": -(chosen * batch.weights).sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """Log-probabilities, [sequences, labels]."""
-        logits = model(batch.inputs)
-        return (logits.float() if logits.element_size() < 4 else logits).log_softmax(-1)
+        return widened(model(batch.inputs)).log_softmax(-1)
 
-    def decode(self, outputs: NDArray[Any]) -> list[Prediction]:
+    def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
+        outputs = outputs_of(rows, tokenizer, run)
         best, scores = outputs.argmax(1).tolist(), np.exp(outputs.max(1)).tolist()
         return [
-            Prediction(label=self.labels[index], score=round(score, 7))
+            {"label": self.labels[index], "score": rounded(score)}
             for index, score in zip(best, scores, strict=True)
         ]
 
-    def tally(self, outputs: NDArray[Any], examples: Examples) -> Tally:
-        true, predicted, size = examples["class"].values, outputs.argmax(1), len(self.labels)
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+        outputs = outputs_of(rows, tokenizer, run)
+        true, predicted, size = self._classes(rows), outputs.argmax(1), len(self.labels)
         return {
-            "loss": -outputs[np.arange(len(true)), true].sum(dtype=np.float64),
+            "loss": -outputs[np.arange(len(true)), true].sum(),
             "true": np.bincount(true, minlength=size),
             "predicted": np.bincount(predicted, minlength=size),
             "right": np.bincount(true[true == predicted], minlength=size),
@@ -100,8 +90,7 @@ class Classify:
         true, predicted, right = (
             tally[key].astype(float) for key in ("true", "predicted", "right")
         )
-        rows = true.sum()
-        f1 = 2 * right / np.maximum(true + predicted, 1)
+        rows, f1 = true.sum(), f1_scores(right, true, predicted)
         spread = np.sqrt((rows**2 - predicted @ predicted) * (rows**2 - true @ true))
         metrics = {
             "loss": tally["loss"] / rows,
@@ -114,7 +103,6 @@ class Classify:
         return {name: float(value) for name, value in metrics.items()}
 
     def collapse(self, tally: Tally) -> str | None:
-        """Say so if the model has learnt nothing about rows that hold several classes."""
         true, predicted = tally["true"], tally["predicted"]
         if np.count_nonzero(true) < 2:
             return None

@@ -1,4 +1,4 @@
-"""Predicting hidden tokens: masked LM, with or without a pair label, and sequence to sequence."""
+"""Predicting hidden tokens: masked LM, with or without a pair label, and span corruption."""
 
 from __future__ import annotations
 

@@ -1,19 +1,31 @@
-"""What the engine needs from a task."""
+"""What the engine needs from a task, and what a job needs from one that has labelled rows."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.core.examples import Examples
+from snugfit.core.examples import Examples, Indices, Ragged
+from snugfit.data.source import Row
+from snugfit.data.survey import Survey
+from snugfit.data.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 # Named sums over rows. Tallies merge by addition, so a score does not depend on how the rows
 # were cut into batches.
-Tally: TypeAlias = dict[str, NDArray[Any]]
+Tally: TypeAlias = dict[str, Any]
+# Runs the model, and gives each example's part of `Task.outputs`, in order.
+Run: TypeAlias = Callable[[Examples], Ragged]
+Prediction: TypeAlias = dict[str, Any]
+
+
+def merged(total: Tally, more: Tally) -> Tally:
+    return total | {name: total[name] + x if name in total else x for name, x in more.items()}
 
 
 class Task(Protocol):
@@ -35,7 +47,57 @@ class Task(Protocol):
     def outputs(self, model: nn.Module, batch: Any) -> Tensor:
         """What scoring and decoding need, reduced as far as the device can."""
 
-    def tally(self, outputs: NDArray[Any], examples: Examples) -> Tally: ...
-
     def metrics(self, tally: Tally) -> dict[str, float]:
         """Scores by name, "loss" among them."""
+
+
+class SelfSupervised(Task, Protocol):
+    """A task whose examples hold all that is needed to score them."""
+
+    def tally(self, outputs: NDArray[Any], examples: Examples) -> Tally: ...
+
+
+class Supervised(Task, Protocol):
+    """A task on a user's rows. A row may make several examples, and is scored as a whole.
+
+    Attributes:
+        choices: The metrics that may pick the best model.
+        saved: The fields that a trained model needs again. Options of these names set them.
+    """
+
+    name: ClassVar[str]
+    choices: ClassVar[tuple[str, ...]]
+    saved: ClassVar[tuple[str, ...]] = ()
+
+    def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
+        """Labelled rows as examples to train on."""
+
+    def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]: ...
+
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally: ...
+
+    def sizes(self, examples: Examples) -> Indices:
+        """How many of the outputs belong to each example."""
+        return np.ones(len(examples), np.int64)
+
+    def fitted(self, found: Survey, examples: Iterable[Examples]) -> Self:
+        """With the settings that follow from the training data."""
+        return self
+
+    def tuned(self, tally: Tally) -> Self:
+        """With the thresholds that score best on this tally."""
+        return self
+
+    def collapse(self, tally: Tally) -> str | None:
+        """Say so if the model has learnt nothing."""
+        return None
+
+
+def widened(logits: Tensor) -> Tensor:
+    """Out of half precision, in which a loss would be too coarse."""
+    return logits.float() if logits.element_size() < 4 else logits
+
+
+def rounded(score: float) -> float:
+    """To the digits that float32 has."""
+    return round(float(score), 7)

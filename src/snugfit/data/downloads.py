@@ -1,0 +1,114 @@
+"""Fetching files whole or not at all, and taking the wanted ones out of an archive."""
+
+import hashlib
+import http.client
+import shutil
+import time
+import urllib.error
+import urllib.request
+import zipfile
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+
+from snugfit.core.console import progress
+from snugfit.core.errors import UserError, first_line
+from snugfit.core.files import file_digest, read_manifest, write_json, writing
+from snugfit.data.cache import cached
+
+_FORMAT = 1
+_MANIFEST = ".download.json"
+_PAUSES = (0.5, 2.0)  # seconds before the second try and the third
+_MOST_EXPANSION = 200  # text packs to about a fifth
+
+
+@dataclass(frozen=True)
+class Remote:
+    url: str
+    size: int | None = None  # these two where the host publishes them
+    sha256: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+class _Broken(Exception):
+    """A transfer that is worth another try."""
+
+
+def downloaded(name: str, build: Callable[[Path], None]) -> Path:
+    """A folder in the cache, which `build` fills unless it is there with every file unchanged."""
+
+    def load(folder: Path) -> Path | None:
+        manifest = read_manifest(folder / _MANIFEST, _FORMAT)
+        whole = manifest is not None and all(
+            (folder / file).is_file() and file_digest(folder / file) == digest
+            for file, digest in manifest["files"].items()
+        )
+        return folder if whole else None
+
+    def build_and_list(folder: Path) -> None:
+        folder.mkdir()
+        build(folder)
+        files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
+        write_json(folder / _MANIFEST, {"format": _FORMAT, "files": files})
+
+    return cached(f"data/{name}", load, build_and_list)
+
+
+def download(remote: Remote, path: Path) -> None:
+    for pause in (*_PAUSES, None):
+        try:
+            _transfer(remote, path)
+            return
+        except (_Broken, OSError, http.client.HTTPException) as error:
+            lasting = isinstance(error, urllib.error.HTTPError) and error.code < 500
+            if pause is None or lasting:
+                raise UserError(
+                    f"Cannot download {remote.url}: {first_line(error)}.\nNothing of it was kept. "
+                    "Check the network and run the command again, or fetch the files yourself "
+                    "and pass their folder."
+                ) from error
+            time.sleep(pause)
+
+
+def _transfer(remote: Remote, path: Path) -> None:
+    request = urllib.request.Request(remote.url)
+    for name, value in remote.headers.items():
+        request.add_unredirected_header(name, value)  # a token is for its own host alone
+    digest, size = hashlib.sha256(), 0
+    with urllib.request.urlopen(request, timeout=60) as response, path.open("wb") as file:
+        stated = response.headers.get("Content-Length", "")
+        expected = remote.size or (int(stated) if stated.isdecimal() else None)
+        with progress(f"Downloading {path.name}", expected, "bytes") as advance:
+            while block := response.read(1 << 20):
+                with writing(path):
+                    file.write(block)
+                digest.update(block)
+                size += len(block)
+                advance(len(block))
+    if expected is not None and size != expected:
+        raise _Broken(f"{size:,} of its {expected:,} bytes came")
+    if remote.sha256 not in (None, digest.hexdigest()):
+        raise _Broken("its SHA-256 is not the one that the host lists")
+
+
+def unpack(archive: Path, wanted: Callable[[PurePosixPath], bool]) -> None:
+    """Replace a zip file by its `wanted` members, each checked against its CRC.
+
+    Only a member's last name is used, and it becomes a plain file, so none lands anywhere else.
+    """
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            members = {m: PurePosixPath(m.filename.replace("\\", "/")) for m in opened.infolist()}
+            members = {m: path for m, path in members.items() if wanted(path) and not m.is_dir()}
+            if sum(m.file_size for m in members) > _MOST_EXPANSION * archive.stat().st_size:
+                raise zipfile.BadZipFile(f"it would grow over {_MOST_EXPANSION} times")
+            for member, path in members.items():
+                with opened.open(member) as packed, archive.with_name(path.name).open("wb") as file:
+                    shutil.copyfileobj(packed, file)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise UserError(
+            f"The download {archive.name} is damaged: {first_line(error)}.\nNothing of it was "
+            "kept. Run the command again; a proxy or a login page may be in the way."
+        ) from error
+    archive.unlink()

@@ -1,0 +1,41 @@
+"""What every table that is read from a file has."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, TypeAlias
+
+from snugfit.data.text_file import TextFile
+
+Record: TypeAlias = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class FileTable:
+    file: TextFile
+
+    @property
+    def name(self) -> str:
+        return self.file.name
+
+    def digest(self) -> str:
+        return f"{self.file.digest()}/{type(self).__name__}"
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, line {number}"
+
+
+def keys_of(records: Iterable[tuple[int, Record]]) -> tuple[str, ...]:
+    """The columns of a table whose rows each name their own."""
+    return tuple({key: None for _, record in islice(records, 1000) for key in record})
+
+
+def with_class_names(record: dict[str, Any], names: Mapping[str, list[str]]) -> dict[str, Any]:
+    """Hugging Face data sets hold class numbers, and their names apart; -1 means no label."""
+
+    def named(value: Any, classes: list[str]) -> Any:
+        if isinstance(value, list):
+            return [named(each, classes) for each in value]
+        return None if value is None or value < 0 else classes[value]
+
+    return record | {key: named(record[key], names[key]) for key in names if key in record}

@@ -1,0 +1,137 @@
+"""GLUE, on made-up files in each task's original layout."""
+
+import json
+import shutil
+import zipfile
+
+import pytest
+import tiny
+
+import snugfit
+from snugfit import UserError
+
+NLI = ["entailment", "not_entailment"]
+MNLI = "index pairID genre sentence1_parse sentence2_parse sentence1 sentence2"
+# The header of the labelled files, its label, that of the test file, and the labels.
+LAYOUTS = {
+    "CoLA": ("source label mark sentence", "label", "index sentence", "01"),
+    "SST-2": ("sentence label", "label", "index sentence", "01"),
+    "MRPC": (
+        "Quality #1~ID #2~ID #1~String #2~String",
+        "Quality",
+        "index #1~ID #2~ID #1~String #2~String",
+        "01",
+    ),
+    "STS-B": (
+        "index genre old_index source1 sentence1 sentence2 score",
+        "score",
+        "index genre old_index source1 sentence1 sentence2",
+        ["0.000", "5.000", "2.400"],
+    ),
+    "QQP": (
+        "id qid1 qid2 question1 question2 is_duplicate",
+        "is_duplicate",
+        "id question1 question2",
+        "01",
+    ),
+    "MNLI": (
+        f"{MNLI} label1 gold_label",
+        "gold_label",
+        MNLI,
+        ["entailment", "neutral", "contradiction"],
+    ),
+    "QNLI": ("index question sentence label", "label", "index question sentence", NLI),
+    "RTE": ("index sentence1 sentence2 label", "label", "index sentence1 sentence2", NLI),
+    "WNLI": ("index sentence1 sentence2 label", "label", "index sentence1 sentence2", "01"),
+}
+METRICS = {"CoLA": "matthews", "MRPC": "f1", "QQP": "f1", "STS-B": "spearman"}
+
+
+def write(path, header, count, label=None, labels=(), headed=True):
+    names = [name.replace("~", " ") for name in header.split()]
+
+    def cell(name, number, text):
+        if name == label:
+            return labels[number % len(labels)]
+        is_text = name.startswith(("sentence", "question")) or "String" in name
+        return f'"{text}' if is_text else {"mark": "", "source": "gj04"}.get(name, str(number))
+
+    rows = [
+        [cell(name, n, row["text"]) for name in names] for n, row in enumerate(tiny.rows(count))
+    ]
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join("\t".join(row) + "\n" for row in [names] * headed + rows))
+
+
+@pytest.fixture(scope="module")
+def glue(tmp_path_factory):
+    root = tmp_path_factory.mktemp("glue")
+    for task, (header, label, test_header, labels) in LAYOUTS.items():
+        write(root / task / "train.tsv", header, 12, label, labels, task != "CoLA")
+        for half, count in (("_matched", 6), ("_mismatched", 4)) if task == "MNLI" else (("", 6),):
+            write(root / task / f"dev{half}.tsv", header, count, label, labels, task != "CoLA")
+            write(root / task / f"test{half}.tsv", test_header, 5)
+    write(root / "diagnostic/diagnostic.tsv", "index sentence1 sentence2", 5)
+    return root
+
+
+@pytest.mark.parametrize("task", LAYOUTS)
+def test_each_folder_trains_with_its_own_metric(train, glue, tmp_path, task, said):
+    result = train(glue / task)
+    assert (result["rows"], result["eval_rows"]) == (12, 10 if task == "MNLI" else 6)
+    assert f"validation {METRICS.get(task, 'accuracy')} " in said()
+    scored = snugfit.evaluate(tmp_path / "run", glue / task)["metrics"]
+    assert scored == pytest.approx(result["metrics"], abs=1e-5)
+    assert train(glue / task / "train.tsv", out="file", eval_share=0)["rows"] == 12
+    if task == "MNLI":
+        for half in ("matched", "mismatched"):
+            alone = snugfit.evaluate(tmp_path / "run", glue / f"MNLI/dev_{half}.tsv")
+            assert alone["metrics"]["accuracy"] == scored[f"accuracy_{half}"]
+
+
+def test_the_table_and_the_submission(cli, glue, base, tmp_path):
+    command = "glue", glue, "--out", tmp_path, "--model", base, "--epochs=1", "--lr=5e-3"
+    first = cli(*command, "--tasks=rte,sts-b", "--seeds=2")
+    assert first.exit_code == 0, first.output
+    assert first.stdout == (tmp_path / "results.md").read_text()
+    assert 'this lacks "CoLA.tsv"' in first.stderr
+
+    result = json.loads(cli(*command, "--seeds=2", "--json").stdout)
+    assert (list(result["tasks"]), result["missing"]) == (list(LAYOUTS), [])
+    assert list(result["tasks"]["MNLI"]["mean"]) == ["accuracy_matched", "accuracy_mismatched"]
+    scores = result["tasks"]["STS-B"]
+    one, other = (seed["pearson"] for seed in scores["seeds"])
+    assert one != other
+    assert scores["mean"]["pearson"] == pytest.approx((one + other) / 2)
+    with zipfile.ZipFile(tmp_path / "submission.zip") as archive:
+        assert len(archive.namelist()) == 11
+        for name in archive.namelist():
+            header, *rows = (x.split("\t") for x in archive.read(name).decode().splitlines())
+            assert (header, [row[0] for row in rows]) == (["index", "prediction"], list("01234"))
+            labels = LAYOUTS.get(name.removesuffix(".tsv"), LAYOUTS["MNLI"])[3]
+            assert all(0 <= float(x) <= 5 if "STS" in name else x in labels for _, x in rows)
+
+
+def test_mistakes_are_found_before_any_training(glue, base, tmp_path):
+    shutil.copytree(glue / "RTE", tmp_path / "RTE")
+    for data, options, message in (
+        (tmp_path, {"tasks": "cola"}, "has no CoLA/train.tsv"),
+        (tmp_path / "none", {}, "Name the folder"),
+        (glue, {"tasks": "mprc"}, 'Did you mean "mrpc"'),
+        (glue, {"eval_share": 0.1}, "no option eval_share"),
+        (glue, {}, "not from snugfit glue"),
+    ):
+        with pytest.raises(UserError, match=message):
+            snugfit.glue(data, tmp_path, model=base, **options)
+
+
+@pytest.mark.real
+def test_the_real_folders_run(shared, base, tmp_path):
+    names = ["cola", "mrpc", "stsb", "qqp", "mnli", "wnli"]
+    options = {"model": base, "max_steps": 1, "seeds": 1, "max_length": 16}
+    result = snugfit.glue(shared / "glue", tmp_path, tasks=names, **options)
+    assert len(result["tasks"]) == len(names)
+    with zipfile.ZipFile(tmp_path / "submission.zip") as archive:
+        rows = {name: archive.read(name).count(b"\n") - 1 for name in archive.namelist()}
+    expected = {"CoLA": 1063, "MRPC": 1725, "STS-B": 1379, "MNLI-m": 5, "MNLI-mm": 5, "WNLI": 146}
+    assert rows == {f"{name}.tsv": count for name, count in expected.items()}
