@@ -145,6 +145,7 @@ def test_sets_of_labels_as_ones_and_zeros():
         ("label", ["Health, Fitness", "Cars", "Food, Drink"], "classify"),
         ("label", [1.0, 2.0, 3.0], "classify"),
         ("label", ["27", "8,20", "1,4,7", "4"], "multilabel"),
+        ("label", ["0", "1", "2", "0,1", "1,2"], "multilabel"),
         ("score", [0.5, 2, "1e-3"], "regress"),
         ("price", [10.5, 20, 30.25], "regress"),
         ("target", ["card has not come", "top up by cash"], "classify"),
@@ -184,6 +185,8 @@ def test_a_yes_or_no_question_is_classified_and_wic_keeps_its_word():
         ('{"data": [{"paragraphs": [{"context": "a", "qas": [', "is not whole JSON"),
         ('{"data": [{"paragraphs": [{"context": "a"}]}]}', "question 1: .* not laid out"),
         ("text;score\na b c;3,5\nd e f;4,2\ng h i;1\n", "may be numbers with a decimal comma"),
+        ("text;score\na b c;3,5\nd e f;4,5\ng h i;5\nj k l;1,25\n", "decimal comma"),
+        ("text,score\na,3.5\nb,n/a\nc,1\nd,2.5\n", 'line 3: "n/a" is not a number'),
         (b"PAR1\x15\x00", "Check that the file is whole"),
     ],
 )

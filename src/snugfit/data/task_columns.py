@@ -213,14 +213,19 @@ def _kind(sample: Sample, columns: Columns, values: list[Any]) -> str:
 
 def kind_of_labels(labels: Collection[str], where: str) -> str:
     """From the different cells of a label column: "classify", "multilabel" or "regress"."""
-    numbers = [as_number(label) for label in labels]
-    if None not in numbers:
-        return "regress" if len(labels) > 2 and any(n % 1 for n in numbers if n) else "classify"
+    numbers = [number for label in labels if (number := as_number(label)) is not None]
+    # A few words among fractions are slips, which are then refused by line.
+    if len(numbers) > max(2, 0.7 * len(labels)) and any(number % 1 for number in numbers):
+        return "regress"
+    if len(numbers) == len(labels):
+        return "classify"
     separator = _separator(labels)
     sets = [[part.strip() for part in label.split(separator or ",")] for label in labels]
     joined = [names for names in sets if len(names) > 1]
     if all(re.fullmatch(r"-?\d+(,\d+)?", label) for label in labels):
-        if len(joined) < 3 or any(int(a) >= int(b) or b[0] == "0" for a, b in joined):
+        seconds = {second for _, second in joined}
+        in_order = all(int(first) < int(second) and second[0] != "0" for first, second in joined)
+        if not in_order or len(seconds & set(labels)) < max(2, len(seconds) / 2):
             raise UserError(
                 f"{where} holds {listed(sorted(map(','.join, joined)), 3)}, which may be numbers "
                 "with a decimal comma or sets of labels.\nWrite numbers with a point, or pass "
