@@ -58,6 +58,10 @@ def test_predict_says_when_its_lines_may_not_match_the_rows(cli, trained, tmp_pa
     assert "has 2 empty rows" in result.stderr
 
 
+def test_a_text_in_place_of_a_file_is_recognised(cli, trained):
+    assert "put --input before it" in cli("predict", trained, "my card is lost").stderr
+
+
 def test_predict_takes_a_pair_as_two_inputs(cli, train, tmp_path):
     train([{"text1": "a", "text2": r["text"], "label": r["label"]} for r in tiny.rows(9)])
     expected = snugfit.load(tmp_path / "run").predict([("a", "fig")])

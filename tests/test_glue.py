@@ -96,7 +96,8 @@ def test_the_table_and_the_submission(cli, glue, base, tmp_path):
     assert first.stdout == (tmp_path / "results.md").read_text()
     assert 'this lacks "CoLA.tsv"' in first.stderr
 
-    result = json.loads(cli(*command, "--seeds=2", "--json").stdout)
+    others = ",".join(set(LAYOUTS) - {"STS-B"})
+    result = json.loads(cli(*command, "--seeds=2", "--tasks", others, "--json").stdout)
     assert (list(result["tasks"]), result["missing"]) == (list(LAYOUTS), [])
     assert list(result["tasks"]["MNLI"]["mean"]) == ["accuracy_matched", "accuracy_mismatched"]
     scores = result["tasks"]["STS-B"]

@@ -225,3 +225,22 @@ def test_the_command_prints_one_object(cli, lines, wordpiece, tmp_path):
     arguments = "--out", tmp_path / "store", "--tokenizer", wordpiece, "--json"
     assert json.loads(cli("prepare", tmp_path / "text/[ab]", *arguments).stdout)["documents"] == 7
     assert cli("prepare", tmp_path / "nothing", *arguments).exit_code == 2
+
+
+def test_a_renamed_part_and_unknown_tokens_are_pointed_out(wordpiece, tmp_path, said):
+    texts.write_lines(tmp_path / "parts/a.txt", 9)
+    snugfit.prepare(tmp_path / "parts", tmp_path / "store", tokenizer=wordpiece)
+    assert "WARNING" not in said()
+    (tmp_path / "parts/a.txt").rename(tmp_path / "parts/b.txt")
+    (tmp_path / "parts/c.txt").write_text("xyz " * 900)
+    snugfit.prepare(tmp_path / "parts", tmp_path / "store")
+    assert "now in the store twice" in said()
+    assert "of the tokens are the unknown one" in said()
+
+
+def test_a_store_that_never_got_any_text_binds_to_no_settings(wordpiece, tmp_path):
+    texts.write_lines(tmp_path / "a.txt", 30)
+    (tmp_path / "b.txt").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(UserError, match="only a Git LFS pointer"):
+        snugfit.prepare(tmp_path / "b.txt", tmp_path / "store", tokenizer=wordpiece)
+    assert snugfit.prepare(tmp_path / "a.txt", tmp_path / "store", vocab_size=99)["documents"] == 30

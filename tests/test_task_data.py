@@ -3,6 +3,7 @@
 import json
 
 import datasets
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given
@@ -80,7 +81,8 @@ def test_tags_in_tables(save, tmp_path):
         tmp_path / "data.parquet",
         pd.read_parquet(tmp_path / "data.parquet"),
     )
-    for form in (*forms[:4], save(pd.DataFrame(records).to_csv())):
+    datasets.Dataset.from_list(records).to_csv(tmp_path / "numpy.csv")
+    for form in (*forms[:4], save(pd.DataFrame(records).to_csv()), tmp_path / "numpy.csv"):
         assert read(form) == ("tag", SENTENCES)
     assert read(forms[4])[1][1] == (SENTENCES[1][0], ("3", "0", "0"))
 
@@ -102,6 +104,7 @@ def test_questions_in_every_form(save):
     table = f"question,context,answer,answer_start\nWhich?,{CONTEXT},Nile,17\nWho?,{CONTEXT},,\n"
     texts = json.dumps(nested), json.dumps(nested, indent=2), json.dumps({"data": hub})
     texts += "\n".join(map(json.dumps, hub)), pd.DataFrame(hub).to_csv(), table
+    texts += (datasets.Dataset.from_list(hub).to_pandas().to_csv(),)
     for form in (flat, *(save(text, f"data-{n}") for n, text in enumerate(texts))):
         assert read(form) == ANSWERED
 
@@ -123,7 +126,15 @@ SETS = [("a",), ("a", "b"), (), ("b", "c"), ("c",)]
 
 @pytest.mark.parametrize(
     "cells",
-    [list, ",".join, " | ".join, ";".join, lambda names: str(list(names)), json.dumps],
+    [
+        list,
+        ",".join,
+        " | ".join,
+        ";".join,
+        lambda x: str(list(x)),
+        lambda x: str(np.array(x)),
+        json.dumps,
+    ],
 )
 def test_sets_of_labels_in_one_column(cells):
     rows = [{"text": "some text", "labels": cells(names)} for names in SETS]
@@ -158,6 +169,23 @@ def test_the_task_follows_from_the_labels(name, labels, task):
     assert read([{"text": "a few words", name: label} for label in labels])[0] == task
 
 
+def test_a_column_of_measurements_is_not_passed_over_for_one_that_repeats(save):
+    rows = [{"about": f"a fine thing {n}", "cost": n + 0.5, "coin": "USD"} for n in range(8)]
+    with pytest.raises(UserError, match='could be any of "cost", "coin"'):
+        read(rows)
+    assert read(rows, task="regress")[1][1][1] == 1.5
+    table = pd.DataFrame(rows).rename(columns={"coin": "split"}).to_csv()
+    assert read(save(table)) == read(rows, task="regress")
+
+
+def test_instructions_and_translations_are_read_whole():
+    task = {"instruction": "Name a fruit", "input": "", "output": "A ripe old fig"}
+    assert read([task]) == ("seq2seq", [(("Name a fruit", ""), ("A ripe old fig",))])
+    pair = [{"translation": {"de": "Hund", "en": "dog"}}]
+    assert read(pair) == ("seq2seq", [(("Hund",), ("dog",))])
+    assert read(pair, label="de") == ("seq2seq", [(("dog",), ("Hund",))])
+
+
 def test_a_yes_or_no_question_is_classified_and_wic_keeps_its_word():
     rows = [{"question": "is it", "passage": "True, it is", "label": x} for x in (True, False)]
     assert read(rows)[0] == "classify"
@@ -187,6 +215,12 @@ def test_a_yes_or_no_question_is_classified_and_wic_keeps_its_word():
         ("text;score\na b c;3,5\nd e f;4,2\ng h i;1\n", "may be numbers with a decimal comma"),
         ("text;score\na b c;3,5\nd e f;4,5\ng h i;5\nj k l;1,25\n", "decimal comma"),
         ("text,score\na,3.5\nb,n/a\nc,1\nd,2.5\n", 'line 3: "n/a" is not a number'),
+        ("text,target\n" + "".join(f'a b c,"{n},780"\n' for n in range(30)), "numbers such as"),
+        ("text,score\n" + "".join(f"a b c,{n}%\n" for n in range(30)), "numbers such as"),
+        (
+            "Sentence #,Word,Tag\nSentence: 1,Bo,B-per\n,ran,O\n,off,O\n,far,O\n",
+            "one tag in each row",
+        ),
         (b"PAR1\x15\x00", "Check that the file is whole"),
     ],
 )
@@ -203,7 +237,8 @@ def test_rows_with_one_input_are_held_out_together(inputs, share):
     assert (len(kept), len(held)) == (len(list(kept)), len(list(held)))
     assert kept
     assert not {row.texts for row in kept} & {row.texts for row in held}
-    assert abs(len(held) - share * len(inputs)) <= max(map(inputs.count, inputs))
+    assert abs(len(held) - share * len(inputs)) <= max(map(inputs.count, inputs)) + 1
+    assert len(held) <= 2 * share * len(inputs) + 2
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 
 import made_up
 import pytest
@@ -216,6 +217,9 @@ def test_questions_without_answers_and_the_official_files(cli, fit, tmp_path):
     assert odds["q0"] < 0 < odds["q25"]
     assert {id: each[0]["text"] for id, each in candidates.items()} == answers
     assert sum(each["probability"] for each in candidates["q0"]) == pytest.approx(1, abs=1e-5)
+    (tmp_path / "twice.jsonl").write_text((json.dumps(rows[0] | {"id": 7}) + "\n") * 2)
+    twice = cli("predict", tmp_path / "run", tmp_path / "twice.jsonl", "--out", tmp_path / "x.json")
+    assert 'Two questions have the id "7"' in twice.stderr
     forced = snugfit.load(tmp_path / "run", no_answer_threshold=99).predict(rows[-1:])
     assert forced[0]["answer"]
 
@@ -242,6 +246,26 @@ def test_all_references_of_an_input_count_wherever_they_are(learnt):
     numbered = [{"source": r["source"], "summary1": "a", "summary2": r["summary"]} for r in rows]
     for data in (others + rows, listed, numbered):
         assert snugfit.evaluate(learnt("seq2seq")[0], data)["metrics"]["rouge_l"] == 1
+
+
+@pytest.mark.parametrize("name", ["multilabel", "tag", "qa"])
+def test_scoring_takes_no_more_memory_for_more_rows(learnt, name, tmp_path, monkeypatch, said):
+    monkeypatch.setattr("snugfit.data.source._CHUNK_ROWS", 400)
+
+    def peak(count):
+        path, rows = tmp_path / f"{count}.json", made_up.rows(name, count)
+        path.write_text(
+            json.dumps({"data": rows}) if name == "qa" else "\n".join(map(json.dumps, rows))
+        )
+        tracemalloc.start()
+        assert snugfit.evaluate(learnt(name)[0], path, device="cpu")["rows"] == count
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    peak(10)  # imports
+    assert peak(4000) < peak(1000) + 700_000  # garbage comes and goes; kept rows would be more
+    assert "Scored 4,000 rows on cpu in fp32" in said()
 
 
 @pytest.mark.parametrize(

@@ -100,8 +100,11 @@ def pack(tokens: Ragged, segments: Ragged | None = None, reads: Ragged | None = 
     )
 
 
-def pack_pair(sources: Ragged, targets: Ragged) -> PackedPair:
-    source, target = pack(sources), pack(targets)
+def pack_pair(sources: Ragged, targets: Ragged, start: int) -> PackedPair:
+    """The decoder sees `start`, and then each target token but the last."""
+    shifted = np.roll(targets.values, 1)
+    shifted[targets.offsets[:-1]] = start
+    source, target = pack(sources), pack(Ragged(shifted, targets.offsets))
     queries, keys = (Ragged(side.positions, side.offsets) for side in (target, source))
     return PackedPair(source, target, attention_layout(queries, keys))
 

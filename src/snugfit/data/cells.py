@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from snugfit.core.errors import quoted
-from snugfit.data.columns import Columns
+from snugfit.data.columns import Columns, as_number
 from snugfit.data.file_table import Record
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+\w.]+"""
+_NUMPY_LIST = re.compile(rf"\[\s*({_ITEM})(\s+({_ITEM}))*\s*\]")
+_NUMPY_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s+dtype=[^)]+)?\)", re.DOTALL)
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 VECTOR = "vector"  # as a separator: a cell has a 0 or a 1 for each label
 
@@ -47,16 +49,16 @@ def structured(value: Any) -> Any:
         except (ValueError, RecursionError):
             pass
         try:
-            # numpy prints no commas, and Python would join its strings into one.
-            return value if re.search(r"['\"]\s+['\"]\w", value) else ast.literal_eval(value)
+            return ast.literal_eval(_with_commas(_NUMPY_ARRAY.sub(r"\1", value)))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return value
     value = value.tolist() if hasattr(value, "tolist") else value
     return list(value) if isinstance(value, tuple) else value
 
 
-def as_number(text: str) -> float | None:
-    return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
+def _with_commas(text: str) -> str:
+    """numpy prints none, and that is how pandas and `datasets` write an array in a CSV file."""
+    return f"[{', '.join(re.findall(_ITEM, text))}]" if _NUMPY_LIST.fullmatch(text) else text
 
 
 def words_of(value: Any) -> tuple[str, ...] | None:

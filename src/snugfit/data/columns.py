@@ -1,5 +1,6 @@
 """Which columns hold the text and the label: by the user's word, by name, then by content."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ _PAIR_NAMES = (
     ("question", "sentence"),
     ("question", "passage"),
     ("query", "passage"),
+    ("instruction", "input"),
+    ("instruction", "context"),
 )
 # Within a tier two matches are a doubt; a match in an earlier tier settles it.
 _TEXT_NAMES = (
@@ -49,6 +52,8 @@ TARGET_NAMES = (
     "answer",
 )
 _ID_NAME = re.compile(r"(^|[\W_])(id|idx|index|uuid)\d*$|^unnamed|^qid\d$", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_SPLIT_NAMES = {"split", "fold", "subset", "partition"}
 
 
 @dataclass(frozen=True)
@@ -123,21 +128,26 @@ class Sample:
         return [cell for cell in cells if (cell if isinstance(cell, str) else cell is not None)]
 
 
-def choose_columns(sample: Sample, given: Columns, earlier: Columns, labelled: bool) -> Columns:
+def choose_columns(
+    sample: Sample, given: Columns, earlier: Columns, labelled: bool, numeric: bool = False
+) -> Columns:
     """Settle the columns of a table.
 
     Args:
         given: What the user asked for, which must be there.
         earlier: What the model was trained on, which is used if it is there.
         labelled: Whether a label is needed.
+        numeric: Whether that is a number.
     """
-    text = tuple(map(sample.require, given.text)) or _reused(sample, earlier.text)
+    text = tuple(map(sample.require, given.text)) or reused(sample, earlier.text)
     label = None
     if labelled and given.label is not None:
         label = sample.require(given.label)
     elif labelled:
-        label = next(iter(_reused(sample, [earlier.label] if earlier.label else [])), None)
-        label = label or _infer_label(sample, [name for name in sample.columns if name not in text])
+        label = next(iter(reused(sample, [earlier.label] if earlier.label else [])), None)
+        others = [name for name in sample.columns if name not in text]
+        numbers = [name for name in others if numeric and _numbers(sample.values(name))]
+        label = label or _infer_label(sample, numbers or others)
     if label in text:
         raise UserError(f"{quoted(label)} cannot be both text and label. Check --text and --label.")
     more = tuple(map(sample.require, given.more)) if labelled else ()
@@ -149,7 +159,7 @@ def choose_columns(sample: Sample, given: Columns, earlier: Columns, labelled: b
     return Columns(text, label, more, about="word" if is_wic else None)
 
 
-def _reused(sample: Sample, names: Sequence[str]) -> tuple[str, ...]:
+def reused(sample: Sample, names: Sequence[str]) -> tuple[str, ...]:
     # A number is only a column's place, which says nothing about another file.
     found = tuple(filter(None, (sample.find(name) for name in names if not name.isdecimal())))
     return found if len(found) == len(names) else ()
@@ -158,10 +168,11 @@ def _reused(sample: Sample, names: Sequence[str]) -> tuple[str, ...]:
 def _infer_label(sample: Sample, columns: list[str]) -> str:
     found = named(columns, LABEL_NAMES)
     if not found and len(sample.columns) > 1:
-        columns = [name for name in columns if not _ID_NAME.search(name) and sample.values(name)]
-        columns = [name for name in columns if name not in named(columns, _TEXT_NAMES[:1])]
-        found = [name for name in columns if repeats(sample.values(name))]
-        found = found or [name for name in columns if not is_prose(sample.values(name))]
+        never = _SPLIT_NAMES | _TEXT_NAMES[0]
+        columns = [c for c in columns if not _is_id(sample, c) and plain_name(c) not in never]
+        values = {name: sample.values(name) for name in columns if sample.values(name)}
+        found = [c for c in values if repeats(values[c]) or any(n % 1 for n in _numbers(values[c]))]
+        found = found or [name for name in values if not is_prose(values[name])]
     if len(found) != 1:
         problem = f"the label could be any of {listed(found)}" if found else "found no label column"
         raise doubt(sample, problem, "--label, and --task if it is not a class")
@@ -173,14 +184,35 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
     for first, second in _PAIR_NAMES:
         if first in by_name and second in by_name:
             return by_name[first], by_name[second]
-    prose = [name for name in columns if is_prose(sample.values(name))]
+    filled = [name for name in columns if len(sample.values(name)) > len(sample.records) / 2]
+    prose = [name for name in filled or columns if is_prose(sample.values(name))]
     # A "source" is as often where a text came from, so the last names count only for prose.
     found = named(columns, _TEXT_NAMES[:-1]) or named(prose, _TEXT_NAMES[-1:]) or prose
-    found = found or [name for name in columns if not _ID_NAME.search(name)]
+    found = found or [name for name in columns if not _is_id(sample, name)]
+    found = [name for name in found if name in filled] or found
     if len(found) != 1:
         problem = f"the text could be any of {listed(found)}" if found else "found no text column"
         raise doubt(sample, problem, "--text (twice for a pair)")
     return (found[0],)
+
+
+def _is_id(sample: Sample, name: str) -> bool:
+    """By its name or, as pandas' index, by having none and counting up."""
+    numbers = _numbers(sample.values(name)) if name == "1" and len(sample.columns) > 2 else []
+    counts = (
+        len(numbers) > 2 and len(set(numbers)) == len(numbers) and not any(n % 1 for n in numbers)
+    )
+    return counts or bool(_ID_NAME.search(name))
+
+
+def _numbers(values: list[Any]) -> list[float]:
+    """Empty unless most of the values are numbers."""
+    numbers = [number for value in values if (number := as_number(str(value))) is not None]
+    return numbers if len(numbers) > len(values) / 2 else []
+
+
+def as_number(text: str) -> float | None:
+    return float(text) if _NUMBER.fullmatch(text) and math.isfinite(float(text)) else None
 
 
 def named(columns: list[str], tiers: Sequence[set[str]]) -> list[str]:

@@ -108,13 +108,14 @@ def held_out_counts(counts: Sequence[int], share: float) -> list[int]:
 
 
 def _whole_groups(counts: Sequence[int], share: float) -> list[int]:
-    """Take groups for as long as that comes nearer to the share, and leaves rows to train on."""
-    total, taken, held = sum(counts), 0, []
+    """Take each group that still fits in the share. If none does, one that nearly does."""
+    total, held = sum(counts), []
+    room = wanted = min(max(1, round(total * share)), total - 1) if share else 0
     for count in counts:
-        fits = taken + count / 2 <= total * share and taken + count < total
-        held.append(count * fits)
-        taken += held[-1]
-    if share and not taken and (least := min(filter(None, counts))) < total / 2:
+        held.append(count if count <= room else 0)
+        room -= held[-1]
+    least = min(filter(None, counts))
+    if room == wanted and least <= min(2 * wanted, total - 1):
         held[counts.index(least)] = least
     return held
 

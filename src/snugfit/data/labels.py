@@ -28,12 +28,13 @@ def parse_label_map(entries: Sequence[str]) -> dict[str, str]:
             f"--label-map has {quoted(bad[0])}. Write a label of the file, =, and the model's "
             "name for it, as in --label-map 0=negative,1=positive."
         )
-    return {_key(old.strip()): new.strip() for old, _, new in (p.partition("=") for p in pairs)}
+    return {old.strip(): new.strip() for old, _, new in (p.partition("=") for p in pairs)}
 
 
 def renamed(source: Source, found: Survey, label_map: Mapping[str, str]) -> dict[str, str]:
     """Each spelling, after --label-map. For a tag, that may name just its type."""
     names, used = {}, set()
+    given, label_map = label_map, {_key(old): new for old, new in label_map.items()}
     for label in found.counts:
         role, kind = parts(label) if source.task == "tag" else ("", "")
         used |= {_key(label), _key(kind)}
@@ -42,8 +43,10 @@ def renamed(source: Source, found: Survey, label_map: Mapping[str, str]) -> dict
             names[label] = OUTSIDE if new == OUTSIDE else f"{label[0]}-{new}"
         else:
             names[label] = label_map.get(_key(label), label)
-    if unused := [old for old in label_map if old not in used]:
-        log.warning(f"--label-map names {listed(unused)}, which {source.name} does not have.")
+    if unused := [old for old in given if _key(old) not in used]:
+        log.warning(
+            f"{source.name} has no label {listed(unused)}. In --label-map, the file's goes first."
+        )
     return names
 
 
@@ -120,7 +123,8 @@ def match_labels(
         kinds = {kind for _, kind in map(parts, labels) if kind}
         others = [f"{role}{mark}{kind}" for role in "BIESLUM" for mark in "-_" for kind in kinds]
         known = {_key(tag): tag for tag in others} | known
-    matched = {s: n if n in labels else known.get(_key(n)) for s, n in names.items()}
+    exact = set(labels)
+    matched = {s: n if n in exact else known.get(_key(n)) for s, n in names.items()}
     unknown = [spelling for spelling, name in matched.items() if name is None]
     if unknown and by_id and (numbered := _by_id(source, names, labels)):
         return numbered

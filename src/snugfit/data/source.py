@@ -19,6 +19,7 @@ from snugfit.data.tables import Data, Table, open_tables
 from snugfit.data.task_columns import choose_task
 
 _SAMPLE_ROWS = 1000
+_TRANSLATION = "translation"
 _CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 1 << 21
 
@@ -81,7 +82,7 @@ class Source:
     def rows(self) -> Iterator[Row]:
         for index, (table, columns) in enumerate(self.tables):
             read_label = LABEL_READERS[self.task] if columns.label else lambda *_: None
-            for number, record in table.records():
+            for number, record in _records(table):
                 try:
                     row = _row(self.task, record, columns, read_label, index, number)
                 except KeyError as error:
@@ -92,6 +93,14 @@ class Source:
                 except ValueError as error:
                     raise UserError(f"{table.place(number)}: {error}") from None
                 yield row
+
+
+def _records(table: Table) -> Iterator[tuple[int, Record]]:
+    """The Hub keeps a translation as one cell with a text for each language. Each is a column."""
+    for number, record in table.records():
+        if isinstance(texts := record.get(_TRANSLATION), dict):
+            record = {key: cell for key, cell in record.items() if key != _TRANSLATION} | texts
+        yield number, record
 
 
 def _row(task: str, record: Record, columns: Columns, read_label: Any, *place: int) -> Row:
@@ -126,10 +135,13 @@ def open_source(
     tables: list[tuple[Table, Columns]] = []
     lines, metric = not labelled and not given.text, None
     for table in open_tables(data, header, expected, lines, task):
-        records = [record for _, record in islice(table.records(), _SAMPLE_ROWS)]
+        records = [record for _, record in islice(_records(table), _SAMPLE_ROWS)]
         if not records:
             raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
         sample = Sample(table.name, table.columns, records)
+        if _TRANSLATION in table.columns and _TRANSLATION not in records[0]:
+            sample = Sample(table.name, tuple(records[0]), records)
+            task = "seq2seq" if task == "auto" else task
         if tables:  # later files must have the first one's columns, in any order
             given = tables[0][1]
             _check_alike(tables[0][0], table)
@@ -141,6 +153,7 @@ def open_source(
             _warn_of_shifts(table, header is None, expected)
     source, first = Source(tuple(tables), task, metric), tables[0][0]
     unused = [name for name in first.columns if name not in source.columns.names]
+    unused = [name for name in unused if name != _TRANSLATION or name in sample.columns]
     log.info(
         f"Reading {source.name} ({first.format}): {source.columns}"
         + (f"; not using {listed(unused, 6)}" if unused else "")

@@ -204,9 +204,9 @@ def _nearby(pattern: str) -> str:
 
 def _tables_in_folder(folder: str, files: list[TextFile]) -> list[TextFile]:
     tables = [file for file in files if file.suffix in _TABLE_SUFFIXES]
-    tables = tables or [
-        f for f in files if f.suffix == ".json" and "/." not in f"/{PurePath(f.path).name}"
-    ]
+    # Beside tables, a .json file is more likely to be about the data.
+    visible = [file for file in files if not PurePath(file.path).name.startswith(".")]
+    tables = tables or [file for file in visible if file.suffix == ".json"]
     names = [PurePath(file.path).name for file in tables]
     if not tables:
         raise UserError(

@@ -98,7 +98,7 @@ class TextFile:
     def digest(self) -> str:
         digest = hashlib.sha256()
         with self._unpacked() as (file, _):
-            while block := file.read(1 << 20):
+            while block := file.read(1 << 16):
                 digest.update(block)
         return digest.hexdigest()
 

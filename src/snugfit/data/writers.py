@@ -98,7 +98,7 @@ def write_squad_files(path: Path, chunks: Chunks, overwrite: bool) -> int:
     }
     for each in keys:
         _refuse_existing(each, overwrite)
-    rows = 0
+    ids: set[str] = set()
     with ExitStack() as stack:
         files = {
             key: stack.enter_context(
@@ -107,13 +107,17 @@ def write_squad_files(path: Path, chunks: Chunks, overwrite: bool) -> int:
             for each, key in keys.items()
         }
         for row in chain.from_iterable(chunks):
+            if (id := json.dumps(row["id"] or str(len(ids)))) in ids:
+                raise UserError(
+                    f"Two questions have the id {id}, and {path} can hold only one of them. Give "
+                    "each an id of its own, or write .jsonl."
+                )
             for key, file in files.items():
-                id = json.dumps(row["id"] or str(rows))
-                file.write(f"{',' if rows else '{'}\n{id}: {json.dumps(row[key])}")
-            rows += 1
+                file.write(f"{',' if ids else '{'}\n{id}: {json.dumps(row[key])}")
+            ids.add(id)
         for file in files.values():
-            file.write("\n}\n" if rows else "{}\n")
-    return rows
+            file.write("\n}\n" if ids else "{}\n")
+    return len(ids)
 
 
 def _refuse_existing(path: Path, overwrite: bool) -> None:

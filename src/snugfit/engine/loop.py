@@ -127,7 +127,9 @@ class Loop:
         if best:
             self._best = self.learner.optimizer.weights.to("cpu", copy=True)
         self.record({"step": state.step, "validation": metrics})
-        scores = f"{metric} {metrics[metric]:.4f}, loss {metrics['loss']:.4f}"
+        scores = ", ".join(
+            f"{name} {metrics[name]:.4f}" for name in dict.fromkeys([metric, "loss"])
+        )
         log.info(f"Step {state.step:,}: validation {scores}{' (best)' if best else ''}")
 
     def _keep_best(self) -> None:

@@ -1,10 +1,8 @@
 """`snugfit evaluate`."""
 
-import time
 from typing import Any
 
 from snugfit.core.console import log
-from snugfit.core.errors import counted
 from snugfit.data.columns import Columns
 from snugfit.data.source import open_source
 from snugfit.data.splits import scoring_split
@@ -38,10 +36,7 @@ def evaluate(
     rows = labelled_for(source, trained.labels, settings, whose, advice, trained.has_ids)
 
     scorer = trained.load(settings, may_abstain="unanswerable" in rows.found.notes)
-    started = time.perf_counter()
     tallies = scorer.tally(rows, source, len(rows))
-    speed = len(rows) / (time.perf_counter() - started)
-    log.info(f"Scored {counted(len(rows), 'row')} on {scorer.device}, {speed:,.0f} a second")
     if collapse := scorer.task.collapse(tallies.total):
         log.warning(collapse)
     return EvaluateResult(task=trained.task, rows=len(rows), metrics=tallies.metrics(scorer.task))

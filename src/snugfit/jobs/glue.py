@@ -9,7 +9,15 @@ from typing import Any
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
-from snugfit.core.files import local_folder, published, remove, strangers, write_json, writing
+from snugfit.core.files import (
+    local_folder,
+    published,
+    read_manifest,
+    remove,
+    strangers,
+    write_json,
+    writing,
+)
 from snugfit.data.columns import plain_name
 from snugfit.data.glue import TASKS, GlueTask
 from snugfit.data.named import fetch
@@ -57,11 +65,13 @@ def glue(
         for task, folder in folders.items()
         for name, test in _test_files(task, folder)
     }
-    _write_submission(root / _SUBMISSION, files, settings)
+    submitted = _write_submission(root / _SUBMISSION, files, settings)
+    earlier = (read_manifest(root / _MANIFEST, _FORMAT) or {}).get("result", {}).get("tasks", {})
+    scores = {t.folder: s for t in TASKS.values() if (s := (earlier | scores).get(t.folder))}
     result = GlueResult(
         tasks=scores,
         score=fmean(fmean(each["mean"].values()) for each in scores.values()),
-        missing=[name for name in _ALL_FILES if name not in files],
+        missing=[name for name in _ALL_FILES if name not in submitted],
     )
     if result["missing"]:
         log.warning(f"GLUE takes only a whole submission; this lacks {listed(result['missing'])}.")
@@ -137,9 +147,14 @@ def _test_files(task: GlueTask, folder: str) -> Iterator[tuple[str, Path]]:
 
 def _write_submission(
     path: Path, files: dict[str, tuple[Path, Path]], options: GlueOptions
-) -> None:
+) -> list[str]:
+    """Predict each test file with its model, beside what an earlier call put in the zip."""
     settings = PredictOptions(device=options.device, micro_batch_tokens=options.micro_batch_tokens)
     with published(path) as aside, zipfile.ZipFile(aside, "w", zipfile.ZIP_DEFLATED) as archive:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as earlier:
+                for name in set(earlier.namelist()) - set(files):
+                    archive.writestr(name, earlier.read(name))
         for name, (model, test) in files.items():
             rows = (row for chunk in predict(model, test, (), settings) for row in chunk)
             with archive.open(name, "w") as file:
@@ -147,6 +162,7 @@ def _write_submission(
                 for index, row in enumerate(rows):
                     value = row.get("label") or f"{min(max(row['score'], 0), 5):.3f}"
                     file.write(f"{index}\t{value}\n".encode())
+        return archive.namelist()
 
 
 def table(result: GlueResult) -> str:

@@ -6,13 +6,13 @@ from pathlib import Path
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.data.columns import Columns
+from snugfit.data.label_kinds import kind_of_labels
 from snugfit.data.labelled import Labelled
 from snugfit.data.labels import find_labels, match_labels, parse_label_map, renamed
 from snugfit.data.source import Source, open_source
 from snugfit.data.splits import scoring_split, training_split
 from snugfit.data.survey import report, survey
 from snugfit.data.tables import Data
-from snugfit.data.task_columns import kind_of_labels
 from snugfit.jobs import defaults
 from snugfit.jobs.options import EvaluateOptions, TrainOptions
 from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns

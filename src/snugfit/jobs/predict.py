@@ -1,16 +1,18 @@
 """`snugfit predict` and `snugfit.load`."""
 
+import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from snugfit.core.console import progress
-from snugfit.core.errors import UserError, counted
+from snugfit.core.errors import UserError, counted, quoted
 from snugfit.data.cells import cell_text
 from snugfit.data.columns import Columns
 from snugfit.data.source import Row, open_source
 from snugfit.data.splits import scoring_split
-from snugfit.data.tables import Data
+from snugfit.data.tables import Data, as_paths
 from snugfit.jobs.options import LoadOptions, PredictOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.trained import Trained, find_trained
@@ -70,6 +72,7 @@ def predict(
         extra["with_candidates"] = True
     rows: Iterable[Row]
     if data is not None:
+        _refuse_a_text(data)
         source = open_source(
             scoring_split(data, "test", "dev"),
             Columns(options.text),
@@ -89,6 +92,12 @@ def predict(
         for chunk in chunks:
             yield chunk
             advance(len(chunk))
+
+
+def _refuse_a_text(data: Data) -> None:
+    for path in as_paths(data) or ():
+        if " " in path and not re.search(r"[/\\*]|\.\w+$", path) and not os.path.exists(path):  # noqa: PTH110
+            raise UserError(f"{quoted(path)} is not a file. To give a text, put --input before it.")
 
 
 def is_squad_file(out: Path | None) -> bool:

@@ -16,7 +16,7 @@ from snugfit.data.corpus.build import Builder, Job, in_parts
 from snugfit.data.corpus.duplicates import Seen, scratch_index
 from snugfit.data.corpus.encoder import Rules
 from snugfit.data.corpus.ledger import Ledger, Receipt
-from snugfit.data.corpus.store import MANIFEST, SHARDS, read_corpus_manifest
+from snugfit.data.corpus.store import MANIFEST, SHARDS, Corpus, read_corpus_manifest
 from snugfit.data.corpus.worker import make_worker
 from snugfit.data.raw.blocks import Reading
 from snugfit.data.raw.sources import find_sources, opening, stamp
@@ -25,7 +25,7 @@ from snugfit.data.text_file import TextFile
 from snugfit.jobs.options import PrepareOptions
 from snugfit.jobs.parsing import PathLike, flag, parse, with_config
 from snugfit.jobs.results import PrepareResult
-from snugfit.jobs.source_report import report
+from snugfit.jobs.source_report import report, warn_of_unknown
 from snugfit.jobs.tokenizers import (
     check_tokenizer_options,
     keep_tokenizer,
@@ -75,8 +75,11 @@ def fill_store(folder: Path, files: Sequence[TextFile], options: PrepareOptions)
     """The caller holds the folder's lock."""
     reading = Reading(options.format, options.text, options.header)
     earlier = None if options.overwrite else read_corpus_manifest(folder)
+    holds_text = any((folder / SHARDS).glob("*.arrow"))
+    if earlier and not holds_text and not earlier["settings"]["vocab_size"]:
+        earlier = None  # nothing was made that is worth keeping to
     settings = _settings(folder, options, earlier)
-    if earlier and (kept_tokenizer(folder) or any((folder / SHARDS).glob("*.arrow"))):
+    if earlier and (kept_tokenizer(folder) or holds_text):
         tokenizer = own_tokenizer(folder, options.tokenizer)
     else:
         tokenizer = new_tokenizer(options, files, reading)
@@ -111,6 +114,7 @@ def fill_store(folder: Path, files: Sequence[TextFile], options: PrepareOptions)
             f"{shown}\n{counted(len(failures), 'file')} could not be prepared. The finished work "
             "is kept: mend or leave out what is named above, and run the command again."
         )
+    warn_of_unknown(Corpus(folder), tokenizer.unk_token_id)
     return result
 
 

@@ -1,5 +1,6 @@
 """A loaded model at work on a user's rows, a chunk at a time: predicting, and scoring."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -57,10 +58,10 @@ class Scorer:
         """Score `count` labelled rows of `source`."""
         seen: Counter[str] = Counter()
         halves = source.halves if self.task.name == "classify" else []
-        if self.task.name == "seq2seq":
-            rows, count = with_all_references(rows), 0
+        grouped, started = self.task.name == "seq2seq", time.perf_counter()
+        rows = with_all_references(rows) if grouped else rows
         tallies: dict[str, Tally] = {}
-        with progress("Scoring", count or None, "rows") as advance:
+        with progress("Scoring", None if grouped else count, "rows") as advance:
             for half, part in groupby(rows, lambda row: halves[row.table] if halves else ""):
                 for chunk in in_chunks(part, _CHUNK_SHARE):
                     tally = self.task.tally(chunk, self.tokenizer, partial(self._run, seen))
@@ -69,8 +70,9 @@ class Scorer:
                     advance(len(chunk))
         if not quiet:
             self._report(seen)
-            if not count:
-                log.info(f"Scored {counted(seen['rows'], 'input')}, each against all its targets")
+            inputs = f" ({counted(seen['rows'], 'different input')})" if grouped else ""
+            speed = f"{count / (time.perf_counter() - started):,.0f} a second"
+            log.info(f"Scored {counted(count, 'row')}{inputs} on {self.device}, {speed}")
         return Tallies(reduce(merged, tallies.values()), tallies if halves else {})
 
     def _run(self, seen: Counter[str], examples: Examples) -> Ragged:

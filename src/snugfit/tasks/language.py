@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.core.examples import Examples, Ragged
+from snugfit.core.examples import Examples
 from snugfit.core.packed import Array, Packed, PackedPair, pack, pack_pair
 from snugfit.tasks.task import Tally
 from snugfit.tasks.vocabulary import Vocabulary, side_by_side
@@ -40,9 +40,7 @@ class HiddenTokens:
         tokens, targets = examples["tokens"], examples["targets"]
         wanted = targets.values.astype(np.int64)
         if self.decoder_start is not None:
-            shifted = np.roll(wanted, 1)
-            shifted[targets.offsets[:-1]] = self.decoder_start
-            return Batch(pack_pair(tokens, Ragged(shifted, targets.offsets)), wanted)
+            return Batch(pack_pair(tokens, targets, self.decoder_start), wanted)
         segments, reads = examples.columns.get("segments"), examples["positions"]
         if "pair" not in examples.columns:
             return Batch(pack(tokens, segments, reads), wanted)

@@ -81,9 +81,7 @@ class Seq2Seq(Supervised):
         if "targets" not in examples.columns:
             return Batch(pack(examples["tokens"]))
         targets = examples["targets"]
-        shifted = np.roll(targets.values, 1)
-        shifted[targets.offsets[:-1]] = self.decoder_start
-        inputs = pack_pair(examples["tokens"], Ragged(shifted, targets.offsets))
+        inputs = pack_pair(examples["tokens"], targets, self.decoder_start)
         return Batch(inputs, targets.values.astype(np.int64))
 
     def counts(self, examples: Examples) -> dict[str, float]:

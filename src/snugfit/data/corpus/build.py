@@ -159,7 +159,8 @@ def _bad_start(piece: _Piece, documents: int, counts: Counts) -> str | None:
         return (
             f"{name}, line {counts.first_skipped[reason]}: this record is {reason}, and {bad:,} of "
             f"the first {bad + documents:,} cannot be used.\nIt was read as {piece.description}. "
-            "Check that it is UTF-8, and correct that reading with --format or --text."
+            "It must be UTF-8, and a text field must hold plain text, not a list or an object. "
+            "--format and --text correct that reading."
         )
     if not documents and piece.share == 1:
         return f"{name} holds no text ({piece.description}). Leave it out."

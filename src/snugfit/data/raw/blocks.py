@@ -65,6 +65,8 @@ def open_raw(file: TextFile, reading: Reading) -> Opened:
 def _refuse_other_kinds(file: TextFile, head: bytes, guessed: bool) -> None:
     if head[257:262] == b"ustar":
         raise UserError(f"{file.name} is a tar archive. Unpack it, and name the folder.")
+    if head.startswith(b"version https://git-lfs."):
+        raise UserError(f"{file.name} is only a Git LFS pointer. Run `git lfs pull` to fetch it.")
     if head.count(b"\0", 0, 4096) > 1 or head.startswith(b"%PDF"):
         raise UserError(f"{file.name} is not text. Convert it to UTF-8 text, or leave it out.")
     if guessed and re.match(rb'\s*(\[\s*\{\s*"|\{\s*\n\s*")', head):

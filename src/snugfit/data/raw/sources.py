@@ -33,7 +33,9 @@ def find_sources(data: Data, skipping: Path | None = None) -> list[TextFile]:
         found = [f for f in found if own is None or not Path(f.path).resolve().is_relative_to(own)]
         if folder is not None:
             aside = {file.path for file in found if _is_aside(file.path.removeprefix(folder))}
-            if shown := [PurePosixPath(path).name for path in sorted(aside)]:
+            if shown := [
+                PurePosixPath(path).name for path in sorted(aside) if not path.endswith("/.lock")
+            ]:
                 log.info(f"In {pattern}, not reading {listed(shown, 4)}")
             found = [file for file in found if file.path not in aside]
         if not found:
