@@ -23,8 +23,8 @@ RUNS = {
 }
 # The task, its rows to train on, the settings of both sides, the test file and its rows.
 AGAINST_TRAINER = {
-    "squad": ("qa", 4000, f"--model {MINILM} --lr 1e-4", "squad/dev-v1.1.json", 2000),
-    "e2e": ("seq2seq", None, f"--model {T5} --lr 3e-4", "e2e_nlg/testset_w_refs.csv", None),
+    "squad": ("qa", 3000, f"--model {MINILM} --lr 1e-4", "squad/dev-v1.1.json", 2000),
+    "e2e": ("seq2seq", 2000, f"--model {T5} --lr 3e-4", "e2e_nlg/testset_w_refs.csv", None),
 }
 
 
@@ -56,7 +56,7 @@ def against_trainer(name: str, data: Path, folder: Path) -> None:
     rows = write_sample(data / TRAINING_FILES[task], size, folder)
     test_rows = write_sample(data / test, test_size, folder)
     same = rows, "--task", task, *settings.split(), "--epochs=1", "--batch-size=16"
-    same += ("--precision=bf16",)
+    same += ("--precision=fp32",)
     metrics = ("f1", "exact_match") if task == "qa" else ("bleu", "rouge_l")
     for side in ("snugfit", "Trainer"):
         if side == "snugfit":

@@ -77,3 +77,39 @@ def test_a_tenth_of_banking77_gives_a_good_stock_model(shared, tmp_path):
     texts = [row["text"] for row in test[::20]]
     expected = transformers.pipeline("text-classification", str(tmp_path), device="cpu")(texts)
     assert snugfit.load(tmp_path).predict(texts) == [pytest.approx(p, abs=1e-4) for p in expected]
+
+
+def test_a_published_classifier_gives_its_published_score(shared):
+    model = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    assert round(snugfit.evaluate(model, shared / "glue/SST-2")["metrics"]["accuracy"], 3) == 0.911
+
+
+def test_a_published_answerer_finds_an_answer_in_any_window():
+    model = snugfit.load("distilbert/distilbert-base-cased-distilled-squad", max_length=64)
+    filler = "The weather was mild that year. "
+    contexts = [f"{filler * n}Zoë Müller  built the bridge. {filler * 9}" for n in (0, 7, 20)]
+    answers = model.predict([("Who built the bridge?", context) for context in contexts])
+    assert [(each["answer"], each["start"]) for each in answers] == [
+        ("Zoë Müller", context.index("Zoë")) for context in contexts
+    ]
+
+
+def test_a_published_writer_writes_as_the_stock_model_does():
+    name, texts = "google-t5/t5-small", ["Thank you.", "The house is very small and rather old."]
+    prefix = "translate English to German: "
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(locate(name).path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(locate(name).path)
+    for text, ours in zip(
+        texts, snugfit.load(name, prefix=prefix, beams=3).predict(texts), strict=True
+    ):
+        written = model.generate(**tokenizer(prefix + text, return_tensors="pt"), num_beams=3)
+        assert ours["text"] == tokenizer.decode(written[0], skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("name", ["distilbert/distilroberta-base", "best"])
+def test_a_taggers_saved_tokenizer_cuts_words_as_training_did(name, tmp_path):
+    stock = load_tokenizer(locate(name, weights=False), None, for_words=True)
+    stock.save_pretrained(tmp_path)
+    words, ours = ["Paris", "is", "unsplittable", "."], Tokenizer(stock, 99)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(words, is_split_into_words=True)
+    assert [id for ids in ours.encode_words(words) for id in ids] == expected["input_ids"][1:-1]

@@ -161,7 +161,8 @@ def test_predictions_go_to_each_kind_of_file(cli, learnt, name, tmp_path):
     folder, rows = learnt(name)[0], made_up.rows(name, 5)
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     expected = snugfit.load(folder).predict(made_up.inputs(rows))
-    assert lines(cli("predict", folder, tmp_path / "rows.jsonl")) == expected
+    for path in (tmp_path / "rows.jsonl", tiny.write_csv(tmp_path / "rows.csv", rows)):
+        assert lines(cli("predict", folder, path)) == expected
     for suffix in ("parquet", "csv"):
         lines(cli("predict", folder, tmp_path / "rows.jsonl", "--out", tmp_path / f"out.{suffix}"))
     assert parquet.read_table(tmp_path / "out.parquet").to_pylist() == expected
@@ -311,6 +312,13 @@ def test_a_stock_models_labels_are_matched_or_refused(
     else:
         scored = snugfit.evaluate(tmp_path / "stock", rows, label_map=label_map)
         assert scored == snugfit.evaluate(trained, tiny.rows(30))
+
+
+def test_a_run_remembers_what_its_data_called_the_labels(train, tmp_path):
+    rows = [row | {"label": len(row["text"]) % 2} for row in tiny.rows(30)]
+    result = train(rows, label_map="0=odd,1=even", eval=rows)
+    assert snugfit.load(tmp_path / "run").labels == ("even", "odd")
+    assert snugfit.evaluate(tmp_path / "run", rows)["metrics"] == pytest.approx(result["metrics"])
 
 
 def test_numbers_do_not_stand_for_labels_that_we_merely_sorted(trained):

@@ -63,6 +63,7 @@ class Columns:
     Attributes:
         more: Further label columns: other references, or a 0 or 1 for each of several labels.
         separator: What stands between the labels in one cell.
+        is_cut: Whether the text comes as a list of words, though it has no tags.
         about: The column of a word that a pair is about, as in WiC. It goes before the first text.
     """
 
@@ -70,6 +71,7 @@ class Columns:
     label: str | None = None
     more: tuple[str, ...] = ()
     separator: str = ""
+    is_cut: bool = False
     about: str | None = None
 
     @property

@@ -107,7 +107,7 @@ def _row(task: str, record: Record, columns: Columns, read_label: Any, *place: i
     table, number = place
     if task == "tag":
         cell, tags = record[columns.text[0]], read_label(record, columns)
-        words = words_of(cell) if tags or not isinstance(cell, str) else None
+        words = words_of(cell) if tags or columns.is_cut else None
         words = tuple(cell_text(cell).split()) if words is None and tags else words
         text = cell_text(cell) if words is None else " ".join(words)
         return Row((text,), tags, table, number, words=words)

@@ -49,7 +49,7 @@ def _column(sample: Sample, name: str) -> _Column:
 def find_words(sample: Sample, wanted: Columns) -> Columns | None:
     """None unless the texts come as lists of words."""
     lists = [c for name in wanted.text or sample.columns if (c := _column(sample, name)).has_lists]
-    return Columns((_choose_words(lists).name,)) if lists else None
+    return Columns((_choose_words(lists).name,), is_cut=True) if lists else None
 
 
 def find_tags(sample: Sample, wanted: Columns, expected: bool) -> Columns | None:

@@ -33,7 +33,7 @@ def evaluate(
     source = open_source(data, given, trained.columns, task=trained.task, header=settings.header)
     advice = "Fix the label, rename it with --label-map, or choose another column with --label."
     whose = "the model's labels"
-    rows = labelled_for(source, trained.labels, settings, whose, advice, trained.has_ids)
+    rows = labelled_for(source, trained.labels, settings, whose, advice, trained)
 
     scorer = trained.load(settings, may_abstain="unanswerable" in rows.found.notes)
     tallies = scorer.tally(rows, source, len(rows))

@@ -190,10 +190,12 @@ def _manifest(parts: _Parts) -> dict[str, Any]:
     inputs, options = parts.inputs, replace(parts.options, model=parts.inputs.model_name)
     choices = {"task": inputs.task, "metric": parts.task.metric, "eval_share": inputs.eval_share}
     choices |= {"model": inputs.model.name, **asdict(inputs.rows.source.columns)}
+    renamed = {old: new for old, new in inputs.rows.names.items() if old != new}
     return {
         "task": inputs.task,
         "options": defining(options),
         "settings": defining(options) | choices | asdict(parts.recipe),
+        "spellings": (inputs.continued.spellings if inputs.continued else {}) | renamed,
         "fingerprints": inputs.fingerprints,
         "model_revision": inputs.model.revision,
         "versions": running.versions(),

@@ -72,7 +72,7 @@ def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: R
     if continued:
         advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
         whose = f"those of {model.name}"
-        rows = labelled_for(source, continued.labels, options, whose, advice, continued.has_ids)
+        rows = labelled_for(source, continued.labels, options, whose, advice, continued)
     elif rows is None:
         rows = labelled_for(source, None, options)
     _check_metric(rows, options)
@@ -84,7 +84,7 @@ def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: R
             share = earlier["settings"]["eval_share"] if earlier else defaults.eval_share(len(rows))
         rows, eval_rows = rows.split(share)
     else:
-        eval_rows = _validation_rows(eval, rows, options, bool(continued and continued.has_ids))
+        eval_rows = _validation_rows(eval, rows, options, continued)
     labels = f"{len(rows.labels)} labels ({listed(rows.labels, 4)})"
     log.info(
         f"{_DOING[task].format(labels=labels)} (--task {task}): {counted(len(rows), 'row')} to "
@@ -105,14 +105,19 @@ def labelled_for(
     options: EvaluateOptions,
     whose: str = "",
     advice: str = "",
-    by_id: bool = False,
+    model: Trained | None = None,
 ) -> Labelled:
-    """Check every row, and match its labels to these; or, given None, find the labels first."""
+    """Check every row, and match its labels to these; or, given None, find the labels first.
+
+    `model` is the one that the labels are from, which may know them under other names too.
+    """
     found = survey(source)
     report(source, found)
     names = renamed(source, found, parse_label_map(options.label_map))
+    if model and not options.label_map:
+        names = {spelling: model.spellings.get(spelling, spelling) for spelling in names}
     labels = find_labels(source, found, names) if labels is None else labels
-    names = match_labels(source, found, names, labels, whose, advice, by_id)
+    names = match_labels(source, found, names, labels, whose, advice, bool(model and model.has_ids))
     return Labelled.of(source, found, labels, names)
 
 
@@ -161,10 +166,12 @@ def _check_metric(rows: Labelled, options: TrainOptions) -> None:
         )
 
 
-def _validation_rows(data: Data, rows: Labelled, options: TrainOptions, by_id: bool) -> Labelled:
+def _validation_rows(
+    data: Data, rows: Labelled, options: TrainOptions, model: Trained | None
+) -> Labelled:
     given, source = Columns(options.text, options.label), rows.source
     other = open_source(data, given, source.columns, task=source.task, header=options.header)
     if other.fingerprint == source.fingerprint:
         log.warning("The --eval data is the training data, so its scores will flatter the model.")
     advice = "Fix the label, or add training rows that have it."
-    return labelled_for(other, rows.labels, options, "the training labels", advice, by_id)
+    return labelled_for(other, rows.labels, options, "the training labels", advice, model)

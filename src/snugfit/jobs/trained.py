@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from snugfit.core.errors import UserError
@@ -28,6 +28,7 @@ class Trained:
     Attributes:
         task: None if the model is only pre-trained.
         columns, decoding: Empty unless snugfit trained it.
+        spellings: Likewise. What its training data called the labels, where that was different.
     """
 
     folder: ModelFolder
@@ -35,13 +36,15 @@ class Trained:
     labels: tuple[str, ...]
     columns: Columns
     decoding: dict[str, Any]
+    spellings: dict[str, str]
 
     @classmethod
     def read(cls, folder: ModelFolder) -> Trained:
         config, run = folder.config(), read_run(folder.path) or {}
         task = None if "objective" in run.get("settings", {}) else trained_task(config)
         labels = () if task in (None, "qa", "seq2seq") else trained_labels(config)
-        return cls(folder, task, labels, trained_columns(folder.path), run.get("decoding", {}))
+        kept = run.get("decoding", {}), run.get("spellings", {})
+        return cls(folder, task, labels, trained_columns(folder.path), *kept)
 
     @property
     def texts(self) -> int:
@@ -103,7 +106,7 @@ def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) ->
         )
     # Older checkpoints do not say that their logits are independent.
     if options.task == "multilabel" and trained.task in ("classify", "regress"):
-        trained = Trained(folder, "multilabel", trained.labels, trained.columns, trained.decoding)
+        trained = replace(trained, task="multilabel")
     if options.task not in ("auto", trained.task):
         raise UserError(
             f"{folder.name} is trained for {trained.task or 'no task'}, not {options.task}. "
