@@ -228,7 +228,7 @@ def test_schedules(decay, rates):
 
 def test_auto_takes_bf16_only_for_training_on_hardware_that_has_it(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    for generation, precision in ((7, "fp32"), (8, "bf16")):
+    for generation, precision in ((6, "fp32"), (7, "fp16"), (8, "bf16")):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, g=generation: (g, 0))
         assert str(choose_device("auto", "auto", None, training=True)) == f"cuda:0 in {precision}"
         assert str(choose_device("auto", "auto", None, training=False)) == "cuda:0 in fp32"

@@ -16,7 +16,7 @@ from snugfit import UserError
 from snugfit.data.store import Store
 from snugfit.engine import checkpoints
 from snugfit.engine.learner import Learner
-from snugfit.jobs import running
+from snugfit.jobs import fine_tune, running
 from snugfit.jobs.run_folder import RunFolder
 
 # 90 rows make 6 steps an epoch, the last of them short. Dropout is on.
@@ -145,7 +145,7 @@ def test_checkpoints_are_also_saved_by_time(run, tmp_path):
 
 def test_a_finished_run_gives_the_same_result_without_training(run, tmp_path, monkeypatch):
     first = run(tmp_path)
-    monkeypatch.delattr(running, "fine_tune")
+    monkeypatch.delattr(fine_tune, "work")
     assert run(tmp_path) == first
     assert run(tmp_path, batch_size=16, micro_batch_tokens=50, checkpoint_every=7) == first
 

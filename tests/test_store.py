@@ -120,7 +120,7 @@ def test_data_that_changes_while_it_is_read_is_not_cached(tmp_path, stock):
 
 RACER = """
 import sys, time
-from snugfit.data.cache import cached
+from snugfit.core.cache import cached
 
 def build(path):
     path.mkdir()

@@ -31,7 +31,7 @@ def with_flags(kind: type[Options]) -> Callable[[Command], Command]:
 
 def _parameter(option: Field[Any]) -> inspect.Parameter:
     kind, name = value_type(option), flag(option.name)
-    metavar = {int: "N", float: "X", bool: ""}.get(kind, "NAME")
+    metavar = option.metadata["metavar"] or {int: "N", float: "X", bool: ""}.get(kind, "NAME")
     text = option.metadata["help"]
     if get_origin(kind) is Literal:  # checked with the other options, and worded like them
         kind, text = str, f"{text} One of: {', '.join(get_args(kind))}."

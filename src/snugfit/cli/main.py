@@ -11,9 +11,11 @@ import typer
 
 import snugfit
 from snugfit.cli.flags import with_flags
-from snugfit.cli.process import exit_codes, tune_process, with_stdin
+from snugfit.cli.process import exit_codes, hush_all_but_first, with_stdin
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted
+from snugfit.core.places import is_remote, place_of
+from snugfit.core.tuning import tune_process
 from snugfit.jobs.options import (
     EvaluateOptions,
     GlueOptions,
@@ -80,7 +82,7 @@ def train(
     with exit_codes(), with_stdin(data) as files:
         result = snugfit.train(files, out, eval=eval, config=config, **options)
         _show(result, as_json)
-        inputs = ' --input "a text"' * len(trained_columns(Path(out).expanduser()).text)
+        inputs = ' --input "a text"' * len(trained_columns(place_of(out)).text)
         log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
 
 
@@ -110,9 +112,11 @@ def predict(
             metavar="TEXT",
         ),
     ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(help="Write .jsonl, .csv or .parquet; or SQuAD's .json.", metavar="FILE"),
+    target: Annotated[
+        str | None,
+        typer.Option(
+            "--out", help="Write .jsonl, .csv or .parquet; or SQuAD's .json.", metavar="FILE"
+        ),
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
     config: Config = None,
@@ -131,7 +135,8 @@ def predict(
     with exit_codes(), with_stdin(data or []) as files:
         if bool(data) == bool(inputs):
             raise UserError('Give either a file (- for standard input) or --input "a text".')
-        if out is not None and out.exists():
+        out = None if target is None else place_of(target)
+        if out is not None and out.exists() and not is_remote(out):
             inputs_found = (
                 Path(file.path) for path in files for file in list_files(fetch(path))[0]
             )
@@ -241,4 +246,5 @@ def _show(result: Mapping[str, Any], as_json: bool) -> None:
 
 def main() -> None:
     tune_process()
+    hush_all_but_first()
     app(prog_name="snugfit")

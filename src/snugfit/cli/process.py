@@ -1,8 +1,5 @@
-"""The process around a command: its standard input, its exit code and its tuning."""
+"""The process around a command: its standard input and its exit code."""
 
-import atexit
-import ctypes
-import gc
 import os
 import shutil
 import signal
@@ -52,14 +49,7 @@ def exit_codes() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def tune_process() -> None:
-    """Settings for the whole process, which the Python API has no business changing."""
-    # Importing torch and transformers makes a million lasting objects, and collecting among them
-    # costs about a second at the start and again at the exit.
-    gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        # glibc would hand each step's activations back to the system, and fault them in again.
-        trim_threshold, mmap_threshold = -1, -3
-        libc.mallopt(trim_threshold, 1 << 30)
-        libc.mallopt(mmap_threshold, 32 << 20)
+def hush_all_but_first() -> None:
+    """Under torchrun every process gets the result, and one is enough to print it."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

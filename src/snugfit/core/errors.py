@@ -17,6 +17,10 @@ class Interrupted(KeyboardInterrupt):
         self.signal = signal
 
 
+class LostWorker(RuntimeError):
+    """Another worker has died or failed, which is why this one cannot go on."""
+
+
 def quoted(text: object, limit: int = 60) -> str:
     """Show a user's text in a message: in quotes, on one line, and not too long."""
     text = str(text)

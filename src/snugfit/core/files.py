@@ -11,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.errors import UserError, first_line
+from snugfit.core.places import Place, is_remote, place_of, remove_remote, scratch, upload
 
 PARTIAL = ".partial"
+FOR_WORKERS = ".workers"  # in a run's folder: copies of what other machines could not see
 _LOCK = ".lock"
-_HARMLESS = {_LOCK, ".DS_Store", "Thumbs.db", ".gitkeep"}
+_HARMLESS = {_LOCK, FOR_WORKERS, ".DS_Store", "Thumbs.db", ".gitkeep"}
 
 
 @contextmanager
@@ -39,12 +41,19 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def published(path: Path) -> Iterator[Path]:
+def published(path: Place) -> Iterator[Path]:
     """Give a place to write a file or folder, then sync it and rename it to `path`.
 
     The caller must be the only writer of `path`: the place aside has a fixed name, so that what
-    a killed process left there is cleared by the next.
+    a killed process left there is cleared by the next. A remote folder has no rename, and is whole
+    once its manifest is there.
     """
+    if is_remote(path):
+        with scratch(path.name) as aside:
+            with writing(aside):
+                yield aside
+            upload(aside, path)
+        return
     aside = path.with_name(path.name + PARTIAL)
     with writing(path):
         remove(aside)
@@ -62,17 +71,15 @@ def published(path: Path) -> Iterator[Path]:
             remove(aside)
 
 
-def local_folder(out: str | os.PathLike[str]) -> Path:
+def out_folder(out: str | os.PathLike[str]) -> Place:
     """The folder that --out names, which need not exist yet."""
-    if "://" in str(out):
-        raise UserError(f"--out must be a local folder, not {out}. Copy the result there after.")
-    path = Path(out).expanduser()
+    path = place_of(out)
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file. Give --out a folder that is new or empty.")
     return path
 
 
-def strangers(folder: Path, manifest: str) -> list[str]:
+def strangers(folder: Place, manifest: str) -> list[str]:
     """What is in a folder that a job which has yet to write this manifest cannot have left."""
     with writing(folder):
         found = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
@@ -80,8 +87,14 @@ def strangers(folder: Path, manifest: str) -> list[str]:
 
 
 @contextmanager
-def locked(folder: Path, wait: bool = False) -> Iterator[None]:
-    """Be a folder's only writer. The lock is the operating system's, and goes with the process."""
+def locked(folder: Place, wait: bool = False) -> Iterator[None]:
+    """Be a folder's only writer. The lock is the operating system's, and goes with the process.
+
+    Object storage has no locks, so there it is up to the user.
+    """
+    if is_remote(folder):
+        yield
+        return
     from filelock import FileLock, Timeout
 
     lock = FileLock(folder / _LOCK, blocking=wait)
@@ -109,19 +122,21 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
+def remove(path: Place) -> None:
+    if is_remote(path):
+        remove_remote(path)
+    elif path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Place, content: dict[str, Any]) -> None:
     with published(path) as aside:
         aside.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def read_manifest(path: Path, newest_format: int) -> dict[str, Any] | None:
+def read_manifest(path: Place, newest_format: int) -> dict[str, Any] | None:
     """Read a versioned JSON file. None if it is missing or torn; a newer format is refused."""
     try:
         manifest = json.loads(path.read_text(encoding="utf-8"))

@@ -12,8 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Ragged
-
-OPEN_SHARDS = 4096  # a mapping holds no file descriptor, but a process may have only so many
+from snugfit.core.places import Place, is_remote, reaching
 
 
 def write_shard(path: Path, examples: Examples, note: Any = None) -> None:
@@ -39,12 +38,16 @@ def map_shard(path: Path) -> Examples:
     )
 
 
-def read_note(path: Path) -> Any:
+def read_note(path: Place) -> Any:
     """None if the file is not a whole shard with a note."""
+    remote: Any = path if is_remote(path) else None
     try:
-        with pa.memory_map(str(path)) as file:
+        with remote.open("rb", cache_type="none") if remote else pa.memory_map(str(path)) as file:
             return json.loads(pa.ipc.open_file(file).schema.metadata[b"snugfit"])
-    except (pa.ArrowException, OSError, KeyError, TypeError):
+    except (pa.ArrowException, OSError, KeyError, TypeError) as error:
+        if remote and isinstance(error, OSError):  # the network's fault, not the shard's
+            with reaching(path):
+                raise
         return None
 
 

@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
+from snugfit.core.cache import cached
 from snugfit.core.console import progress
 from snugfit.core.errors import UserError, first_line
 from snugfit.core.files import file_digest, read_manifest, write_json, writing
-from snugfit.data.cache import cached
 
 _FORMAT = 1
 _MANIFEST = ".download.json"

@@ -7,10 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
+from snugfit.core.cache import cached
 from snugfit.core.files import file_digest, fingerprint, read_manifest, write_json
-from snugfit.data.cache import cached
 from snugfit.data.source import Row, Source
 from snugfit.data.survey import Survey, bucket
 
@@ -124,20 +124,23 @@ def _whole_groups(counts: Sequence[int], share: float) -> list[int]:
 class Kept:
     """Rows copied to the cache, so that each validation need not sift all of the training data."""
 
-    path: Path
+    folder: Path
 
     def __iter__(self) -> Iterator[Row]:
-        with self.path.open(encoding="utf-8") as file:
+        with (self.folder / "rows.jsonl").open(encoding="utf-8") as file:
             for line in file:
-                texts, *rest = json.loads(line)
-                yield Row(tuple(texts), *rest)
+                yield row_from_json(json.loads(line))
+
+
+def row_from_json(cells: Sequence[Any]) -> Row:
+    return Row(tuple(cells[0]), *cells[1:])
 
 
 def keep(rows: Labelled) -> Kept:
     def load(folder: Path) -> Kept | None:
         manifest, path = read_manifest(folder / "rows.json", _FORMAT), folder / "rows.jsonl"
         whole = manifest and path.is_file() and file_digest(path) == manifest["sha256"]
-        return Kept(path) if whole else None
+        return Kept(folder) if whole else None
 
     def build(folder: Path) -> None:
         folder.mkdir()

@@ -1,7 +1,10 @@
 """The batch plan: which rows make up the global batch of any step."""
 
-from collections.abc import Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,9 +16,10 @@ from snugfit.core.seeds import derive_seed, permute
 class BatchPlan:
     """A pure function from step to rows. Each row comes once an epoch, in a new order each time.
 
-    Blocks of neighbouring rows are shuffled over the whole store, then rows within a window of
-    many blocks. So a disk reads runs, only one window need be in the page cache, and a file
-    sorted by label still mixes. A store smaller than a window is shuffled outright.
+    A pool is many runs, each of about a shard, from all over the store. Blocks of neighbouring
+    rows are shuffled within a pool, and rows within a window of many blocks. So only one pool need
+    be on the local disk and one window in the page cache, and a file sorted by label still mixes.
+    A store smaller than a window is shuffled outright.
     """
 
     rows: int
@@ -23,6 +27,8 @@ class BatchPlan:
     seed: int
     block_rows: int = 64
     window_blocks: int = 4096
+    run_blocks: int = 1024
+    pool_runs: int = 128
 
     @property
     def steps_per_epoch(self) -> int:
@@ -42,28 +48,40 @@ class BatchPlan:
             yield epoch, self._order(places, epoch)
 
     def _order(self, places: Indices, epoch: int) -> Indices:
-        return self._shuffle_blocks(self._shuffle_windows(places, epoch), epoch)
+        key, block = partial(derive_seed, self.seed), self.block_rows
+        run = self.run_blocks * block
+        places = self._shuffle(places, 1, self.window_blocks * block, partial(key, "rows", epoch))
+        places = self._shuffle(
+            places, block, self.pool_runs * run, lambda pool: key("blocks", epoch) + pool
+        )
+        is_one_pool = self.rows < 2 * self.pool_runs * run
+        return places if is_one_pool else self._scatter(places, run, key("runs", epoch))
 
-    def _shuffle_windows(self, places: Indices, epoch: int) -> Indices:
-        # The last window takes in the remainder, which alone could be too few blocks to mix.
-        size = self.block_rows * self.window_blocks
-        last = max(self.rows // size - 1, 0)
-        windows = np.minimum(places // size, last)
-        shuffled = np.empty_like(places)
-        for window in np.unique(windows).tolist():
-            start, inside = window * size, windows == window
-            length = self.rows - start if window == last else size
-            seed = derive_seed(self.seed, "rows", epoch, window)
-            shuffled[inside] = start + permute(places[inside] - start, length, seed)
+    def _scatter(self, places: Indices, run: int, seed: int) -> Indices:
+        """Stride through the runs by the golden ratio, so that any few are evenly spread."""
+        count = self.rows // run
+        stride = next(
+            n for n in itertools.count(round(count * 0.618034)) if math.gcd(n, count) == 1
+        )
+        runs, within = np.divmod(places, run)
+        return np.where(runs < count, (runs * stride + seed % count) % count, runs) * run + within
+
+    def _shuffle(
+        self, places: Indices, unit: int, span: int, seed_of: Callable[[int], int]
+    ) -> Indices:
+        """Shuffle units of so many rows within each span. A short last unit stays where it is."""
+        # The last span takes in the remainder, which alone could be too few units to mix.
+        last = max(self.rows // span - 1, 0)
+        spans = np.where(
+            places < self.rows - self.rows % unit, np.minimum(places // span, last), -1
+        )
+        shuffled = places.copy()
+        for index in np.unique(spans[spans >= 0]).tolist():
+            start, inside = index * span, spans == index
+            count = (self.rows - start if index == last else span) // unit
+            units, within = np.divmod(places[inside] - start, unit)
+            shuffled[inside] = start + permute(units, count, seed_of(index)) * unit + within
         return shuffled
-
-    def _shuffle_blocks(self, places: Indices, epoch: int) -> Indices:
-        whole_blocks = self.rows // self.block_rows  # a short last block stays where it is
-        blocks, within = np.divmod(places, self.block_rows)
-        moving = blocks < whole_blocks
-        seed = derive_seed(self.seed, "blocks", epoch)
-        blocks[moving] = permute(blocks[moving], whole_blocks, seed)
-        return blocks * self.block_rows + within
 
 
 def sample_rows(rows: int, size: int, seed: int) -> Indices:

@@ -1,15 +1,17 @@
 """The token store: immutable, memory-mapped Arrow shards, committed by a manifest."""
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Indices, offsets_of
 from snugfit.core.files import read_manifest, write_json
-from snugfit.data.arrow import OPEN_SHARDS, map_shard, write_shard
+from snugfit.core.places import Place, file_sizes
+from snugfit.data.arrow import write_shard
+from snugfit.data.shard_cache import local_shard, shard_opener
 
 FORMAT = 1
 _MANIFEST = "manifest.json"
@@ -19,34 +21,40 @@ _SHARD_TOKENS = 1 << 22  # a shard is built in memory
 class Store:
     """Random access to encoded rows, in memory that does not grow with their number."""
 
-    def __init__(self, folder: Path, manifest: dict[str, Any]) -> None:
+    def __init__(self, folder: Place, manifest: dict[str, Any]) -> None:
         self.folder = folder
         self.tokens: int = sum(shard["tokens"] for shard in manifest["shards"])
         self.fingerprint: str = manifest["fingerprint"]
         self.cut_rows: int = manifest["cut_rows"]
         self.vocabulary: Indices = np.array(manifest["vocabulary"], np.int64)  # the ids that occur
-        self._files = [shard["file"] for shard in manifest["shards"]]
+        self._files = [(shard["file"], shard["bytes"]) for shard in manifest["shards"]]
         self._starts = offsets_of(np.array([shard["rows"] for shard in manifest["shards"]]))
-        self._shard = lru_cache(OPEN_SHARDS)(lambda index: map_shard(self.shard_path(index)))
+        self._shard = shard_opener(folder, self.shard_path)
 
     @classmethod
-    def open(cls, folder: Path) -> Self | None:
+    def open(cls, folder: Place) -> Self | None:
         """None unless the folder holds a whole store."""
         manifest = read_manifest(folder / _MANIFEST, FORMAT)
         if manifest is None:
             return None
-        for shard in manifest["shards"]:
-            path = folder / shard["file"]
-            if not path.is_file() or path.stat().st_size != shard["bytes"]:
-                return None
-        return cls(folder, manifest)
+        sizes = file_sizes(folder)
+        whole = all(sizes.get(shard["file"]) == shard["bytes"] for shard in manifest["shards"])
+        return cls(folder, manifest) if whole else None
+
+    @classmethod
+    def at(cls, folder: Place) -> Self:
+        """For one that was whole a moment ago."""
+        if (store := cls.open(folder)) is None:
+            raise UserError(f"{folder} has gone since it was made. Run the same command again.")
+        return store
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def shard_path(self, index: int) -> Path:
         """The local file that holds a shard. Every read goes through here."""
-        return self.folder / self._files[index]
+        name, size = self._files[index]
+        return local_shard(self.folder / name, size)
 
     def take(self, rows: Indices) -> Examples:
         """These rows, in this order."""

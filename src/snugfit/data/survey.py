@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted, quoted
 from snugfit.core.files import read_manifest, write_json
-from snugfit.data.cache import cached
 from snugfit.data.source import Row, Source, in_chunks
 
 _FORMAT = 2

@@ -2,6 +2,7 @@
 
 import re
 import time
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from snugfit.core.console import log
 from snugfit.core.files import PARTIAL, file_digest, published, read_manifest, remove, write_json
+from snugfit.core.places import Place, at_hand
 from snugfit.engine.state import State
 
 FORMAT = 1
@@ -20,10 +22,12 @@ _MANIFEST, _TENSORS = "checkpoint.json", "tensors.safetensors"
 class Checkpoints:
     """The checkpoints of one run, saved every so many steps, if given, and minutes."""
 
-    def __init__(self, folder: Path, every_steps: int | None, every_minutes: float) -> None:
+    def __init__(self, folder: Place, every_steps: int | None, every_minutes: float) -> None:
         self.folder = folder
         self._every_steps, self._every_seconds = every_steps, every_minutes * 60
         self._saved_at = time.monotonic()
+        self._found: Path | None = None  # the tensors of the newest, on this machine
+        self._copies = ExitStack()
 
     def due(self, step: int) -> bool:
         by_steps = bool(self._every_steps and step % self._every_steps == 0)
@@ -43,22 +47,31 @@ class Checkpoints:
         for path in self._newest_first():
             manifest = read_manifest(path / _MANIFEST, FORMAT)
             tensors = path / _TENSORS
-            if manifest and tensors.is_file() and file_digest(tensors) == manifest.get("sha256"):
-                return State(**manifest["state"])
+            if manifest and tensors.is_file():
+                self._found = self._copies.enter_context(at_hand(tensors))
+                if file_digest(self._found) == manifest.get("sha256"):
+                    return State(**manifest["state"])
             log.warning(f"{path} is damaged, so the steps since the one before are taken again.")
             remove(path)
         return None
 
-    def restore(self, step: int, tensors: dict[str, Tensor]) -> None:
-        """Fill `tensors` from a checkpoint, one at a time."""
-        with safe_open(self.folder / f"step-{step}" / _TENSORS, framework="pt") as stored:
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        """Fill `tensors`, one at a time, from the checkpoint that `newest` found."""
+        assert self._found is not None
+        with self._copies, safe_open(self._found, framework="pt") as stored:
+            names = set(stored.keys())
             for name, tensor in tensors.items():
-                tensor.copy_(stored.get_tensor(name))
+                # The leg before may have had another precision.
+                if name in names or not name.startswith("loss_scale/"):
+                    tensor.copy_(stored.get_tensor(name))
 
     def prune(self, keep: int) -> None:
         for path in [*self._newest_first()[keep:], *self.folder.glob(f"*{PARTIAL}")]:
             remove(path)
 
-    def _newest_first(self) -> list[Path]:
-        paths = [p for p in self.folder.glob("step-*") if re.fullmatch(r"step-\d+", p.name)]
+    def _newest_first(self) -> list[Place]:
+        held = {
+            file.parent for file in self.folder.glob("step-*/*")
+        }  # some storage keeps empty ones
+        paths = [path for path in held if re.fullmatch(r"step-\d+", path.name)]
         return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))

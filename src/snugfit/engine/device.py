@@ -8,18 +8,20 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from snugfit.core.console import log
 from snugfit.core.errors import UserError, quoted
 
 T = TypeVar("T")
 
 # A CPU gains nothing from more, and its caches suffer.
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
+_HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass
 class Device:
     where: torch.device
-    precision: str  # of matrix products: "fp32" or "bf16". Weights are always float32.
+    precision: str  # of matrix products: "fp32", "bf16" or "fp16". Weights are always float32.
     micro_batch_tokens: int  # halved when memory runs out
 
     def __str__(self) -> str:
@@ -28,7 +30,7 @@ class Device:
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":
             return nullcontext()
-        return torch.autocast(self.where.type, torch.bfloat16)
+        return torch.autocast(self.where.type, _HALF[self.precision])
 
     def put(self, batch: T) -> T:
         """Move a nest of dataclasses here in one copy, its numpy arrays becoming tensors."""
@@ -66,16 +68,27 @@ def _map_arrays(nest: Any, change: Callable[[np.ndarray], Any]) -> Any:
 
 
 def choose_device(
-    name: str, precision: str, micro_batch_tokens: int | None, *, training: bool
+    name: str,
+    precision: str,
+    micro_batch_tokens: int | None,
+    *,
+    training: bool,
+    fits_fp16: bool = True,
 ) -> Device:
     """Settle "auto".
 
-    Training takes bf16 where the hardware has instructions for it. Scoring stays in fp32 unless
-    asked, so that it equals what stock `transformers` gives and does not move with the batching.
+    Training takes bf16, or else fp16, where the hardware has instructions for it. Scoring stays in
+    fp32 unless asked, so that it equals what stock `transformers` gives and does not move with the
+    batching.
     """
     where = _find(name)
     if precision == "auto":
-        precision = "bf16" if training and _is_fast_in_bf16(where) else "fp32"
+        precision = _fastest_precision(where) if training else "fp32"
+        if precision == "fp16" and not fits_fp16:
+            log.info("Training in fp32: this GPU has no bf16, and this model overflows in fp16.")
+            precision = "fp32"
+    elif precision == "fp16" and not fits_fp16:
+        log.warning("This model is known to overflow in fp16. Prefer --precision bf16 or fp32.")
     return Device(where, precision, micro_batch_tokens or _MICRO_BATCH_TOKENS[where.type])
 
 
@@ -91,10 +104,11 @@ def _find(name: str) -> torch.device:
     return torch.device(wanted)
 
 
-def _is_fast_in_bf16(where: torch.device) -> bool:
+def _fastest_precision(where: torch.device) -> str:
     if where.type == "cuda":
-        return torch.cuda.get_device_capability(where)[0] >= 8
+        generation = torch.cuda.get_device_capability(where)[0]
+        return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
     if where.type == "cpu" and torch.backends.mkldnn.is_available():
         cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-        return bool(cpu.get("avx512_bf16"))
-    return False
+        return "bf16" if cpu.get("avx512_bf16") else "fp32"
+    return "fp32"

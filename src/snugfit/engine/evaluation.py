@@ -1,7 +1,7 @@
 """Running a model without training it, one chunk of rows at a time."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
 from snugfit.engine.device import Device
 from snugfit.engine.micro_batches import in_micro_batches
+from snugfit.engine.team import ALONE, Team
 from snugfit.tasks.task import SelfSupervised, Supervised, Tally, Task, merged
 
 
@@ -37,24 +38,38 @@ def infer(
 
 
 def outputs_in_order(
-    model: nn.Module, task: Supervised, device: Device, examples: Examples
+    model: nn.Module, task: Supervised, device: Device, examples: Examples, team: Team = ALONE
 ) -> Ragged:
-    """Each example's outputs, with dropout off."""
+    """Each example's outputs, with dropout off. A worker computes its share, and gets them all."""
     if model.training:
         model.eval()
-    parts = infer(partial(task.outputs, model), task, examples, device)
-    order = np.concatenate([rows for rows, _ in parts])
-    values = np.concatenate([outputs for _, outputs in parts])
+    own = team.share(examples["tokens"].lengths)
+    parts = infer(partial(task.outputs, model), task, examples.take(own), device)
+    order, values = joined(team, [(own[rows], outputs) for rows, outputs in parts])
     return Ragged(values, offsets_of(task.sizes(examples)[order])).take(np.argsort(order))
 
 
+def joined(team: Team, parts: list[tuple[NDArray[Any], ...]]) -> list[NDArray[Any]]:
+    """The first arrays of every worker's parts end to end, then the second ones, and so on."""
+    own = {str(n): np.concatenate(arrays) for n, arrays in enumerate(zip(*parts, strict=True))}
+    everyone = [arrays for arrays in team.gather(own) if arrays]
+    return [np.concatenate([arrays[name] for arrays in everyone]) for name in sorted(everyone[0])]
+
+
 def evaluate(
-    model: nn.Module, task: SelfSupervised, chunks: Iterable[Examples], device: Device
+    model: nn.Module,
+    task: SelfSupervised,
+    chunks: Iterable[Examples],
+    device: Device,
+    team: Team = ALONE,
 ) -> Tally:
-    """Tally every row once, with dropout off, keeping no outputs beyond their chunk."""
+    """Tally every row once, with dropout off, keeping no outputs beyond their chunk.
+
+    `chunks` are this worker's own, and the tally is the whole team's.
+    """
     model.eval()
     total: Tally = {}
     for chunk in chunks:
         for rows, outputs in infer(partial(task.outputs, model), task, chunk, device):
             total = merged(total, task.tally(outputs, chunk.take(rows)))
-    return total
+    return reduce(merged, team.gather(total))

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from snugfit.core.examples import Examples, Indices
 from snugfit.engine.device import Device
+from snugfit.engine.exchange import Exchange
 from snugfit.engine.micro_batches import in_micro_batches
 from snugfit.engine.optimizer import Optimizer
 from snugfit.tasks.task import Task
@@ -14,33 +15,45 @@ from snugfit.tasks.task import Task
 
 @dataclass(frozen=True)
 class Learner:
+    """`examples` is always this worker's share of the global batch, and may be empty."""
+
     model: nn.Module
     task: Task
     optimizer: Optimizer
     device: Device
 
     def step(self, examples: Examples, lr: float, seed: int) -> Tensor:
-        """Learn from one global batch. Returns [loss, gradient norm], still on the device."""
-        loss = self.backward(examples, seed)
-        return torch.stack([loss, self.optimizer.step(lr)])
+        """Returns [loss, gradient norm, the loss scale that was used], still on the device."""
+        loss, scale = self.backward(examples, seed), self.optimizer.loss_scale
+        factor = scale.factor.clone() if scale else torch.ones_like(loss)
+        return torch.stack([loss, self.optimizer.step(lr), factor])
 
     def backward(self, examples: Examples, seed: int) -> Tensor:
-        """Leave the gradient of the batch's loss in the optimizer, and return that loss."""
+        """Leave the gradient of the global batch's loss in the optimizer, and return that loss."""
+        team, scale = self.optimizer.team, self.optimizer.loss_scale
         # Each term is a mean over the whole batch, however that is cut up.
-        counts = self.task.counts(examples)
+        own = self.task.counts(examples)
+        counts = dict(zip(own, team.total(list(own.values())), strict=True))
+        exchange = Exchange(self.optimizer)
         if not self.model.training:
             self.model.train()
 
         def accumulate(micro_batches: list[Indices]) -> Tensor:
-            torch.manual_seed(seed)  # for dropout, so that a checkpoint needs no random state
+            exchange.set_aside()
+            # For dropout, so that a checkpoint needs no random state.
+            torch.manual_seed(seed + team.rank)
             total = self.optimizer.gradients.zero_().new_zeros(())
             for rows in micro_batches:
                 batch = self.device.put(self.task.collate(examples.take(rows)))
                 with self.device.autocast():
                     terms = self.task.losses(self.model, batch)
                 loss = torch.stack([terms[name] / (counts[name] or 1) for name in terms]).sum()
-                loss.backward()
+                backward = exchange.last_backward if rows is micro_batches[-1] else Tensor.backward
+                backward(loss * scale.factor if scale else loss)
                 total += loss.detach()
             return total
 
-        return in_micro_batches(examples, self.device, accumulate)
+        loss = in_micro_batches(examples, self.device, accumulate)
+        exchange.finish()
+        team.start_adding(loss)()
+        return loss

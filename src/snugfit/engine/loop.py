@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -13,10 +13,9 @@ from snugfit.core.console import log, progress
 from snugfit.core.errors import Interrupted
 from snugfit.core.examples import Examples
 from snugfit.core.seeds import derive_seed
-from snugfit.engine.checkpoints import Checkpoints
+from snugfit.core.signals import STOPS, deferred_signals
 from snugfit.engine.learner import Learner
 from snugfit.engine.schedule import Phases
-from snugfit.engine.signals import deferred_signals
 from snugfit.engine.state import State, diverged
 
 _LOG_EVERY = 10  # steps; the host waits for the device no more often than this
@@ -30,16 +29,30 @@ class Validation:
     keeps_best: bool = True  # or else the last
 
 
+class Keeper(Protocol):
+    """Where a run is kept. Only the leader has one."""
+
+    def record(self, line: dict[str, Any]) -> None:
+        """Add a line to the run's log."""
+
+    def due(self, step: int) -> bool:
+        """Whether it is time for a checkpoint."""
+
+    def save(self, state: State, tensors: dict[str, Tensor]) -> None: ...
+
+    def restore(self, tensors: dict[str, Tensor]) -> None: ...
+
+
 @dataclass
 class Loop:
     """Takes steps until the schedule ends, and leaves the best weights in the model.
 
     A step is a function of its number and the tensors alone, which is why a run can resume from
-    any checkpoint and end as if it had never stopped.
+    any checkpoint and end as if it had never stopped. Every worker runs it, and takes every turn
+    that the others do.
 
     Attributes:
-        batch_at: The global batch of a step, counted from 0.
-        record: Receives each line of the run's log.
+        batch_at: This worker's share of the global batch of a step, counted from 0.
         state: A new one, or that of the checkpoint to resume from. Updated in place.
     """
 
@@ -48,19 +61,21 @@ class Loop:
     schedule: Phases
     seed: int
     validation: Validation | None
-    checkpoints: Checkpoints
-    record: Callable[[dict[str, Any]], None]
+    keeper: Keeper | None
     state: State
 
     def __post_init__(self) -> None:
         self._best: Tensor | None = None  # the best weights, once later steps may spoil them
         self._unread: list[Tensor] = []  # how the latest steps went, still on the device
         self._loss = ""
+        self._team = self.learner.optimizer.team
 
     def run(self) -> None:
         state, steps = self.state, self.schedule.steps
         if state.step:
             self._restore()
+        else:  # machines may round a new head differently
+            self._team.broadcast(self.learner.optimizer.weights)
         started, seconds_before, tokens_before = time.monotonic(), state.seconds, state.tokens
         with (
             deferred_signals() as signals,
@@ -71,7 +86,7 @@ class Loop:
                 seed = derive_seed(self.seed, "dropout", state.step)
                 self._unread.append(self.learner.step(examples, self.schedule.lr(state.step), seed))
                 state.step += 1
-                state.tokens += examples.tokens
+                state.tokens += round(self._team.total([examples.tokens])[0])
 
                 last = self.schedule.ends_phase(state.step)
                 if last or state.step % _LOG_EVERY == 0:
@@ -80,25 +95,37 @@ class Loop:
                     self._validate(self.validation)
                 elapsed = time.monotonic() - started
                 state.seconds = seconds_before + elapsed
-                stopping = bool(signals)  # read once: a signal may come during the save
-                if stopping or self.checkpoints.due(state.step):
-                    self._save()
-                if stopping:
-                    log.info(f"Saved step {state.step:,}. Run the same command to carry on.")
-                    raise Interrupted(signals[0])
+                self._save_or_stop([*signals, *self._team.signals])
                 speed = (state.tokens - tokens_before) / max(elapsed, 1e-9)
                 advance(1, f"{self._loss}{speed:,.0f} tokens/s")
         self._keep_best()
 
     def _restore(self) -> None:
         log.info(f"Resuming from step {self.state.step:,}")
-        if self.state.best_step is not None:
+        if self.state.best_step is not None and self._team.leads:
             self._best = torch.empty_like(self.learner.optimizer.weights, device="cpu")
-        self.checkpoints.restore(self.state.step, self._tensors())
+        with self.learner.optimizer.restoring() as tensors:
+            if self.keeper:
+                self.keeper.restore(tensors | self._best_tensors())
 
-    def _save(self) -> None:
-        self._read_steps()
-        self.checkpoints.save(self.state, self._tensors())
+    def _save_or_stop(self, signals: list[int]) -> None:
+        """Clocks and signals differ between workers, so they decide together."""
+        due = self.keeper is not None and self.keeper.due(self.state.step)
+        saving, *caught = self._team.total([due, *(number in signals for number in STOPS)])
+        stops = [number for number, count in zip(STOPS, caught, strict=True) if count]
+        if saving or stops:
+            self._read_steps()
+            tensors = self.learner.optimizer.state() | self._best_tensors()
+            if self.keeper:
+                self.keeper.save(self.state, tensors)
+        if stops:
+            log.info(f"Saved step {self.state.step:,}. Run the same command to carry on.")
+            self._team.wait_for_all()  # since one worker's exit has the others killed
+            raise Interrupted(int(stops[0]))
+
+    def _record(self, **figures: Any) -> None:
+        if self.keeper:
+            self.keeper.record({"step": self.state.step, **figures})
 
     def _finished(self) -> bool:
         patience = self.validation.patience if self.validation else 0
@@ -107,8 +134,8 @@ class Loop:
     def _read_steps(self) -> None:
         unread, self._unread = self._unread, []
         first = self.state.step - len(unread) + 1
-        for step, (loss, norm) in enumerate(torch.stack(unread).tolist() if unread else (), first):
-            self.state.note_step(step, loss, norm)
+        for step, figures in enumerate(torch.stack(unread).tolist() if unread else (), first):
+            self.state.note_step(step, *figures)
 
     def _log_loss(self) -> None:
         self._read_steps()
@@ -117,16 +144,17 @@ class Loop:
             loss, state.losses = fmean(state.losses), []
             self._loss = f"loss {loss:.3f}, "
             lr = self.schedule.lr(state.step - 1)
-            self.record({"step": state.step, "train_loss": loss, "lr": lr, "tokens": state.tokens})
+            self._record(train_loss=loss, lr=lr, tokens=state.tokens)
 
     def _validate(self, validation: Validation) -> None:
         self._read_steps()
-        state, metric, metrics = self.state, self.learner.task.metric, validation.score()
+        state, metric = self.state, self.learner.task.metric
+        metrics = self._team.from_leader(validation.score())
         score = -metrics[metric] if metric.endswith("loss") else metrics[metric]
         best = validation.keeps_best and state.note_validation(score, metrics["loss"])
-        if best:
+        if best and self._team.leads:
             self._best = self.learner.optimizer.weights.to("cpu", copy=True)
-        self.record({"step": state.step, "validation": metrics})
+        self._record(validation=metrics)
         scores = ", ".join(
             f"{name} {metrics[name]:.4f}" for name in dict.fromkeys([metric, "loss"])
         )
@@ -138,11 +166,12 @@ class Loop:
             raise diverged(f"{state.skipped_steps} of {state.step} steps had no finite gradient")
         if state.step < self.schedule.steps:
             log.info(f"Stopped early at step {state.step:,}: validation no longer improves.")
-        if self._best is not None and state.best_step != state.step:
+        if state.best_step not in (None, state.step):
             log.info(f"Keeping the model of step {state.best_step:,}, which scored best.")
-            self.learner.optimizer.weights.copy_(self._best)
+            if self._best is not None:
+                self.learner.optimizer.weights.copy_(self._best)
+            self._team.broadcast(self.learner.optimizer.weights)
 
-    def _tensors(self) -> dict[str, Tensor]:
-        optimizer = self.learner.optimizer
-        best = {} if self._best is None else optimizer.by_name(self._best)
-        return optimizer.state() | {f"best/{name}": view for name, view in best.items()}
+    def _best_tensors(self) -> dict[str, Tensor]:
+        best = {} if self._best is None else self.learner.optimizer.by_name(self._best)
+        return {f"best/{name}": view for name, view in best.items()}

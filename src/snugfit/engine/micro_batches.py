@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 def cut_by_tokens(lengths: Indices, limit: int) -> list[Indices]:
     """Group rows, longest first, into pieces of at most `limit` tokens or else of one row."""
+    if not len(lengths):
+        return []
     order = np.argsort(-lengths, kind="stable")
     ends = np.cumsum(lengths[order])
     # Pieces of about equal size: a tiny last one would make for slow matrix products.

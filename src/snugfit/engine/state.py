@@ -26,10 +26,12 @@ class State:
     lowest_loss: float | None = None
     stalled: int = 0
 
-    def note_step(self, step: int, loss: float, norm: float) -> None:
+    def note_step(self, step: int, loss: float, norm: float, loss_scale: float) -> None:
         """Take in how a step went, and stop the run if such steps keep being skipped."""
         if math.isfinite(norm):
             self.losses.append(loss)
+            return
+        if loss_scale > 1 and math.isfinite(loss):  # which is how the scale finds its limit
             return
         self.skipped_steps += 1
         self.recent_skips = [s for s in self.recent_skips if s > step - _SKIP_WINDOW] + [step]

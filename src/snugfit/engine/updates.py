@@ -16,6 +16,8 @@ class OptimizerSettings:
     max_grad_norm: float = 1.0  # 0 for no clipping
     betas: tuple[float, float] = (0.9, 0.999)
     rule: str = "adamw"  # a key of RULES
+    sharded: bool = False  # each worker keeps only a part of the moments
+    scales_loss: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,14 +28,14 @@ class Group:
     gradients: Tensor
     mean: Tensor
     square: Tensor
-    sizes: list[int]  # of each parameter
+    sizes: list[int]  # of each parameter; only AdamW may be given a part of one
     is_matrices: bool  # rather than biases and norms, which are not decayed
 
 
 @dataclass(frozen=True)
 class Step:
     lr: float
-    divisor: Tensor  # of the gradients, to clip them
+    divisor: Tensor  # of the gradients, to clip them and undo the loss scale
     skip: Tensor  # 1.0 if they are not finite, and nothing is to change
     updates: Tensor  # how many there have been before this one
 

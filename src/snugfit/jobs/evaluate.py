@@ -11,7 +11,9 @@ from snugfit.jobs.inputs import labelled_for
 from snugfit.jobs.options import EvaluateOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.results import EvaluateResult
+from snugfit.jobs.spread import scorer_for
 from snugfit.jobs.trained import find_trained
+from snugfit.jobs.workers import wanted_from_ray
 
 
 def evaluate(
@@ -28,6 +30,8 @@ def evaluate(
     settings = parse(EvaluateOptions, with_config(options, config))
     trained = find_trained(model, settings)
     if trained.task is None:
+        if wanted_from_ray(settings):
+            log.warning("A pre-trained model is scored by this process alone, not by workers.")
         return trained.load_pretrained(settings).evaluate(data, settings)
     data, given = scoring_split(data, "dev", "test"), Columns(settings.text, settings.label)
     source = open_source(data, given, trained.columns, task=trained.task, header=settings.header)
@@ -35,8 +39,8 @@ def evaluate(
     whose = "the model's labels"
     rows = labelled_for(source, trained.labels, settings, whose, advice, trained)
 
-    scorer = trained.load(settings, may_abstain="unanswerable" in rows.found.notes)
-    tallies = scorer.tally(rows, source, len(rows))
-    if collapse := scorer.task.collapse(tallies.total):
+    with scorer_for(trained, settings, may_abstain="unanswerable" in rows.found.notes) as scorer:
+        task, tallies = scorer.about.task, scorer.tally(rows, len(rows), source.halves)
+    if collapse := task.collapse(tallies.total):
         log.warning(collapse)
-    return EvaluateResult(task=trained.task, rows=len(rows), metrics=tallies.metrics(scorer.task))
+    return EvaluateResult(task=trained.task, rows=len(rows), metrics=tallies.metrics(task))

@@ -2,6 +2,7 @@
 
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from statistics import fmean, stdev
@@ -10,7 +11,7 @@ from typing import Any
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
 from snugfit.core.files import (
-    local_folder,
+    out_folder,
     published,
     read_manifest,
     remove,
@@ -18,14 +19,17 @@ from snugfit.core.files import (
     write_json,
     writing,
 )
+from snugfit.core.places import Place, at_hand
 from snugfit.data.columns import plain_name
 from snugfit.data.glue import TASKS, GlueTask
 from snugfit.data.named import fetch
-from snugfit.jobs.options import GlueOptions, PredictOptions, TuneOptions
+from snugfit.jobs.options import GlueOptions, PredictOptions, TrainOptions, TuneOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.predict import predict
 from snugfit.jobs.results import GlueResult, GlueScores
-from snugfit.jobs.train import train
+from snugfit.jobs.train import train_with
+from snugfit.jobs.workers import with_crew
+from snugfit.launch.crew import Crew, OnLog
 
 _FORMAT = 1
 _MANIFEST, _TABLE, _SUBMISSION = "glue.json", "results.md", "submission.zip"
@@ -36,7 +40,12 @@ _ALL_FILES += [*_MNLI_FILES, "AX.tsv"]
 
 
 def glue(
-    data: PathLike, out: PathLike, *, config: PathLike | None = None, **options: Any
+    data: PathLike,
+    out: PathLike,
+    *,
+    config: PathLike | None = None,
+    on_log: OnLog | None = None,
+    **options: Any,
 ) -> GlueResult:
     """Train and score GLUE tasks, and write results.md and submission.zip in `out`.
 
@@ -44,10 +53,17 @@ def glue(
 
     Args:
         data: The folder that holds CoLA, MRPC and so on, or one of those. "glue" downloads them.
+        on_log: As for `train`, for each run in turn.
         options: The flags of `snugfit glue`, such as `tasks=["cola", "rte"]` or `seeds=5`.
     """
     settings = parse(GlueOptions, with_config(options, config))
-    folders, root = _find_tasks(str(data), settings.tasks), local_folder(out)
+    return with_crew(settings, lambda crew, each: _glue(crew, str(data), out, each, on_log))
+
+
+def _glue(
+    crew: Crew, data: str, out: PathLike, settings: GlueOptions, on_log: OnLog | None
+) -> GlueResult:
+    folders, root = _find_tasks(data, settings.tasks), out_folder(out)
     if (found := strangers(root, _MANIFEST)) and _MANIFEST not in found:
         raise UserError(
             f"{root} holds files that are not from snugfit glue: {listed(found, 4)}.\n"
@@ -57,11 +73,11 @@ def glue(
         write_json(root / _MANIFEST, {"format": _FORMAT})
 
     scores = {
-        task.folder: _run_seeds(task, fetch(folder), root, settings)
+        task.folder: _run_seeds(crew, task, fetch(folder), root, settings, on_log)
         for task, folder in folders.items()
     }
     files = {
-        name: (Path(scores[task.folder]["best"]), test)
+        name: (scores[task.folder]["best"], test)
         for task, folder in folders.items()
         for name, test in _test_files(task, folder)
     }
@@ -108,7 +124,9 @@ def _find_tasks(data: str, wanted: tuple[str, ...]) -> dict[GlueTask, str]:
     return {TASKS[name]: str(there[name]) for name in names}
 
 
-def _run_seeds(task: GlueTask, folder: str, root: Path, options: GlueOptions) -> GlueScores:
+def _run_seeds(
+    crew: Crew, task: GlueTask, folder: str, root: Place, options: GlueOptions, on_log: OnLog | None
+) -> GlueScores:
     shared = {field.name: getattr(options, field.name) for field in fields(TuneOptions)}
     if task.task != "classify":
         shared |= {"warm_start": None, "class_weights": None}
@@ -116,8 +134,8 @@ def _run_seeds(task: GlueTask, folder: str, root: Path, options: GlueOptions) ->
     for seed in range(options.seed, options.seed + options.seeds):
         place = root / task.folder / f"seed-{seed}"
         log.info(f"\n{task.folder}, seed {seed}")
-        shared["seed"] = seed
-        metrics = train(folder, place, task=task.task, **shared)["metrics"]
+        each = parse(TrainOptions, with_config(shared | {"task": task.task, "seed": seed}, None))
+        metrics = train_with(crew, folder, str(place), None, each, on_log)["metrics"]
         runs[str(place)] = {name: metrics[name] for name in task.metrics if name in metrics}
         runs[str(place)] = runs[str(place)] or {"accuracy": metrics["accuracy"]}
         with writing(place):
@@ -146,13 +164,18 @@ def _test_files(task: GlueTask, folder: str) -> Iterator[tuple[str, Path]]:
 
 
 def _write_submission(
-    path: Path, files: dict[str, tuple[Path, Path]], options: GlueOptions
+    path: Place, files: dict[str, tuple[str, Path]], options: GlueOptions
 ) -> list[str]:
     """Predict each test file with its model, beside what an earlier call put in the zip."""
-    settings = PredictOptions(device=options.device, micro_batch_tokens=options.micro_batch_tokens)
+    device = "auto" if options.ray_address else options.device  # this machine may have no GPU
+    settings = PredictOptions(device=device, micro_batch_tokens=options.micro_batch_tokens)
     with published(path) as aside, zipfile.ZipFile(aside, "w", zipfile.ZIP_DEFLATED) as archive:
-        if zipfile.is_zipfile(path):
-            with zipfile.ZipFile(path) as earlier:
+        if path.exists():
+            with (
+                at_hand(path) as copy,
+                suppress(zipfile.BadZipFile),
+                zipfile.ZipFile(copy) as earlier,
+            ):
                 for name in set(earlier.namelist()) - set(files):
                     archive.writestr(name, earlier.read(name))
         for name, (model, test) in files.items():

@@ -1,6 +1,6 @@
 """Giving a head a good start, so that its first gradients do not upset the encoder."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,19 +11,20 @@ from snugfit.core.console import log, progress
 from snugfit.data.labelled import Labelled
 from snugfit.data.plan import sample_rows
 from snugfit.data.store import Store
-from snugfit.engine.device import Device
-from snugfit.engine.evaluation import infer
+from snugfit.engine.evaluation import infer, joined
 from snugfit.jobs.defaults import Recipe
+from snugfit.jobs.running import Leg
 from snugfit.models.classifier import Classifier, Headed
 from snugfit.tasks.classify import Classify
 from snugfit.tasks.regress import Regress
 from snugfit.tasks.sequence import Batch
 from snugfit.tasks.warm_start import fit_head
 
+_CHUNK_ROWS = 1024
 
-def warm_start(
-    model: Classifier, task: Classify, store: Store, recipe: Recipe, device: Device, seed: int
-) -> None:
+
+def warm_start(leg: Leg, task: Classify, store: Store, recipe: Recipe) -> None:
+    model: Classifier = leg.model
     if not model.can_warm_start:
         log.info("No warm start: this model's head is not one linear layer on each row's state.")
         return
@@ -31,35 +32,39 @@ def warm_start(
     def features_of(batch: Batch) -> torch.Tensor:
         return model.features(batch.inputs).float()
 
-    sample = sample_rows(len(store), recipe.warm_start_rows, seed)
+    sample, team = sample_rows(len(store), recipe.warm_start_rows, leg.options.seed), leg.team
     log.info(f"Warm start: fitting the head on {len(sample):,} rows")
-    features, classes, weights = [], [], []
+    # Workers take whole chunks, so that the features do not depend on their number even by a
+    # rounding, which the fit would magnify.
+    parts: list[tuple[Any, ...]] = []
     with progress("Warm start", len(sample), "rows") as advance:
-        for chunk in store.chunks(sample):
-            for rows, states in infer(features_of, task, chunk, device):
-                features.append(states)
-                classes.append(chunk["class"].values[rows].astype(np.int64))
-                weights.append(task.weights(chunk)[rows])
-            advance(len(chunk))
-    x, y, w = (torch.from_numpy(np.concatenate(part)) for part in (features, classes, weights))
+        for start in range(team.rank * _CHUNK_ROWS, len(sample), team.size * _CHUNK_ROWS):
+            chunk = store.take(sample[start : start + _CHUNK_ROWS])
+            classes, weights = chunk["class"].values.astype(np.int64), task.weights(chunk)
+            for rows, states in infer(features_of, task, chunk, leg.device):
+                parts.append((start + rows, states, classes[rows], weights[rows]))
+            advance(min(team.size * _CHUNK_ROWS, len(sample) - start))
+    places, *columns = joined(team, parts)
+    x, y, w = (torch.from_numpy(column[np.argsort(places)]) for column in columns)
     fit_head(model, x, y, w, soften=recipe.steps > 0)
 
 
-@torch.no_grad()
-def start_at_frequencies(model: Headed, rows: Labelled) -> None:
+def frequencies(rows: Labelled) -> list[float]:
     """Most labels of a row are off and most words are O, which a head need not spend steps on."""
-    if not has_bias(model):
-        return
     counts = dict.fromkeys(rows.labels, 1.0)
     for spelling, count in rows.found.counts.items():
         counts[rows.names[spelling]] += count
     logits = np.log(present := np.array(list(counts.values())))
     if rows.source.task == "multilabel":
-        logits -= np.log(np.maximum(rows.found.rows + 2 - present, 1))
-    else:
-        logits -= logits.mean()
-    output: Any = model.output
-    output.bias.copy_(torch.from_numpy(logits))
+        return (logits - np.log(np.maximum(rows.found.rows + 2 - present, 1))).tolist()
+    return (logits - logits.mean()).tolist()
+
+
+@torch.no_grad()
+def set_bias(model: Headed, logits: Sequence[float]) -> None:
+    if has_bias(model):
+        output: Any = model.output
+        output.bias.copy_(torch.tensor(logits))
 
 
 def has_bias(model: Headed) -> bool:

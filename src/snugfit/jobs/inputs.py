@@ -1,10 +1,10 @@
 """What a fine-tuning run learns from: all that can be checked without importing torch."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
+from snugfit.core.places import place_of
 from snugfit.data.columns import Columns
 from snugfit.data.label_kinds import kind_of_labels
 from snugfit.data.labelled import Labelled
@@ -125,7 +125,7 @@ def _open_training_data(data: Data, options: TrainOptions) -> Source:
     given, earlier, task = Columns(options.text, options.label), Columns(), str(options.task)
     earlier_task = None
     if options.model and not options.new_head:
-        path = Path(options.model).expanduser()
+        path = place_of(options.model)
         earlier, earlier_task = trained_columns(path), (read_run(path) or {}).get("task")
     source = open_source(data, given, earlier, task=task, header=options.header)
     if task != "auto" or source.task != "classify":

@@ -18,7 +18,7 @@ from snugfit.jobs.phases import phase_options
 from snugfit.jobs.tokenizers import kept_tokenizer, open_tokenizer, tokenizer_of
 from snugfit.models import t5
 from snugfit.models.architectures import TOKENIZERS, describe
-from snugfit.models.config import position_limit, set_dropout
+from snugfit.models.config import position_limit
 from snugfit.models.families import PAIR_HEADS
 from snugfit.models.hub import ModelFolder, locate
 from snugfit.models.loading import has_masked_lm, load_config, new_config
@@ -34,6 +34,7 @@ class LanguageInputs:
     model: ModelFolder | None  # None to start anew
     config: Any
     tokenizer: Any
+    tokenizer_folder: ModelFolder
     objective: Objective
     material: Material
     fingerprints: dict[str, str | None]
@@ -58,17 +59,13 @@ def check_inputs(
         assert not isinstance(source, Corpus)
         source = prepared(source, options, None)
         folder = tokenizer_of(source.folder)
-    tokenizer = open_tokenizer(folder, config)
-    if options.arch:
-        _fit_to_architecture(tokenizer, options.arch)
-    amounts = options.mask_rate, options.whole_word, options.span_length
-    objective = Objective(name, Vocabulary.of(tokenizer), *amounts)
+    tokenizer, objective = open_objective(name, folder, config, options)
     _check_special_tokens(objective, tokenizer, folder.name, framed=bool(shards))
 
     material: Material
     held_corpus = None
     if shards:
-        material = Instances(by_length(shards), tokenizer, lengths)
+        material = Instances.imported(by_length(shards), tokenizer, lengths)
     else:
         # Any tokenizer has been trained by now, and the held-out text must share it.
         reading = TextOptions(format=options.format, text=options.text, header=options.header)
@@ -78,19 +75,35 @@ def check_inputs(
             _warn_of_poor_pairs(material.corpus)
 
     if config is None:
-        assert options.arch
-        assert options.size
         longest = max(length or material.usual_length for length in lengths)
-        end = objective.vocabulary.separator
-        config = new_config(describe(options.arch, options.size, tokenizer, end, longest))
-    set_dropout(config, options.dropout, options.attention_dropout)
+        config = config_from_scratch(options, tokenizer, objective, longest)
     fingerprints = {
         "data": material.fingerprint,
         "eval": held_corpus.fingerprint if held_corpus else None,
         "model": model.fingerprint() if model else None,
         "tokenizer": fingerprint(tokenizer.get_vocab()),
     }
-    return LanguageInputs(model, config, tokenizer, objective, material, fingerprints)
+    return LanguageInputs(model, config, tokenizer, folder, objective, material, fingerprints)
+
+
+def open_objective(
+    name: str, folder: ModelFolder, config: Any, options: PretrainOptions
+) -> tuple[Any, Objective]:
+    """The tokenizer in `folder`, and the objective over its tokens."""
+    tokenizer = open_tokenizer(folder, config)
+    if options.arch:
+        _fit_to_architecture(tokenizer, options.arch)
+    amounts = options.mask_rate, options.whole_word, options.span_length
+    return tokenizer, Objective(name, Vocabulary.of(tokenizer), *amounts)
+
+
+def config_from_scratch(
+    options: PretrainOptions, tokenizer: Any, objective: Objective, longest: int
+) -> Any:
+    assert options.arch
+    assert options.size
+    end = objective.vocabulary.separator
+    return new_config(describe(options.arch, options.size, tokenizer, end, longest))
 
 
 def _objective(options: PretrainOptions, kind: Any, paired: bool) -> str:

@@ -1,14 +1,15 @@
 """What a pre-training run reads: a token store, raw text that becomes one, or existing shards."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Protocol, Self, TypeAlias
 
+from snugfit.core.cache import cache_folder
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
 from snugfit.core.files import fingerprint, locked
-from snugfit.data.cache import cache_folder
+from snugfit.core.places import Place, place_of
 from snugfit.data.corpus.store import FORMAT, Corpus, read_corpus_manifest
 from snugfit.data.corpus.windows import hold_out
 from snugfit.data.instances import importing
@@ -40,8 +41,11 @@ class Material(Protocol):
     def feeds(self, objective: Objective, length: int, eval_share: float) -> tuple[Feed, Feed]:
         """The rows to train on, and those held out, of which there may be none."""
 
+    def addresses(self, address_of: Callable[[Place], str]) -> dict[str, Any]:
+        """Where its stores are, for `material_at`."""
 
-def find_text(data: Data, skipping: Path | None = None) -> Source:
+
+def find_text(data: Data, skipping: Place | None = None) -> Source:
     return _named_store(data) or find_sources(data, skipping)
 
 
@@ -55,7 +59,7 @@ def as_corpus(source: Source, options: TextOptions, tokenizer: Any, folder: Mode
 
 def _named_store(data: Data) -> Corpus | None:
     """The token store that `data` is, if it is one."""
-    folders = [Path(path).expanduser() for path in as_paths(data) or ()]
+    folders = [place_of(path) for path in as_paths(data) or () if _may_be_folder(path)]
     stores = [folder for folder in folders if folder.is_dir() and read_corpus_manifest(folder)]
     if stores and len(folders) > 1:
         raise UserError(
@@ -63,6 +67,10 @@ def _named_store(data: Data) -> Corpus | None:
             f"snugfit prepare TEXT --out {stores[0]}"
         )
     return Corpus(stores[0]) if stores else None
+
+
+def _may_be_folder(path: str) -> bool:
+    return not re.search(r"^(https?|hf)://|::|://.*[*?]", path)
 
 
 def prepared(
@@ -102,55 +110,79 @@ class Text:
             self.held or self.corpus, held, length
         )
 
+    def addresses(self, address_of: Callable[[Place], str]) -> dict[str, Any]:
+        held = self.held and address_of(self.held.folder)
+        return {"corpus": address_of(self.corpus.folder), "held": held}
 
-@dataclass
+
+@dataclass(frozen=True)
 class Instances:
-    """Shards of one length or several. Each is imported when a phase first needs it."""
+    """Imported shards, by the length of their rows. `tests` are those that came held out."""
 
-    files: dict[int, list[TextFile]]  # by the length of their rows
-    tokenizer: Any
-    lengths: Sequence[int | None]  # of the phases; None for the usual one
-    _stores: dict[tuple[int, bool], Store | None] = field(default_factory=dict)
+    stores: dict[int, Store]
+    tests: dict[int, Store]
+    usual_length: int
+
+    @classmethod
+    def imported(
+        cls, files: dict[int, list[TextFile]], tokenizer: Any, lengths: Sequence[int | None]
+    ) -> Self:
+        """Only those that phases of these lengths need; None is the shortest."""
+        stores, tests = dict[int, Store](), dict[int, Store]()
+        for size in dict.fromkeys(_fitting(files, length or min(files)) for length in lengths):
+            for side, held in ((stores, False), (tests, True)):
+                if chosen := [file for file in files[size] if importing.is_held_out(file) == held]:
+                    side[size] = importing.import_instances(chosen, tokenizer)
+            if not stores.get(size):
+                raise UserError(
+                    "The shards hold no rows to train on, or only test files. Check them."
+                )
+        return cls(stores, tests, min(files))
 
     @property
     def fingerprint(self) -> str:
-        stores = (self._store(length, held) for length in self.lengths for held in (False, True))
+        stores = *self.stores.values(), *self.tests.values()
         return fingerprint(sorted({store.fingerprint for store in stores if store}))
 
     @property
     def tokens(self) -> int:
-        return self._training_store(self.lengths[0]).tokens
-
-    @property
-    def usual_length(self) -> int:
-        return min(self.files)
+        """Of the first phase."""
+        return next(iter(self.stores.values())).tokens
 
     def feeds(self, objective: Objective, length: int, eval_share: float) -> tuple[Feed, Feed]:
-        train, test = self._training_store(length), self._store(length, held=True)
+        size = _fitting(self.stores, length)
+        train, test = self.stores[size], self.tests.get(size)
         kept = len(train) if test else len(train) - round(eval_share * len(train))
-        if test:
-            held = range(min(len(test), round(eval_share * len(train))))
-        elif held := range(kept, len(train)):
-            log.warning(
-                "The shards have no _test_ files, so their last rows are held out. Shards repeat "
-                "their text, so the score will flatter the model."
-            )
+        held = (
+            range(min(len(test), round(eval_share * len(train))))
+            if test
+            else range(kept, len(train))
+        )
         return objective.stored(train, range(kept)), objective.stored(test or train, held)
 
-    def _training_store(self, length: int | None) -> Store:
-        if not (store := self._store(length, held=False)):
-            raise UserError("The shards hold no rows to train on, or only test files. Check them.")
-        return store
+    def addresses(self, address_of: Callable[[Place], str]) -> dict[str, Any]:
+        return {
+            side: {str(size): address_of(store.folder) for size, store in stores.items()}
+            for side, stores in (("stores", self.stores), ("tests", self.tests))
+        }
 
-    def _store(self, length: int | None, held: bool) -> Store | None:
-        fitting = [size for size in self.files if size <= (length or self.usual_length)]
-        if not fitting:
-            raise UserError(
-                f"The shards hold rows of {' and '.join(map(str, self.files))} tokens, which "
-                f"cannot be cut to {length}. Choose such a length, or pre-train from a token store."
-            )
-        key = max(fitting), held
-        if key not in self._stores:
-            files = [file for file in self.files[key[0]] if importing.is_held_out(file) == held]
-            self._stores[key] = importing.import_instances(files, self.tokenizer) if files else None
-        return self._stores[key]
+
+def _fitting(sizes: Collection[int], length: int) -> int:
+    if not (fitting := [size for size in sizes if size <= length]):
+        raise UserError(
+            f"The shards hold rows of {' and '.join(map(str, sizes))} tokens, which cannot be cut "
+            f"to {length}. Choose such a length, or pre-train from a token store."
+        )
+    return max(fitting)
+
+
+def material_at(addresses: dict[str, Any]) -> Material:
+    """What `Material.addresses` described, opened by a worker."""
+    if "corpus" in addresses:
+        held = addresses["held"]
+        return Text(Corpus(place_of(addresses["corpus"])), held and Corpus(place_of(held)))
+    stores, tests = (
+        {int(size): Store.at(place_of(address)) for size, address in addresses[side].items()}
+        for side in ("stores", "tests")
+    )
+    return Instances(stores, tests, min(stores))

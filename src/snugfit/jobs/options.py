@@ -17,12 +17,12 @@ def _option(
     above: float | None = None,
     below: float | None = None,
     per_leg: bool = False,
+    metavar: str | None = None,
 ) -> Any:
     """`per_leg` options may differ each time a run is resumed; the others define the run."""
     limits = {"least": least, "above": above, "below": below}
-    return field(
-        default=default, metadata={"group": group, "help": help, "per_leg": per_leg, **limits}
-    )
+    shown = {"group": group, "help": help, "metavar": metavar}
+    return field(default=default, metadata={"per_leg": per_leg, **shown, **limits})
 
 
 GROUPS = (
@@ -35,8 +35,10 @@ GROUPS = (
     _VALIDATION := "Validation",
     _TASK := "Tags, answers and written text",
     _RUN := "Running",
+    _WORKERS := "Several workers",
 )
 _WORKERS_HELP = "Processes to use; by default, one for each core."
+_RAY_HELP = "Join this Ray cluster, or auto. All of it is used unless --workers says less."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,12 +61,24 @@ class ModelOptions(Options):
         _MODEL, "Accept a model whose only weights are pytorch_model.bin.", False, per_leg=True
     )
     device: str = _option(_RUN, "auto, cpu, mps, cuda or cuda:N.", "auto", per_leg=True)
-    precision: Literal["auto", "fp32", "bf16"] = _option(
-        _RUN, "auto trains in bf16 where that is fast, and scores in fp32.", "auto", per_leg=True
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = _option(
+        _RUN, "auto trains in 16 bits where that is fast, and scores in fp32.", "auto", per_leg=True
     )
     micro_batch_tokens: int | None = _option(
         _RUN, "The most tokens in one pass. Lower it to save memory.", least=1, per_leg=True
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerOptions(ModelOptions):
+    workers: str | None = _option(
+        _WORKERS,
+        "Spread the work over N workers on Ray, or as many as there are from MIN to MAX.",
+        per_leg=True,
+        metavar="N|MIN:MAX",
+    )
+    ray_address: str | None = _option(_WORKERS, _RAY_HELP, per_leg=True, metavar="HOST:PORT")
+    max_restarts: int = _option(_WORKERS, "How often to go on after losing one.", 3, per_leg=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +102,7 @@ class LoadOptions(TaskOptions, ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(ColumnOptions, LoadOptions):
+class PredictOptions(ColumnOptions, LoadOptions, WorkerOptions):
     pass
 
 
@@ -101,7 +115,7 @@ class EvaluateOptions(PredictOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoopOptions(ModelOptions):
+class LoopOptions(WorkerOptions):
     """What every command that trains has."""
 
     tokenizer: str | None = _option(_MODEL, "Use this tokenizer instead of the model's own.")
@@ -138,6 +152,13 @@ class LoopOptions(ModelOptions):
     )
     checkpoint_minutes: float = _option(
         _RUN, "Save a checkpoint this often.", 5.0, above=0, per_leg=True
+    )
+    activation_checkpointing: bool = _option(
+        _RUN, "Save memory by running each layer again in the backward pass.", False, per_leg=True
+    )
+    tensorboard: bool = _option(_RUN, "Also log to OUT/tensorboard.", False, per_leg=True)
+    shard_optimizer: bool = _option(
+        _WORKERS, "Give each worker only a part of the optimizer's state.", False, per_leg=True
     )
     overwrite: bool = _option(_RUN, "Discard the run that is in --out.", False, per_leg=True)
 
@@ -207,6 +228,7 @@ class TextOptions(ColumnOptions):
 @dataclass(frozen=True, kw_only=True)
 class PrepareOptions(TextOptions):
     workers: int | None = _option(_RUN, _WORKERS_HELP, least=1, per_leg=True)
+    ray_address: str | None = _option(_RUN, _RAY_HELP, per_leg=True, metavar="HOST:PORT")
     overwrite: bool = _option(_RUN, "Discard the store that is in --out.", False, per_leg=True)
 
 

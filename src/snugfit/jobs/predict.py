@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from snugfit.data.splits import scoring_split
 from snugfit.data.tables import Data, as_paths
 from snugfit.jobs.options import LoadOptions, PredictOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
+from snugfit.jobs.scoring import Scorer
+from snugfit.jobs.spread import scorer_for
 from snugfit.jobs.trained import Trained, find_trained
 
 # One text; the two of a pair; a sentence's words; or {"question": ..., "context": ...}.
@@ -31,7 +33,7 @@ class Predictor:
 
     def __init__(self, trained: Trained, options: LoadOptions) -> None:
         self.task, self.labels = trained.task, trained.labels
-        self._trained, self._predict = trained, _loaded(trained, options)
+        self._trained, self._predict = trained, Scorer.here(trained.load(options)).predict
 
     def predict(self, texts: str | Iterable[Text]) -> list[Any]:
         """A dict for each input, in order; docs/tasks.md lists the keys.
@@ -87,9 +89,11 @@ def predict(
     else:
         pairs = (inputs[at : at + 2] for at in range(0, len(inputs), 2))
         rows = list(_rows(pairs if trained.texts == 2 else inputs, trained))
-    chunks = _loaded(trained, options, **extra)(rows)
-    with progress("Predicting", None, "rows") as advance:
-        for chunk in chunks:
+    with (
+        scorer_for(trained, options, **extra) as scorer,
+        progress("Predicting", None, "rows") as advance,
+    ):
+        for chunk in scorer.predict(rows):
             yield chunk
             advance(len(chunk))
 
@@ -102,14 +106,6 @@ def _refuse_a_text(data: Data) -> None:
 
 def is_squad_file(out: Path | None) -> bool:
     return out is not None and out.suffix.lower() == ".json"
-
-
-def _loaded(
-    trained: Trained, options: LoadOptions, **extra: Any
-) -> Callable[[Iterable[Row]], Iterator[list[Any]]]:
-    if trained.task is None:
-        return trained.load_pretrained(options).predict
-    return trained.load(options, **extra).predict
 
 
 def _rows(texts: Iterable[Text], trained: Trained) -> Iterator[Row]:

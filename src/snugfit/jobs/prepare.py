@@ -2,16 +2,16 @@
 
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from threading import Lock
 from typing import Any
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import Interrupted, UserError, counted, listed
-from snugfit.core.files import fingerprint, local_folder, locked, remove, strangers, writing
-from snugfit.core.pool import cores, pool
+from snugfit.core.files import fingerprint, locked, out_folder, remove, strangers, writing
+from snugfit.core.places import Place, is_remote, scratch
+from snugfit.core.pool import Submit, cores, pool
 from snugfit.data.corpus.build import Builder, Job, in_parts
 from snugfit.data.corpus.duplicates import Seen, scratch_index
 from snugfit.data.corpus.encoder import Rules
@@ -34,6 +34,8 @@ from snugfit.jobs.tokenizers import (
     own_tokenizer,
     rules_of,
 )
+from snugfit.launch.crew import Wanted
+from snugfit.launch.ray_pool import ray_pool
 from snugfit.models.hub import TOKENIZER_FOLDER
 
 _SETTINGS = "deduplicate", "vocab_size", "tokenizer_type", "lowercase"  # fixed for a store's life
@@ -60,7 +62,7 @@ def prepare(
     """
     settings = parse(PrepareOptions, with_config(options, config))
     check_tokenizer_options(settings)
-    folder = local_folder(out)
+    folder = out_folder(out)
     if read_corpus_manifest(folder) is None and (found := strangers(folder, MANIFEST)):
         raise UserError(
             f"{folder} holds files that are not a token store: {listed(found, 4)}.\n"
@@ -71,7 +73,7 @@ def prepare(
         return fill_store(folder, files, settings)
 
 
-def fill_store(folder: Path, files: Sequence[TextFile], options: PrepareOptions) -> PrepareResult:
+def fill_store(folder: Place, files: Sequence[TextFile], options: PrepareOptions) -> PrepareResult:
     """The caller holds the folder's lock."""
     reading = Reading(options.format, options.text, options.header)
     earlier = None if options.overwrite else read_corpus_manifest(folder)
@@ -100,9 +102,7 @@ def fill_store(folder: Path, files: Sequence[TextFile], options: PrepareOptions)
         if parts:
             log.info(f"Preparing {counted(len(jobs), 'file')} of {len(files):,}")
             with _duplicates(folder, ledger, settings["deduplicate"]) as seen:
-                failures = _build(
-                    ledger, parts, reading, rules_of(tokenizer), seen, options.workers
-                )
+                failures = _build(ledger, parts, reading, rules_of(tokenizer), seen, options)
     except KeyboardInterrupt:
         log.info("Stopped. The finished shards are kept; run the same command to carry on.")
         raise Interrupted(signal.SIGINT) from None
@@ -118,7 +118,7 @@ def fill_store(folder: Path, files: Sequence[TextFile], options: PrepareOptions)
     return result
 
 
-def _settings(folder: Path, options: PrepareOptions, earlier: Any) -> dict[str, Any]:
+def _settings(folder: Place, options: PrepareOptions, earlier: Any) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in _SETTINGS}
     if earlier is None:
         return given
@@ -132,7 +132,7 @@ def _settings(folder: Path, options: PrepareOptions, earlier: Any) -> dict[str, 
 
 
 def _plan(
-    folder: Path, ledger: Ledger, files: Sequence[TextFile], reading: Reading, deduplicate: bool
+    folder: Place, ledger: Ledger, files: Sequence[TextFile], reading: Reading, deduplicate: bool
 ) -> dict[str, Job]:
     """By address, the files that are still to do. What is out of date is dropped."""
     held = ledger.sources()
@@ -168,14 +168,27 @@ def _plan(
 
 
 @contextmanager
-def _duplicates(folder: Path, ledger: Ledger, wanted: bool) -> Iterator[Seen | None]:
+def _duplicates(folder: Place, ledger: Ledger, wanted: bool) -> Iterator[Seen | None]:
     if not wanted:
         yield None
         return
-    with writing(folder), scratch_index(folder / ".seen") as seen:
+    index = scratch(".seen") if is_remote(folder) else nullcontext(folder / ".seen")
+    with index as path, writing(path.parent), scratch_index(path) as seen:
         for shard in ledger.shards:
             seen.add(ledger.rows(shard))
         yield seen
+
+
+@contextmanager
+def _pool(options: PrepareOptions, is_small: bool, make: Any) -> Iterator[tuple[Submit, int]]:
+    if options.ray_address:
+        wanted = Wanted(options.workers or 1, options.workers, "cpu", options.ray_address)
+        with ray_pool(wanted, make, one_core_each=True) as spread:
+            yield spread
+    else:
+        workers = options.workers or (1 if is_small else cores())
+        with pool(workers, make) as submit:
+            yield submit, workers
 
 
 def _build(
@@ -184,12 +197,15 @@ def _build(
     reading: Reading,
     rules: Rules,
     seen: Seen | None,
-    workers: int | None,
+    options: PrepareOptions,
 ) -> list[str]:
     sizes = [job.file.size for part in parts for job in part]
-    workers = workers or (1 if all(sizes) and sum(sizes) < _SMALL_BYTES else cores())
+    is_small = all(sizes) and sum(sizes) < _SMALL_BYTES
     with (
-        pool(workers, partial(make_worker, rules, seen is not None)) as submit,
+        _pool(options, is_small, partial(make_worker, rules, seen is not None)) as (
+            submit,
+            workers,
+        ),
         progress("Preparing", sum(sizes) >> 20, "MB") as advance,
     ):
         lock, done = Lock(), 0

@@ -1,9 +1,10 @@
-"""`snugfit pretrain`: checks all that can be checked quickly, then hands over to `language_run`."""
+"""`snugfit pretrain`: checks all that can be checked quickly, then hands over to its workers."""
 
 from typing import Any
 
 from snugfit.core.errors import UserError
-from snugfit.core.files import local_folder
+from snugfit.core.files import out_folder
+from snugfit.data.corpus.store import MANIFEST, Corpus
 from snugfit.data.tables import Data
 from snugfit.jobs.material import find_text
 from snugfit.jobs.options import PretrainOptions
@@ -12,6 +13,8 @@ from snugfit.jobs.phases import phase_options
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
 from snugfit.jobs.tokenizers import check_tokenizer_options
+from snugfit.jobs.workers import Handover, require_in_view, with_crew
+from snugfit.launch.crew import Crew, OnLog
 
 
 def pretrain(
@@ -20,6 +23,7 @@ def pretrain(
     *,
     eval: Data | None = None,
     config: PathLike | None = None,
+    on_log: OnLog | None = None,
     **options: Any,
 ) -> TrainResult:
     """Pre-train a model, and save it in `out` as a stock Hugging Face model.
@@ -30,6 +34,7 @@ def pretrain(
         data: A token store; raw text in any form that `prepare` takes; or HDF5 or LDDL shards.
         eval: A store or raw text to validate on. Without it, part of `data` is held out.
         config: A TOML file of options, or the name of a recipe that comes with snugfit.
+        on_log: Called in this process with each line of metrics.jsonl, as a dict.
         options: The flags of `snugfit pretrain`. Either `model` or `arch` is needed.
 
     Raises:
@@ -37,21 +42,36 @@ def pretrain(
     """
     settings, eval = parse_with_eval(PretrainOptions, {"eval": eval, **options}, config)
     _check(settings)
-    folder = RunFolder(local_folder(out))
+    return with_crew(settings, lambda crew, each: _pretrain(crew, data, out, eval, each, on_log))
+
+
+def _pretrain(
+    crew: Crew,
+    data: Data,
+    out: PathLike,
+    eval: Data | None,
+    options: PretrainOptions,
+    on_log: OnLog | None,
+) -> TrainResult:
+    folder = RunFolder(out_folder(out))
     source = find_text(data, skipping=folder.path)
     held = None if eval is None else find_text(eval, skipping=folder.path)
-    model = folder.starting_model(settings.model, settings) if settings.model else None
+    stores = [each.folder for each in (source, held) if isinstance(each, Corpus)]
+    require_in_view(crew, folder.path, *(store / MANIFEST for store in stores))
+    model = folder.starting_model(options.model, options) if options.model else None
 
     # Importing torch takes seconds.
     from snugfit.jobs.language_inputs import check_inputs
-    from snugfit.jobs.language_run import run
+    from snugfit.jobs.language_order import write_order
+    from snugfit.jobs.running import check_device
 
-    inputs = check_inputs(source, held, model, settings)
+    check_device(options)
+    inputs = check_inputs(source, held, model, options)
     with folder.locked():
-        resuming = folder.resumes(settings, inputs.fingerprints)
-        if resuming and folder.result is not None:
+        if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
             return folder.result
-        return run(inputs, settings, folder, resuming)
+        handover = Handover(crew, folder.path)
+        return handover.run(write_order(inputs, options, folder, handover, stores), on_log)
 
 
 def _check(options: PretrainOptions) -> None:

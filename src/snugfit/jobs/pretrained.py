@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,6 @@ import torch
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted, quoted
 from snugfit.core.examples import Examples, Ragged, positions_in
-from snugfit.data.source import Row, in_chunks
 from snugfit.data.tables import Data
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
@@ -21,7 +21,7 @@ from snugfit.jobs.material import Text, as_corpus, find_text
 from snugfit.jobs.options import EvaluateOptions, ModelOptions, TextOptions
 from snugfit.jobs.results import EvaluateResult, Fill, Filled
 from snugfit.jobs.run_folder import read_run
-from snugfit.jobs.stores import report_cut
+from snugfit.jobs.scoring import About, Chunk
 from snugfit.jobs.tokenizers import open_tokenizer
 from snugfit.models.hub import ModelFolder
 from snugfit.models.loading import load_config, load_language_model
@@ -76,20 +76,21 @@ class Pretrained:
         metrics = self._task.metrics(tally)
         return EvaluateResult(task=self._objective.name, rows=feed.rows, metrics=metrics)
 
-    def predict(self, rows: Iterable[Row]) -> Iterator[list[Filled]]:
-        """Each row with its masks filled, in order, a chunk at a time."""
-        total = cut = 0
-        for chunk in in_chunks(rows):
-            pieces = [_MASK.split(" ".join(row.texts)) for row in chunk]
-            examples = self._tokenizer.encode([(self._with_masks(texts),) for texts in pieces])
-            positions = self._find_masks(examples["tokens"], pieces, total)
-            if self._objective.name == "span":
-                fills = self._write_spans(examples["tokens"], positions.lengths.tolist())
-            else:
-                fills = self._choose_tokens(examples, positions)
-            yield [_filled(*row) for row in zip(pieces, fills, strict=True)]
-            total, cut = total + len(chunk), cut + int(examples["cut"].values.sum())
-        report_cut(cut, total, self._tokenizer.max_length)
+    @property
+    def about(self) -> About:
+        return About(None, self._tokenizer.max_length, str(self._device))
+
+    def __call__(self, chunk: Chunk) -> tuple[list[Filled], Counter[str]]:
+        """Each row with its masks filled."""
+        pieces = [_MASK.split(" ".join(row.texts)) for row in chunk.rows]
+        examples = self._tokenizer.encode([(self._with_masks(texts),) for texts in pieces])
+        positions = self._find_masks(examples["tokens"], pieces, chunk.before)
+        if self._objective.name == "span":
+            fills = self._write_spans(examples["tokens"], positions.lengths.tolist())
+        else:
+            fills = self._choose_tokens(examples, positions)
+        filled = [_filled(*row) for row in zip(pieces, fills, strict=True)]
+        return filled, Counter(cut=int(examples["cut"].values.sum()))
 
     def _with_masks(self, pieces: Sequence[str]) -> str:
         """A mask takes in the space before it, as the token that it stands for does."""

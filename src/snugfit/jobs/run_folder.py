@@ -1,9 +1,11 @@
 """The folder of one run: who may write it, what it was started with, and its final result."""
 
 import json
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, fields
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +20,29 @@ from snugfit.core.files import (
     write_json,
     writing,
 )
+from snugfit.core.places import Place, is_remote, scratch, upload
 from snugfit.data.columns import Columns
 from snugfit.jobs.options import LoopOptions, Options
 from snugfit.jobs.parsing import flag
+from snugfit.jobs.run_log import BOARD, LOG
 from snugfit.models.hub import ModelFolder, locate
 
 FORMAT = 1
-_MANIFEST, _LOG, _STAGING = "snugfit.json", "metrics.jsonl", ".model"
+_MANIFEST, _STAGING = "snugfit.json", ".model"
+_LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers")
 
 
-def read_run(path: Path) -> dict[str, Any] | None:
+def new_manifest(**entries: Any) -> dict[str, Any]:
+    versions = {library: version(library) for library in _LIBRARIES}
+    manifest = {"format": FORMAT, "id": uuid.uuid4().hex, **entries, "versions": versions}
+    return json.loads(json.dumps(manifest))
+
+
+def read_run(path: Place) -> dict[str, Any] | None:
     return read_manifest(path / _MANIFEST, FORMAT)
 
 
-def trained_columns(path: Path) -> Columns:
+def trained_columns(path: Place) -> Columns:
     """The columns that a model was trained on, if it is one of ours."""
     settings = (read_run(path) or {}).get("settings", {})
     if "label" not in settings:
@@ -46,7 +57,7 @@ def defining(options: Options) -> dict[str, Any]:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Place) -> None:
         """Refuses a place that holds anything but a run."""
         self.path = path
         self.checkpoints = path / "checkpoints"
@@ -67,7 +78,7 @@ class RunFolder:
 
     def earlier(self, options: LoopOptions) -> dict[str, Any] | None:
         """The manifest of the run that these options would go on with, if there is one."""
-        holds_work = self.result is not None or any(self.checkpoints.glob("step-*[0-9]"))
+        holds_work = self.result is not None or any(self.checkpoints.glob("step-*[0-9]/*"))
         return self.manifest if holds_work and not options.overwrite else None
 
     def starting_model(self, name: str, options: LoopOptions) -> ModelFolder:
@@ -76,7 +87,7 @@ class RunFolder:
         same = earlier is not None and earlier["options"]["model"] == name
         pinned = earlier["model_revision"] if earlier and same else None
         model = locate(name, allow_pickle=options.allow_pickle, revision=pinned)
-        if model.path.resolve() == self.path.resolve():
+        if model.path.resolve() == self.path.resolve() or name.rstrip("/") == str(self.path):
             raise UserError(
                 f"--model and --out are both {self.path}. Give the new run a folder of its own."
             )
@@ -121,12 +132,15 @@ class RunFolder:
             )
 
     def start(self, manifest: dict[str, Any]) -> None:
-        """Begin a new run, removing what an earlier one wrote and nothing else."""
+        """Begin this run if it is not here, removing what an earlier one wrote and nothing else."""
+        earlier = self.manifest or {}
+        if earlier and earlier.get("id") == manifest.get("id"):
+            return
         with writing(self.path):
-            ours = {self.checkpoints.name, _LOG, _STAGING, *(self.manifest or {}).get("files", ())}
-            for entry in [entry for entry in self.path.iterdir() if entry.name in ours]:
-                remove(entry)
-        self.manifest = {"format": FORMAT}
+            ours = {self.checkpoints.name, LOG, BOARD, _STAGING, *earlier.get("files", ())}
+            for name in ours & {entry.name for entry in self.path.glob("*")}:
+                remove(self.path / name)
+        self.manifest = {}
         self.update(**manifest)
 
     def update(self, **entries: Any) -> None:
@@ -134,37 +148,19 @@ class RunFolder:
         write_json(self.path / _MANIFEST, self.manifest)
 
     @contextmanager
-    def model_files(self) -> Iterator[Path]:
+    def model_files(self, **entries: Any) -> Iterator[Path]:
         """Give a folder to save the model in, whose files then move into the run's folder."""
-        staging = self.path / _STAGING
-        with published(staging) as aside:
-            yield aside
-        # Without its config.json a folder is not yet a model, so that goes last.
-        names = sorted((entry.name for entry in staging.iterdir()), key="config.json".__eq__)
-        self.update(files=names)
-        with writing(self.path):
-            for name in names:
-                (staging / name).replace(self.path / name)
-            staging.rmdir()
-
-    def record(self, line: dict[str, Any]) -> None:
-        # JSON has no NaN, so a loss that is not finite is logged as null.
-        text = json.dumps(json.loads(json.dumps(line), parse_constant=lambda _: None))
-        with writing(self.path / _LOG), (self.path / _LOG).open("a", encoding="utf-8") as file:
-            file.write(text + "\n")
-
-    def rewind_log(self, step: int) -> None:
-        """Forget the lines after `step`, whose steps are about to be taken again."""
-        with published(self.path / _LOG) as aside, aside.open("wb") as kept:
-            (self.path / _LOG).touch()
-            with (self.path / _LOG).open("rb") as lines:
-                for line in lines:
-                    try:
-                        if not line.endswith(b"\n") or json.loads(line)["step"] > step or not step:
-                            break
-                    except ValueError:  # torn by a crash
-                        break
-                    kept.write(line)
+        remote = is_remote(self.path)
+        with scratch(_STAGING) if remote else nullcontext(self.path / _STAGING) as staging:
+            with published(staging) as aside:
+                yield aside
+            # Without its config.json a folder is not yet a model, so that goes last.
+            names = sorted((entry.name for entry in staging.iterdir()), key="config.json".__eq__)
+            self.update(**entries, files=names)
+            with writing(self.path):
+                for name in names:
+                    (upload if remote else Path.replace)(staging / name, self.path / name)
+                remove(staging)
 
 
 def _shown(value: Any) -> str:

@@ -1,35 +1,38 @@
-"""What every job that runs the loop does before and after it."""
+"""What every worker does before and after the loop, whatever the job."""
 
-from dataclasses import dataclass
-from importlib.metadata import version
-from typing import Any, Self
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from typing import Any
 
+from torch import Tensor
+
+from snugfit.core.errors import counted
+from snugfit.core.places import place_of
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.device import Device, choose_device
+from snugfit.engine.learner import Learner
+from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.schedule import Schedule
 from snugfit.engine.state import State
+from snugfit.engine.team import Team
 from snugfit.engine.updates import OptimizerSettings
 from snugfit.jobs.options import LoopOptions
+from snugfit.jobs.orders import Order
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
+from snugfit.jobs.run_log import RunLog
+from snugfit.launch.crew import OnLog, Seat
+from snugfit.models.config import fits_fp16
 from snugfit.models.loading import save_model
-
-_LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers")
-
-
-def versions() -> dict[str, str]:
-    return {library: version(library) for library in _LIBRARIES}
+from snugfit.models.recompute import recomputing
+from snugfit.tasks.task import Task
 
 
-def devices(options: LoopOptions) -> tuple[Device, Device]:
-    """To train on, and the same one in the precision that `evaluate` uses."""
-    where = options.device, options.precision, options.micro_batch_tokens
-    return choose_device(*where, training=True), choose_device(*where, training=False)
-
-
-def optimizer_settings(options: LoopOptions, rule: str = "adamw") -> OptimizerSettings:
-    limits = options.weight_decay, options.adam_epsilon, options.max_grad_norm
-    return OptimizerSettings(*limits, (options.adam_beta1, options.adam_beta2), rule)
+def check_device(options: LoopOptions) -> None:
+    """Before the data is tokenized, unless the workers are elsewhere."""
+    if not options.ray_address:
+        choose_device(options.device, "fp32", None, training=False)
 
 
 def schedule(options: LoopOptions, lr: float, steps: int, warmup_steps: int) -> Schedule:
@@ -38,25 +41,69 @@ def schedule(options: LoopOptions, lr: float, steps: int, warmup_steps: int) -> 
 
 
 @dataclass(frozen=True)
-class Leg:
-    """This process's part of a run, from the newest checkpoint on."""
-
+class _Keeper:
     folder: RunFolder
     checkpoints: Checkpoints
+    log: RunLog
+    on_log: OnLog
+
+    def record(self, line: dict[str, Any]) -> None:
+        self.log.record(line)
+        self.on_log(line)
+
+    def due(self, step: int) -> bool:
+        return self.checkpoints.due(step)
+
+    def save(self, state: State, tensors: dict[str, Tensor]) -> None:
+        self.log.flush()
+        self.checkpoints.save(state, tensors)
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.checkpoints.restore(tensors)
+
+
+@dataclass(frozen=True)
+class Leg:
+    """A worker's part of a run, from the newest checkpoint on.
+
+    Attributes:
+        scoring: The same device, in the precision that `evaluate` uses.
+        keeper: The leader's alone.
+    """
+
+    options: LoopOptions
+    team: Team
+    model: Any
+    device: Device
+    scoring: Device
+    keeper: _Keeper | None
     state: State
     resumed_from: int
 
-    @classmethod
-    def begin(cls, folder: RunFolder, options: LoopOptions) -> Self:
-        every = options.checkpoint_every, options.checkpoint_minutes
-        checkpoints = Checkpoints(folder.checkpoints, *every)
-        state = checkpoints.newest() or State()
-        folder.rewind_log(state.step)
-        return cls(folder, checkpoints, state, state.step)
+    @property
+    def where(self) -> str:
+        if self.team.size == 1:
+            return str(self.device)
+        workers = counted(self.team.size, "worker")
+        return f"{workers}, each on {self.device.where.type} in {self.device.precision}"
+
+    def learner(self, task: Task, rule: str = "adamw") -> Learner:
+        options = self.options
+        settings = OptimizerSettings(
+            options.weight_decay,
+            options.adam_epsilon,
+            options.max_grad_norm,
+            (options.adam_beta1, options.adam_beta2),
+            rule,
+            sharded=options.shard_optimizer,
+            scales_loss=self.device.precision == "fp16",
+        )
+        return Learner(
+            self.model, task, Optimizer(self.model.stock, settings, self.team), self.device
+        )
 
     def finish(
         self,
-        model: Any,
         tokenizer: Any,
         max_length: int,
         *,
@@ -65,10 +112,9 @@ class Leg:
         eval_rows: int,
         metrics: dict[str, float],
         warnings: list[str],
+        **entries: Any,
     ) -> TrainResult:
-        """Save the model, and then the result, which marks the run as finished."""
-        with self.folder.model_files() as place:
-            save_model(place, model, tokenizer, max_length)
+        """Save the model, and then `entries` and the result, which marks the run as finished."""
         result = TrainResult(
             task=task,
             steps=self.state.step,
@@ -77,10 +123,38 @@ class Leg:
             train_tokens=self.state.tokens,
             train_seconds=round(self.state.seconds, 3),
             resumed_from_step=self.resumed_from,
-            workers=1,
+            workers=self.team.size,
             metrics=metrics,
             warnings=warnings,
         )
-        self.folder.update(result=result)
-        self.checkpoints.prune(keep=1)
+        if keeper := self.keeper:
+            keeper.log.flush()
+            with keeper.folder.model_files(**entries) as place:
+                save_model(place, self.model.stock, tokenizer, max_length)
+            keeper.folder.update(result=result)
+            keeper.checkpoints.prune(keep=1)
         return result
+
+
+@contextmanager
+def leg_of(order: Order, options: LoopOptions, seat: Seat, model: Any) -> Iterator[Leg]:
+    """Only with the model loaded does a new run begin, so a failed start overwrites nothing."""
+    where = seat.device, options.precision, options.micro_batch_tokens
+    device = choose_device(*where, training=True, fits_fp16=fits_fp16(model.stock.config))
+    scoring = choose_device(*where, training=False)
+    model.to(device.where)
+    with ExitStack() as stack:
+        if options.activation_checkpointing:
+            stack.enter_context(recomputing(model))
+        seat.team.wait_for_all()
+        keeper, state = None, State()
+        if seat.team.leads:
+            folder = RunFolder(place_of(order.out))
+            folder.start(order.manifest)
+            every = options.checkpoint_every, options.checkpoint_minutes
+            checkpoints = Checkpoints(folder.checkpoints, *every)
+            state = checkpoints.newest() or state
+            log = RunLog(folder.path, state.step, options.tensorboard, stack)
+            keeper = _Keeper(folder, checkpoints, log, seat.on_log)
+        state = State(**seat.team.from_leader(asdict(state)))
+        yield Leg(options, seat.team, model, device, scoring, keeper, state, state.step)

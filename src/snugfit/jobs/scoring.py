@@ -1,21 +1,17 @@
-"""A loaded model at work on a user's rows, a chunk at a time: predicting, and scoring."""
+"""Predicting and scoring a stream of rows, a chunk at a time, here or on other workers."""
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple, Protocol, Self
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import counted
-from snugfit.core.examples import Examples, Ragged
 from snugfit.data.labelled import with_all_references
-from snugfit.data.source import Row, Source, in_chunks
-from snugfit.data.tokenizer import Tokenizer
-from snugfit.engine.device import Device
-from snugfit.engine.evaluation import outputs_in_order
+from snugfit.data.source import Row, in_chunks
 from snugfit.jobs.stores import report_cut
 from snugfit.tasks.task import Prediction, Supervised, Tally, merged
 
@@ -34,56 +30,88 @@ class Tallies:
         return task.metrics(self.total) | by_half
 
 
+class Chunk(NamedTuple):
+    rows: list[Row]
+    before: int  # rows in the chunks before it
+    to_score: bool = False  # or else to predict
+
+
+class About(NamedTuple):
+    task: Any  # None for a model that fills masks
+    max_length: int
+    where: str
+
+
+class Model(Protocol):
+    @property
+    def about(self) -> About: ...
+
+    def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
+        """A tally or the predictions, and how many rows were "cut" or "truncated"."""
+
+
 @dataclass(frozen=True)
 class Scorer:
-    """Holds no state between calls, so threads may share it."""
+    """Chunks are the same wherever they are worked on, and so are the results.
 
-    model: Any
-    task: Supervised
-    tokenizer: Tokenizer
-    device: Device
+    Attributes:
+        each: Gives every chunk with what a `Model` makes of it, in order.
+    """
+
+    about: About
+    each: Callable[[Iterable[Chunk]], Iterable[tuple[Chunk, tuple[Any, Counter[str]]]]]
+
+    @classmethod
+    def here(cls, model: Model) -> Self:
+        return cls(model.about, lambda chunks: ((chunk, model(chunk)) for chunk in chunks))
 
     def predict(self, rows: Iterable[Row]) -> Iterator[list[Prediction]]:
         """One prediction for each row, in order."""
         seen: Counter[str] = Counter()
-        for chunk in in_chunks(rows, _CHUNK_SHARE):
-            predictions = self.task.predict(chunk, self.tokenizer, partial(self._run, seen))
-            seen.update(rows=len(chunk), truncated=sum(p.get("truncated", 0) for p in predictions))
+        for chunk, (predictions, noted) in self.each(_chunks(rows, to_score=False)):
+            seen.update(noted, rows=len(chunk.rows))
             yield predictions
         self._report(seen)
 
     def tally(
-        self, rows: Iterable[Row], source: Source, count: int, quiet: bool = False
+        self, rows: Iterable[Row], count: int, halves: Sequence[str] = (), quiet: bool = False
     ) -> Tallies:
-        """Score `count` labelled rows of `source`."""
+        """Score `count` labelled rows. `halves` names each of their tables, to score them apart."""
         seen: Counter[str] = Counter()
-        halves = source.halves if self.task.name == "classify" else []
-        grouped, started = self.task.name == "seq2seq", time.perf_counter()
+        halves = halves if self.about.task.name == "classify" else ()
+        grouped, started = self.about.task.name == "seq2seq", time.perf_counter()
         rows = with_all_references(rows) if grouped else rows
+
+        def half_of(row: Row) -> str:
+            return halves[row.table] if halves else ""
+
+        chunks = (c for _, part in groupby(rows, half_of) for c in _chunks(part, to_score=True))
         tallies: dict[str, Tally] = {}
         with progress("Scoring", None if grouped else count, "rows") as advance:
-            for half, part in groupby(rows, lambda row: halves[row.table] if halves else ""):
-                for chunk in in_chunks(part, _CHUNK_SHARE):
-                    tally = self.task.tally(chunk, self.tokenizer, partial(self._run, seen))
-                    tallies[half] = merged(tallies.get(half, {}), tally)
-                    seen.update(rows=len(chunk), truncated=tally.get("truncated", 0))
-                    advance(len(chunk))
+            for chunk, (tally, noted) in self.each(chunks):
+                half = half_of(chunk.rows[0])
+                tallies[half] = merged(tallies.get(half, {}), tally)
+                seen.update(noted, rows=len(chunk.rows))
+                advance(len(chunk.rows))
         if not quiet:
             self._report(seen)
             inputs = f" ({counted(seen['rows'], 'different input')})" if grouped else ""
             speed = f"{count / (time.perf_counter() - started):,.0f} a second"
-            log.info(f"Scored {counted(count, 'row')}{inputs} on {self.device}, {speed}")
+            log.info(f"Scored {counted(count, 'row')}{inputs} on {self.about.where}, {speed}")
         return Tallies(reduce(merged, tallies.values()), tallies if halves else {})
 
-    def _run(self, seen: Counter[str], examples: Examples) -> Ragged:
-        if "cut" in examples.columns:
-            seen["cut"] += int(examples["cut"].values.sum())
-        return outputs_in_order(self.model, self.task, self.device, examples)
-
     def _report(self, seen: Counter[str]) -> None:
-        report_cut(seen["cut"], seen["rows"], self.tokenizer.max_length, task=self.task.name)
+        task = self.about.task.name if self.about.task else ""
+        report_cut(seen["cut"], seen["rows"], self.about.max_length, task=task)
         if seen["truncated"]:
             log.warning(
                 f"{seen['truncated']:,} of {counted(seen['rows'], 'text')} reached the limit "
                 "before the model had ended them. --max-new-tokens sets it."
             )
+
+
+def _chunks(rows: Iterable[Row], to_score: bool) -> Iterator[Chunk]:
+    before = 0
+    for chunk in in_chunks(rows, _CHUNK_SHARE):
+        yield Chunk(chunk, before, to_score)
+        before += len(chunk)

@@ -8,7 +8,8 @@ from typing import Any
 
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, UserError
-from snugfit.core.files import local_folder, locked, read_manifest, remove, write_json, writing
+from snugfit.core.files import locked, out_folder, read_manifest, remove, write_json, writing
+from snugfit.core.places import place_of
 from snugfit.data.corpus.store import Corpus
 from snugfit.jobs.options import ShardsOptions
 from snugfit.jobs.parsing import PathLike, flag, parse, with_config
@@ -37,7 +38,9 @@ def shards(
         UserError: For anything that the caller can put right.
     """
     settings = parse(ShardsOptions, with_config(options, config))
-    folder, corpus = local_folder(out), Corpus(Path(store).expanduser())
+    if "://" in str(out):
+        raise UserError(f"--out must be a local folder, not {out}. Copy the result there after.")
+    folder, corpus = out_folder(out), Corpus(place_of(store))
     corpus.check_whole()
     tokenizer = open_tokenizer(tokenizer_of(corpus.folder))
     _check_tokenizer(tokenizer, corpus, settings)
@@ -94,7 +97,11 @@ def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, An
             raise UserError(
                 f"{place} exists, and snugfit did not write it. Move it, or change --out."
             )
-    if earlier is None and (folder / "tokenizer").exists() and not folder.samefile(corpus.folder):
+    if (
+        earlier is None
+        and (folder / "tokenizer").exists()
+        and folder.resolve() != corpus.folder.resolve()
+    ):
         raise UserError(f"{folder / 'tokenizer'} is in the way. Move it, or change --out.")
 
     if earlier and options.overwrite:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.examples import Examples
 from snugfit.core.files import fingerprint
-from snugfit.data.cache import cached
 from snugfit.data.labelled import Labelled
 from snugfit.data.source import in_chunks
 from snugfit.data.store import FORMAT, Store, write_store

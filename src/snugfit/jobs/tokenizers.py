@@ -1,12 +1,13 @@
 """The tokenizer of a token store: chosen or trained, kept with it, and checked against others."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from snugfit.core.cache import local_copy
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, quoted
 from snugfit.core.files import published
+from snugfit.core.places import Place
 from snugfit.data.corpus.encoder import Rules
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.corpus.vocabulary import sample_text, train_tokenizer
@@ -42,18 +43,19 @@ def open_tokenizer(folder: ModelFolder, config: Any = None) -> Any:
     return tokenizer
 
 
-def kept_tokenizer(folder: Path) -> ModelFolder | None:
-    kept = ModelFolder(str(folder), folder / TOKENIZER_FOLDER)
-    return kept if kept.path.is_dir() else None
+def kept_tokenizer(folder: Place) -> ModelFolder | None:
+    kept = folder / TOKENIZER_FOLDER
+    is_whole = (kept / "tokenizer_config.json").is_file()
+    return ModelFolder(str(folder), local_copy(kept)) if is_whole else None
 
 
-def tokenizer_of(store: Path) -> ModelFolder:
+def tokenizer_of(store: Place) -> ModelFolder:
     if (kept := kept_tokenizer(store)) is None:
         raise UserError(f"The store {store} has lost its tokenizer folder. Copy it again.")
     return kept
 
 
-def keep_tokenizer(folder: Path, tokenizer: Any) -> None:
+def keep_tokenizer(folder: Place, tokenizer: Any) -> None:
     with published(folder / TOKENIZER_FOLDER) as aside:
         tokenizer.save_pretrained(aside)
 
@@ -67,7 +69,7 @@ def new_tokenizer(options: TextOptions, files: Sequence[TextFile], reading: Read
     return open_tokenizer(locate(options.tokenizer or TOKENIZERS["bert"], weights=False))
 
 
-def own_tokenizer(store: Path, named: str | None) -> Any:
+def own_tokenizer(store: Place, named: str | None) -> Any:
     """That of a store which has begun. One that the user has `named` must agree with it."""
     tokenizer = open_tokenizer(tokenizer_of(store))
     if named:
@@ -109,7 +111,7 @@ def check_store(corpus: Corpus, tokenizer: Any, folder: ModelFolder) -> None:
         _check_same_tokens(open_tokenizer(kept), tokenizer, corpus.folder, folder.name, advice)
 
 
-def _check_same_tokens(kept: Any, other: Any, store: Path, name: str, advice: str) -> None:
+def _check_same_tokens(kept: Any, other: Any, store: Place, name: str, advice: str) -> None:
     """Refuse `other` unless a store's ids mean the same to it. It may have more tokens."""
     theirs = other.get_vocab()
     differing = sorted(

@@ -1,14 +1,16 @@
-"""`snugfit train`: checks all that can be checked quickly, then hands over to `fine_tune`."""
+"""`snugfit train`: checks all that can be checked quickly, then hands over to its workers."""
 
 from typing import Any
 
-from snugfit.core.files import local_folder
+from snugfit.core.files import out_folder
 from snugfit.data.tables import Data
 from snugfit.jobs.inputs import check_inputs
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
+from snugfit.jobs.workers import Handover, require_in_view, with_crew
+from snugfit.launch.crew import Crew, OnLog
 
 
 def train(
@@ -17,6 +19,7 @@ def train(
     *,
     eval: Data | None = None,
     config: PathLike | None = None,
+    on_log: OnLog | None = None,
     **options: Any,
 ) -> TrainResult:
     """Fine-tune for the task that the data poses, and save a stock Hugging Face model in `out`.
@@ -29,19 +32,31 @@ def train(
         eval: Validation data, in any of those forms. Without it, a folder's dev file is used, or
             else part of `data` is held out.
         config: A TOML file of options.
+        on_log: Called in this process with each line of metrics.jsonl, as a dict.
         options: The flags of `snugfit train`, such as `batch_size=16` or `warm_start=False`.
 
     Raises:
         UserError: For anything that the caller can put right.
     """
     settings, eval = parse_with_eval(TrainOptions, {"eval": eval, **options}, config)
-    folder = RunFolder(local_folder(out))
-    inputs = check_inputs(data, eval, settings, folder)
+    return with_crew(settings, lambda crew, each: train_with(crew, data, out, eval, each, on_log))
 
+
+def train_with(
+    crew: Crew,
+    data: Data,
+    out: PathLike,
+    eval: Data | None,
+    options: TrainOptions,
+    on_log: OnLog | None,
+) -> TrainResult:
+    folder = RunFolder(out_folder(out))
+    require_in_view(crew, folder.path)
+    inputs = check_inputs(data, eval, options, folder)
     with folder.locked():
-        resuming = folder.resumes(settings, inputs.fingerprints)
-        if resuming and folder.result is not None:
+        if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
             return folder.result
-        from snugfit.jobs.fine_tune import fine_tune  # importing torch takes seconds
+        from snugfit.jobs.tune_order import write_order  # importing torch takes seconds
 
-        return fine_tune(inputs, settings, folder, resuming)
+        handover = Handover(crew, folder.path)
+        return handover.run(write_order(inputs, options, folder, handover), on_log)

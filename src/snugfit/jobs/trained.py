@@ -14,12 +14,12 @@ from snugfit.jobs.options import LoadOptions
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.run_folder import read_run, trained_columns
 from snugfit.jobs.tasks import changed, new_task, refuse_foreign_options, with_settings
-from snugfit.models.config import fills_masks, trained_labels, trained_task
+from snugfit.models.config import fills_masks, fits_fp16, trained_labels, trained_task
 from snugfit.models.hub import ModelFolder, locate
 
 if TYPE_CHECKING:
     from snugfit.jobs.pretrained import Pretrained
-    from snugfit.jobs.scoring import Scorer
+    from snugfit.jobs.scoring import Model
 
 
 @dataclass(frozen=True)
@@ -61,20 +61,21 @@ class Trained:
 
         return Pretrained(self.folder, options)
 
-    def load(self, options: LoadOptions, may_abstain: bool = False, **fields: Any) -> Scorer:
+    def load(self, options: LoadOptions, may_abstain: bool = False, **fields: Any) -> Model:
         """
         Args:
             may_abstain: Whether the data has questions without an answer.
             fields: Of the task.
         """
+        if self.task is None:
+            return self.load_pretrained(options)
         from snugfit.engine.device import choose_device
-        from snugfit.jobs.scoring import Scorer
+        from snugfit.jobs.loaded import Loaded
         from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 
-        assert self.task is not None
-        where = options.device, options.precision, options.micro_batch_tokens
-        device = choose_device(*where, training=False)
         config = load_config(self.folder)
+        where = options.device, options.precision, options.micro_batch_tokens
+        device = choose_device(*where, training=False, fits_fp16=fits_fp16(config))
         stock = load_tokenizer(self.folder, config, for_words=self.task == "tag")
         length = defaults.max_length(options.max_length, config, stock, self.texts or 1)
         if self.task == "qa" and not (options.max_length or self.decoding):
@@ -87,7 +88,7 @@ class Trained:
             stated["max_new_tokens"] = model.stated_limit
         for settings in (stated, self.decoding, vars(options)):
             task = with_settings(task, settings)
-        return Scorer(model, task, Tokenizer(stock, length), device)
+        return Loaded(model, task, Tokenizer(stock, length), device)
 
 
 def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> Trained:

@@ -1,5 +1,6 @@
 """The packed forward pass of the BERT family."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from snugfit.core.packed import Packed
 from snugfit.models.attention import Attention
 from snugfit.models.families import Encoder, Layer
 from snugfit.models.ops import dropout, embed, is_plain, linear, round_rows
+from snugfit.models.recompute import run_layer
 
 
 def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
@@ -23,15 +25,18 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
     *layers, last = encoder.layers
     attention = Attention(batch.layout, encoder.bias)
     for layer in layers:
-        seen = _attend(layer, hidden, hidden, attention, encoder.heads, training)
-        hidden = _finish(layer, hidden, seen, training)
+        hidden = run_layer(
+            _layer, _attend, layer, hidden, hidden, attention, encoder.heads, training
+        )
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
     attention = Attention(batch.read_layout, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))
     few = len(batch.reads) <= len(batch.lengths) and hidden.device.type == "cpu"
-    few = few and is_plain(last.key)
-    seen = (_attend_few if few else _attend)(last, read, hidden, attention, encoder.heads, training)
-    return _finish(last, read, seen, training)[: len(batch.reads)]
+    attend = _attend_few if few and is_plain(last.key) else _attend
+    # Its backward pass comes at once, so nothing would be saved by running it twice.
+    return _layer(attend, last, read, hidden, attention, encoder.heads, training)[
+        : len(batch.reads)
+    ]
 
 
 def _embed(embeddings: Any, batch: Packed) -> Tensor:
@@ -83,8 +88,16 @@ def _attend_few(
     return (means.transpose(0, 1) @ values.mT).transpose(0, 1)
 
 
-def _finish(layer: Layer, hidden: Tensor, seen: Tensor, training: bool) -> Tensor:
-    """The rest of a layer, given what each head saw."""
+def _layer(
+    attend: Callable[..., Tensor],
+    layer: Layer,
+    hidden: Tensor,
+    context: Tensor,
+    attention: Attention,
+    heads: int,
+    training: bool,
+) -> Tensor:
+    seen = attend(layer, hidden, context, attention, heads, training)
     update = dropout(linear(seen.flatten(1), layer.merge), layer.merge_dropout * training)
     hidden = layer.attention_norm(hidden + update)
     update = linear(layer.activation(linear(hidden, layer.up)), layer.down)

@@ -67,3 +67,8 @@ def set_dropout(config: Any, every_kind: float | None, attention: float | None) 
             rate = attention if attention is not None and _ATTENTION.search(name) else every_kind
             if rate is not None:
                 setattr(config, name, float(rate))
+
+
+def fits_fp16(config: Any) -> bool:
+    """The T5 family was trained in bf16, and its activations pass fp16's limit of 65,504."""
+    return "t5" not in config.model_type

@@ -1,4 +1,4 @@
-"""From a preset, hub name or folder to a local folder that holds a usable model."""
+"""From a preset, hub name, folder or URL to a local folder that holds a usable model."""
 
 import json
 from collections.abc import Collection
@@ -7,9 +7,11 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from snugfit.core.cache import local_copy
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, first_line, quoted
 from snugfit.core.files import file_digest, fingerprint
+from snugfit.core.places import place_of
 
 PRESETS = {
     "fast": "sentence-transformers/all-MiniLM-L6-v2",
@@ -22,6 +24,7 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-
 _FOREIGN = {"TensorFlow": ("*.h5", "*.ckpt*", "saved_model.pb"), "Flax": ("*.msgpack",)}
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm")
 _TOKENIZER = (*_VOCABULARIES, "tokenizer_config.json", "*tokens*.json", "merges.txt", "bpe.codes")
+_SMALL = ("config.json", "generation_config.json", *_TOKENIZER)
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,9 @@ class ModelFolder:
     def has_vocabulary(self) -> bool:
         return bool(_matching(self.files(), _VOCABULARIES))
 
+    def needed(self, weights: bool = True) -> list[str]:
+        return _needed(self.files(), weights)
+
     def fingerprint(self, weights: bool = True) -> str:
         """A hash of the tokenizer's files and, with `weights`, of the model's."""
         files = self.files()
@@ -61,6 +67,8 @@ def locate(
     name: str, *, weights: bool = True, allow_pickle: bool = False, revision: str | None = None
 ) -> ModelFolder:
     """Find a model, or with weights=False only a tokenizer. What is cached needs no network."""
+    if "://" in name:
+        return _copied(name, weights, allow_pickle)
     path = Path(name).expanduser()
     if name not in PRESETS and path.is_dir():
         folder = ModelFolder(name, path)
@@ -78,6 +86,24 @@ def locate(
     if weights:
         _choose_weights(repo, folder.files(), allow_pickle)
     return folder
+
+
+def _copied(url: str, weights: bool, allow_pickle: bool) -> ModelFolder:
+    place = place_of(url)
+    if not place.is_dir():
+        raise UserError(f"The model {url} does not exist. Name the folder of its config.json.")
+    if not weights and (place / TOKENIZER_FOLDER).is_dir():
+        place /= TOKENIZER_FOLDER
+    folder = ModelFolder(url, local_copy(place, lambda files: _needed(files, weights)))
+    if weights:
+        _choose_weights(url, folder.files(), allow_pickle)
+    return folder
+
+
+def _needed(files: Collection[str], weights: bool) -> list[str]:
+    """What loading reads, of all that a folder may hold."""
+    small = _matching(files, ("snugfit.json", *_SMALL))
+    return small + (_matching(files, _SAFETENSORS) or _matching(files, _PICKLES)) * weights
 
 
 def _is_meant_as_path(name: str, path: Path) -> bool:
@@ -147,7 +173,7 @@ def _download(repo: str, revision: str | None, weights: bool, allow_pickle: bool
         info = hub.model_info(repo, revision=revision, timeout=30)
         files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
         large = _choose_weights(repo, files, allow_pickle) if weights else []
-        small = _matching(files, ("config.json", "generation_config.json", *_TOKENIZER))
+        small = _matching(files, _SMALL)
         log.info(f"Downloading {repo}")
         path = hub.snapshot_download(repo, revision=revision, allow_patterns=small)
         for name in large:

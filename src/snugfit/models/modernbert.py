@@ -8,6 +8,7 @@ from torch import Tensor
 from snugfit.core.packed import Packed
 from snugfit.models.attention import Attention
 from snugfit.models.ops import dropout, embed, linear, round_rows, with_rows
+from snugfit.models.recompute import run_layer
 
 
 def encode(base: Any, batch: Packed, training: bool) -> Tensor:
@@ -22,7 +23,7 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
     angles = {kind: base.rotary_emb(hidden, positions, kind) for kind in kinds}
     attentions = {kind: Attention(batch.layout, window=windows[kind]) for kind in kinds}
 
-    for layer, kind in zip(base.layers, config.layer_types, strict=True):
+    def apply(layer: Any, kind: str, hidden: Tensor) -> Tensor:
         projected = linear(layer.attn_norm(hidden), layer.attn.Wqkv)
         query, key, value = projected.unflatten(1, (3, config.num_attention_heads, -1)).unbind(1)
         query, key = _rotate(query, *angles[kind]), _rotate(key, *angles[kind])
@@ -36,7 +37,10 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
 
         inner, gate = linear(layer.mlp_norm(hidden), layer.mlp.Wi).chunk(2, 1)
         inner = dropout(layer.mlp.act(inner) * gate, layer.mlp.drop.p * training)
-        hidden = hidden + linear(inner, layer.mlp.Wo)
+        return hidden + linear(inner, layer.mlp.Wo)
+
+    for layer, kind in zip(base.layers, config.layer_types, strict=True):
+        hidden = run_layer(apply, layer, kind, hidden)
     return base.final_norm(hidden[: len(batch.reads)])
 
 

@@ -153,10 +153,13 @@ class _LinearInPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
+        ctx.buffer = (
+            weight.grad
+        )  # which a weight that is saved for a second pass comes back without
         return _product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        weight.grad.addmm_(grad.t(), x)
+        ctx.buffer.addmm_(grad.t(), x)
         return _product(grad, weight.t()), None, grad.sum(0) if ctx.needs_input_grad[2] else None

@@ -23,7 +23,7 @@ _FEWEST_ROWS = 128  # with fewer, turning the weights around costs more than is 
 def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, rate: float) -> Tensor:
     """`down(dropout(relu(up(x)), rate))`, for x of [tokens, width] and layers without a bias."""
     inner = ops.linear(x, up)
-    if x.device.type == "cpu" and inner.dtype != torch.bfloat16 and len(x) >= _FEWEST_ROWS:
+    if x.device.type == "cpu" and inner.element_size() >= 4 and len(x) >= _FEWEST_ROWS:
         values = inner.detach().numpy().ravel()
         active = ~(values <= 0)  # so that a NaN is carried on, and noticed
         if np.count_nonzero(active) <= _MOST_ACTIVE * len(values):
@@ -55,12 +55,13 @@ class _Sparse(torch.autograd.Function):
         mask = ops.dropout_mask(rate, torch.empty_like(values)) if rate else torch.ones_like(values)
         values, starts = values * mask, _starts(ctx.tokens, len(x))
         turned = down.detach().t().contiguous()
-        ctx.save_for_backward(x, up, down, turned, starts, values, mask)
+        ctx.save_for_backward(x, up, turned, starts, values, mask)
+        ctx.buffers = (up.grad, down.grad) if ops.has_gradient_buffer(up) else None
         return _product(starts, torch.from_numpy(ctx.units), values, turned)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, up, down, turned, starts, values, mask = ctx.saved_tensors
+        x, up, turned, starts, values, mask = ctx.saved_tensors
         grad, units = grad.contiguous(), torch.from_numpy(ctx.units)
         with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
             pattern = torch.sparse_csr_tensor(starts, units, mask, (len(x), len(up)))
@@ -74,8 +75,8 @@ class _Sparse(torch.autograd.Function):
         up_grad = _product(*by_unit, inner_grad[order], x.detach())
         down_grad = _product(*by_unit, values[order], grad).t()
         x_grad = _product(starts, units, inner_grad, up.detach())
-        if not ops.has_gradient_buffer(up):
+        if ctx.buffers is None:
             return x_grad, up_grad, down_grad, None, None, None
-        up.grad.add_(up_grad)
-        down.grad.add_(down_grad)
+        ctx.buffers[0].add_(up_grad)
+        ctx.buffers[1].add_(down_grad)
         return x_grad, None, None, None, None, None

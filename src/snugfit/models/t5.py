@@ -9,6 +9,7 @@ from snugfit.core.packed import Packed, PackedPair
 from snugfit.models import sparse_relu
 from snugfit.models.attention import Attention
 from snugfit.models.ops import dropout, embed, is_plain, linear, rms_norm, round_rows
+from snugfit.models.recompute import run_layer
 
 MODEL_TYPES = ("t5", "mt5")
 
@@ -34,14 +35,24 @@ def _stack(
     attention = Attention(batch.layout, bias, causal=source is not None)
     hidden = round_rows(dropout(embed(batch.tokens, stack.embed_tokens), rate))
     for block in stack.block:
-        own, *others, last = block.layer
-        normed = _norm(hidden, own.layer_norm)
-        hidden = hidden + _attend(own.SelfAttention, normed, normed, attention, rate)
-        if source is not None:
-            normed = _norm(hidden, others[0].layer_norm)
-            hidden = hidden + _attend(others[0].EncDecAttention, normed, *source, rate)
-        hidden = hidden + _feed_forward(last.DenseReluDense, _norm(hidden, last.layer_norm), rate)
+        hidden = run_layer(_block, block, hidden, attention, source, rate)
     return dropout(_norm(hidden, stack.final_layer_norm), rate)
+
+
+def _block(
+    block: Any,
+    hidden: Tensor,
+    attention: Attention,
+    source: tuple[Tensor, Attention] | None,
+    rate: float,
+) -> Tensor:
+    own, *others, last = block.layer
+    normed = _norm(hidden, own.layer_norm)
+    hidden = hidden + _attend(own.SelfAttention, normed, normed, attention, rate)
+    if source is not None:
+        normed = _norm(hidden, others[0].layer_norm)
+        hidden = hidden + _attend(others[0].EncDecAttention, normed, *source, rate)
+    return hidden + _feed_forward(last.DenseReluDense, _norm(hidden, last.layer_norm), rate)
 
 
 def _norm(hidden: Tensor, layer: Any) -> Tensor:

@@ -87,6 +87,8 @@ class _SummedLoss(torch.autograd.Function):
             # The gradient of the logits is errors * scale. The narrow matrices take the scale.
             errors.scatter_add_(1, targets[rows, None], -sums)
             scale = grad / sums
+            if ctx.precision == torch.float16:  # which cannot hold the sums of a large vocabulary
+                errors, scale = errors.mul_(scale), torch.ones_like(scale)
             if bias_grad is not None:
                 bias_grad.addmv_(errors.t(), scale[:, 0])
             errors = errors.to(ctx.precision)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from snugfit.core.errors import quoted
 from snugfit.core.examples import Examples, Indices, Ragged
@@ -29,7 +29,7 @@ def balanced_weights(counts: Sequence[int]) -> NDArray[np.float32]:
 @dataclass(frozen=True)
 class Classify(Supervised):
     labels: tuple[str, ...]
-    class_weights: NDArray[np.float32] | None = None  # for training; scores are never weighted
+    class_weights: ArrayLike | None = None  # for training; scores are never weighted
     metric: str = "accuracy"
 
     name = "classify"
@@ -46,7 +46,7 @@ class Classify(Supervised):
     def weights(self, examples: Examples) -> NDArray[np.float32]:
         if self.class_weights is None:
             return np.ones(len(examples), np.float32)
-        return self.class_weights[examples["class"].values]
+        return np.asarray(self.class_weights, np.float32)[examples["class"].values]
 
     def collate(self, examples: Examples) -> Batch:
         inputs = pack_for_first_token(examples)

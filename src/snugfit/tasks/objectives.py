@@ -26,16 +26,18 @@ class Feed:
 
     rows: int
     make: Callable[[Indices, Keys], Examples]  # from some rows' numbers, and a key for each
+    lengths: Callable[[Indices], Indices] = np.ones_like  # in proportion; windows are all alike
 
     def take(self, rows: Indices, seed: int) -> Examples:
         """All that is random in a row follows from `seed` and its number."""
         parts = np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
         return Examples.join([self.make(part, row_keys(seed, part)) for part in parts])
 
-    def chunks(self) -> Iterator[Examples]:
-        """Every row, with the same masks each time and in every run."""
-        for start in range(0, self.rows, _ROWS_AT_ONCE):
-            yield self.take(np.arange(start, min(start + _ROWS_AT_ONCE, self.rows)), seed=0)
+    def chunks(self, part: int = 0, parts: int = 1) -> Iterator[Examples]:
+        """Every row, or one of equal parts, with the same masks each time and in every run."""
+        first, stop = (self.rows * n // parts for n in (part, part + 1))
+        for start in range(first, stop, _ROWS_AT_ONCE):
+            yield self.take(np.arange(start, min(start + _ROWS_AT_ONCE, stop)), seed=0)
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class Objective:
             examples = Examples({name: columns[name] for name in columns if name not in unused})
             return examples if "targets" in columns else self._mask(examples, keys)
 
-        return Feed(len(part), make)
+        return Feed(len(part), make, lambda rows: store.take(part.start + rows)["tokens"].lengths)
 
     def _mask(self, examples: Examples, keys: Keys) -> Examples:
         return Masking(self.vocabulary, self.mask_rate, self.whole_word).apply(examples, keys)

@@ -9,15 +9,16 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from snugfit.core.examples import Examples
 from snugfit.core.files import PARTIAL, fingerprint, published, remove, write_json, writing
+from snugfit.core.places import Place, file_sizes
 from snugfit.data.arrow import map_shard, read_note, write_shard
 from snugfit.data.corpus.store import FORMAT, MANIFEST, SHARDS
+from snugfit.data.shard_cache import local_shard
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Shard:
 class Ledger:
     """The caller holds the folder's lock. Several threads may commit at once."""
 
-    def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
+    def __init__(self, folder: Place, settings: dict[str, Any]) -> None:
         self._folder, self._settings = folder, settings
         self._shards: dict[str, Shard] = {}
         with writing(folder):
@@ -91,7 +92,8 @@ class Ledger:
         return dict(sorted(merged.items()))
 
     def rows(self, shard: Shard) -> Examples:
-        return map_shard(self._folder / SHARDS / shard.file)
+        place = self._folder / SHARDS / shard.file
+        return map_shard(local_shard(place, place.stat().st_size))
 
     def commit(self, receipts: Sequence[Receipt], rows: Examples) -> None:
         content = hashlib.sha256()
@@ -138,13 +140,12 @@ class Ledger:
         """Write the manifest, which lists the shards of the sources that were read to the end."""
         whole = {address for address, receipt in self.sources().items() if receipt.last}
         entries: list[dict[str, Any]] = []
-        total, sentences = Counts(), 0
+        total, sentences, sizes = Counts(), 0, file_sizes(self._folder / SHARDS)
         for shard in self.shards:
             counts = sum((receipt.counts for receipt in shard.receipts), Counts())
             if counts.documents and shard.receipts[0].address in whole:
-                size = (self._folder / SHARDS / shard.file).stat().st_size
                 places = counts.tokens + counts.documents
-                entries.append({"file": shard.file, "places": places, "bytes": size})
+                entries.append({"file": shard.file, "places": places, "bytes": sizes[shard.file]})
                 total, sentences = total + counts, sentences + shard.sentences
         manifest = {
             "format": FORMAT,
@@ -158,7 +159,7 @@ class Ledger:
         write_json(self._folder / MANIFEST, manifest)
 
 
-def _read_shard(path: Path) -> Shard | None:
+def _read_shard(path: Place) -> Shard | None:
     note = read_note(path)
     if note is None or note["file"] != path.name:
         return None

@@ -1,23 +1,21 @@
 """A corpus on disk: its manifest, and random access to its shards."""
 
-import os
-from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from snugfit.core.errors import UserError
-from snugfit.core.examples import Examples, Indices
+from snugfit.core.examples import Indices
 from snugfit.core.files import read_manifest
-from snugfit.data.arrow import OPEN_SHARDS, map_shard
+from snugfit.core.places import Place, file_sizes
+from snugfit.data.shard_cache import local_shard, shard_opener
 
 FORMAT = 1
 MANIFEST, SHARDS = "corpus.json", "shards"
 
 
-def read_corpus_manifest(folder: Path) -> dict[str, Any] | None:
+def read_corpus_manifest(folder: Place) -> dict[str, Any] | None:
     return read_manifest(folder / MANIFEST, FORMAT)
 
 
@@ -32,7 +30,7 @@ class Corpus:
         sizes: [shards]. How many places each has.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Place) -> None:
         manifest = read_corpus_manifest(folder)
         if manifest is None:
             raise UserError(
@@ -47,29 +45,27 @@ class Corpus:
         self.tokens: int = manifest["tokens"]
         self._entries: list[dict[str, Any]] = manifest["shards"]
         self.sizes = np.array([entry["places"] for entry in self._entries], np.int64)
-        self.shard = lru_cache(OPEN_SHARDS)(self._map)
+        self.shard = shard_opener(folder, self.shard_path)
 
     def shard_path(self, index: int) -> Path:
         """The local file that holds a shard. Every read goes through here."""
-        return Path(self._checked(self._entries[index]))
+        entry = self._entries[index]
+        path = local_shard(self.folder / SHARDS / entry["file"], entry["bytes"])
+        self._check(entry, path.stat().st_size if path.exists() else None)
+        return path
 
     def check_whole(self) -> None:
         """Find a lost shard now, rather than on the day that a run reaches it."""
+        sizes = file_sizes(self.folder / SHARDS)
         for entry in self._entries:
-            self._checked(entry)
+            self._check(entry, sizes.get(entry["file"]))
 
-    def _checked(self, entry: dict[str, Any]) -> str:
-        path = f"{self.folder}/{SHARDS}/{entry['file']}"  # a Path would cost more than the stat
-        with suppress(OSError):
-            if os.stat(path).st_size == entry["bytes"]:  # noqa: PTH116
-                return path
-        raise UserError(
-            f"{path} is missing or damaged. Copy it again, or run the store's prepare command "
-            "again, which makes only what is lacking."
-        )
-
-    def _map(self, index: int) -> Examples:
-        return map_shard(self.shard_path(index))
+    def _check(self, entry: dict[str, Any], size: int | None) -> None:
+        if size != entry["bytes"]:
+            raise UserError(
+                f"{self.folder / SHARDS / entry['file']} is missing or damaged. Copy it again, or "
+                "run the store's prepare command again, which makes only what is lacking."
+            )
 
     def sentence_starts(self, shard: int, start: int, end: int) -> Indices:
         """The places in [start, end) where a sentence starts, in order."""

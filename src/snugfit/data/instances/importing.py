@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.core.cache import cached
 from snugfit.core.console import progress
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.files import fingerprint
-from snugfit.data.cache import cached
 from snugfit.data.instances import hdf5, lddl
 from snugfit.data.raw.sources import stamp
 from snugfit.data.store import FORMAT, Store, write_store

@@ -8,17 +8,18 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from snugfit.core.cache import cached
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.files import fingerprint
-from snugfit.data.cache import cached
+from snugfit.core.places import Place, address, is_remote, version
 from snugfit.data.tables import Data, as_paths, list_files, python_rows
 from snugfit.data.text_file import TextFile
 
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
-def find_sources(data: Data, skipping: Path | None = None) -> list[TextFile]:
+def find_sources(data: Data, skipping: Place | None = None) -> list[TextFile]:
     """Every file once, in order of address. Folders are searched to any depth.
 
     `skipping` is the folder being written, which may lie inside one that is read.
@@ -26,11 +27,10 @@ def find_sources(data: Data, skipping: Path | None = None) -> list[TextFile]:
     patterns = as_paths(data)
     if patterns is None:
         return [_spooled(data)]
-    own = None if skipping is None else skipping.resolve()
     files: dict[str, TextFile] = {}
     for pattern in patterns:
         found, folder = list_files(pattern, recursive=True)
-        found = [f for f in found if own is None or not Path(f.path).resolve().is_relative_to(own)]
+        found = [f for f in found if skipping is None or not _is_in(f, skipping)]
         if folder is not None:
             aside = {file.path for file in found if _is_aside(file.path.removeprefix(folder))}
             if shown := [
@@ -44,6 +44,12 @@ def find_sources(data: Data, skipping: Path | None = None) -> list[TextFile]:
     return [files[address] for address in sorted(files)]
 
 
+def _is_in(file: TextFile, folder: Place) -> bool:
+    if is_remote(folder):
+        return file.address.startswith(f"{address(folder)}/")
+    return Path(file.path).resolve().is_relative_to(folder.resolve())
+
+
 def _is_aside(relative: str) -> bool:
     """Hidden files, marks such as Spark's _SUCCESS, and notes about the data."""
     parts = PurePosixPath(relative).parts
@@ -53,9 +59,7 @@ def _is_aside(relative: str) -> bool:
 
 def stamp(file: TextFile) -> str:
     """Changes when the file does, without reading it: a corpus is too large to hash each time."""
-    details = file.details
-    versions = ("mtime", "LastModified", "last_modified", "updated", "ETag", "etag", "blob_id")
-    return fingerprint(file.size, [str(details[key]) for key in versions if key in details])
+    return fingerprint(version(file.details))
 
 
 def opening(file: TextFile) -> str:

@@ -8,7 +8,8 @@ from typing import TypeVar
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from snugfit.core.files import published, writing
+from snugfit.core.files import fingerprint, published, writing
+from snugfit.core.places import Place, download_files, is_remote, listing, version
 
 T = TypeVar("T")
 
@@ -35,3 +36,16 @@ def cached(name: str, load: Callable[[Path], T | None], build: Callable[[Path], 
                 entry = load(path)
     assert entry is not None
     return entry
+
+
+def local_copy(folder: Place, wanted: Callable[[list[str]], list[str]] = sorted) -> Path:
+    """A folder itself or, if it is remote, a copy of the files in it that are wanted."""
+    if not is_remote(folder):
+        return folder
+    files = listing(folder)
+    names = wanted(list(files))
+    return cached(
+        f"copies/{fingerprint(str(folder), {name: version(files[name]) for name in names})}",
+        lambda path: path if all(p.exists() for p in (path, *map(path.joinpath, names))) else None,
+        lambda path: download_files(folder, names, path),
+    )

@@ -1,0 +1,118 @@
+"""Folders that may be URLs. A remote one is a `UPath`, which is read just as a `Path` is."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeAlias
+
+from snugfit.core.errors import UserError, first_line
+
+# Code that takes a Place must not rename, append to, lock or map what is in it.
+Place: TypeAlias = Path
+
+_VERSIONS = "mtime", "LastModified", "last_modified", "updated", "ETag", "etag", "blob_id"
+
+
+def place_of(name: str | os.PathLike[str]) -> Place:
+    text = str(name).removeprefix("file://")
+    if "://" not in text:
+        return Path(text).expanduser()
+    from upath import UPath
+
+    with reaching(text):
+        # Other processes write there too, so a listing is never reused.
+        place: Any = UPath(text.rstrip("/"), use_listings_cache=False)
+        place.exists()
+    return place
+
+
+def is_remote(place: Place) -> bool:
+    return not isinstance(place, Path)
+
+
+def address(place: Place) -> str:
+    """Its name for another process, whose working folder may differ."""
+    return str(place if is_remote(place) else place.absolute())
+
+
+@contextmanager
+def reaching(place: object) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each storage's client has errors of its own
+        raise UserError(
+            f"Cannot reach {place}: {first_line(error)}.\nCheck the address, the network and the "
+            "credentials, then run the same command again."
+        ) from error
+
+
+def listing(folder: Any) -> dict[str, dict[str, Any]]:
+    """What the storage says of each file in a remote folder, by name, in one request."""
+    with reaching(folder):
+        entries = folder.fs.ls(folder.path, detail=True) if folder.exists() else []
+    return {entry["name"].rpartition("/")[2]: entry for entry in entries if entry["type"] == "file"}
+
+
+def file_sizes(folder: Place) -> dict[str, int]:
+    if is_remote(folder):
+        return {name: details["size"] for name, details in listing(folder).items()}
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        return {entry.name: entry.stat().st_size for entry in entries if entry.is_file()}
+    return {}
+
+
+def version(details: dict[str, Any]) -> list[str]:
+    """Changes when a file does, without reading it."""
+    return [str(details[key]) for key in ("size", *_VERSIONS) if key in details]
+
+
+def upload(source: Path, place: Any) -> None:
+    """Copy a file or a folder. A folder's JSON goes last, so that its manifest commits it."""
+    if source.is_dir():
+        for entry in sorted(source.iterdir(), key=lambda path: (path.suffix == ".json", path.name)):
+            upload(entry, place / entry.name)
+        return
+    with reaching(place):
+        try:
+            place.fs.put_file(str(source), place.path)
+        except FileNotFoundError:
+            if not place.parents[-1].exists():  # a mistyped bucket is not to be made
+                raise
+            place.fs.makedirs(place.parent.path, exist_ok=True)
+            place.fs.put_file(str(source), place.path)
+
+
+def download(place: Any, target: Path) -> None:
+    with reaching(place):
+        place.fs.get_file(place.path, str(target))
+
+
+def download_files(folder: Place, names: Iterable[str], target: Path) -> None:
+    target.mkdir()
+    for name in names:
+        download(folder / name, target / name)
+
+
+def remove_remote(place: Any) -> None:
+    with reaching(place), suppress(FileNotFoundError):
+        place.fs.rm(place.path, recursive=True)
+
+
+@contextmanager
+def scratch(name: str) -> Iterator[Path]:
+    """A local path, not yet made, that goes afterwards."""
+    with TemporaryDirectory(prefix="snugfit-", ignore_cleanup_errors=True) as folder:
+        yield Path(folder, name)
+
+
+@contextmanager
+def at_hand(place: Place) -> Iterator[Path]:
+    """A file itself or, if it is remote, a copy for the time being."""
+    if not is_remote(place):
+        yield place
+        return
+    with scratch(place.name) as copy:
+        download(place, copy)
+        yield copy

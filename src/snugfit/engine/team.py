@@ -1,0 +1,135 @@
+"""The workers of a run, and all that passes between them. A team of one does nothing."""
+
+import heapq
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import safetensors.numpy
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from snugfit.core.errors import LostWorker, first_line
+from snugfit.core.examples import Indices
+
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+
+PATIENCE = timedelta(minutes=30)  # the leader may be uploading a checkpoint
+
+
+@dataclass(frozen=True)
+class Team:
+    """Every worker must make the same calls in the same order. Rank 0 leads: it alone writes.
+
+    Attributes:
+        signals: Receives a request to stop from whatever launched the workers.
+    """
+
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None
+    gpu_group: Any = None
+    signals: list[int] = field(default_factory=list)
+
+    @classmethod
+    def form(cls, device: str, patience: timedelta = PATIENCE) -> Self:
+        """From the processes that have joined `torch.distributed`."""
+        with _together():
+            host, gpu = dist.new_group(backend="gloo", timeout=patience), None
+            if device.startswith("cuda"):
+                torch.cuda.set_device(device)
+                gpu = dist.new_group(backend="nccl", timeout=patience)
+        return cls(dist.get_rank(), dist.get_world_size(), host, gpu)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def share(self, lengths: Indices) -> Indices:
+        """This worker's rows, in order; maybe none. Each, longest first, goes to who has least."""
+        if self.size == 1:
+            return np.arange(len(lengths))
+        loads, own = [(0, rank) for rank in range(self.size)], []
+        order = np.argsort(-lengths, kind="stable")
+        for row, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+            load, rank = loads[0]
+            heapq.heapreplace(loads, (load + length, rank))
+            if rank == self.rank:
+                own.append(row)
+        return np.array(sorted(own), np.int64)
+
+    def total(self, numbers: Sequence[float]) -> list[float]:
+        """Each number summed over the workers. It passes between hosts, so no device waits."""
+        if self.size == 1:
+            return list(numbers)
+        sums = torch.tensor(numbers, dtype=torch.float64)
+        self.start_adding(sums)()
+        return sums.tolist()
+
+    def wait_for_all(self) -> None:
+        self.total([0])
+
+    def start_adding(self, tensor: Tensor) -> Callable[[], None]:
+        """Begin to sum a tensor over the workers, in place. Call the result before reading it."""
+        if self.size == 1:
+            return lambda: None
+        with _together():
+            work = dist.all_reduce(tensor, group=self._group(tensor), async_op=True)
+        return _together()(lambda: work.wait() and None)
+
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        if self.size > 1 and tensor.numel():
+            with _together():
+                dist.broadcast(tensor, source, group=self._group(tensor))
+
+    def send(self, tensor: Tensor, source: int, target: int) -> None:
+        """Copy a CPU tensor from one worker to another. Only those two call it."""
+        with _together():
+            if self.rank == source:
+                dist.send(tensor, target, group=self.host_group)
+            else:
+                dist.recv(tensor, source, group=self.host_group)
+
+    def gather(self, arrays: Arrays) -> list[Arrays]:
+        """Every worker's arrays, by rank."""
+        if self.size == 1:
+            return [arrays]
+        packed = safetensors.numpy.save({k: np.ascontiguousarray(x) for k, x in arrays.items()})
+        return [safetensors.numpy.load(each) for each in self._gather_bytes(packed)]
+
+    def gather_json(self, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        return [json.loads(each) for each in self._gather_bytes(json.dumps(value).encode())]
+
+    def from_leader(self, value: Any) -> Any:
+        """The leader's value, which must be one that JSON can hold."""
+        return self.gather_json(value if self.leads else None)[0]
+
+    def _gather_bytes(self, own: bytes) -> list[bytes]:
+        sizes = self.total([len(own) * (rank == self.rank) for rank in range(self.size)])
+        parts = [torch.empty(int(max(sizes)), dtype=torch.uint8) for _ in sizes]
+        padded = torch.frombuffer(bytearray(own.ljust(len(parts[0]))), dtype=torch.uint8)
+        with _together():
+            dist.all_gather(parts, padded, group=self.host_group)
+        return [part[: int(n)].numpy().tobytes() for part, n in zip(parts, sizes, strict=True)]
+
+    def _group(self, tensor: Tensor) -> Any:
+        return self.gpu_group if tensor.is_cuda else self.host_group
+
+
+ALONE = Team()
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise LostWorker(f"Lost touch with another worker: {first_line(error)}.") from error

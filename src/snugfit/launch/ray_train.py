@@ -1,0 +1,135 @@
+"""Workers on Ray Train, as the calling process sees them: started, heard, stopped and restarted.
+
+Ray's own retries cannot tell a dead worker, which is worth a restart, from an error, which is
+not. So each attempt is a Ray Train run without any, and restarts are counted here.
+"""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import ray
+from ray.train import RunConfig, ScalingConfig, WorkerGroupError
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+from snugfit.core.console import log
+from snugfit.core.errors import Interrupted, UserError, counted
+from snugfit.core.signals import deferred_signals
+from snugfit.launch.crew import Json, OnLog, Work
+from snugfit.launch.mailbox import Mailbox
+from snugfit.launch.ray_cluster import Cluster, on_node
+from snugfit.launch.ray_worker import serve
+
+_POLL_SECONDS = 0.1
+
+
+class _GpusInView(Backend):
+    """NCCL needs a machine's workers to see each other's GPUs."""
+
+    share_cuda_visible_devices = True
+
+
+class _NoProcessGroup(BackendConfig):
+    """The workers form their own, since the one that Ray forms listens on every interface."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _GpusInView
+
+
+@dataclass(frozen=True)
+class RayTrain:
+    cluster: Cluster
+
+    @property
+    def is_spread(self) -> bool:
+        return self.cluster.is_foreign
+
+    def unseen(self, addresses: Sequence[str]) -> list[str]:
+        return self.cluster.unseen(addresses)
+
+    def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
+        self.cluster.start()
+        allowed = self.cluster.wanted.max_restarts
+        for restart in range(allowed + 1):
+            if restart:
+                log.warning(f"A worker was lost. Restarting them all ({restart} of {allowed}).")
+            match self._attempt(work, order, on_log):
+                case {"result": result}:
+                    return result
+                case {"refused": message}:
+                    raise UserError(message)
+                case {"failed": traceback}:
+                    raise RuntimeError(traceback)
+                case {"stopped": signal}:
+                    raise Interrupted(signal)
+        raise UserError(
+            f"A worker was lost after {counted(allowed, 'restart')}; lack of memory is the usual "
+            "cause. The checkpoints are kept.\nRun the same command again, with a lower "
+            "--micro-batch-tokens or more --max-restarts."
+        )
+
+    def _attempt(self, work: Work, order: Json, on_log: OnLog) -> Json:
+        """How it ended, as the workers told it; nothing if one was lost."""
+        here = on_node(ray.get_runtime_context().get_node_id())
+        mailbox: Any = ray.remote(num_cpus=0, **here)(Mailbox).remote()
+        threads, ending = self.cluster.shape.threads, dict[str, Any]()
+        # We keep our own checkpoints, so only Ray's controller, which runs here, uses its folder.
+        with TemporaryDirectory(prefix="snugfit-") as folder, deferred_signals() as signals:
+            fit = _in_background(
+                self._trainer(partial(serve, work, order, mailbox, threads), folder)
+            )
+            has_begun = is_over = False
+            while not is_over:
+                is_over = fit.done()
+                for kind, content in ray.get(mailbox.collect.remote(signals)):
+                    if kind == "begun":
+                        has_begun = True
+                    elif kind == "say":
+                        log.log(*content)
+                    elif kind == "log":
+                        on_log(content)
+                    else:
+                        ending.setdefault(kind, content)
+                if signals and not ending and (is_over or not has_begun):
+                    log.info("Stopped, with nothing new saved.")
+                    return {"stopped": signals[0]}
+                time.sleep(_POLL_SECONDS)
+        if not ending and not isinstance(fit.exception(), WorkerGroupError):
+            fit.result()
+        return ending
+
+    def _trainer(self, serve: Any, folder: str) -> DataParallelTrainer:
+        wanted, shape = self.cluster.wanted, self.cluster.shape
+        grows = self.is_spread and wanted.most is not None and wanted.least < wanted.most
+        workers: Any = (wanted.least, wanted.most) if grows else shape.workers
+        return DataParallelTrainer(
+            lambda: serve(),
+            backend_config=_NoProcessGroup(),
+            scaling_config=ScalingConfig(
+                num_workers=workers,
+                use_gpu=bool(shape.gpus),
+                resources_per_worker={"CPU": shape.cpus} | ({"GPU": 1} if shape.gpus else {}),
+            ),
+            run_config=RunConfig(name="snugfit", storage_path=folder),
+        )
+
+
+def _in_background(trainer: DataParallelTrainer) -> Future[Any]:
+    """In a thread that does not hold the process up if it is left waiting."""
+    fitted: Future[Any] = Future()
+
+    def fit() -> None:
+        try:
+            fitted.set_result(trainer.fit())
+        except BaseException as error:
+            fitted.set_exception(error)
+
+    threading.Thread(target=fit, daemon=True).start()
+    return fitted

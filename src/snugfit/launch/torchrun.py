@@ -1,0 +1,95 @@
+"""Workers that torchrun has started, each running the same command.
+
+Rank 0 runs the job, and so checks, downloads and tokenizes once. The others wait for its orders,
+with no time limit that this could reach.
+"""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from snugfit.core.console import log
+from snugfit.core.errors import Interrupted, UserError
+from snugfit.core.pool import cores
+from snugfit.engine.team import Team
+from snugfit.launch.crew import Json, OnLog, Seat, Work, threads_asked, unseen_here, uses_gpus
+
+_ENDLESS = timedelta(days=21)
+
+
+@dataclass
+class Torchrun:
+    """Rank 0's side."""
+
+    lobby: Team
+    team: Team
+    device: str
+    is_spread: bool
+    others_wait: bool = True  # which they do not if a run has failed
+
+    def unseen(self, addresses: Sequence[str]) -> list[str]:
+        self.lobby.from_leader({"look": list(addresses)})
+        return [fault for faults in self.lobby.gather_json([]) for fault in faults]
+
+    def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
+        self.lobby.from_leader({"order": order})
+        self.others_wait = False
+        result = work(order, Seat(self.team, self.device, on_log))
+        self.others_wait = True
+        return result
+
+
+def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
+    """Lead `job`, or else do `work` for the rank that does. All return the job's result."""
+    neighbours, number = (int(os.environ[name]) for name in ("LOCAL_WORLD_SIZE", "LOCAL_RANK"))
+    gpus = torch.cuda.device_count()
+    device = f"cuda:{number}" if uses_gpus(device, gpus > 0) else "cpu"
+    if device != "cpu" and neighbours > gpus:
+        raise UserError(
+            f"torchrun started {neighbours} workers on a machine with {gpus} GPUs. Pass it "
+            "--nproc-per-node gpu."
+        )
+    # torchrun sets 1 unless told otherwise, which would leave most cores idle.
+    if threads_asked() in (None, 1):
+        torch.set_num_threads(max(cores() // neighbours, 1))
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
+    lobby, team = Team.form("cpu", _ENDLESS), Team.form(device)
+    if not team.leads:
+        return _follow(lobby, Seat(team, device, lambda _: None), work)
+
+    crew = Torchrun(lobby, team, device, is_spread=neighbours < team.size)
+    try:
+        result = job(crew)
+    except UserError as error:
+        if crew.others_wait:
+            lobby.from_leader({"refused": str(error)})
+        raise
+    except Interrupted as stop:
+        if crew.others_wait:
+            lobby.from_leader({"stopped": stop.signal})
+        raise
+    lobby.from_leader({"result": result})
+    return result
+
+
+def _follow(lobby: Team, seat: Seat, work: Work) -> Any:
+    log.setLevel(logging.ERROR)  # the leader says it all once
+    while True:
+        match lobby.from_leader(None):
+            case {"look": addresses}:
+                lobby.gather_json(unseen_here(addresses))
+            case {"order": order}:
+                work(order, seat)
+            case {"refused": message}:
+                raise UserError(message)
+            case {"stopped": signal}:
+                raise Interrupted(signal)
+            case {"result": result}:
+                return result
