@@ -21,10 +21,11 @@ RUNS = {
     "goemotions": (MINILM, "goemotions", "macro_f1", "test.tsv"),
     "wnut17": ("distilbert/distilroberta-base", "wnut17", "f1", "emerging.test.annotated"),
 }
+EPOCHS = {"cola": 2, "mrpc": 2, "stsb": 2}  # one fewer than the default, to save time
 # The task, its rows to train on, the settings of both sides, the test file and its rows.
 AGAINST_TRAINER = {
-    "squad": ("qa", 3000, f"--model {MINILM} --lr 1e-4", "squad/dev-v1.1.json", 2000),
-    "e2e": ("seq2seq", 2000, f"--model {T5} --lr 3e-4", "e2e_nlg/testset_w_refs.csv", None),
+    "squad": ("qa", 2000, f"--model {MINILM} --lr 1e-4", "squad/dev-v1.1.json", 1500),
+    "e2e": ("seq2seq", 1000, f"--model {T5} --lr 3e-4", "e2e_nlg/testset_w_refs.csv", None),
 }
 
 
@@ -42,8 +43,9 @@ def checkpoint(name: str, data: Path, _folder: Path) -> None:
 
 def with_defaults(name: str, data: Path, folder: Path) -> None:
     model, files, metric, test = RUNS[name]
+    epochs = [f"--epochs={EPOCHS[name]}"] if name in EPOCHS else []
     download_model(model)
-    run = snugfit("train", data / files, "--model", model, "--out", folder)
+    run = snugfit("train", data / files, "--model", model, "--out", folder, *epochs)
     show(f"{name}, dev", run.seconds, run, metric)
     if test:
         show(f"{name}, test", run.seconds, snugfit("evaluate", folder, data / files / test), metric)

@@ -131,13 +131,15 @@ def _connected(address: str, **settings: Any) -> Iterator[None]:
     import ray
 
     usual = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address, **_QUIET, **settings)
-        if threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, usual)  # which Ray has replaced
-        yield
-    finally:
-        ray.shutdown()
+    # Even when told to be quiet, Ray reports a lost worker on stdout, where our results go.
+    with mock.patch("ray._private.worker.print_to_stdstream"):
+        try:
+            ray.init(address, **_QUIET, **settings)
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(signal.SIGTERM, usual)  # which Ray has replaced
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _shape_here(wanted: Wanted) -> Shape:

@@ -43,6 +43,14 @@ class _NoProcessGroup(BackendConfig):
         return _GpusInView
 
 
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Less two helpers. One feeds Ray Data. The other needs the dashboard, and without that
+        holds up the end of every run by 12 seconds."""
+        unused = "DatasetsCallback", "PlacementGroupCleanerCallback"
+        return [c for c in super()._create_default_callbacks() if type(c).__name__ not in unused]
+
+
 @dataclass(frozen=True)
 class RayTrain:
     cluster: Cluster
@@ -109,7 +117,7 @@ class RayTrain:
         wanted, shape = self.cluster.wanted, self.cluster.shape
         grows = self.is_spread and wanted.most is not None and wanted.least < wanted.most
         workers: Any = (wanted.least, wanted.most) if grows else shape.workers
-        return DataParallelTrainer(
+        return _Trainer(
             lambda: serve(),
             backend_config=_NoProcessGroup(),
             scaling_config=ScalingConfig(

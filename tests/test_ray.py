@@ -1,0 +1,84 @@
+"""The Ray that a command starts for itself."""
+
+import signal
+import sys
+
+import crews
+import pytest
+import tiny
+
+from snugfit import UserError
+from snugfit.core.pool import cores
+
+ray = pytest.importorskip("ray")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes as Linux has them")
+
+WORKER = "ray::RayTrainWorker"
+
+
+def saved_step(folder):
+    steps = [path.name.removeprefix("step-") for path in folder.glob("checkpoints/step-*[0-9]")]
+    return max(map(int, steps), default=0)
+
+
+def test_a_run_outlives_a_dead_worker_sigterm_and_a_dead_driver(base, data, tmp_path):
+    """With dropout on, and to the last bit."""
+    options = {"model": base, "max_steps": 400, "checkpoint_every": 10, "device": "cpu"}
+    command = ["-m", "snugfit", "train", data, *crews.flags(options), "--json", "--out"]
+    with crews.torchrun(2, tmp_path / "log", *command, tmp_path / "unbroken") as unbroken:
+        expected = unbroken.result()
+    folder = tmp_path / "run"
+
+    def leg():
+        return crews.Started([sys.executable, *command, folder, "--workers=2"], tmp_path / "log")
+
+    def gets_on(run):
+        before = saved_step(folder)
+        crews.wait_until(lambda: saved_step(folder) > before or run.process.poll() is not None)
+
+    with leg() as run:
+        gets_on(run)
+        run.family(WORKER)[0].kill()
+        crews.wait_until(lambda: "Resuming" in run.said or run.process.poll() is not None)
+        run.process.send_signal(signal.SIGTERM)
+        run.result(143)
+        assert "Restarting them all (1 of 3)" in run.said
+        assert f"Saved step {saved_step(folder)}." in run.said
+        crews.wait_until(lambda: not run.family(), 10)
+    with leg() as run:
+        gets_on(run)
+        assert run.addresses() == {crews.HERE}
+        assert not run.family("dashboard.py")
+        run.process.kill()
+        crews.wait_until(lambda: not run.family(), 20)
+    with leg() as run:
+        result = run.result()
+        crews.wait_until(lambda: not run.family(), 10)
+
+    assert 0 < result["resumed_from_step"] < 400
+    assert result == expected | {key: result[key] for key in ("resumed_from_step", "train_seconds")}
+    tiny.assert_same_weights(folder, tmp_path / "unbroken")
+    assert (folder / "metrics.jsonl").read_text() == (
+        tmp_path / "unbroken/metrics.jsonl"
+    ).read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"workers": 100 * cores()}, r"but this machine has \d+ cores?\.\nAsk for fewer"),
+        ({"workers": "4:2"}, "a range such as 2:8"),
+        ({"workers": 0}, "a range such as 2:8"),
+        ({"workers": 2, "device": "mps"}, "cannot be shared"),
+        ({"ray_address": "ray://127.0.0.1:10001"}, "HOST:PORT"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_ray_starts(train, options, message):
+    with pytest.raises(UserError, match=message):
+        train(**options)
+    assert not ray.is_initialized()
+
+
+def test_a_cluster_that_is_not_there_is_explained(train):
+    with pytest.raises(UserError, match="Cannot join Ray at"):
+        train(ray_address=f"{crews.HERE}:{crews.free_ports(1)[0]}")
