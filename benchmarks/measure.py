@@ -21,6 +21,7 @@ class Measured:
     result: dict[str, Any]  # the last line of stdout
     # The peak of anonymous memory, summed over the process and its children. Linux only.
     private_megabytes: float = 0.0
+    processor_seconds: float = 0.0  # which other work on the machine hardly changes
 
 
 def snugfit(*arguments: object) -> Measured:
@@ -62,7 +63,8 @@ def _run(*arguments: object) -> Measured:
         if status:
             raise RuntimeError(f"{command} failed:\n{log.read_text(encoding='utf-8')}")
         megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
-        return Measured(seconds, megabytes, json.loads(out.read_bytes().splitlines()[-1]), private)
+        result = json.loads(out.read_bytes().splitlines()[-1])
+        return Measured(seconds, megabytes, result, private, usage.ru_utime + usage.ru_stime)
 
 
 def _private_megabytes(pid: int) -> float:

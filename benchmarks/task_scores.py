@@ -29,16 +29,16 @@ AGAINST_TRAINER = {
 }
 
 
-def show(name: str, seconds: float, run: Measured, *metrics: str) -> None:
-    scores = ", ".join(f"{metric} {run.result['metrics'][metric]:.4f}" for metric in metrics)
-    print(f"| {name} | {seconds:,.0f} | {scores} |", flush=True)
+def show(name: str, timed: Measured, scored: Measured, *metrics: str) -> None:
+    scores = ", ".join(f"{metric} {scored.result['metrics'][metric]:.4f}" for metric in metrics)
+    print(f"| {name} | {timed.processor_seconds / 60:.1f} | {scores} |", flush=True)
 
 
 def checkpoint(name: str, data: Path, _folder: Path) -> None:
     model, file, metric = CHECKPOINTS[name]
     download_model(model)
     run = snugfit("evaluate", model, data / file)
-    show(name, run.seconds, run, metric)
+    show(name, run, run, metric)
 
 
 def with_defaults(name: str, data: Path, folder: Path) -> None:
@@ -46,9 +46,9 @@ def with_defaults(name: str, data: Path, folder: Path) -> None:
     epochs = [f"--epochs={EPOCHS[name]}"] if name in EPOCHS else []
     download_model(model)
     run = snugfit("train", data / files, "--model", model, "--out", folder, *epochs)
-    show(f"{name}, dev", run.seconds, run, metric)
+    show(f"{name}, dev", run, run, metric)
     if test:
-        show(f"{name}, test", run.seconds, snugfit("evaluate", folder, data / files / test), metric)
+        show(f"{name}, test", run, snugfit("evaluate", folder, data / files / test), metric)
 
 
 def against_trainer(name: str, data: Path, folder: Path) -> None:
@@ -67,7 +67,7 @@ def against_trainer(name: str, data: Path, folder: Path) -> None:
             run = script("trainer_tasks.py", *same, "--out", folder / side)
         limit = ["--max-new-tokens=100"] * (task == "seq2seq")
         scored = snugfit("evaluate", folder / side, test_rows, *limit)
-        show(f"{name}, {side}", run.seconds, scored, *metrics)
+        show(f"{name}, {side}", run, scored, *metrics)
 
 
 def main() -> None:
@@ -76,11 +76,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--data", type=Path, default=DATA)
+    parser.add_argument("--out", type=Path, help="keep the runs here, so that they can resume")
     args = parser.parse_args()
-    print(f"| Run | Seconds | Score |\n{'|---' * 3}|")
+    print(f"| Run | Processor minutes | Score |\n{'|---' * 3}|")
     for name in args.names:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](name, args.data, Path(folder))
+        with tempfile.TemporaryDirectory() as temporary:
+            folder = Path(args.out or temporary, name)
+            folder.mkdir(parents=True, exist_ok=True)
+            parts[name](name, args.data, folder)
 
 
 if __name__ == "__main__":

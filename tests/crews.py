@@ -14,6 +14,7 @@ import uuid
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 
@@ -107,15 +108,8 @@ def ray_node(folder, address, cpus, env, head=False, hidden=None):
     command += ["--object-store-memory=100000000", "--dashboard-agent-listen-port=0"]
     command += ["--min-worker-port=0", "--max-worker-port=0"]
     if hidden and can_hide():
-        command = [
-            "unshare",
-            "-m",
-            "sh",
-            "-c",
-            'mount -t tmpfs none "$0" && exec "$@"',
-            hidden,
-            *command,
-        ]
+        hide = 'mount -t tmpfs none "$0" && exec "$@"'
+        command = ["unshare", "-m", "sh", "-c", hide, hidden, *command]
     caches = {"SNUGFIT_CACHE": str(folder / "cache"), "HF_HOME": str(folder / "hub")}
     node = Started(command, folder / "log", env | caches, cwd=folder)
     wait_until(lambda: node.family("raylet/raylet") or node.process.poll() is not None)
@@ -161,12 +155,17 @@ def s3_server(folder):
 
 if __name__ == "__main__":
     if sys.argv.pop(1) == "ray":
-        from ray.scripts.scripts import main
+        from ray._private import ray_constants
+        from ray.scripts import scripts
 
         from snugfit.launch.ray_cluster import on_loopback
 
+        # The setting that keeps Ray on loopback also has its command refuse a second node.
+        scripts.ray_constants = SimpleNamespace(
+            **vars(ray_constants) | {"ENABLE_RAY_CLUSTER": True}
+        )
         with on_loopback():
-            main()
+            scripts.main()
     else:
         from torch.distributed import run
         from torch.distributed.elastic.rendezvous import static_tcp_rendezvous as meeting
