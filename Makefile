@@ -11,7 +11,7 @@ demo: $(READY)
 		--input "the parcel still has not turned up" --input "it freezes when I open a photo"
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

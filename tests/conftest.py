@@ -1,4 +1,5 @@
 import logging
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from typer.testing import CliRunner
 
 import snugfit
 from snugfit.cli.main import app
+from snugfit.engine.learner import Learner
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -64,6 +66,21 @@ def trained(base, data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     snugfit.train(data, folder, model=base, lr=5e-3, epochs=12, eval_share=0, precision="fp32")
     return folder
+
+
+@pytest.fixture
+def stop_at():
+    """Within it, a run dies as it is about to take so many steps."""
+
+    @contextmanager
+    def stop(number):
+        step, calls = Learner.step, iter(range(number - 1))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Learner, "step", lambda *args: (next(calls), step(*args))[1])
+            with pytest.raises(StopIteration):
+                yield
+
+    return stop
 
 
 @pytest.fixture

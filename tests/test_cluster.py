@@ -39,7 +39,7 @@ def cluster(tmp_path_factory, private):
         env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "ab" * 32}
         for name, value in (env | {"SNUGFIT_CACHE": str(private / "cache")}).items():
             patch.setenv(name, value)
-        env |= {"SNUGFIT_SHARD_CACHE_GB": "2e-5"}
+        env |= {"SNUGFIT_SHARD_CACHE_GB": "2e-5", "RAY_health_check_period_ms": "400"}
         stack.enter_context(on_loopback())
         head = crews.ray_node(folder / "head", address, 1, env, head=True, hidden=private)
         nodes = [stack.enter_context(head)]
@@ -54,6 +54,7 @@ def test_nodes_that_share_only_s3_prepare_and_pretrain(
 ):
     address, folder, nodes = cluster
     monkeypatch.setattr("snugfit.data.raw.blocks.BLOCK_BYTES", 4000)
+    monkeypatch.setattr("snugfit.data.raw.blocks._HEAD_BYTES", 2000)
     monkeypatch.setattr("snugfit.data.corpus.gatherer.SHARD_TOKENS", 1500)
     texts.write_lines(private / "prose.txt", 200)
     preparing = {"data": private / "prose.txt", "tokenizer": wordpiece}

@@ -22,14 +22,14 @@ def test_permute_is_one_to_one(size, seed):
     rows=st.integers(1, 300),
     batch_size=st.integers(8, 70),
     block_rows=st.integers(1, 9),
-    window_blocks=st.integers(1, 9),
+    spans=st.tuples(*[st.integers(1, 6)] * 3),
     epoch=st.integers(0, 3),
 )
-def test_each_row_comes_once_an_epoch(rows, batch_size, block_rows, window_blocks, epoch):
-    order = epoch_order(BatchPlan(rows, batch_size, 0, block_rows, window_blocks), epoch)
+def test_each_row_comes_once_an_epoch(rows, batch_size, block_rows, spans, epoch):
+    order = epoch_order(BatchPlan(rows, batch_size, 0, block_rows, *spans), epoch)
     assert sorted(order) == list(range(rows))
     # The batch size only cuts that order.
-    whole = BatchPlan(rows, rows, 0, block_rows, window_blocks).batch(epoch)
+    whole = BatchPlan(rows, rows, 0, block_rows, *spans).batch(epoch)
     assert order.tolist() == whole.tolist()
 
 
@@ -55,6 +55,13 @@ def test_a_huge_file_sorted_by_label_mixes_from_first_step_to_last_in_little_mem
 def test_a_window_reads_whole_blocks():
     plan = BatchPlan(rows=100_000, batch_size=512, seed=0, block_rows=64, window_blocks=8)
     assert len(set(plan.batch(3) // 64)) == 8
+
+
+def test_a_stretch_of_an_epoch_reads_only_its_pool_of_shards():
+    plan = BatchPlan(64_000, 640, 0, block_rows=4, window_blocks=8, run_blocks=16, pool_runs=10)
+    runs = set(plan.batch(7) // 64)
+    assert len(runs) == 10
+    assert np.bincount(np.array([*runs]) // 250, minlength=4).min() >= 2
 
 
 def test_the_order_is_fixed_for_good():

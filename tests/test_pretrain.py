@@ -1,10 +1,8 @@
 import json
 import math
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
+import dying
 import pytest
 import texts
 import tiny
@@ -13,7 +11,6 @@ import transformers
 
 import snugfit
 from snugfit import UserError
-from snugfit.engine.learner import Learner
 from snugfit.jobs.options import PretrainOptions
 from snugfit.jobs.parsing import RECIPES, parse, with_config
 from snugfit.jobs.phases import phase_options
@@ -126,16 +123,13 @@ def test_phases_have_their_own_length_batch_and_rate(pretrain, tmp_path):
     ids=str,
 )
 def test_stopped_inside_or_between_phases_it_ends_with_the_same_weights(
-    options, pretrain, tmp_path, monkeypatch
+    options, pretrain, tmp_path, stop_at
 ):
     options |= {"phase": PHASES, "checkpoint_every": 1}
-    whole, step = pretrain(out="whole", **options), Learner.step
+    whole = pretrain(out="whole", **options)
     for steps in (2, 3, 2):  # to step 2, to the edge at 5, and to step 7
-        allowed = iter(range(steps))
-        monkeypatch.setattr(Learner, "step", lambda *a, left=allowed: (next(left), step(*a))[1])
-        with pytest.raises(StopIteration):
+        with stop_at(steps + 1):
             pretrain(**options)
-    monkeypatch.undo()
     result = pretrain(**options)
     assert (result["resumed_from_step"], result["metrics"]) == (7, whole["metrics"])
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
@@ -147,8 +141,7 @@ def test_a_killed_command_resumes(pretrain, cli, store, tmp_path):
     flags = "--arch bert --size tiny --batch-size 4 --precision fp32 --checkpoint-every 2 --json"
     phases = [f"--phase={phase}" for phase in PHASES]
     command = ["pretrain", str(store), "--out", str(tmp_path / "run"), *phases, *flags.split()]
-    dying = [sys.executable, Path(__file__).with_name("dying.py"), "save", "4"]
-    assert subprocess.run([*dying, *command], capture_output=True).returncode == 9
+    assert dying.run("save", 4, *command)[0] == 9
     assert json.loads(cli(*command).stdout)["resumed_from_step"] == 6
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 

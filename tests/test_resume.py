@@ -5,8 +5,9 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
+import crews
+import dying
 import pytest
 import tiny
 from safetensors import SafetensorError
@@ -15,7 +16,6 @@ import snugfit
 from snugfit import UserError
 from snugfit.data.store import Store
 from snugfit.engine import checkpoints
-from snugfit.engine.learner import Learner
 from snugfit.jobs import fine_tune, running
 from snugfit.jobs.run_folder import RunFolder
 
@@ -45,13 +45,10 @@ def assert_unbroken(run, tmp_path_factory):
 
 
 @pytest.fixture
-def stopped(run, tmp_path, monkeypatch):
+def stopped(run, tmp_path, stop_at):
     """A run that stopped in step 16, leaving the checkpoints of steps 12 and 14."""
-    step, calls = Learner.step, iter(range(15))
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", lambda *args: (next(calls), step(*args))[1])
-        with pytest.raises(StopIteration):
-            run(tmp_path / "run")
+    with stop_at(16):
+        run(tmp_path / "run")
     return tmp_path / "run"
 
 
@@ -69,12 +66,10 @@ def stopped(run, tmp_path, monkeypatch):
 def test_a_killed_run_ends_bit_identical(
     run, base, data, tmp_path, assert_unbroken, moment, number, code, resumed_from
 ):
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in OPTIONS.items()]
-    command = [Path(__file__).with_name("dying.py"), moment, number, "train", data, *flags]
-    command += ["--model", base, "--out", tmp_path]
-    died = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True)
-    assert died.returncode == code, died.stderr
-    assert "Traceback" not in died.stderr
+    flags = crews.flags(OPTIONS | {"model": base, "out": tmp_path})
+    ended, said = dying.run(moment, number, "train", data, *flags)
+    assert ended == code, said
+    assert "Traceback" not in said
     assert_unbroken(tmp_path, run(tmp_path), resumed_from)
     assert not list(tmp_path.rglob("*.partial"))
 
@@ -88,16 +83,13 @@ def test_resuming_reads_no_earlier_batch(run, stopped, monkeypatch, said):
     assert "Warm start" not in said()[before:]
 
 
-def test_the_best_model_and_patience_survive_a_stop(train, tmp_path, monkeypatch):
+def test_the_best_model_and_patience_survive_a_stop(train, tmp_path, stop_at):
     wrong = {"fruit": "metal", "metal": "river", "river": "fruit"}
     contrary = [row | {"label": wrong[row["label"]]} for row in tiny.rows(30, seed=1)]
     options = {"epochs": 30, "eval": contrary, "eval_every": 7, "patience": 3, "warm_start": False}
     expected = train(out="unbroken", **options)
-    step, calls = Learner.step, iter(range(expected["steps"] - 2))
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", lambda *args: (next(calls), step(*args))[1])
-        with pytest.raises(StopIteration):
-            train(checkpoint_every=1, **options)
+    with stop_at(expected["steps"] - 1):
+        train(checkpoint_every=1, **options)
     assert train(**options)["steps"] == expected["steps"]
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
 

@@ -13,7 +13,6 @@ from pyarrow import parquet
 
 import snugfit
 from snugfit import UserError
-from snugfit.engine.learner import Learner
 
 TASKS = made_up.TASKS[1:]
 PERFECT = {
@@ -113,14 +112,11 @@ def test_the_result_is_a_stock_model_and_a_stock_model_is_scored(learnt, name, t
 
 @pytest.mark.parametrize("lora", [None, 4])
 @pytest.mark.parametrize("name", made_up.TASKS)
-def test_each_task_resumes_exactly(fit, name, lora, tmp_path, monkeypatch):
+def test_each_task_resumes_exactly(fit, name, lora, tmp_path, stop_at):
     options = {"epochs": 3, "batch_size": 6, "eval_share": 0.2, "checkpoint_every": 2, "lora": lora}
     expected = fit(name, tmp_path / "unbroken", **options)
-    step, calls = Learner.step, iter(range(7))
-    with monkeypatch.context() as patch:
-        patch.setattr(Learner, "step", lambda *args: (next(calls), step(*args))[1])
-        with pytest.raises(StopIteration):
-            fit(name, tmp_path / "run", **options)
+    with stop_at(8):
+        fit(name, tmp_path / "run", **options)
     result = fit(name, tmp_path / "run", **options)
     assert (result["resumed_from_step"], result["metrics"]) == (6, expected["metrics"])
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "unbroken")

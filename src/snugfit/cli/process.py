@@ -12,7 +12,7 @@ from pathlib import Path
 import typer
 
 from snugfit.core.console import inert, log
-from snugfit.core.errors import Interrupted, UserError
+from snugfit.core.errors import Interrupted, LostWorker, UserError
 from snugfit.core.files import writing
 
 
@@ -40,6 +40,9 @@ def exit_codes() -> Iterator[None]:
     except UserError as error:
         print(f"Error: {inert(str(error))}", file=sys.stderr)
         raise typer.Exit(2) from None
+    except LostWorker as error:  # whose own message says why
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None
     except Interrupted as interrupt:
         raise typer.Exit(128 + interrupt.signal) from None
     except KeyboardInterrupt:

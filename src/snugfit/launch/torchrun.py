@@ -6,6 +6,8 @@ with no time limit that this could reach.
 
 import logging
 import os
+import time
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -59,7 +61,7 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
     if threads_asked() in (None, 1):
         torch.set_num_threads(max(cores() // neighbours, 1))
     if not dist.is_initialized():
-        dist.init_process_group("gloo")
+        _join()
     lobby, team = Team.form("cpu", _ENDLESS), Team.form(device)
     if not team.leads:
         return _follow(lobby, Seat(team, device, lambda _: None), work)
@@ -77,6 +79,27 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
         raise
     lobby.from_leader({"result": result})
     return result
+
+
+def _join() -> None:
+    """Form the process group, under keys of this attempt's own.
+
+    torchrun's store outlives a restart, with the addresses of dead workers in it, and machines may
+    disagree on the number of restarts. So each worker asks rank 0 with a word that is new.
+    """
+    store, rank, size = next(dist.rendezvous("env://"))
+    word = uuid.uuid4().hex
+    if rank == 0:
+        while store.add(f"heard/{word}", 0) < size - 1:
+            for asked in store.multi_get([f"asks/{other}" for other in range(1, size)]):
+                store.set(f"answer/{asked.decode()}", word)
+            time.sleep(0.05)
+    else:
+        store.set(f"asks/{rank}", word)
+        word = store.get(f"answer/{word}").decode()
+        store.add(f"heard/{word}", 1)
+    own = dist.PrefixStore(word, store)  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=own, rank=rank, world_size=size)
 
 
 def _follow(lobby: Team, seat: Seat, work: Work) -> Any:

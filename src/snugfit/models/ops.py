@@ -136,16 +136,16 @@ class _RmsNorm(torch.autograd.Function):
 class _EmbedInPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-        ctx.save_for_backward(tokens, weight)
-        ctx.padding = padding
+        ctx.save_for_backward(tokens)
+        ctx.buffer, ctx.padding = weight.grad, padding
         return weight.index_select(0, tokens)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None]:
-        tokens, weight = ctx.saved_tensors
+        (tokens,) = ctx.saved_tensors
         if ctx.padding is not None:
             grad = grad * (tokens != ctx.padding)[:, None]
-        weight.grad.index_add_(0, tokens, grad)
+        ctx.buffer.index_add_(0, tokens, grad)
         return None, None, None
 
 
@@ -153,9 +153,7 @@ class _LinearInPlace(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.buffer = (
-            weight.grad
-        )  # which a weight that is saved for a second pass comes back without
+        ctx.buffer = weight.grad  # under activation checkpointing, a saved weight loses it
         return _product(x, weight, bias)
 
     @staticmethod
