@@ -15,7 +15,9 @@ from snugfit.jobs.run_folder import RunFolder
 
 # A fork server imports torch and transformers once for all of them.
 _PROCESSES = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-multiprocessing.set_forkserver_preload(["snugfit.jobs.fine_tune", "snugfit.jobs.language_run"])
+multiprocessing.set_forkserver_preload(
+    ["snugfit.jobs.fine_tune", "transformers.models.bert.modeling_bert", "pytest"]
+)
 
 
 def run(moment, number, *arguments):

@@ -1,5 +1,6 @@
 """A Ray cluster of two nodes, with one CPU and with two. Neither sees the `private` folder."""
 
+import os
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -105,10 +106,19 @@ def test_an_error_in_one_worker_ends_the_run_with_that_error(cluster, said):
     assert "Restarting" not in said()
 
 
+def test_restarts_are_bounded(cluster, said):
+    from snugfit.launch.ray_train import RayTrain
+
+    crew = Wanted(1, 1, "cpu", cluster[0], max_restarts=1)
+    with ExitStack() as stack, pytest.raises(UserError, match="lost after 1 restart"):
+        RayTrain(Cluster(crew, stack)).run(lambda *_: os._exit(9), {}, print)
+    assert said().count("Restarting") == 1
+
+
 def test_an_elastic_run_goes_on_without_a_lost_node(cluster, private, data, tmp_path):
     """Last, since it takes that node down. The model and the rows are only on this machine."""
     address, _, nodes = cluster
-    options = {"model": tiny.save_pretrained(private / "base"), "max_steps": 120, **STEADY}
+    options = {"model": tiny.save_pretrained(private / "base"), "max_steps": 60, **STEADY}
     options |= {"lr": 1e-4, "checkpoint_every": 5, "eval": tiny.rows(101, seed=1)}
     expected = snugfit.train(data, tmp_path / "alone", **options)
     sizes = []

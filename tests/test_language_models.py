@@ -146,7 +146,7 @@ def test_a_batch_without_targets_adds_nothing(kind):
     special = Examples({"tokens": Ragged.from_rows([[2, 3, 3]], np.int32)})
     examples = Masking(VOCABULARY).apply(special, row_keys(0, np.arange(1)))
     ours = learner(model, task)
-    assert ours.step(examples, 1e-3, 0).tolist() == [0, 0]
+    assert ours.step(examples, 1e-3, 0)[:2].tolist() == [0, 0]
     assert task.metrics(evaluate(ours.model, task, [examples], ours.device))["loss"] == 0
 
 

@@ -130,11 +130,12 @@ def test_a_giant_document_is_divided_and_loses_nothing(text, tmp_path, monkeypat
 
 
 def test_parquet_with_any_column(tmp_path):
-    table = pa.table({"title": ["A", "B", None], "body": ["one", None, None], "n": [1, 2, 3]})
+    titles, bodies = ["A", "B", None, "C", "D"], ["one", None, None, "two", "three"]
+    table = pa.table({"title": titles, "body": bodies, "n": range(5)})
     parquet.write_table(table, tmp_path / "part-0")
     found, counts = read(tmp_path / "part-0", text=("title", "body"))
-    assert (found, counts.skipped) == (["A\none", "B"], {"without text": 1})
-    with pytest.raises(UserError, match=r'could be any of "title", "body".*\n.*--text'):
+    assert (found, counts.skipped) == (["A\none", "B", "C\ntwo", "D\nthree"], {"without text": 1})
+    with pytest.raises(UserError, match=r'could be any of "title", "body"\.\n.*--text'):
         read(tmp_path / "part-0")
 
 

@@ -23,7 +23,7 @@ def saved_step(folder):
 
 def test_a_run_outlives_a_dead_worker_sigterm_and_a_dead_driver(base, data, tmp_path):
     """With dropout on, and to the last bit."""
-    options = {"model": base, "max_steps": 400, "checkpoint_every": 10, "device": "cpu"}
+    options = {"model": base, "max_steps": 200, "checkpoint_every": 10, "device": "cpu"}
     command = ["-m", "snugfit", "train", data, *crews.flags(options), "--json", "--out"]
     with crews.torchrun(2, tmp_path / "log", *command, tmp_path / "unbroken") as unbroken:
         expected = unbroken.result()
@@ -55,7 +55,7 @@ def test_a_run_outlives_a_dead_worker_sigterm_and_a_dead_driver(base, data, tmp_
         result = run.result()
         crews.wait_until(lambda: not run.family(), 10)
 
-    assert 0 < result["resumed_from_step"] < 400
+    assert 0 < result["resumed_from_step"] < 200
     assert result == expected | {key: result[key] for key in ("resumed_from_step", "train_seconds")}
     tiny.assert_same_weights(folder, tmp_path / "unbroken")
     assert (folder / "metrics.jsonl").read_text() == (

@@ -191,6 +191,7 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
     # A "source" is as often where a text came from, so the last names count only for prose.
     found = named(columns, _TEXT_NAMES[:-1]) or named(prose, _TEXT_NAMES[-1:]) or prose
     found = found or [name for name in columns if not _is_id(sample, name)]
+    found = [name for name in found if not _numbers(sample.values(name))] or found
     found = [name for name in found if name in filled] or found
     if len(found) != 1:
         problem = f"the text could be any of {listed(found)}" if found else "found no text column"

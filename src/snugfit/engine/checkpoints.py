@@ -70,8 +70,7 @@ class Checkpoints:
             remove(path)
 
     def _newest_first(self) -> list[Place]:
-        held = {
-            file.parent for file in self.folder.glob("step-*/*")
-        }  # some storage keeps empty ones
+        # By their files, since some storage keeps an emptied folder.
+        held = {file.parent for file in self.folder.glob("step-*/*")}
         paths = [path for path in held if re.fullmatch(r"step-\d+", path.name)]
         return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))

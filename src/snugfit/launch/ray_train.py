@@ -43,7 +43,7 @@ class _NoProcessGroup(BackendConfig):
         return _GpusInView
 
 
-class _Trainer(DataParallelTrainer):
+class LeanTrainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
         """Less two helpers. One feeds Ray Data. The other needs the dashboard, and without that
         holds up the end of every run by 12 seconds."""
@@ -117,7 +117,7 @@ class RayTrain:
         wanted, shape = self.cluster.wanted, self.cluster.shape
         grows = self.is_spread and wanted.most is not None and wanted.least < wanted.most
         workers: Any = (wanted.least, wanted.most) if grows else shape.workers
-        return _Trainer(
+        return LeanTrainer(
             lambda: serve(),
             backend_config=_NoProcessGroup(),
             scaling_config=ScalingConfig(

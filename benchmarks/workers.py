@@ -1,0 +1,46 @@
+"""Two workers against one, and against Ray Train around the Trainer. Each has one thread.
+
+Banking77 in batches of 256, in fp32. Run it on an otherwise idle machine. It prints a table.
+"""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from corpora import write_corpus
+from measure import DATA, Measured, download_model, script, snugfit
+
+BATCH = 256
+
+
+def speed(run: Measured) -> float:
+    return run.result["train_tokens"] / run.result["train_seconds"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--data", type=Path, default=DATA)
+    args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    download_model()
+    with tempfile.TemporaryDirectory() as folder:
+        train, _ = write_corpus("banking77", args.data, Path(folder))
+        same = train, "--max-steps", args.steps, "--lr=1e-4"
+        ours = "train", *same, "--batch-size", BATCH, "--out", Path(folder, "run"), "--overwrite"
+        ours += "--precision=fp32", "--no-warm-start", "--eval-share=0", "--device=cpu"
+        one, two = snugfit(*ours), snugfit(*ours, "--workers=2")
+        peer = script("trainer_ray.py", *same, "--batch-size", BATCH // 2)
+
+    columns = "Run | Workers | Real tokens a second | Lead of two workers | Start and end, s"
+    print(f"| {columns} |\n{'|---' * 5}|")
+    for name, run in (("snugfit", two), ("snugfit", one), ("Ray Train and the Trainer", peer)):
+        print(
+            f"| {name} | {run.result['workers']} | {speed(run):,.0f} "
+            f"| {speed(two) / speed(run):.2f} | {run.seconds - run.result['train_seconds']:.0f} |"
+        )
+
+
+if __name__ == "__main__":
+    main()
