@@ -7,6 +7,7 @@ import argparse
 import os
 import tempfile
 from pathlib import Path
+from statistics import fmean
 
 from corpora import write_corpus
 from measure import DATA, Measured, download_model, script, snugfit
@@ -14,13 +15,14 @@ from measure import DATA, Measured, download_model, script, snugfit
 BATCH = 256
 
 
-def speed(run: Measured) -> float:
-    return run.result["train_tokens"] / run.result["train_seconds"]
+def speed(*runs: Measured) -> float:
+    return fmean(run.result["train_tokens"] / run.result["train_seconds"] for run in runs)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -30,16 +32,18 @@ def main() -> None:
         same = train, "--max-steps", args.steps, "--lr=1e-4"
         ours = "train", *same, "--batch-size", BATCH, "--out", Path(folder, "run"), "--overwrite"
         ours += "--precision=fp32", "--no-warm-start", "--eval-share=0", "--device=cpu"
-        one, two = snugfit(*ours), snugfit(*ours, "--workers=2")
+        # A shared machine's speed drifts, so the two take turns.
+        rounds = [(snugfit(*ours, "--workers=2"), snugfit(*ours)) for _ in range(args.rounds)]
+        two, one = zip(*rounds, strict=True)
         peer = script("trainer_ray.py", *same, "--batch-size", BATCH // 2)
 
     columns = "Run | Workers | Real tokens a second | Lead of two workers | Start and end, s"
     print(f"| {columns} |\n{'|---' * 5}|")
-    for name, run in (("snugfit", two), ("snugfit", one), ("Ray Train and the Trainer", peer)):
-        print(
-            f"| {name} | {run.result['workers']} | {speed(run):,.0f} "
-            f"| {speed(two) / speed(run):.2f} | {run.seconds - run.result['train_seconds']:.0f} |"
-        )
+    for name, runs in (("snugfit", two), ("snugfit", one), ("Ray Train and the Trainer", [peer])):
+        each = ", ".join(f"{speed(run):,.0f}" for run in runs)
+        apart = fmean(run.seconds - run.result["train_seconds"] for run in runs)
+        lead = speed(*two) / speed(*runs)
+        print(f"| {name} | {runs[0].result['workers']} | {each} | {lead:.2f} | {apart:.0f} |")
 
 
 if __name__ == "__main__":

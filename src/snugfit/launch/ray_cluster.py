@@ -103,8 +103,17 @@ def on_loopback() -> Iterator[None]:
 
 @contextmanager
 def _started(shape: Shape) -> Iterator[None]:
+    from ray._private.node import Node
+
     room = {"num_cpus": shape.workers * shape.cpus, "object_store_memory": _OBJECT_STORE_BYTES}
-    with on_loopback(), _connected("local", include_dashboard=False, **room):
+    with (
+        on_loopback(),
+        # Neither has anything to do here, and each would take time from the workers.
+        mock.patch.object(Node, "start_log_monitor"),
+        mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0"),
+        mock.patch.dict(os.environ, RAY_worker_niceness="0"),  # as the command itself has
+        _connected("local", include_dashboard=False, **room),
+    ):
         yield
 
 

@@ -5,7 +5,6 @@ not. So each attempt is a Ray Train run without any, and restarts are counted he
 """
 
 import threading
-import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -26,7 +25,7 @@ from snugfit.launch.mailbox import Mailbox
 from snugfit.launch.ray_cluster import Cluster, on_node
 from snugfit.launch.ray_worker import serve
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.25
 
 
 class _GpusInView(Backend):
@@ -87,31 +86,14 @@ class RayTrain:
         """How it ended, as the workers told it; nothing if one was lost."""
         here = on_node(ray.get_runtime_context().get_node_id())
         mailbox: Any = ray.remote(num_cpus=0, **here)(Mailbox).remote()
-        threads, ending = self.cluster.shape.threads, dict[str, Any]()
+        serving = partial(serve, work, order, mailbox, self.cluster.shape.threads)
         # We keep our own checkpoints, so only Ray's controller, which runs here, uses its folder.
         with TemporaryDirectory(prefix="snugfit-") as folder, deferred_signals() as signals:
-            fit = _in_background(
-                self._trainer(partial(serve, work, order, mailbox, threads), folder)
-            )
-            has_begun = is_over = False
-            while not is_over:
-                is_over = fit.done()
-                for kind, content in ray.get(mailbox.collect.remote(signals)):
-                    if kind == "begun":
-                        has_begun = True
-                    elif kind == "say":
-                        log.log(*content)
-                    elif kind == "log":
-                        on_log(content)
-                    else:
-                        ending.setdefault(kind, content)
-                if signals and not ending and (is_over or not has_begun):
-                    log.info("Stopped, with nothing new saved.")
-                    return {"stopped": signals[0]}
-                time.sleep(_POLL_SECONDS)
-        if not ending and not isinstance(fit.exception(), WorkerGroupError):
-            fit.result()
-        return ending
+            fit = _in_background(self._trainer(serving, folder))
+            try:
+                return _hear(mailbox, fit, signals, on_log)
+            finally:
+                ray.kill(mailbox)
 
     def _trainer(self, serve: Any, folder: str) -> DataParallelTrainer:
         wanted, shape = self.cluster.wanted, self.cluster.shape
@@ -127,6 +109,37 @@ class RayTrain:
             ),
             run_config=RunConfig(name="snugfit", storage_path=folder),
         )
+
+
+def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> Json:
+    """Pass the workers' letters on, and our signals to them, until `fit` has ended."""
+    ending: Json = {}
+    letter, has_begun, has_signalled = mailbox.next_letter.remote(), False, False
+    while has_begun or not signals:
+        if signals and not has_signalled:
+            mailbox.signal.remote(signals[0])
+            has_signalled = True
+        if fit.done():
+            mailbox.post.remote("over")  # which comes after all that they have posted
+        elif not ray.wait([letter], timeout=_POLL_SECONDS)[0]:
+            continue
+        (kind, content), letter = ray.get(letter), mailbox.next_letter.remote()
+        if kind == "over":
+            break
+        if kind == "begun":
+            has_begun = True
+        elif kind == "say":
+            log.log(*content)
+        elif kind == "log":
+            on_log(content)
+        else:
+            ending.setdefault(kind, content)
+    if signals and not ending:
+        log.info("Stopped, with nothing new saved.")
+        return {"stopped": signals[0]}
+    if not ending and not isinstance(fit.exception(), WorkerGroupError):
+        fit.result()
+    return ending
 
 
 def _in_background(trainer: DataParallelTrainer) -> Future[Any]:

@@ -4,7 +4,6 @@ import logging
 import os
 import socket
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +15,6 @@ from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, LostWorker, UserError
 from snugfit.core.tuning import tune_process
 from snugfit.launch.crew import Json, Seat, Work
-
-_POLL_SECONDS = 0.2
 
 
 def serve(work: Work, order: Json, mailbox: Any, threads: int) -> None:
@@ -59,8 +56,7 @@ class _Forward(logging.Handler):
 def _listen(mailbox: Any, signals: list[int]) -> None:
     try:
         while True:
-            signals[:] = ray.get(mailbox.signals.remote())
-            time.sleep(_POLL_SECONDS)
+            signals.append(ray.get(mailbox.next_signal.remote()))
     except ray.exceptions.RayError:
         os._exit(1)  # the caller has gone, and with it the lock on the run's folder
 
