@@ -21,7 +21,8 @@ RUNS = {
     "goemotions": (MINILM, "goemotions", "macro_f1", "test.tsv"),
     "wnut17": ("distilbert/distilroberta-base", "wnut17", "f1", "emerging.test.annotated"),
 }
-EPOCHS = {"cola": 2, "mrpc": 2, "stsb": 2}  # one fewer than the default, to save time
+# Fewer epochs than the default, to save time.
+FLAGS = {"cola": "--epochs=2", "mrpc": "--epochs=1 --batch-size=16", "stsb": "--epochs=2"}
 # The task, its rows to train on, the settings of both sides, the test file and its rows.
 AGAINST_TRAINER = {
     "squad": ("qa", 2000, f"--model {MINILM} --lr 1e-4", "squad/dev-v1.1.json", 1500),
@@ -43,9 +44,9 @@ def checkpoint(name: str, data: Path, _folder: Path) -> None:
 
 def with_defaults(name: str, data: Path, folder: Path) -> None:
     model, files, metric, test = RUNS[name]
-    epochs = [f"--epochs={EPOCHS[name]}"] if name in EPOCHS else []
+    flags = FLAGS.get(name, "").split()
     download_model(model)
-    run = snugfit("train", data / files, "--model", model, "--out", folder, *epochs)
+    run = snugfit("train", data / files, "--model", model, "--out", folder, *flags)
     show(f"{name}, dev", run, run, metric)
     if test:
         show(f"{name}, test", run, snugfit("evaluate", folder, data / files / test), metric)

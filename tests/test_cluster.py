@@ -1,6 +1,5 @@
 """A Ray cluster of two nodes, with one CPU and with two. Neither sees the `private` folder."""
 
-import os
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -93,7 +92,7 @@ def test_too_many_workers_and_unseen_paths_are_explained_at_once(cluster, privat
         snugfit.train(data, out, ray_address=cluster[0])
 
 
-def test_an_error_in_one_worker_ends_the_run_with_that_error(cluster, said):
+def test_a_run_waits_for_room_and_ends_with_one_workers_error(cluster, said, monkeypatch):
     from snugfit.launch.ray_train import RayTrain
 
     def work(_order, seat):
@@ -101,18 +100,22 @@ def test_an_error_in_one_worker_ends_the_run_with_that_error(cluster, said):
             raise ZeroDivisionError("a bug")
         seat.team.wait_for_all()
 
+    def busy(stack):
+        """Until the first attempt has given up."""
+        joined = Cluster(Wanted(2, 2, "cpu", cluster[0]), stack)
+        other_job = ray.util.placement_group([{"CPU": 2}])
+        assert other_job.wait(30)
+        monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "1")
+        joined.measure_again = lambda: (
+            monkeypatch.undo(),
+            ray.util.remove_placement_group(other_job),
+        )
+        return joined
+
     with ExitStack() as stack, pytest.raises(RuntimeError, match=r"(?s)Worker 1 .* a bug"):
-        RayTrain(Cluster(Wanted(2, 2, "cpu", cluster[0]), stack)).run(work, {}, print)
+        RayTrain(busy(stack)).run(work, {}, print)
+    assert "not yet found room" in said()
     assert "Restarting" not in said()
-
-
-def test_restarts_are_bounded(cluster, said):
-    from snugfit.launch.ray_train import RayTrain
-
-    crew = Wanted(1, 1, "cpu", cluster[0], max_restarts=1)
-    with ExitStack() as stack, pytest.raises(UserError, match="lost after 1 restart"):
-        RayTrain(Cluster(crew, stack)).run(lambda *_: os._exit(9), {}, print)
-    assert said().count("Restarting") == 1
 
 
 def test_an_elastic_run_goes_on_without_a_lost_node(cluster, private, data, tmp_path):

@@ -1,5 +1,7 @@
 """The Ray that a command starts for itself."""
 
+import asyncio
+import os
 import signal
 import sys
 
@@ -9,6 +11,7 @@ import tiny
 
 from snugfit import UserError
 from snugfit.core.pool import cores
+from snugfit.launch.mailbox import Mailbox
 
 ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes as Linux has them")
@@ -30,7 +33,8 @@ def test_a_run_outlives_a_dead_worker_sigterm_and_a_dead_driver(base, data, tmp_
     folder = tmp_path / "run"
 
     def leg():
-        return crews.Started([sys.executable, *command, folder, "--workers=2"], tmp_path / "log")
+        whole = [sys.executable, *command, folder, "--workers=2"]
+        return crews.Started(whole, tmp_path / "log", start_new_session=True)
 
     def gets_on(run):
         before = saved_step(folder)
@@ -40,7 +44,7 @@ def test_a_run_outlives_a_dead_worker_sigterm_and_a_dead_driver(base, data, tmp_
         gets_on(run)
         run.family(WORKER)[0].kill()
         crews.wait_until(lambda: "Resuming" in run.said or run.process.poll() is not None)
-        run.process.send_signal(signal.SIGTERM)
+        os.killpg(run.process.pid, signal.SIGTERM)  # as `timeout` does
         run.result(143)
         assert "Restarting them all (1 of 3)" in run.said
         assert f"Saved step {saved_step(folder)}." in run.said
@@ -77,6 +81,24 @@ def test_what_cannot_work_is_refused_before_ray_starts(train, options, message):
     with pytest.raises(UserError, match=message):
         train(**options)
     assert not ray.is_initialized()
+
+
+def test_a_signal_reaches_a_later_leader_too():
+    async def hear():
+        mailbox = Mailbox()
+        earlier = asyncio.create_task(mailbox.wait_for_signal())
+        await mailbox.signal(15)
+        return await earlier, await asyncio.wait_for(mailbox.wait_for_signal(), 5)
+
+    assert asyncio.run(hear()) == (15, 15)
+
+
+def test_restarts_are_bounded(train, said, monkeypatch):
+    monkeypatch.setattr("snugfit.launch.ray_cluster.Cluster.start", lambda _: None)
+    monkeypatch.setattr("snugfit.launch.ray_train.RayTrain._attempt", lambda *_: {})
+    with pytest.raises(UserError, match="lost after 2 restarts"):
+        train(workers=2, max_restarts=2)
+    assert said().count("Restarting") == 2
 
 
 def test_a_cluster_that_is_not_there_is_explained(train):

@@ -176,7 +176,7 @@ def test_every_worker_hears_of_a_refusal(together):
 
 def test_torchrun_restarts_a_killed_worker_and_prints_one_result(base, data, tmp_path):
     options = STEADY | {"model": base, "max_steps": 150, "checkpoint_every": 10, "lr": 1e-4}
-    command = "-m", "snugfit", "train", data, "--out", tmp_path / "run", "--overwrite", "--json"
+    command = "-m", "snugfit", "train", data, "--out", tmp_path / "run", "--json"
     with crews.torchrun(2, tmp_path / "log", *command, *crews.flags(options), restarts=1) as run:
         crews.wait_until((tmp_path / "run/checkpoints/step-20").exists)
         assert run.addresses() == {crews.HERE}
@@ -186,6 +186,13 @@ def test_torchrun_restarts_a_killed_worker_and_prints_one_result(base, data, tmp
     assert result["resumed_from_step"] >= 20
     expected = snugfit.train(data, tmp_path / "unbroken", **options)
     assert_same_run(result, tmp_path / "run", expected, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("setting", ["TORCHELASTIC_MAX_RESTARTS", "GROUP_WORLD_SIZE"])
+def test_a_command_that_may_be_started_again_cannot_overwrite(train, monkeypatch, setting):
+    monkeypatch.setenv(setting, "2")
+    with pytest.raises(snugfit.UserError, match="own checkpoints"):
+        train(overwrite=True)
 
 
 @given(st.lists(st.integers(1, 500), max_size=80), st.integers(1, 9))

@@ -6,7 +6,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
@@ -28,6 +28,12 @@ Settings = TypeVar("Settings", bound=LoopOptions)
 
 def is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+def _torchrun_may_restart() -> bool:
+    """On several machines it also does so when one comes or goes, and does not count that."""
+    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    return restarts > 0 or int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1
 
 
 def wanted_from_ray(options: WorkerOptions) -> Wanted | None:
@@ -53,11 +59,11 @@ def with_crew(options: Settings, job: Callable[[Crew, Settings], T]) -> T:
     if options.tensorboard and find_spec("tensorboard") is None:
         raise UserError("--tensorboard needs that package: pip install tensorboard")
     wanted = wanted_from_ray(options)
-    if (
-        "TORCHELASTIC_RESTART_COUNT" in os.environ
-        and os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
-    ):
-        options = replace(options, overwrite=False)  # or a restart would discard its own run
+    if options.overwrite and _torchrun_may_restart():
+        raise UserError(
+            "torchrun may start this command again, and --overwrite would then discard the run's "
+            "own checkpoints. Delete the old run or choose another --out, and leave the flag out."
+        )
     if is_under_torchrun():
         from snugfit.launch.torchrun import take_part
 

@@ -10,7 +10,7 @@ from typing import Any
 class Mailbox:
     def __init__(self) -> None:
         self._letters: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
-        self._signals: asyncio.Queue[int] = asyncio.Queue()
+        self._signal, self._is_signalled = 0, asyncio.Event()
 
     async def post(self, kind: str, content: Any = None) -> None:
         self._letters.put_nowait((kind, content))
@@ -19,7 +19,13 @@ class Mailbox:
         return await self._letters.get()
 
     async def signal(self, number: int) -> None:
-        self._signals.put_nowait(number)
+        self._signal = number
+        self._is_signalled.set()
 
-    async def next_signal(self) -> int:
-        return await self._signals.get()
+    async def wait_for_signal(self) -> int:
+        """Every caller hears it, since an elastic run has one leader after another."""
+        await self._is_signalled.wait()
+        return self._signal
+
+    async def wait_for_good(self) -> None:
+        await asyncio.Event().wait()

@@ -2,19 +2,19 @@
 
 import logging
 import os
-import signal
 import socket
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
 from snugfit.core.console import log
-from snugfit.core.errors import UserError, counted, first_line
+from snugfit.core.errors import Interrupted, UserError, counted, first_line
 from snugfit.core.pool import cores
+from snugfit.core.signals import deferred_signals
 from snugfit.launch.crew import Wanted, threads_asked, unseen_here, uses_gpus
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -55,6 +55,11 @@ class Cluster:
         if not ray.is_initialized():
             log.info(f"Starting Ray on this machine, for {counted(self.shape.workers, 'worker')}")
             self._stack.enter_context(_started(self.shape))
+
+    def measure_again(self) -> None:
+        """Nodes may have come or gone."""
+        if self.is_foreign:
+            self.shape = _shape_of_cluster(self.wanted)
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         import ray
@@ -103,15 +108,19 @@ def on_loopback() -> Iterator[None]:
 
 @contextmanager
 def _started(shape: Shape) -> Iterator[None]:
-    from ray._private.node import Node
+    from ray._private import node, services
 
     room = {"num_cpus": shape.workers * shape.cpus, "object_store_memory": _OBJECT_STORE_BYTES}
     with (
         on_loopback(),
         # Neither has anything to do here, and each would take time from the workers.
-        mock.patch.object(Node, "start_log_monitor"),
+        mock.patch.object(node.Node, "start_log_monitor"),
         mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0"),
         mock.patch.dict(os.environ, RAY_worker_niceness="0"),  # as the command itself has
+        # A signal to our whole process group must not end Ray before the workers have saved.
+        mock.patch.object(
+            services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True)
+        ),
         _connected("local", include_dashboard=False, **room),
     ):
         yield
@@ -139,13 +148,14 @@ def _joined(address: str) -> Iterator[None]:
 def _connected(address: str, **settings: Any) -> Iterator[None]:
     import ray
 
-    usual = signal.getsignal(signal.SIGTERM)
     # Even when told to be quiet, Ray reports a lost worker on stdout, where our results go.
     with mock.patch("ray._private.worker.print_to_stdstream"):
         try:
-            ray.init(address, **_QUIET, **settings)
-            if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, usual)  # which Ray has replaced
+            # Half started, Ray cannot be shut down. This also undoes its own SIGTERM handler.
+            with deferred_signals() as signals:
+                ray.init(address, **_QUIET, **settings)
+            if signals:
+                raise Interrupted(signals[0])
             yield
         finally:
             ray.shutdown()
@@ -181,8 +191,8 @@ def _shape_of_cluster(wanted: Wanted) -> Shape:
         has = f"the cluster has {counted(places(1), kind)} on {counted(len(nodes), 'node')}"
         raise _too_many(wanted, has, "more nodes")
     free, workers = ray.available_resources(), min(wanted.most or places(1), places(1))
-    if wanted.least > free.get(kind, 0):
-        log.warning(f"Only {free.get(kind, 0):g} {kind}s are free, so this waits for other jobs.")
+    if workers > (unused := free.get(kind, 0)):
+        log.warning(f"{unused:g} of the {workers} {kind}s are free, so this may wait for others.")
     cpus = 1
     while places(cpus + 1) >= workers and (cpus + 1) * workers <= free.get("CPU", 0):
         cpus += 1

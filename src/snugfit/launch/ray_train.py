@@ -6,14 +6,14 @@ not. So each attempt is a Ray Train run without any, and restarts are counted he
 
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
-from ray.train import RunConfig, ScalingConfig, WorkerGroupError
+from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
 from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -26,6 +26,7 @@ from snugfit.launch.ray_cluster import Cluster, on_node
 from snugfit.launch.ray_worker import serve
 
 _POLL_SECONDS = 0.25
+_WINDING_UP_SECONDS = 5
 
 
 class _GpusInView(Backend):
@@ -63,24 +64,31 @@ class RayTrain:
 
     def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
         self.cluster.start()
-        allowed = self.cluster.wanted.max_restarts
-        for restart in range(allowed + 1):
-            if restart:
-                log.warning(f"A worker was lost. Restarting them all ({restart} of {allowed}).")
+        allowed, restarts = self.cluster.wanted.max_restarts, 0
+        while True:
             match self._attempt(work, order, on_log):
+                case {"stopped": signal}:
+                    raise Interrupted(signal)
                 case {"result": result}:
                     return result
                 case {"refused": message}:
                     raise UserError(message)
                 case {"failed": traceback}:
                     raise RuntimeError(traceback)
-                case {"stopped": signal}:
-                    raise Interrupted(signal)
-        raise UserError(
-            f"A worker was lost after {counted(allowed, 'restart')}; lack of memory is the usual "
-            "cause. The checkpoints are kept.\nRun the same command again, with a lower "
-            "--micro-batch-tokens or more --max-restarts."
-        )
+                case {"unplaced": _}:
+                    log.warning("Ray has not yet found room for the workers. Trying again.")
+                case _ if restarts < allowed:
+                    restarts += 1
+                    log.warning(
+                        f"A worker was lost. Restarting them all ({restarts} of {allowed})."
+                    )
+                case _:
+                    raise UserError(
+                        f"A worker was lost after {counted(allowed, 'restart')}. The checkpoints "
+                        "are kept.\nRun the same command again, with more --max-restarts or, if "
+                        "memory ran out, a lower --micro-batch-tokens."
+                    )
+            self.cluster.measure_again()
 
     def _attempt(self, work: Work, order: Json, on_log: OnLog) -> Json:
         """How it ended, as the workers told it; nothing if one was lost."""
@@ -107,7 +115,12 @@ class RayTrain:
                 use_gpu=bool(shape.gpus),
                 resources_per_worker={"CPU": shape.cpus} | ({"GPU": 1} if shape.gpus else {}),
             ),
-            run_config=RunConfig(name="snugfit", storage_path=folder),
+            run_config=RunConfig(
+                name="snugfit",
+                storage_path=folder,
+                # Or it would wait for good, and in silence, for nodes that have gone.
+                failure_config=FailureConfig(controller_failure_limit=0),
+            ),
         )
 
 
@@ -117,6 +130,7 @@ def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> 
     letter, has_begun, has_signalled = mailbox.next_letter.remote(), False, False
     while has_begun or not signals:
         if signals and not has_signalled:
+            log.info("Asking the workers to save and stop. Ctrl-C stops them at once.")
             mailbox.signal.remote(signals[0])
             has_signalled = True
         if fit.done():
@@ -134,12 +148,24 @@ def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> 
             on_log(content)
         else:
             ending.setdefault(kind, content)
-    if signals and not ending:
-        log.info("Stopped, with nothing new saved.")
-        return {"stopped": signals[0]}
-    if not ending and not isinstance(fit.exception(), WorkerGroupError):
+            if signals:  # which may have reached Ray too, and left it unable to wind up
+                wait([fit], _WINDING_UP_SECONDS)
+                break
+    if signals:
+        if not ending:
+            log.info("Stopped, with nothing new saved.")
+        return ending | {"stopped": signals[0]}
+    return ending or _rays_ending(fit)
+
+
+def _rays_ending(fit: Future[Any]) -> Json:
+    error = fit.exception()
+    cause = type(getattr(error, "controller_failure", None)).__name__
+    if cause == "WorkerGroupStartupTimeoutError":
+        return {"unplaced": None}
+    if not isinstance(error, WorkerGroupError) and cause != "WorkerGroupStartupFailedError":
         fit.result()
-    return ending
+    return {}
 
 
 def _in_background(trainer: DataParallelTrainer) -> Future[Any]:

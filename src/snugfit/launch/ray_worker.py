@@ -55,8 +55,8 @@ class _Forward(logging.Handler):
 
 def _listen(mailbox: Any, signals: list[int]) -> None:
     try:
-        while True:
-            signals.append(ray.get(mailbox.next_signal.remote()))
+        signals.append(ray.get(mailbox.wait_for_signal.remote()))
+        ray.get(mailbox.wait_for_good.remote())
     except ray.exceptions.RayError:
         os._exit(1)  # the caller has gone, and with it the lock on the run's folder
 
