@@ -11,7 +11,7 @@ demo: $(READY)
 		--input "the parcel still has not turned up" --input "it freezes when I open a photo"
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -67,14 +67,14 @@ class RayTrain:
         allowed, restarts = self.cluster.wanted.max_restarts, 0
         while True:
             match self._attempt(work, order, on_log):
-                case {"stopped": signal}:
-                    raise Interrupted(signal)
-                case {"result": result}:
-                    return result
                 case {"refused": message}:
                     raise UserError(message)
                 case {"failed": traceback}:
                     raise RuntimeError(traceback)
+                case {"stopped": signal}:
+                    raise Interrupted(signal)
+                case {"result": result}:
+                    return result
                 case {"unplaced": _}:
                     log.warning("Ray has not yet found room for the workers. Trying again.")
                 case _ if restarts < allowed:
@@ -161,7 +161,7 @@ def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> 
 def _rays_ending(fit: Future[Any]) -> Json:
     error = fit.exception()
     cause = type(getattr(error, "controller_failure", None)).__name__
-    if cause == "WorkerGroupStartupTimeoutError":
+    if cause in ("WorkerGroupStartupTimeoutError", "InsufficientClusterResourcesError"):
         return {"unplaced": None}
     if not isinstance(error, WorkerGroupError) and cause != "WorkerGroupStartupFailedError":
         fit.result()
