@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, UserError
@@ -87,7 +88,7 @@ def _join() -> None:
     torchrun's store outlives a restart, with the addresses of dead workers in it, and machines may
     disagree on the number of restarts. So each worker asks rank 0 with a word that is new.
     """
-    store, rank, size = next(dist.rendezvous("env://"))
+    store, rank, size = next(rendezvous("env://"))
     word = uuid.uuid4().hex
     if rank == 0:
         while store.add(f"heard/{word}", 0) < size - 1:
