@@ -118,13 +118,15 @@ def test_a_run_waits_for_room_and_ends_with_one_workers_error(cluster, said, mon
     assert "Restarting" not in said()
 
 
-def test_an_elastic_run_goes_on_without_a_lost_node(cluster, private, data, tmp_path):
+def test_an_elastic_run_goes_on_without_a_lost_node(cluster, private, data, tmp_path, monkeypatch):
     """Last, since it takes that node down. The model and the rows are only on this machine."""
     address, _, nodes = cluster
     options = {"model": tiny.save_pretrained(private / "base"), "max_steps": 60, **STEADY}
     options |= {"lr": 1e-4, "checkpoint_every": 5, "eval": tiny.rows(101, seed=1)}
     expected = snugfit.train(data, tmp_path / "alone", **options)
     sizes = []
+    # A restart may first ask for the lost node, until Ray has noticed.
+    monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "8")
 
     def lose_node(line):
         sizes.append(sum(len(node.family(WORKER)) for node in nodes))

@@ -157,8 +157,8 @@ def test_glue_runs_each_seed_on_the_same_workers(alone, together, runs):
 
 def test_one_worker_out_of_memory_in_the_middle_of_the_exchange(alone, together, runs):
     assert together[2][1]["memory"]["seen"]
-    result = together[2][0]["memory"]
-    assert_same_run(result, runs / "2-memory", alone("classify"), runs / "1-classify")
+    expected = alone("classify", "1-memory", micro_batch_tokens=1000)  # for the same warm start
+    assert_same_run(together[2][0]["memory"], runs / "2-memory", expected, runs / "1-memory")
 
 
 def test_gradients_are_on_their_way_before_the_backward_pass_ends(together):

@@ -3,8 +3,9 @@
 import logging
 import os
 import socket
+import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
@@ -20,6 +21,8 @@ from snugfit.launch.crew import Wanted, threads_asked, unseen_here, uses_gpus
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _OBJECT_STORE_BYTES = 1 << 29  # Ray would take 30% of the memory, and little passes through it
 _WORKERS_FOR_A_CORE = 2
+# No node is pre-empted here, and workers are to have the command's own priority.
+_LOCAL_SETTINGS = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_worker_niceness": "0"}
 
 
 @dataclass(frozen=True)
@@ -108,22 +111,32 @@ def on_loopback() -> Iterator[None]:
 
 @contextmanager
 def _started(shape: Shape) -> Iterator[None]:
-    from ray._private import node, services
+    from ray._private import node
 
     room = {"num_cpus": shape.workers * shape.cpus, "object_store_memory": _OBJECT_STORE_BYTES}
     with (
         on_loopback(),
-        # Neither has anything to do here, and each would take time from the workers.
-        mock.patch.object(node.Node, "start_log_monitor"),
-        mock.patch.dict(os.environ, RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0"),
-        mock.patch.dict(os.environ, RAY_worker_niceness="0"),  # as the command itself has
-        # A signal to our whole process group must not end Ray before the workers have saved.
-        mock.patch.object(
-            services, "ConsolePopen", partial(services.ConsolePopen, start_new_session=True)
-        ),
+        mock.patch.dict(os.environ, _LOCAL_SETTINGS),
+        mock.patch.object(node.Node, "start_log_monitor"),  # whose polling slows the workers
+        _own_process_group() if os.name == "posix" else nullcontext(),
         _connected("local", include_dashboard=False, **room),
     ):
         yield
+
+
+@contextmanager
+def _own_process_group() -> Iterator[None]:
+    """For Ray's processes, so that a signal to our group lets the workers save first.
+
+    Its leader kills it when we close its input or die. Ray's agents would stay for a minute.
+    """
+    from ray._private import services
+
+    watch = ["sh", "-c", "read line; kill -s KILL 0"]
+    with subprocess.Popen(watch, stdin=subprocess.PIPE, process_group=0) as leader:
+        joining = partial(services.ConsolePopen, process_group=leader.pid)
+        with mock.patch.object(services, "ConsolePopen", joining):
+            yield
 
 
 @contextmanager
