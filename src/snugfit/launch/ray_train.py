@@ -13,9 +13,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import ray
-from ray.train import WorkerGroupError
+from ray.train import FailureConfig, RunConfig, ScalingConfig, WorkerGroupError
 from ray.train.backend import Backend, BackendConfig
-from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from snugfit.core.console import log
@@ -120,7 +119,7 @@ class RayTrain:
                 name="snugfit",
                 storage_path=folder,
                 # Or it would wait for good, and in silence, for nodes that have gone.
-                failure_config=FailureConfig(controller_failure_limit=0),
+                failure_config=FailureConfig(controller_failure_limit=0),  # type: ignore[call-arg]
             ),
         )
 
