@@ -6,6 +6,7 @@ Banking77 in batches of 256, in fp32. Run it on an otherwise idle machine. It pr
 import argparse
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -19,10 +20,18 @@ def speed(*runs: Measured) -> float:
     return fmean(run.result["train_tokens"] / run.result["train_seconds"] for run in runs)
 
 
+def show(name: str, runs: Sequence[Measured], two: Sequence[Measured]) -> None:
+    each = ", ".join(f"{speed(run):,.0f}" for run in runs)
+    apart = fmean(run.seconds - run.result["train_seconds"] for run in runs)
+    figures = f"{runs[0].result['workers']} | {each} | {speed(*two) / speed(*runs):.2f}"
+    print(f"| {name} | {figures} | {apart:.0f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--no-peer", action="store_true")
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -35,15 +44,13 @@ def main() -> None:
         # A shared machine's speed drifts, so the two take turns.
         rounds = [(snugfit(*ours, "--workers=2"), snugfit(*ours)) for _ in range(args.rounds)]
         two, one = zip(*rounds, strict=True)
-        peer = script("trainer_ray.py", *same, "--batch-size", BATCH // 2)
-
-    columns = "Run | Workers | Real tokens a second | Lead of two workers | Start and end, s"
-    print(f"| {columns} |\n{'|---' * 5}|")
-    for name, runs in (("snugfit", two), ("snugfit", one), ("Ray Train and the Trainer", [peer])):
-        each = ", ".join(f"{speed(run):,.0f}" for run in runs)
-        apart = fmean(run.seconds - run.result["train_seconds"] for run in runs)
-        lead = speed(*two) / speed(*runs)
-        print(f"| {name} | {runs[0].result['workers']} | {each} | {lead:.2f} | {apart:.0f} |")
+        columns = "Run | Workers | Real tokens a second | Lead of two workers | Start and end, s"
+        print(f"| {columns} |\n{'|---' * 5}|")
+        show("snugfit", two, two)
+        show("snugfit", one, two)
+        if not args.no_peer:
+            peer = script("trainer_ray.py", *same, "--batch-size", BATCH // 2)
+            show("Ray Train and the Trainer", [peer], two)
 
 
 if __name__ == "__main__":
