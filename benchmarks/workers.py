@@ -7,6 +7,8 @@ import argparse
 import os
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -27,6 +29,14 @@ def show(name: str, runs: Sequence[Measured], two: Sequence[Measured]) -> None:
     print(f"| {name} | {figures} | {apart:.0f} |", flush=True)
 
 
+def side_by_side(arguments: Sequence[object], folder: str) -> Measured:
+    """Two runs at once that never wait for each other, as one: the most that two workers can do."""
+    with ThreadPoolExecutor() as threads:
+        a, b = threads.map(lambda name: snugfit(*arguments, "--out", Path(folder, name)), "ab")
+    both = {"workers": 2, "train_tokens": 2 * speed(a, b) * a.result["train_seconds"]}
+    return replace(a, result=a.result | both)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=12)
@@ -39,8 +49,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         train, _ = write_corpus("banking77", args.data, Path(folder))
         same = train, "--max-steps", args.steps, "--lr=1e-4"
-        ours = "train", *same, "--batch-size", BATCH, "--out", Path(folder, "run"), "--overwrite"
-        ours += "--precision=fp32", "--no-warm-start", "--eval-share=0", "--device=cpu"
+        flags = "train", *same, "--batch-size", BATCH, "--overwrite"
+        flags += "--precision=fp32", "--no-warm-start", "--eval-share=0", "--device=cpu"
+        ours = *flags, "--out", Path(folder, "run")
         # A shared machine's speed drifts, so the two take turns.
         rounds = [(snugfit(*ours, "--workers=2"), snugfit(*ours)) for _ in range(args.rounds)]
         two, one = zip(*rounds, strict=True)
@@ -48,6 +59,7 @@ def main() -> None:
         print(f"| {columns} |\n{'|---' * 5}|")
         show("snugfit", two, two)
         show("snugfit", one, two)
+        show("snugfit, two unconnected runs", [side_by_side(flags, folder)], two)
         if not args.no_peer:
             peer = script("trainer_ray.py", *same, "--batch-size", BATCH // 2)
             show("Ray Train and the Trainer", [peer], two)
