@@ -46,6 +46,11 @@ def base(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def masked_lm(tmp_path_factory):
+    return tiny.save_pretrained(tmp_path_factory.mktemp("masked"), kind="AutoModelForMaskedLM")
+
+
+@pytest.fixture(scope="session")
 def data(tmp_path_factory):
     return tiny.write_csv(tmp_path_factory.mktemp("data") / "topics.csv", tiny.rows(100))
 

@@ -28,7 +28,7 @@ SHARDED = "classify", "mlm+nsp", "span"
 
 
 @pytest.fixture(scope="module")
-def calls(base, store, tmp_path_factory):
+def calls(base, masked_lm, store, tmp_path_factory):
     """By name: the function, its data and its options. Each epoch's last batch has one row."""
     folder = tmp_path_factory.mktemp("inputs")
     made = {}
@@ -55,6 +55,12 @@ def calls(base, store, tmp_path_factory):
         str(folder / "RTE"),
         {"model": str(base), "seeds": 2, "epochs": 1} | STEADY,
     )
+    few = {"model": str(masked_lm), "unlabeled": tiny.rows(31, seed=2), "max_steps": 3} | STEADY
+    pet = {"pattern": ["{mask} of {text}", "{text} a {mask}"], "repetitions": 1, "generations": 2}
+    pet |= {"verbalizer": {label: words[0] for label, words in tiny.TOPICS.items()}}
+    pet |= {"preset": "paper", "student_steps": 3, "student_lr": 2e-3}
+    made["ipet"] = "fewshot", tiny.rows(7), few | pet | {"method": "ipet", "adapt": 2}
+    made["auto"] = "fewshot", tiny.rows(7), few
     return made
 
 
@@ -123,12 +129,12 @@ def assert_same_run(result, folder, expected, reference):
 
 
 @pytest.mark.parametrize("workers", [2, 3])
-@pytest.mark.parametrize("name", [*made_up.TASKS, *OBJECTIVES])
+@pytest.mark.parametrize("name", [*made_up.TASKS, *OBJECTIVES, "ipet", "auto"])
 def test_weights_scores_and_log_do_not_depend_on_the_workers(name, workers, alone, together, runs):
     first, *others = (outcomes[name] for outcomes in together[workers])
     assert first["workers"] == workers
     assert all(other == first for other in others)
-    assert first["eval_rows"] == 101 or name in OBJECTIVES
+    assert first["eval_rows"] == 101 or name not in made_up.TASKS
     assert_same_run(first, runs / f"{workers}-{name}", alone(name), runs / f"1-{name}")
 
 

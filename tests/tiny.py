@@ -69,10 +69,12 @@ def shaken(model):
     return model.double().eval()
 
 
-def save_pretrained(folder, family="bert", **changes):
-    """A model without a head, and its tokenizer, as the hub would give them."""
+def save_pretrained(folder, family="bert", kind="AutoModel", **changes):
+    """A model, by default without a head, and its tokenizer, as the hub would give them."""
     torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(config(family, initializer_range=0.15, **changes))
+    model = getattr(transformers, kind).from_config(
+        config(family, initializer_range=0.15, **changes)
+    )
     model.save_pretrained(folder)
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * (family in WITH_SEGMENTS)
     vocab = {word: index for index, word in enumerate(WORDS)}

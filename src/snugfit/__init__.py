@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from snugfit.core.errors import UserError
     from snugfit.data.tables import read_table
     from snugfit.jobs.evaluate import evaluate
+    from snugfit.jobs.fewshot.command import fewshot
     from snugfit.jobs.glue import glue
     from snugfit.jobs.predict import load
     from snugfit.jobs.prepare import prepare
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 __all__ = [
     "UserError",
     "evaluate",
+    "fewshot",
     "glue",
     "load",
     "prepare",
@@ -30,6 +32,7 @@ __all__ = [
 _HOMES = {
     "UserError": "core.errors",
     "evaluate": "jobs.evaluate",
+    "fewshot": "jobs.fewshot.command",
     "glue": "jobs.glue",
     "load": "jobs.predict",
     "prepare": "jobs.prepare",

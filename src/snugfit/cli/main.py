@@ -18,6 +18,7 @@ from snugfit.core.places import is_remote, place_of
 from snugfit.core.tuning import tune_process
 from snugfit.jobs.options import (
     EvaluateOptions,
+    FewshotOptions,
     GlueOptions,
     PredictOptions,
     PrepareOptions,
@@ -77,13 +78,35 @@ def train(
     **options: Any,
 ) -> None:
     """Fine-tune for classes, numbers, tags, answers or texts. The same command resumes."""
-    from snugfit.jobs.run_folder import trained_columns
-
     with exit_codes(), with_stdin(data) as files:
-        result = snugfit.train(files, out, eval=eval, config=config, **options)
-        _show(result, as_json)
-        inputs = ' --input "a text"' * len(trained_columns(place_of(out)).text)
-        log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
+        _show(snugfit.train(files, out, eval=eval, config=config, **options), as_json)
+        _suggest_predict(out)
+
+
+@app.command(epilog="Example: snugfit fewshot train.csv --unlabeled pool.txt --out runs/few")
+@with_flags(FewshotOptions)
+def fewshot(
+    out: Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")],
+    data: Annotated[
+        list[str] | None,
+        typer.Argument(help="A few labelled rows; or none, with --labels.", show_default=False),
+    ] = None,
+    unlabeled: Annotated[
+        str | None,
+        typer.Option(help="The pool: texts like those, without labels.", metavar="FILE"),
+    ] = None,
+    eval: Annotated[
+        str | None, typer.Option(help="Score the final model on this file.", metavar="FILE")
+    ] = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Make a classifier from a few rows of each class, or from label names alone."""
+    with exit_codes(), with_stdin(data or []) as files:
+        given: dict[str, Any] = {"unlabeled": unlabeled, "eval": eval, "config": config}
+        _show(snugfit.fewshot(files or None, out, **given, **options), as_json)
+        _suggest_predict(out)
 
 
 @app.command(epilog="Example: snugfit evaluate runs/tickets test.csv")
@@ -233,6 +256,13 @@ def shards(
     with exit_codes():
         result = snugfit.shards(store, out, config=config, **options)
         print(json.dumps(result) if as_json else result["usage"])
+
+
+def _suggest_predict(out: str) -> None:
+    from snugfit.jobs.run_folder import trained_columns
+
+    inputs = ' --input "a text"' * len(trained_columns(place_of(out)).text)
+    log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
 
 
 def _show(result: Mapping[str, Any], as_json: bool) -> None:

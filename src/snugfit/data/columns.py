@@ -58,7 +58,7 @@ _SPLIT_NAMES = {"split", "fold", "subset", "partition"}
 
 @dataclass(frozen=True)
 class Columns:
-    """One text column or two, and the label's. As a wish, either may be left empty.
+    """The text columns, and the label's. As a wish, either may be left empty.
 
     Attributes:
         more: Further label columns: other references, or a 0 or 1 for each of several labels.
@@ -155,7 +155,8 @@ def choose_columns(
     more = tuple(map(sample.require, given.more)) if labelled else ()
     text = text or _infer_text(sample, [c for c in sample.columns if c not in (label, *more)])
     if earlier.text and len(text) != len(earlier.text) and not given.text:
-        kind = "pairs of texts" if len(earlier.text) == 2 else "single texts"
+        kinds = {1: "single texts", 2: "pairs of texts"}
+        kind = kinds.get(len(earlier.text), f"{len(earlier.text)} texts in each row")
         raise doubt(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
     is_wic = len(text) == 2 and {"word", "start1", "start2"} <= set(sample.columns)
     return Columns(text, label, more, about="word" if is_wic else None)

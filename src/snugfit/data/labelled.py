@@ -137,6 +137,16 @@ def row_from_json(cells: Sequence[Any]) -> Row:
 
 
 def keep(rows: Labelled) -> Kept:
+    def checked() -> Iterator[Row]:
+        yield from rows
+        rows.source.check_unchanged()
+
+    return keep_as(rows.fingerprint, checked())
+
+
+def keep_as(key: str, rows: Iterable[Row]) -> Kept:
+    """`key` follows from the rows, which are read only if the cache lacks them."""
+
     def load(folder: Path) -> Kept | None:
         manifest, path = read_manifest(folder / "rows.json", _FORMAT), folder / "rows.jsonl"
         whole = manifest and path.is_file() and file_digest(path) == manifest["sha256"]
@@ -146,11 +156,10 @@ def keep(rows: Labelled) -> Kept:
         folder.mkdir()
         with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
             file.writelines(json.dumps(row) + "\n" for row in rows)
-        rows.source.check_unchanged()
         digest = file_digest(folder / "rows.jsonl")
         write_json(folder / "rows.json", {"format": _FORMAT, "sha256": digest})
 
-    return cached(f"rows/{_FORMAT}-{rows.fingerprint}", load, build)
+    return cached(f"rows/{_FORMAT}-{key}", load, build)
 
 
 def with_all_references(rows: Iterable[Row]) -> Iterator[Row]:

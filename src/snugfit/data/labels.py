@@ -14,7 +14,7 @@ _WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(\.0*)?", re.ASCII)
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 
 
-def _key(label: str) -> str:
+def label_key(label: str) -> str:
     """What is left of a label without case, stray spaces, or the ".0" that pandas adds."""
     whole = _WHOLE_NUMBER.fullmatch(label)
     return whole[1] if whole else " ".join(label.split()).casefold()
@@ -34,36 +34,41 @@ def parse_label_map(entries: Sequence[str]) -> dict[str, str]:
 def renamed(source: Source, found: Survey, label_map: Mapping[str, str]) -> dict[str, str]:
     """Each spelling, after --label-map. For a tag, that may name just its type."""
     names, used = {}, set()
-    given, label_map = label_map, {_key(old): new for old, new in label_map.items()}
+    given, label_map = label_map, {label_key(old): new for old, new in label_map.items()}
     for label in found.counts:
         role, kind = parts(label) if source.task == "tag" else ("", "")
-        used |= {_key(label), _key(kind)}
-        if _key(label) not in label_map and role and _key(kind) in label_map:
-            new = label_map[_key(kind)]
+        used |= {label_key(label), label_key(kind)}
+        if label_key(label) not in label_map and role and label_key(kind) in label_map:
+            new = label_map[label_key(kind)]
             names[label] = OUTSIDE if new == OUTSIDE else f"{label[0]}-{new}"
         else:
-            names[label] = label_map.get(_key(label), label)
-    if unused := [old for old in given if _key(old) not in used]:
+            names[label] = label_map.get(label_key(label), label)
+    if unused := [old for old in given if label_key(old) not in used]:
         log.warning(
             f"{source.name} has no label {listed(unused)}. In --label-map, the file's goes first."
         )
     return names
 
 
-def find_labels(source: Source, found: Survey, names: Mapping[str, str]) -> tuple[str, ...]:
+def find_labels(
+    source: Source, found: Survey, names: Mapping[str, str], also: Sequence[str] | None = None
+) -> tuple[str, ...]:
     """The labels of a training set, in order, each under its commonest spelling.
 
     Args:
         names: From `renamed`.
+        also: Labels that need have no row. Given any list, one row for each label is no fault.
     """
     if source.task not in ("classify", "multilabel", "tag"):
         return source.columns.labels if source.task == "regress" else ()
     if source.columns.more:
         return tuple(names.get(column, column) for column in source.columns.labels)
     labels: dict[str, str] = {}
-    for spelling, _ in Counter(found.counts).most_common():
-        label = names[spelling]
-        labels.setdefault(_key(label), _key(label) if _WHOLE_NUMBER.fullmatch(label) else label)
+    spelt = [names[spelling] for spelling, _ in Counter(found.counts).most_common()]
+    for label in (*spelt, *(also or ())):
+        labels.setdefault(
+            label_key(label), label_key(label) if _WHOLE_NUMBER.fullmatch(label) else label
+        )
     if len(labels) < 2:
         has = f"the label {listed(labels.values())}" if labels else "no label"
         raise UserError(
@@ -76,7 +81,7 @@ def find_labels(source: Source, found: Survey, names: Mapping[str, str]) -> tupl
     if source.task == "classify" and len(labels) > 20:
         if sum(map(bool, map(_FRACTION.fullmatch, labels))) > len(labels) / 2:
             raise not_classes(source, f"{len(labels):,} different real numbers")
-        if len(labels) > 0.9 * found.rows:
+        if len(labels) > 0.9 * found.rows and also is None:
             raise not_classes(source, f"{len(labels):,} different values in {found.rows:,} rows")
     numbers = all(map(_WHOLE_NUMBER.fullmatch, labels))
     return tuple(labels[key] for key in sorted(labels, key=int if numbers else str))
@@ -118,13 +123,13 @@ def match_labels(
         names: From `renamed`.
         by_id: Whether numbers may stand for places in `labels`.
     """
-    known = {_key(label): label for label in labels}
+    known = {label_key(label): label for label in labels}
     if source.task == "tag" and mark_entities(labels):
         kinds = {kind for _, kind in map(parts, labels) if kind}
         others = [f"{role}{mark}{kind}" for role in "BIESLUM" for mark in "-_" for kind in kinds]
-        known = {_key(tag): tag for tag in others} | known
+        known = {label_key(tag): tag for tag in others} | known
     exact = set(labels)
-    matched = {s: n if n in exact else known.get(_key(n)) for s, n in names.items()}
+    matched = {s: n if n in exact else known.get(label_key(n)) for s, n in names.items()}
     unknown = [spelling for spelling, name in matched.items() if name is None]
     if unknown and by_id and (numbered := _by_id(source, names, labels)):
         return numbered
@@ -149,7 +154,7 @@ def _by_id(source: Source, names: Mapping[str, str], labels: Sequence[str]) -> d
         return {}
     if any(map(_WHOLE_NUMBER.fullmatch, labels)):
         return {}
-    ids = {spelling: int(_key(name)) for spelling, name in names.items()}
+    ids = {spelling: int(label_key(name)) for spelling, name in names.items()}
     low, high = min(ids.values()), max(ids.values())
     if low != 0 or high >= len(labels):
         guess = ",".join(f"{n}={label}" for n, label in enumerate(labels[:4], min(max(low, 0), 1)))

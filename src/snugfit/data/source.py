@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.core.files import fingerprint
-from snugfit.data import glue
+from snugfit.data import glue, superglue
 from snugfit.data.cells import LABEL_READERS, cell_text, words_of
 from snugfit.data.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.delimited import Delimited
@@ -96,11 +96,24 @@ class Source:
 
 
 def _records(table: Table) -> Iterator[tuple[int, Record]]:
-    """The Hub keeps a translation as one cell with a text for each language. Each is a column."""
+    """With nested cells made flat: SuperGLUE's, and the Hub's one text for each language."""
     for number, record in table.records():
         if isinstance(texts := record.get(_TRANSLATION), dict):
             record = {key: cell for key, cell in record.items() if key != _TRANSLATION} | texts
-        yield number, record
+        try:
+            rows = superglue.flattened(record) if "idx" in record else [record]
+        except ValueError as error:
+            raise UserError(f"{table.place(number)}: {error}") from None
+        for row in rows:
+            yield number, row
+
+
+def sample_of(table: Table) -> Sample:
+    records = [record for _, record in islice(_records(table), _SAMPLE_ROWS)]
+    if not records:
+        raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
+    is_reshaped = records[0].keys() != next(table.records())[1].keys()
+    return Sample(table.name, tuple(records[0]) if is_reshaped else table.columns, records)
 
 
 def _row(task: str, record: Record, columns: Columns, read_label: Any, *place: int) -> Row:
@@ -133,14 +146,11 @@ def open_source(
     if labelled:
         expected = (*given.names, *earlier.names)
     tables: list[tuple[Table, Columns]] = []
-    lines, metric = not labelled and not given.text, None
+    lines, metric, names = not labelled and not given.text, None, tuple[str, ...]()
     for table in open_tables(data, header, expected, lines, task):
-        records = [record for _, record in islice(_records(table), _SAMPLE_ROWS)]
-        if not records:
-            raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
-        sample = Sample(table.name, table.columns, records)
-        if _TRANSLATION in table.columns and _TRANSLATION not in records[0]:
-            sample = Sample(table.name, tuple(records[0]), records)
+        sample = sample_of(table)
+        names = names or sample.columns
+        if _TRANSLATION in table.columns and _TRANSLATION not in sample.columns:
             task = "seq2seq" if task == "auto" else task
         if tables:  # later files must have the first one's columns, in any order
             given = tables[0][1]
@@ -152,8 +162,7 @@ def open_source(
         if isinstance(table, Delimited) and not labelled:
             _warn_of_shifts(table, header is None, expected)
     source, first = Source(tuple(tables), task, metric), tables[0][0]
-    unused = [name for name in first.columns if name not in source.columns.names]
-    unused = [name for name in unused if name != _TRANSLATION or name in sample.columns]
+    unused = [name for name in names if name not in source.columns.names]
     log.info(
         f"Reading {source.name} ({first.format}): {source.columns}"
         + (f"; not using {listed(unused, 6)}" if unused else "")

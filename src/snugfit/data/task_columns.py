@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from snugfit.core.errors import quoted
-from snugfit.data import glue
+from snugfit.data import glue, superglue
 from snugfit.data.cells import structured
 from snugfit.data.columns import (
     LABEL_NAMES,
@@ -37,6 +37,9 @@ def choose_task(
         given = replace(given, label=first, more=tuple(more))
     if (known := glue.recognise(sample)) and not given.names:
         given, task = known.columns, known.task if task == "auto" else task
+    given = replace(given, text=given.text or superglue.text_columns(sample.columns))
+    if not given.text and _is_laid_out_as(sample, earlier):
+        given = replace(given, text=earlier.text)
     wanted = _wanted(sample, given, earlier)
     if task in ("auto", "qa") and (found := _questions(sample, task, wanted, labelled)):
         return "qa", found
@@ -59,6 +62,13 @@ def choose_task(
     if task == "multilabel" and not columns.more:
         columns = replace(columns, separator=given.separator or separator_of(values))
     return task, columns
+
+
+def _is_laid_out_as(sample: Sample, earlier: Columns) -> bool:
+    """Whether it has no header either, several texts in the same places, and no other column."""
+    same = len(earlier.text) > 1 and set(sample.columns) == set(earlier.names)
+    is_numbered = same and all(name.isdecimal() for name in sample.columns)
+    return is_numbered and not is_prose(sample.values(earlier.label or ""))
 
 
 def _wanted(sample: Sample, given: Columns, earlier: Columns) -> Columns:

@@ -12,6 +12,11 @@ from snugfit.core.examples import Examples, Ragged
 from snugfit.core.files import fingerprint
 
 
+def as_pair(texts: Sequence[str]) -> tuple[str, ...]:
+    """A model reads two texts at most, so any further ones go on from the second."""
+    return tuple(texts) if len(texts) <= 2 else (texts[0], " ".join(texts[1:]))
+
+
 class Tokenizer:
     """Wraps a `transformers` tokenizer, with a length limit. Safe to share between threads."""
 
@@ -39,6 +44,7 @@ class Tokenizer:
 
     def encode(self, rows: Sequence[tuple[str, ...]]) -> Examples:
         """Encode single texts or pairs as "tokens", "cut" (1 if too long) and maybe "segments"."""
+        rows = list(map(as_pair, rows))
         if self._rust is not None:
             encoded = self._rust.encode_batch_fast([row if row[1:] else row[0] for row in rows])
             tokens = [encoding.ids for encoding in encoded]
@@ -72,19 +78,22 @@ class Tokenizer:
         ]
         return Ragged.from_rows(rows, np.int32), cut
 
-    def encode_whole(self, pairs: Sequence[tuple[str, ...]]) -> list[Any]:
-        """The `tokenizers` encodings of pairs, however long, with their character offsets."""
+    def encode_whole(self, rows: Sequence[tuple[str, ...]]) -> list[Any]:
+        """The `tokenizers` encodings of texts or pairs, however long, with character offsets."""
         if self._uncut is None:
             raise UserError(
                 f"{type(self.stock).__name__} cannot say where in a text its tokens are, which "
-                "answers need. Use a model that has a tokenizer.json."
+                "answers and patterns need. Use a model that has a tokenizer.json."
             )
-        return self._uncut.encode_batch(list(pairs))
+        return self._uncut.encode_batch([row if row[1:] else row[0] for row in rows])
 
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
         """The ids of each word as it stands after a space. One that has none gets the unknown."""
         unknown = [self.stock.unk_token_id or 0]
-        return [ids or unknown for ids in self._bare([self._space + word for word in words])]
+        return [ids or unknown for ids in self.encode_phrases(words)]
+
+    def encode_phrases(self, phrases: Sequence[str], after_space: bool = True) -> list[list[int]]:
+        return self._bare([self._space * after_space + phrase for phrase in phrases])
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:

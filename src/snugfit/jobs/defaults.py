@@ -11,6 +11,7 @@ import numpy as np
 from snugfit.core.errors import UserError
 from snugfit.data.labelled import Labelled
 from snugfit.data.source import Row
+from snugfit.data.tokenizer import as_pair
 from snugfit.jobs.options import TrainOptions
 from snugfit.models.config import position_limit
 
@@ -53,7 +54,7 @@ def max_length(
     """
     limit = position_limit(config)
     if given is not None:
-        least = tokenizer.num_special_tokens_to_add(pair=texts == 2) + texts
+        least = tokenizer.num_special_tokens_to_add(pair=texts > 1) + texts
         if given < least or (limit is not None and given > limit):
             most = "" if limit is None else f" and at most {limit:,}"
             raise UserError(
@@ -65,7 +66,7 @@ def max_length(
     limit = min(filter(None, (limit, stated)), default=_USUAL_LENGTH)
     if rows is None or limit <= _USUAL_LENGTH:
         return limit
-    lengths = [len(tokenizer.encode(*row.texts, verbose=False)) for row in islice(rows, 2000)]
+    lengths = [len(tokenizer.encode(*as_pair(r.texts), verbose=False)) for r in islice(rows, 2000)]
     return min(limit, max(_USUAL_LENGTH, 1 << math.ceil(math.log2(np.quantile(lengths, 0.99)))))
 
 

@@ -1,6 +1,5 @@
 """A worker's part in fine-tuning: it builds the parts, runs the loop, and saves the model."""
 
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, fields
@@ -20,7 +19,6 @@ from snugfit.data.store import Store
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.engine.loop import Loop, Validation
 from snugfit.engine.schedule import Phases
-from snugfit.engine.state import diverged
 from snugfit.jobs import heads, running
 from snugfit.jobs.defaults import Recipe
 from snugfit.jobs.loaded import Loaded
@@ -28,7 +26,7 @@ from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.orders import Order, model_at, revived
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.running import Leg
-from snugfit.jobs.scoring import Scorer, Tallies
+from snugfit.jobs.scoring import Scorer, Tallies, judged
 from snugfit.jobs.tasks import KINDS, changed, saved_settings, with_settings
 from snugfit.launch.crew import Seat
 from snugfit.models.config import set_dropout
@@ -92,13 +90,15 @@ def work(order: Order, seat: Seat) -> TrainResult:
 
         task = parts.tuned(tallies) if brief.held else parts.task
         _announce_tuning(task, is_tuned=bool(brief.held))
+        weights = " or --class-weights balanced" if isinstance(task, Classify) else ""
+        advice = f"If the labels are right, try another --lr or more --epochs{weights}."
         return leg.finish(
             parts.tokenizer.stock,
             parts.recipe.max_length,
             task=task.name,
             rows=brief.rows,
             eval_rows=brief.eval_rows,
-            warnings=_judge(task, tallies),
+            warnings=judged(task, tallies, advice),
             metrics=tallies.metrics(task) if brief.held else {},
             decoding=saved_settings(task),
         )
@@ -124,7 +124,8 @@ def _build(order: Order) -> _Parts:
 
 def _start_head(parts: _Parts, leg: Leg) -> None:
     if isinstance(parts.task, Classify) and parts.recipe.warm_start_rows:
-        heads.warm_start(leg, parts.task, parts.store, parts.recipe)
+        rows, steps = parts.recipe.warm_start_rows, parts.recipe.steps
+        heads.warm_start(leg, parts.task, parts.store, rows, soften=steps > 0)
     elif parts.brief.head_bias:
         heads.set_bias(parts.model, parts.brief.head_bias)
 
@@ -189,14 +190,3 @@ def _announce_tuning(task: Supervised, is_tuned: bool) -> None:
         log.info("The thresholds are tuned on the validation rows, which flatters their scores.")
     elif "thresholds" in settings and not settings["thresholds"]:
         log.warning("With no validation rows to tune them on, every threshold stays at 0.5.")
-
-
-def _judge(task: Supervised, tallies: Tallies) -> list[str]:
-    """Refuse a broken model, and warn of a useless one."""
-    if not math.isfinite(tallies.total["loss"]):
-        raise diverged("the model's outputs are not finite")
-    if (collapse := task.collapse(tallies.total)) is None:
-        return []
-    weights = " or --class-weights balanced" if isinstance(task, Classify) else ""
-    log.warning(f"{collapse} If the labels are right, try another --lr or more --epochs{weights}.")
-    return [collapse]

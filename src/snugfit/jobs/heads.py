@@ -12,27 +12,29 @@ from snugfit.data.labelled import Labelled
 from snugfit.data.plan import sample_rows
 from snugfit.data.store import Store
 from snugfit.engine.evaluation import infer, joined
-from snugfit.jobs.defaults import Recipe
 from snugfit.jobs.running import Leg
 from snugfit.models.classifier import Classifier, Headed
 from snugfit.tasks.classify import Classify
 from snugfit.tasks.regress import Regress
 from snugfit.tasks.sequence import Batch
-from snugfit.tasks.warm_start import fit_head
+from snugfit.tasks.warm_start import SOFTENING, fit_head
 
 _CHUNK_ROWS = 1024
 
 
-def warm_start(leg: Leg, task: Classify, store: Store, recipe: Recipe) -> None:
+def warm_start(leg: Leg, task: Classify, store: Store, size: int, soften: bool) -> None:
+    """Fit the head on `size` rows. `soften` is for one that fine-tuning will go on from."""
     model: Classifier = leg.model
     if not model.can_warm_start:
         log.info("No warm start: this model's head is not one linear layer on each row's state.")
         return
 
+    model.eval()
+
     def features_of(batch: Batch) -> torch.Tensor:
         return model.features(batch.inputs).float()
 
-    sample, team = sample_rows(len(store), recipe.warm_start_rows, leg.options.seed), leg.team
+    sample, team = sample_rows(len(store), size, leg.options.seed), leg.team
     log.info(f"Warm start: fitting the head on {len(sample):,} rows")
     # Workers take whole chunks, so that the features do not depend on their number even by a
     # rounding, which the fit would magnify.
@@ -46,7 +48,7 @@ def warm_start(leg: Leg, task: Classify, store: Store, recipe: Recipe) -> None:
             advance(min(team.size * _CHUNK_ROWS, len(sample) - start))
     places, *columns = joined(team, parts)
     x, y, w = (torch.from_numpy(column[np.argsort(places)]) for column in columns)
-    fit_head(model, x, y, w, soften=recipe.steps > 0)
+    fit_head(model, x, y, w, SOFTENING if soften else 1)
 
 
 def frequencies(rows: Labelled) -> list[float]:

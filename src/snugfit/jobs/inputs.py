@@ -14,7 +14,7 @@ from snugfit.data.splits import scoring_split, training_split
 from snugfit.data.survey import report, survey
 from snugfit.data.tables import Data
 from snugfit.jobs import defaults
-from snugfit.jobs.options import EvaluateOptions, TrainOptions
+from snugfit.jobs.options import LabelOptions, TrainOptions
 from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns
 from snugfit.jobs.tasks import KINDS, refuse_foreign_options
 from snugfit.jobs.trained import Trained
@@ -102,7 +102,7 @@ def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: R
 def labelled_for(
     source: Source,
     labels: tuple[str, ...] | None,
-    options: EvaluateOptions,
+    options: LabelOptions,
     whose: str = "",
     advice: str = "",
     model: Trained | None = None,
@@ -148,7 +148,7 @@ def _continued(model: ModelFolder, task: str, options: TrainOptions) -> Trained 
             f"{defaults.model(task)}, or another --task."
         )
     trained = Trained.read(model)
-    if options.new_head or trained.task is None:
+    if options.new_head or trained.task is None or trained.is_cloze:
         return None
     if trained.task != task:
         log.info(f"The head of {model.name} is for {trained.task}, so it gets a new one.")

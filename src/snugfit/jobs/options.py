@@ -30,6 +30,8 @@ GROUPS = (
     _TOKENIZER := "Tokenizer",
     _MODEL := "Model",
     _OBJECTIVE := "Objective",
+    _METHOD := "Method",
+    _PATTERNS := "Patterns: pet, ipet and adapet",
     _TRAINING := "Training",
     _OPTIMIZER := "Optimizer",
     _VALIDATION := "Validation",
@@ -48,7 +50,7 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnOptions(Options):
-    text: tuple[str, ...] = _option(_DATA, "The text's column; twice for two.", ())
+    text: tuple[str, ...] = _option(_DATA, "The text's column; twice for a pair.", ())
     header: bool | None = _option(_DATA, "Whether the first line holds column names.")
 
 
@@ -107,11 +109,16 @@ class PredictOptions(ColumnOptions, LoadOptions, WorkerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(PredictOptions):
+class LabelOptions(ColumnOptions):
     label: str | None = _option(_DATA, "The label's column, or several with commas between.")
     label_map: tuple[str, ...] = _option(
         _DATA, "OLD=NEW: read a label of the file under another name. Repeatable.", ()
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(LabelOptions, PredictOptions):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -197,6 +204,56 @@ class GlueOptions(TuneOptions):
     seeds: int = _option(_TRAINING, "Runs of each task, counting up from --seed.", 3, least=1)
     # Each task has its dev set, so this is no option here.
     eval_share: None = field(default=None, init=False, metadata={"per_leg": True})
+
+
+@dataclass(frozen=True, kw_only=True)
+class FewshotOptions(LabelOptions, LoopOptions):
+    labels: tuple[str, ...] = _option(
+        _DATA, "A,B,C; or LABEL=WHAT IT MEANS, repeatable; or a file with one on each line.", ()
+    )
+    pool_rows: int | None = _option(_DATA, "Use at most this many unlabelled rows.", least=1)
+    model: str | None = _option(
+        _MODEL, "By default fast; or, with patterns, the masked LM distilroberta-base."
+    )
+    cloze_model: str | None = _option(_MODEL, "The masked LM that auto also asks, or none.")
+    student: str | None = _option(_MODEL, "With patterns, the model to end in, if not --model.")
+
+    method: Literal["auto", "pet", "ipet", "adapet", "setfit"] = _option(
+        _METHOD, "auto needs no pattern; given one, it is pet.", "auto"
+    )
+    budget: float = _option(
+        _METHOD, "Size the plan to take no longer than this.", 10.0, above=0, metavar="MINUTES"
+    )
+    preset: Literal["paper"] | None = _option(
+        _METHOD, "The published settings, whatever they take."
+    )
+    adapt: int = _option(_METHOD, "First train the masked LM on the pool.", 0, metavar="STEPS")
+    student_steps: int | None = _option(_METHOD, "Steps of learning from the pattern models.")
+    student_lr: float | None = _option(_METHOD, "The peak learning rate of those steps.")
+    temperature: float | None = _option(_METHOD, "Softens the teachers' scores.", above=0)
+
+    pattern: tuple[str, ...] = _option(
+        _PATTERNS, 'Such as "{mask} News: {text}". Repeatable.', (), metavar="TEXT"
+    )
+    verbalizer: tuple[str, ...] = _option(
+        _PATTERNS, "What stands for a label at the mask. Repeatable.", (), metavar="LABEL=WORDS"
+    )
+    builtin: str | None = _option(
+        _PATTERNS, "The paper's patterns for ag-news, yahoo, yelp, mnli, rte and others."
+    )
+    find_words: int | None = _option(_PATTERNS, "Let PETAL find N words for each label.", least=1)
+    repetitions: int | None = _option(_PATTERNS, "Models for each pattern.", least=1)
+    mlm_weight: float | None = _option(_PATTERNS, "The masked-LM loss's share.", below=1)
+    merge: Literal["weighted", "mean"] = _option(
+        _PATTERNS, "weighted goes by each pattern's accuracy before training.", "weighted"
+    )
+    generations: int | None = _option(_PATTERNS, "Of ipet, the first included.", least=2)
+    growth: float = _option(_PATTERNS, "How ipet's training sets multiply.", 5.0, above=1)
+    distill: bool = _option(_PATTERNS, "Or else keep the first pattern's own model.", True)
+
+    warmup: float | None = _option(_OPTIMIZER, "Warm-up steps or, below 1, their share.")  # type: ignore[assignment]
+    # A few rows are too few to choose a model by.
+    eval_every: None = field(default=None, init=False, metadata={"per_leg": True})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """What passes from a job to its workers, and the one function that they all call."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -34,13 +34,14 @@ def carry_out(order: Json, seat: Seat) -> Any:
     return import_module(f"snugfit.jobs.{order['job']}").work(Order(**order), seat)
 
 
-def plain(fields: Any) -> Json:
+def plain(values: Any) -> Json:
     """A dataclass as JSON would hand it on."""
-    return json.loads(json.dumps(asdict(fields), default=lambda array: array.tolist()))
+    return json.loads(json.dumps(asdict(values), default=lambda array: array.tolist()))
 
 
 def revived(kind: type[T], values: Json) -> T:
-    return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in values.items()})
+    given = {each.name: values[each.name] for each in fields(kind) if each.init}  # type: ignore[arg-type]
+    return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in given.items()})
 
 
 def model_at(name: str, address: str) -> ModelFolder:

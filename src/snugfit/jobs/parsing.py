@@ -85,8 +85,6 @@ def _check(option: Field[Any], kind: Any, value: Any) -> Any:
         if isinstance(value, Mapping):
             value = [f"{old}={new}" for old, new in value.items()]
         values = value if isinstance(value, list | tuple) else [value]
-        if option.name == "text" and len(values) > 2:
-            raise ValueError("one column, or two for a pair")
         return tuple(_check(option, get_args(kind)[0], each) for each in values)
     if kind is bool:
         if not isinstance(value, bool):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.console import progress
-from snugfit.core.errors import UserError, counted, quoted
+from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.data.cells import cell_text
 from snugfit.data.columns import Columns
 from snugfit.data.source import Row, open_source
@@ -87,8 +87,9 @@ def predict(
         if trained.task == "qa":
             extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
     else:
-        pairs = (inputs[at : at + 2] for at in range(0, len(inputs), 2))
-        rows = list(_rows(pairs if trained.texts == 2 else inputs, trained))
+        size = trained.texts
+        groups = [inputs[at : at + size] for at in range(0, len(inputs), size)] if size > 1 else ()
+        rows = list(_rows(groups or inputs, trained))
     with (
         scorer_for(trained, options, **extra) as scorer,
         progress("Predicting", None, "rows") as advance,
@@ -132,6 +133,7 @@ def _row(item: Any, number: int, trained: Trained) -> Row:
     if len(parts) not in ((size,) if size else (1, 2)):
         pair = "(question, context)" if trained.task == "qa" else "(first, second)"
         how = f"Give a {pair} pair, or --input twice." if size != 1 else "Give only one."
+        how = how if size <= 2 else f"Give {listed(trained.columns.text)}, each after an --input."
         takes = counted(size, "text") if size else "one text or two"
         raise ValueError(
             f"it has {counted(len(parts), 'text')}, but the model takes {takes}. {how}"

@@ -28,7 +28,14 @@ from snugfit.jobs.run_log import BOARD, LOG
 from snugfit.models.hub import ModelFolder, locate
 
 FORMAT = 1
+STAGE = "stage-"  # begins the name of a stage's folder, among the checkpoints
 _MANIFEST, _STAGING = "snugfit.json", ".model"
+_INPUTS = {
+    "eval": "--eval data",
+    "unlabeled": "--unlabeled data",
+    "labels": "list of labels",
+    "cloze_model": "cloze model",
+}
 _LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers")
 
 
@@ -78,18 +85,20 @@ class RunFolder:
 
     def earlier(self, options: LoopOptions) -> dict[str, Any] | None:
         """The manifest of the run that these options would go on with, if there is one."""
-        holds_work = self.result is not None or any(self.checkpoints.glob("step-*[0-9]/*"))
+        kept = (any(self.checkpoints.glob(f"{name}/*")) for name in ("step-*[0-9]", f"{STAGE}*"))
+        holds_work = self.result is not None or any(kept)
         return self.manifest if holds_work and not options.overwrite else None
 
-    def starting_model(self, name: str, options: LoopOptions) -> ModelFolder:
-        """Find --model. A run keeps to the commit that it began with, though the hub moves on."""
+    def starting_model(self, name: str, options: LoopOptions, option: str = "model") -> ModelFolder:
+        """Find a model. A run keeps to the commit that it began with, though the hub moves on."""
         earlier = self.earlier(options)
-        same = earlier is not None and earlier["options"]["model"] == name
-        pinned = earlier["model_revision"] if earlier and same else None
+        same = earlier is not None and earlier["options"].get(option) == name
+        pinned = earlier[f"{option}_revision"] if earlier and same else None
         model = locate(name, allow_pickle=options.allow_pickle, revision=pinned)
         if model.path.resolve() == self.path.resolve() or name.rstrip("/") == str(self.path):
             raise UserError(
-                f"--model and --out are both {self.path}. Give the new run a folder of its own."
+                f"{flag(option)} and --out are both {self.path}. Give the new run a folder of its "
+                "own."
             )
         return model
 
@@ -120,7 +129,7 @@ class RunFolder:
             if name in given and name not in inputs and value not in (given[name], settled[name])
         ]
         changes += [
-            f"the {'--eval data' if name == 'eval' else name} is not the same"
+            f"the {_INPUTS.get(name, name)} is not the same"
             for name, digest in inputs.items()
             if digest != self.manifest["fingerprints"].get(name)
         ]

@@ -49,7 +49,7 @@ class RunLog:
     def _plot(self, line: dict[str, Any]) -> None:
         part = "validation" if "validation" in line else "train"
         for name, value in line.get("validation", line).items():
-            if name != "step" and value is not None:
+            if name not in ("step", "stage") and value is not None:
                 self._board.add_scalar(f"{part}/{name.removeprefix('train_')}", value, line["step"])
 
     def flush(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -20,7 +20,7 @@ from snugfit.engine.updates import OptimizerSettings
 from snugfit.jobs.options import LoopOptions
 from snugfit.jobs.orders import Order
 from snugfit.jobs.results import TrainResult
-from snugfit.jobs.run_folder import RunFolder
+from snugfit.jobs.run_folder import STAGE, RunFolder
 from snugfit.jobs.run_log import RunLog
 from snugfit.launch.crew import OnLog, Seat
 from snugfit.models.config import fits_fp16
@@ -40,14 +40,24 @@ def schedule(options: LoopOptions, lr: float, steps: int, warmup_steps: int) -> 
     return Schedule(lr, steps, warmup_steps, *shape)
 
 
+class Stage(NamedTuple):
+    """One of several models that a run trains in turn. The log counts their steps as one series."""
+
+    name: str
+    steps_before: int
+
+
 @dataclass(frozen=True)
 class _Keeper:
     folder: RunFolder
     checkpoints: Checkpoints
     log: RunLog
     on_log: OnLog
+    stage: Stage | None
 
     def record(self, line: dict[str, Any]) -> None:
+        if self.stage:
+            line = line | {"step": self.stage.steps_before + line["step"], "stage": self.stage.name}
         self.log.record(line)
         self.on_log(line)
 
@@ -136,13 +146,23 @@ class Leg:
         return result
 
 
-@contextmanager
-def leg_of(order: Order, options: LoopOptions, seat: Seat, model: Any) -> Iterator[Leg]:
-    """Only with the model loaded does a new run begin, so a failed start overwrites nothing."""
-    where = seat.device, options.precision, options.micro_batch_tokens
-    device = choose_device(*where, training=True, fits_fp16=fits_fp16(model.stock.config))
-    scoring = choose_device(*where, training=False)
+def placed(model: Any, options: LoopOptions, seat: Seat) -> Device:
+    """Move a model to the device that it would train on, and give that."""
+    device = _device(options, seat, training=True, fits_fp16=fits_fp16(model.stock.config))
     model.to(device.where)
+    return device
+
+
+def _device(options: LoopOptions, seat: Seat, **use: bool) -> Device:
+    return choose_device(seat.device, options.precision, options.micro_batch_tokens, **use)
+
+
+@contextmanager
+def leg_of(
+    order: Order, options: LoopOptions, seat: Seat, model: Any, stage: Stage | None = None
+) -> Iterator[Leg]:
+    """Only with the model loaded does a new run begin, so a failed start overwrites nothing."""
+    device, scoring = placed(model, options, seat), _device(options, seat, training=False)
     with ExitStack() as stack:
         if options.activation_checkpointing:
             stack.enter_context(recomputing(model))
@@ -152,9 +172,11 @@ def leg_of(order: Order, options: LoopOptions, seat: Seat, model: Any) -> Iterat
             folder = RunFolder(place_of(order.out))
             folder.start(order.manifest)
             every = options.checkpoint_every, options.checkpoint_minutes
-            checkpoints = Checkpoints(folder.checkpoints, *every)
+            place = folder.checkpoints / f"{STAGE}{stage.name}" if stage else folder.checkpoints
+            checkpoints = Checkpoints(place, *every)
             state = checkpoints.newest() or state
-            log = RunLog(folder.path, state.step, options.tensorboard, stack)
-            keeper = _Keeper(folder, checkpoints, log, seat.on_log)
+            logged = state.step + (stage.steps_before if stage else 0)
+            log = RunLog(folder.path, logged, options.tensorboard, stack)
+            keeper = _Keeper(folder, checkpoints, log, seat.on_log, stage)
         state = State(**seat.team.from_leader(asdict(state)))
         yield Leg(options, seat.team, model, device, scoring, keeper, state, state.step)

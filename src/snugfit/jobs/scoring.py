@@ -1,5 +1,6 @@
 """Predicting and scoring a stream of rows, a chunk at a time, here or on other workers."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,6 +13,7 @@ from snugfit.core.console import log, progress
 from snugfit.core.errors import counted
 from snugfit.data.labelled import with_all_references
 from snugfit.data.source import Row, in_chunks
+from snugfit.engine.state import diverged
 from snugfit.jobs.stores import report_cut
 from snugfit.tasks.task import Prediction, Supervised, Tally, merged
 
@@ -108,6 +110,16 @@ class Scorer:
                 f"{seen['truncated']:,} of {counted(seen['rows'], 'text')} reached the limit "
                 "before the model had ended them. --max-new-tokens sets it."
             )
+
+
+def judged(task: Supervised, tallies: Tallies, advice: str) -> list[str]:
+    """Refuse a broken model, and warn of a useless one."""
+    if not math.isfinite(tallies.total["loss"]):
+        raise diverged("the model's outputs are not finite")
+    if (collapse := task.collapse(tallies.total)) is None:
+        return []
+    log.warning(f"{collapse} {advice}")
+    return [collapse]
 
 
 def _chunks(rows: Iterable[Row], to_score: bool) -> Iterator[Chunk]:

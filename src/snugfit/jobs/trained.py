@@ -16,6 +16,7 @@ from snugfit.jobs.run_folder import read_run, trained_columns
 from snugfit.jobs.tasks import changed, new_task, refuse_foreign_options, with_settings
 from snugfit.models.config import fills_masks, fits_fp16, trained_labels, trained_task
 from snugfit.models.hub import ModelFolder, locate
+from snugfit.tasks.cloze import Cloze
 
 if TYPE_CHECKING:
     from snugfit.jobs.pretrained import Pretrained
@@ -42,6 +43,7 @@ class Trained:
     def read(cls, folder: ModelFolder) -> Trained:
         config, run = folder.config(), read_run(folder.path) or {}
         task = None if "objective" in run.get("settings", {}) else trained_task(config)
+        task = "classify" if "pattern" in run.get("decoding", {}) else task
         labels = () if task in (None, "qa", "seq2seq") else trained_labels(config)
         kept = run.get("decoding", {}), run.get("spellings", {})
         return cls(folder, task, labels, trained_columns(folder.path), *kept)
@@ -50,6 +52,11 @@ class Trained:
     def texts(self) -> int:
         """How many texts a row has; 0 if it may be one or two."""
         return {"qa": 2, "tag": 1}.get(self.task or "", len(self.columns.text))
+
+    @property
+    def is_cloze(self) -> bool:
+        """Whether it is a masked LM that classifies through a pattern."""
+        return "pattern" in self.decoding
 
     @property
     def has_ids(self) -> bool:
@@ -71,7 +78,12 @@ class Trained:
             return self.load_pretrained(options)
         from snugfit.engine.device import choose_device
         from snugfit.jobs.loaded import Loaded
-        from snugfit.models.loading import load_config, load_for_task, load_tokenizer
+        from snugfit.models.loading import (
+            load_config,
+            load_for_task,
+            load_language_model,
+            load_tokenizer,
+        )
 
         config = load_config(self.folder)
         where = options.device, options.precision, options.micro_batch_tokens
@@ -80,6 +92,11 @@ class Trained:
         length = defaults.max_length(options.max_length, config, stock, self.texts or 1)
         if self.task == "qa" and not (options.max_length or self.decoding):
             length = min(length, defaults.QUESTION_LENGTH)
+        tokenizer = Tokenizer(stock, length)
+        if self.is_cloze:
+            cloze = Cloze.of(self.labels, self.columns.text, tokenizer=tokenizer, **self.decoding)
+            masked_lm = load_language_model(self.folder, config, pairs=False, trained=True)
+            return Loaded(masked_lm.to(device.where), cloze, tokenizer, device)
         model = load_for_task(self.folder, config, self.task).to(device.where)
 
         task = changed(new_task(self.task, self.labels, config), **fields)
@@ -88,7 +105,7 @@ class Trained:
             stated["max_new_tokens"] = model.stated_limit
         for settings in (stated, self.decoding, vars(options)):
             task = with_settings(task, settings)
-        return Loaded(model, task, Tokenizer(stock, length), device)
+        return Loaded(model, task, tokenizer, device)
 
 
 def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> Trained:

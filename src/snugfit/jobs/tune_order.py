@@ -41,7 +41,7 @@ def write_order(
     if earlier:
         recipe = Recipe(**{field.name: settled[field.name] for field in fields(Recipe)})
     else:
-        pairs, held_out = len(rows.source.columns.text) == 2, len(held) if inputs.eval_share else 0
+        pairs, held_out = len(rows.source.columns.text) > 1, len(held) if inputs.eval_share else 0
         shape = defaults.Shape(len(store), len(rows.labels), pairs, held_out, inputs.task)
         recipe = defaults.choose_recipe(options, config, length, shape, not inputs.continued)
     sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))

@@ -11,6 +11,7 @@ from torch.nn import functional
 from snugfit.core.packed import Packed, PackedPair
 from snugfit.models import bert, modernbert, stock, t5, vocabulary_loss
 from snugfit.models.families import FAMILIES, PAIR_HEADS, apply_head
+from snugfit.models.ops import linear, rows_of
 
 
 class LanguageModel(nn.Module):
@@ -49,6 +50,19 @@ class LanguageModel(nn.Module):
 
     def token_scores(self, states: Tensor, targets: Tensor) -> Tensor:
         return vocabulary_loss.scores(self._transform(states), self.decoder, targets)
+
+    def features(self, states: Tensor) -> Tensor:
+        """What the output layer receives."""
+        return self._transform(states)
+
+    def logits_of(self, states: Tensor, tokens: Tensor) -> Tensor:
+        """[states, tokens], without a look at the rest of the vocabulary."""
+        bias = None if self.decoder.bias is None else self.decoder.bias[tokens]
+        return functional.linear(self.features(states), rows_of(self.decoder.weight, tokens), bias)
+
+    def log_probabilities(self, states: Tensor) -> Tensor:
+        logits = linear(self.features(states), self.decoder)
+        return logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
     def likeliest(self, states: Tensor, tokens: int, count: int) -> Tensor:
         """[states, 2, count]: the top ids among the first `tokens`, and their probabilities."""

@@ -63,10 +63,14 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
 
 def embed(tokens: Tensor, table: nn.Module) -> Tensor:
     """`table(tokens)`. Like `linear`, it adds to a `.grad` in place, only in the rows used."""
-    plain = type(table) is nn.Embedding and tokens.device.type == "cpu"
-    if plain and torch.is_grad_enabled() and has_gradient_buffer(table.weight):
-        return _EmbedInPlace.apply(tokens, table.weight, table.padding_idx)
-    return table(tokens)
+    plain = type(table) is nn.Embedding
+    return rows_of(table.weight, tokens, table.padding_idx) if plain else table(tokens)
+
+
+def rows_of(weight: Any, tokens: Tensor, padding: Any = None) -> Tensor:
+    if tokens.device.type == "cpu" and torch.is_grad_enabled() and has_gradient_buffer(weight):
+        return _EmbedInPlace.apply(tokens, weight, padding)
+    return functional.embedding(tokens, weight, padding)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

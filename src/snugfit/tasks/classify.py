@@ -67,8 +67,11 @@ class Classify(Supervised):
         """Log-probabilities, [sequences, labels]."""
         return widened(model(batch.inputs)).log_softmax(-1)
 
+    def log_probabilities(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Any:
+        return outputs_of(rows, tokenizer, run)
+
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
-        outputs = outputs_of(rows, tokenizer, run)
+        outputs = self.log_probabilities(rows, tokenizer, run)
         best, scores = outputs.argmax(1).tolist(), np.exp(outputs.max(1)).tolist()
         return [
             {"label": self.labels[index], "score": rounded(score)}
@@ -76,7 +79,7 @@ class Classify(Supervised):
         ]
 
     def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
-        outputs = outputs_of(rows, tokenizer, run)
+        outputs = self.log_probabilities(rows, tokenizer, run)
         true, predicted, size = self._classes(rows), outputs.argmax(1), len(self.labels)
         return {
             "loss": -outputs[np.arange(len(true)), true].sum(),

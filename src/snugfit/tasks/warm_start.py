@@ -18,15 +18,15 @@ _BIAS_INPUT = 10.0  # the constant feature that carries the bias; large, so it i
 # A confident head learns only from the few rows that it gets wrong, and
 # its large weights magnify every change in the encoder. With the logits cut to a third, which
 # changes no prediction, an epoch of Banking77 ends with a held-out loss of 0.30 instead of 0.36.
-_SOFTENING = 1 / 3
+SOFTENING = 1 / 3
 
 
 def fit_head(
-    model: Classifier, features: Tensor, classes: Tensor, weights: Tensor, soften: bool
+    model: Classifier, features: Tensor, classes: Tensor, weights: Tensor, scale: float
 ) -> None:
     """Make the head a logistic regression on `features`, [rows, width], from `model.features`.
 
-    `soften` is for a head that fine-tuning will go on from.
+    `classes` has each row's, or its probability of each. The logits are multiplied by `scale`.
     """
     output = model.output
     assert output is not None
@@ -39,7 +39,7 @@ def fit_head(
     )
 
     penalty, start = _choose_penalty(inputs, classes, weights, output.out_features)
-    fitted = _regress(inputs, classes, weights, penalty, start) * (_SOFTENING if soften else 1)
+    fitted = _regress(inputs, classes, weights, penalty, start) * scale
     with torch.no_grad():
         slopes = fitted[:, :-1] / spread
         output.weight.copy_(slopes)
@@ -54,10 +54,11 @@ def _choose_penalty(
 
     A head that merely memorised a small set would leave fine-tuning no error to learn from.
     """
-    order = classes.argsort(stable=True)
+    likeliest = classes if classes.ndim == 1 else classes.argmax(1)
+    order = likeliest.argsort(stable=True)
     held = torch.zeros(len(classes), dtype=torch.bool)
     held[order[_FOLDS // 2 :: _FOLDS]] = True
-    held &= classes.bincount()[classes] > 1
+    held &= likeliest.bincount()[likeliest] > 1
     best = 10.0, torch.zeros(labels, inputs.shape[1])
     if not held.any():
         return best

@@ -1,0 +1,198 @@
+"""What a few-shot run learns from: all that can be checked without importing torch."""
+
+from dataclasses import dataclass, fields
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, counted, listed
+from snugfit.core.files import fingerprint
+from snugfit.data.columns import Columns
+from snugfit.data.labelled import Labelled
+from snugfit.data.pool import Pool
+from snugfit.data.source import open_source
+from snugfit.data.splits import scoring_split, training_split
+from snugfit.data.tables import Data
+from snugfit.jobs.fewshot import names, prompts, reading
+from snugfit.jobs.fewshot.names import Meanings
+from snugfit.jobs.fewshot.prompts import Builtin, Prompt
+from snugfit.jobs.inputs import labelled_for
+from snugfit.jobs.options import FewshotOptions
+from snugfit.jobs.parsing import flag
+from snugfit.jobs.run_folder import RunFolder
+from snugfit.models.config import fills_masks
+from snugfit.models.hub import ModelFolder, locate
+from snugfit.tasks.patterns import check_pattern
+from snugfit.tasks.verbalizer import spoken
+
+MASKED_LM = "distilbert/distilroberta-base"
+WITH_PATTERNS = ("pet", "ipet", "adapet")
+# The options that only some methods have.
+_METHODS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("pattern", "verbalizer", "builtin", "find_words", "student"), WITH_PATTERNS),
+    **dict.fromkeys(("repetitions", "mlm_weight", "merge", "distill"), WITH_PATTERNS),
+    **dict.fromkeys(("student_steps", "student_lr", "temperature"), ("auto", *WITH_PATTERNS)),
+    **dict.fromkeys(("generations", "growth"), ("ipet",)),
+    "cloze_model": ("auto",),
+    "preset": (*WITH_PATTERNS, "setfit"),
+}
+
+
+@dataclass(frozen=True)
+class Models:
+    """
+    Attributes:
+        found: By the option that names each.
+        names: As those options had them, or their defaults.
+        student, cloze: The options of the model to end in and of the masked LM, if there is one.
+    """
+
+    found: dict[str, ModelFolder]
+    names: dict[str, str]
+    tokenizer: ModelFolder  # of --model
+    student: str
+    cloze: str | None
+
+    def tokenizer_of(self, option: str) -> ModelFolder:
+        return self.tokenizer if option == "model" else self.found[option]
+
+
+@dataclass(frozen=True)
+class Inputs:
+    method: str
+    columns: Columns
+    meanings: Meanings
+    rows: Labelled | None
+    eval_rows: Labelled | None
+    pool: Pool | None
+    prompts: list[Prompt]
+    models: Models
+
+    @property
+    def counts(self) -> list[int]:
+        """Of the labelled rows, by label."""
+        return self.rows.counts if self.rows else [0] * len(self.meanings)
+
+    @property
+    def fingerprints(self) -> dict[str, str | None]:
+        is_apart = self.eval_rows and not self.eval_rows.held_side
+        return {
+            "data": self.rows.source.fingerprint if self.rows else None,
+            "eval": self.eval_rows.source.fingerprint if self.eval_rows and is_apart else None,
+            "unlabeled": self.pool.fingerprint if self.pool else None,
+            "labels": fingerprint(list(self.meanings.items())),
+            "tokenizer": self.models.tokenizer.fingerprint(weights=False),
+        } | {option: model.fingerprint() for option, model in self.models.found.items()}
+
+
+def check_inputs(
+    data: Data | None,
+    unlabeled: Data | None,
+    eval: Data | None,
+    options: FewshotOptions,
+    folder: RunFolder,
+) -> Inputs:
+    method = _method(options, data is not None, unlabeled is not None)
+    data = None if data is None else training_split(data)[0]
+    first = unlabeled if data is None else data
+    assert first is not None
+    sample = reading.first_rows(first, options, data is not None)
+    builtin = prompts.builtin_for(options, sample) if method in WITH_PATTERNS else None
+    given = reading.wanted_columns(sample, options, builtin, data is not None)
+
+    source = None
+    if data is not None:
+        source = open_source(data, given, task="classify", header=options.header)
+    columns = source.columns if source else Columns()
+    meanings = names.meanings_of(source, _declared(options, builtin, source is None), options)
+    rows = labelled_for(source, tuple(meanings), options, "the labels") if source else None
+    pool = None
+    if unlabeled is not None:
+        like = sample if source else None
+        pool, text = reading.open_pool(unlabeled, given, like, columns, options)
+        columns = columns if source else Columns(text, given.label)
+
+    eval_rows = None
+    if eval is not None:
+        eval, wanted = scoring_split(eval, "dev", "test"), Columns(options.text, options.label)
+        held = open_source(eval, wanted, columns, task="classify", header=options.header)
+        advice = "Fix the label, or add it with --labels."
+        eval_rows = labelled_for(held, tuple(meanings), options, "the labels", advice)
+    elif rows and options.eval_share:
+        rows, eval_rows = rows.split(options.eval_share)
+    log.info(
+        f"Classifying into {len(meanings)} labels ({listed(meanings, 4)}) from "
+        f"{counted(len(rows or ()), 'labelled row')} and {pool.count if pool else 0:,} unlabelled"
+    )
+
+    asked = [prompts.probe_for(columns.text)] if method == "auto" else []
+    if method in WITH_PATTERNS:
+        asked = prompts.choose_prompts(options, builtin, meanings, columns.text)
+    if method == "auto" and not rows and not all(map(spoken, meanings.values())):
+        raise UserError(
+            f"The labels {listed(meanings.values())} do not all say what they mean, and there are "
+            'no labelled rows. Add some, or describe each, as in --labels "1=sport".'
+        )
+    models = _find_models(method, options, folder)
+    return Inputs(method, columns, meanings, rows, eval_rows, pool, asked, models)
+
+
+def _method(options: FewshotOptions, has_rows: bool, has_pool: bool) -> str:
+    for pattern in options.pattern:
+        check_pattern(pattern)
+    has_patterns = options.pattern or options.verbalizer or options.builtin or options.find_words
+    method = "pet" if options.method == "auto" and has_patterns else options.method
+    for option in fields(options):
+        methods = _METHODS.get(option.name, (method,))
+        if method not in methods and getattr(options, option.name) != option.default:
+            raise UserError(
+                f"{flag(option.name)} does nothing for --method {method}. Leave it out, or pass "
+                f"--method {' or '.join(methods)}."
+            )
+    if not has_rows and not has_pool:
+        raise UserError(
+            "There is nothing to learn from. Give a file with a few labelled rows; or else "
+            "--unlabeled FILE and --labels A,B,C."
+        )
+    if not has_rows and (method in ("adapet", "setfit") or options.eval_share):
+        what = "--eval-share" if options.eval_share else f"--method {method}"
+        raise UserError(f"{what} needs labelled rows. Give a file of them, or leave it out.")
+    needs = {"--method ipet": method == "ipet", "--adapt": options.adapt}
+    needs["--mlm-weight"] = bool(options.mlm_weight and method != "adapet")
+    if not has_pool and (what := next(filter(needs.get, needs), "")):
+        raise UserError(f"{what} needs unlabelled texts. Add --unlabeled FILE, or leave it out.")
+    if has_pool and method == "setfit" and not options.adapt:
+        log.warning("--method setfit does not use the unlabelled rows. The default, auto, does.")
+    return method
+
+
+def _declared(options: FewshotOptions, builtin: Builtin | None, is_blind: bool) -> Meanings:
+    """The labels that the options name. A verbalizer's count only where no rows show any."""
+    if options.labels:
+        return names.declared(options.labels)
+    if options.verbalizer:
+        labels = (entry.rpartition("=")[0].strip() for entry in options.verbalizer)
+        return {label: label for label in labels if label and is_blind}
+    return builtin.meanings if builtin else {}
+
+
+def _find_models(method: str, options: FewshotOptions, folder: RunFolder) -> Models:
+    given = {"model": options.model or (MASKED_LM if method in WITH_PATTERNS else "fast")}
+    found = {"model": folder.starting_model(given["model"], options)}
+    can_fill = fills_masks(found["model"].config())
+    if options.student:
+        given["student"] = options.student
+    if method == "auto" and options.cloze_model != "none" and (options.cloze_model or not can_fill):
+        given["cloze_model"] = options.cloze_model or MASKED_LM
+    for option in given.keys() - found.keys():
+        found[option] = folder.starting_model(given[option], options, option)
+
+    cloze: str | None = "cloze_model" if "cloze_model" in found else "model"
+    if (method == "setfit" or options.cloze_model == "none") and not options.adapt:
+        cloze = None
+    if cloze and not fills_masks(found[cloze].config()):
+        use = "patterns need" if method != "setfit" and not options.adapt else "--adapt needs"
+        raise UserError(
+            f"{found[cloze].name} has no trained masked-LM head, which {use}. Give {flag(cloze)} "
+            f"one that has, such as {MASKED_LM}."
+        )
+    tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else found["model"]
+    return Models(found, given, tokenizer, "student" if options.student else "model", cloze)

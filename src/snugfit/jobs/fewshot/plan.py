@@ -1,0 +1,254 @@
+"""Sizing a run to its budget: the richest of a series of plans whose estimate fits."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from snugfit.core.errors import counted
+from snugfit.engine.speed import Speed
+from snugfit.jobs.options import FewshotOptions
+from snugfit.tasks.ensemble import quotas
+
+MOST_SHOTS = 10_000  # labelled rows that a regression or a sampler of pairs holds in memory
+WARM_START_ROWS = 2048
+ADAPT_BATCH = 16
+_START_SECONDS, _MODEL_SECONDS = 8.0, 1.5  # importing, and loading or saving a model
+_MARGIN = 0.85  # of the budget, since an estimate is rough
+_FRAGMENTS = 8  # for each labelled row, when there is no pool
+
+
+class Size(NamedTuple):
+    pool_rows: int
+    epochs: float  # of the student
+    patterns: int = 1
+    repetitions: int = 1
+
+
+_AUTO = (
+    *(Size(rows, 3) for rows in (20_000, 14_000, 10_000, 7000, 5000, 3500, 2500, 2000)),
+    *(Size(2000, epochs) for epochs in (2, 1)),
+    *(Size(rows, 1) for rows in (1500, 1000)),
+    *(Size(rows, 0, patterns=0) for rows in (2000, 1000, 500, 200)),
+)
+_PATTERNS = (
+    *(Size(rows, 2, 6, 3) for rows in (1_000_000, 200_000, 40_000, 10_000)),
+    *(Size(rows, 2, 6) for rows in (10_000, 5000, 3000, 2000)),
+    *(Size(rows, 2, 4) for rows in (2000, 1000)),
+    *(Size(rows, 2, 3) for rows in (1000, 700)),
+    *(Size(rows, 2, 2) for rows in (700, 500)),
+    *(Size(rows, 2, 1) for rows in (500, 200)),
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Stored with a run, so that it resumes unchanged on any machine.
+
+    Attributes:
+        pool_rows: The sample of the pool or, without one, how many fragments stand in for it.
+        patterns: How many of the run's are used, from the first on.
+        steps: Of each generation's pattern models, or of SetFit's one model.
+        is_published: Whether nothing is added to the papers' methods.
+    """
+
+    pool_rows: int
+    patterns: int
+    repetitions: int
+    steps: Sequence[int]
+    batch_size: int
+    lr: float
+    mlm_weight: float
+    student_steps: int
+    student_batch_size: int
+    student_lr: float
+    temperature: float
+    warmup: float
+    is_published: bool
+
+
+class Cost(NamedTuple):
+    """Of one model, in seconds."""
+
+    row: float  # a forward pass
+    update: float  # the optimizer's part of a step
+    word: float  # the logits of the whole vocabulary, at one place
+    tokens: float  # in a row
+
+    @classmethod
+    def of(cls, config: Any, tokens: float, speed: Speed) -> Self:
+        width, depth = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
+        body = depth * width * (4 * width + 2 * getattr(config, "intermediate_size", 4 * width))
+        table = width * getattr(config, "vocab_size", 0)
+        row = tokens * (body + 4 * depth * width * tokens) / speed.products
+        return cls(row, (body + table) / speed.updates, table / speed.products, tokens)
+
+    def training(self, steps: int, rows: float, words: float = 0) -> float:
+        return steps * (3.5 * rows * (self.row + words * self.word) + self.update)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a plan must know of a run.
+
+    Attributes:
+        word_sizes: How many tokens the label words have, each size once.
+        lrs: Those that would suit the masked LM and the student in ordinary fine-tuning.
+    """
+
+    method: str
+    counts: Sequence[int]
+    pool: int
+    patterns: int
+    word_sizes: Sequence[int]
+    cloze: Cost
+    student: Cost
+    lrs: tuple[float, float]
+
+    @property
+    def shots(self) -> int:
+        return sum(self.counts)
+
+
+def choose_plan(options: FewshotOptions, shape: Shape) -> Plan:
+    plans = list(_candidates(options, shape))
+    seconds = _MARGIN * 60 * options.budget
+    return next((plan for plan in plans if estimate(plan, options, shape) <= seconds), plans[-1])
+
+
+def _candidates(options: FewshotOptions, shape: Shape) -> Iterator[Plan]:
+    if options.preset:
+        once = shape.method == "adapet"
+        rows = max(10_000 * len(shape.counts), 20_000)
+        yield _plan(options, shape, Size(rows, 0, 1 if once else shape.patterns, 1 if once else 3))
+    elif shape.method == "setfit":
+        for pairs in (40, 30, 20, 14, 10, 7, 5, 3, 2, 1, 0.3, 0.1, 0.01):
+            yield _plan(options, shape, Size(0, pairs, patterns=0))
+    else:
+        for size in _AUTO if shape.method == "auto" else _PATTERNS:
+            size = size._replace(patterns=1, repetitions=1) if shape.method == "adapet" else size
+            yield _plan(options, shape, size)
+
+
+def _plan(options: FewshotOptions, shape: Shape, size: Size) -> Plan:
+    """What the user has set stands, whatever the size."""
+    method, paper = shape.method, bool(options.preset)
+    rows = min(
+        options.pool_rows or size.pool_rows, shape.pool or max(_FRAGMENTS * shape.shots, 500)
+    )
+    rows = min(rows, _AUTO[0].pool_rows) if method == "auto" else rows
+    patterns = shape.patterns if options.pattern else min(size.patterns, shape.patterns)
+    repetitions = options.repetitions or size.repetitions
+    if not options.distill and method != "ipet":
+        patterns = repetitions = 1
+
+    usual = 1 / 17 if method == "adapet" else 1e-4 * (paper and shape.pool > 0)
+    mlm_weight = _first(options.mlm_weight, usual)
+    has_pool_mlm = method != "adapet" and mlm_weight > 0
+    batch_size = options.batch_size or (4 if has_pool_mlm else 16)
+    if method == "setfit":
+        steps = [_steps(options, 40 * shape.shots / batch_size, (size.epochs or 40) / 40, 1)]
+    else:
+        fixed = (1000 if has_pool_mlm or method == "adapet" else 250) if paper else None
+        steps = [_cloze_steps(options, n, batch_size, fixed) for n in _set_sizes(options, shape)]
+
+    student_batch = (options.batch_size if method == "auto" else None) or (16 if paper else 32)
+    per_epoch = (rows + min(shape.shots, MOST_SHOTS) * (method == "auto")) / student_batch
+    student_steps = math.ceil(per_epoch * size.epochs)
+    if method == "auto":
+        student_steps = _steps(options, per_epoch, size.epochs, 0)
+    student_lr = _first(options.lr if method == "auto" else None, 1e-5 if paper else shape.lrs[1])
+    return Plan(
+        pool_rows=0 if method == "setfit" else rows,
+        patterns=patterns,
+        repetitions=repetitions,
+        steps=[] if method == "auto" else steps,
+        batch_size=batch_size,
+        lr=_first(options.lr, 2e-5 if method == "setfit" else 1e-5 if paper else shape.lrs[0] / 2),
+        mlm_weight=mlm_weight,
+        student_steps=_first(options.student_steps, 5000 if paper else student_steps),
+        student_batch_size=student_batch,
+        student_lr=_first(options.student_lr, student_lr),
+        temperature=_first(options.temperature, 1.0 if method == "auto" else 2.0),
+        warmup=_first(
+            options.warmup, {"adapet": 0.06, "setfit": 0.1}.get(method, 0.1 * (not paper))
+        ),
+        is_published=paper,
+    )
+
+
+def _first(given: Any, otherwise: Any) -> Any:
+    return otherwise if given is None else given
+
+
+def _steps(options: FewshotOptions, per_epoch: float, epochs: float, least: int) -> int:
+    limits = [] if options.epochs is None else [math.ceil(options.epochs * per_epoch)]
+    limits += [] if options.max_steps is None else [options.max_steps]
+    return min(limits, default=max(math.ceil(epochs * per_epoch), least))
+
+
+def _cloze_steps(options: FewshotOptions, rows: int, batch_size: int, fixed: int | None) -> int:
+    per_epoch = max(rows / batch_size, 1)
+    usual = fixed or min(max(math.ceil(3 * per_epoch), 25), 250)
+    return _steps(options, per_epoch, 0, usual) if rows else 0
+
+
+def _set_sizes(options: FewshotOptions, shape: Shape) -> list[int]:
+    """The rows that each generation trains on. The paper grows them to a thousand."""
+    sizes = [shape.shots]
+    while shape.method == "ipet" and len(sizes) < (options.generations or 20):
+        has_enough = sizes[-1] >= (1000 if options.preset else 200) and len(sizes) > 1
+        if has_enough and not options.generations:
+            break
+        sizes.append(shape.shots + sum(quotas(shape.counts, len(sizes), options.growth)))
+    return sizes
+
+
+def estimate(plan: Plan, options: FewshotOptions, shape: Shape) -> float:
+    """In seconds, for one process, without the scoring of --eval."""
+    cloze, student, shots = shape.cloze, shape.student, min(shape.shots, MOST_SHOTS)
+    hidden = 0.15 * cloze.tokens
+    seconds = _START_SECONDS + cloze.training(options.adapt, ADAPT_BATCH, hidden)
+    if shape.method == "setfit":
+        return seconds + student.training(plan.steps[0], 2 * plan.batch_size) + shots * student.row
+    taught = student.training(plan.student_steps, plan.student_batch_size) + _MODEL_SECONDS
+    if shape.method == "auto":
+        each = student.row + plan.patterns * cloze.row
+        return seconds + (plan.pool_rows + shots) * each + taught + plan.patterns * _MODEL_SECONDS
+
+    words: float = 0 if list(shape.word_sizes) == [1] else max(shape.word_sizes)
+    scoring = plan.pool_rows * len(shape.word_sizes) * (cloze.row + words * cloze.word)
+    rows = min(plan.batch_size, max(shape.shots, 1)) if len(plan.steps) == 1 else plan.batch_size
+    if plan.mlm_weight:
+        rows, words = rows * (2 if shape.method == "adapet" else 4), words + hidden / 2
+    for steps in plan.steps:
+        each = cloze.training(steps, rows, words) + scoring * (
+            options.distill or len(plan.steps) > 1
+        )
+        seconds += plan.patterns * (plan.repetitions if steps else 1) * (each + 2 * _MODEL_SECONDS)
+    return seconds + options.distill * (taught + min(plan.pool_rows, WARM_START_ROWS) * student.row)
+
+
+def described(plan: Plan, options: FewshotOptions, shape: Shape, names: tuple[str, str]) -> str:
+    """`names` are those of the masked LM and the student."""
+    cloze, student = names
+    rows = f"{plan.pool_rows:,} of {counted(shape.pool, 'unlabelled row')}"
+    rows = rows if shape.pool else f"{plan.pool_rows:,} fragments of the labelled rows"
+    lines = [f"train {cloze} on the pool for {options.adapt:,} steps"] if options.adapt else []
+    if shape.method == "setfit":
+        pairs = f"{counted(plan.steps[0], 'step')} of {plan.batch_size} pairs"
+        lines += [f"train {student} for {pairs}, and fit its head"]
+    elif shape.method == "auto":
+        readers = " and ".join([student, *[cloze] * plan.patterns])
+        lines += [f"read {rows} with {readers}", "weigh what they say, and label those rows"]
+    else:
+        steps = ", then ".join(f"{steps:,}" for steps in plan.steps)
+        models = f"{counted(plan.patterns, 'pattern')}, {counted(plan.repetitions, 'time')} each"
+        lines += [f"train {cloze} on {models}, for {steps} steps at rate {plan.lr:g}"]
+        lines += [f"label {rows}"] if options.distill or len(plan.steps) > 1 else []
+    if shape.method != "setfit" and options.distill:
+        steps = f"{counted(plan.student_steps, 'step')} of {plan.student_batch_size} rows"
+        lines += [f"teach {student} those labels, in {steps} at rate {plan.student_lr:g}"]
+    minutes = estimate(plan, options, shape) / 60
+    title = f"Plan for {shape.method}, about {minutes:,.1f} minutes here:"
+    return "\n".join([title, *(f"  {n}. {line}" for n, line in enumerate(lines, 1))])

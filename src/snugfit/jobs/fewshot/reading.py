@@ -1,0 +1,77 @@
+"""Opening a few-shot run's files, whose text columns a pattern may name."""
+
+from dataclasses import replace
+
+from snugfit.core.errors import UserError
+from snugfit.core.places import place_of
+from snugfit.data.columns import Columns, Sample
+from snugfit.data.corpus.store import read_corpus_manifest
+from snugfit.data.pool import Pool
+from snugfit.data.source import open_source, sample_of
+from snugfit.data.tables import Data, InMemory, as_paths, open_tables
+from snugfit.data.task_columns import choose_task
+from snugfit.jobs.fewshot.prompts import Builtin
+from snugfit.jobs.options import FewshotOptions
+from snugfit.tasks.patterns import is_alias, text_fields, unknown_field
+
+_ONE_TEXT = ("text",)
+
+
+def first_rows(data: Data, options: FewshotOptions, labelled: bool) -> Sample:
+    if not labelled and _store_at(data):
+        return sample_of(InMemory(lambda: [dict.fromkeys(_ONE_TEXT, "")]))
+    fields = (field.name for pattern in options.pattern for field in text_fields(pattern))
+    expected = (*options.text, *filter(None, [options.label]), *fields)
+    return sample_of(open_tables(data, options.header, expected, not labelled, "classify")[0])
+
+
+def wanted_columns(
+    sample: Sample, options: FewshotOptions, builtin: Builtin | None, labelled: bool
+) -> Columns:
+    """Those of --text, of the built-in task or of the patterns' fields. Others are inferred."""
+    given = Columns(options.text, options.label)
+    if builtin and not options.text and builtin.fits(sample):
+        label = builtin.label if builtin.label in sample.columns else None
+        return Columns(tuple(builtin.text), options.label or label)
+    if options.text:
+        return given
+    named, needs_usual = dict[str, None](), False
+    for template in (*options.pattern, *options.verbalizer):
+        for field in text_fields(template):
+            if column := sample.find(field.name):
+                named[column] = None
+            elif not is_alias(field.name):
+                raise unknown_field(template, field.name, sample.columns)
+            needs_usual = needs_usual or not column
+    if named and needs_usual:
+        others = replace(sample, columns=tuple(c for c in sample.columns if c not in named))
+        usual = choose_task(others, "classify", given, Columns(), labelled)[1].text
+        return replace(given, text=(*usual, *named))
+    return replace(given, text=tuple(sorted(named, key=sample.columns.index)))
+
+
+def open_pool(
+    data: Data, given: Columns, like: Sample | None, trained: Columns, options: FewshotOptions
+) -> tuple[Pool, tuple[str, ...]]:
+    """The pool and its text columns. `like` and `trained` are of the labelled rows, if any."""
+    if store := _store_at(data):
+        if len(trained.text) > 1:
+            raise UserError(
+                f"The token store {store} holds single texts, but the labelled rows have "
+                f"{trained}. Give --unlabeled a table with those columns."
+            )
+        return Pool.of_store(place_of(store)), _ONE_TEXT
+    if like is not None:
+        # A column's number says nothing of a file that is laid out otherwise.
+        is_alike = first_rows(data, options, labelled=False).columns == like.columns
+        given = Columns(trained.text if is_alike and not trained.about else ())
+    source = open_source(
+        data, given, trained, task="classify", header=options.header, labelled=False
+    )
+    return Pool.of(source), source.columns.text
+
+
+def _store_at(data: Data) -> str | None:
+    paths = as_paths(data) or []
+    is_folder = len(paths) == 1 and place_of(paths[0]).is_dir()
+    return paths[0] if is_folder and read_corpus_manifest(place_of(paths[0])) else None

@@ -1,0 +1,83 @@
+"""What PET does with its models' scores for the pool: merging them, and iPET's draws."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.core.examples import Indices
+
+_ANNOTATOR_SHARE = 0.25
+_LIKELIEST = 100
+
+
+def merged(scores: Sequence[NDArray[Any]], weights: Sequence[float]) -> NDArray[Any]:
+    """The weighted mean of logits; the plain one if no model has any weight."""
+    return np.average(scores, 0, weights if any(weights) else None)
+
+
+def softmax(logits: NDArray[Any]) -> NDArray[Any]:
+    powers = np.exp(logits - logits.max(-1, keepdims=True))
+    return powers / powers.sum(-1, keepdims=True)
+
+
+def annotators(model: int, models: int, rng: np.random.Generator) -> list[int]:
+    """A quarter of the other models, and at least one. A lone model has only itself."""
+    others = [other for other in range(models) if other != model] or [model]
+    count = max(round(_ANNOTATOR_SHARE * (models - 1)), 1)
+    return sorted(rng.choice(others, count, replace=False).tolist())
+
+
+def quotas(counts: Sequence[int], generation: int, growth: float) -> list[int]:
+    """The pool's rows to add for each label, in the proportions of the labelled `counts`.
+
+    Without any labelled rows, generation 1 gets 10, or one for each label if that is more. A label
+    that alone has none is taken to have one.
+    """
+    if not any(counts):
+        total = round(max(10, len(counts)) * growth ** (generation - 1))
+        return [total // len(counts) + (n < total % len(counts)) for n in range(len(counts))]
+    return [int(max(count, 1) * (growth**generation - 1)) for count in counts]
+
+
+def draw_rows(
+    logits: Iterable[NDArray[Any]], wanted: Sequence[int], rng: np.random.Generator, is_blind: bool
+) -> list[Indices]:
+    """For each label, its quota of the rows that get it, with chances as their confidence.
+
+    Too few are repeated. A label that no row gets draws from the 100 where it is most probable, as
+    every label does if the models are untrained, or `is_blind`.
+
+    Args:
+        logits: Of the whole pool, a part at a time. Only the leaders so far are kept.
+    """
+    drawn = [_Top(count) for count in wanted]
+    likeliest = [_Top(_LIKELIEST) for _ in wanted]
+    start = 0
+    for part in logits:
+        chances, rows = softmax(part.astype(np.float64)) + 1e-30, start + np.arange(len(part))
+        # The highest of log p plus Gumbel noise are a draw without replacement.
+        keys = np.log(chances.max(1)) + rng.gumbel(size=len(part))
+        winners = chances.argmax(1)
+        for label in range(len(wanted)):
+            drawn[label].offer(rows[winners == label], keys[winners == label])
+            likeliest[label].offer(rows, np.log(chances[:, label]))
+        start += len(part)
+    for label, top in enumerate(likeliest):
+        if is_blind or not len(drawn[label].rows):
+            drawn[label] = _Top(wanted[label])
+            drawn[label].offer(top.rows, top.keys + rng.gumbel(size=len(top.keys)))
+    return [np.resize(top.rows, top.size) for top in drawn]
+
+
+class _Top:
+    """The rows with the highest keys, highest first."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.rows, self.keys = size, np.zeros(0, np.int64), np.zeros(0)
+
+    def offer(self, rows: Indices, keys: NDArray[Any]) -> None:
+        rows, keys = np.append(self.rows, rows), np.append(self.keys, keys)
+        order = np.argsort(-keys, kind="stable")[: self.size]
+        self.rows, self.keys = rows[order], keys[order]
