@@ -119,7 +119,9 @@ def test_real_scores_equal_the_stock_models(words):
     for label, ids in enumerate(ids_of(stock, word) for word in words):
         logits = stock_logits(model, stock, ROWS[1], len(ids)).detach()
         logits = logits if task.verbalizer.is_one_token else logits.log_softmax(1)
-        assert scores[1, label] == pytest.approx(logits[range(len(ids)), ids].sum().item(), abs=1e-3)
+        assert scores[1, label] == pytest.approx(
+            logits[range(len(ids)), ids].sum().item(), abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("kind", KINDS)

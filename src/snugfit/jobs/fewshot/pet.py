@@ -28,6 +28,9 @@ from snugfit.tasks.verbalizer import Words
 from snugfit.tasks.vocabulary import Vocabulary
 
 _UNLABELLED_EACH = 3  # rows for the auxiliary loss, beside each labelled one
+# A model favours some words whatever the text. But a label may also be truly common, which a
+# trained model is better able to tell.
+_UNTRAINED_BIAS, _TRAINED_BIAS = 1.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class _Teacher:
 
     scores: Scores
     weight: float
-    shift: Any = 0.0
+    shift: Any
 
 
 def run(kit: Kit) -> TrainResult:
@@ -75,10 +78,11 @@ def run(kit: Kit) -> TrainResult:
             if not kit.options.distill and generation == len(plan.steps) - 1:
                 return _keep(asker, name, fit)
             if not steps:
-                teachers.append(_untrained(asker, index, weights[index]))
+                name, start = f"untrained-p{index}", lambda: kit.cloze.folder
+                teachers.append(_teacher(asker, name, start, weights[index], _UNTRAINED_BIAS))
                 continue
             folder = kit.stages.trained(name, kit.masked_lm, fit, kit.cloze.tokenizer.stock)
-            teachers.append(_Teacher(_labelled(asker, name, folder), weights[index]))
+            teachers.append(_teacher(asker, name, folder, weights[index], _TRAINED_BIAS))
             kit.stages.discard(name)
     return student.distil(kit, _merged(teachers))
 
@@ -109,19 +113,16 @@ def _weights(kit: Kit, askers: list[_Asker]) -> list[float]:
     return kit.stages.once("weights", accuracies)
 
 
-def _labelled(asker: _Asker, name: str, folder: Callable[[], ModelFolder]) -> Scores:
+def _teacher(
+    asker: _Asker, name: str, folder: Callable[[], ModelFolder], weight: float, bias: float
+) -> _Teacher:
+    """Have a model label the pool. Of each label's mean logit, the share `bias` is taken off."""
     kit = asker.kit
-    return kit.stages.scored(
+    scores = kit.stages.scored(
         name, "Labelling the pool", kit.count("pool"), lambda: asker.scoring("pool", folder())
     )
-
-
-def _untrained(asker: _Asker, index: int, weight: float) -> _Teacher:
-    """Some words are likelier than others whatever the text, so each label's mean is taken off."""
-    scores = _labelled(asker, f"untrained-p{index}", lambda: asker.kit.cloze.folder)
-    if asker.kit.plan.is_published:
-        return _Teacher(scores, weight)
-    return _Teacher(scores, weight, sum(part.sum(0, np.float64) for part in scores) / scores.rows)
+    means = sum(part.sum(0, np.float64) for part in scores) / scores.rows
+    return _Teacher(scores, weight, 0.0 if kit.plan.is_published else bias * means)
 
 
 def _merged(teachers: Sequence[_Teacher]) -> Iterator[NDArray[Any]]:
