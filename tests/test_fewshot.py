@@ -205,6 +205,15 @@ def test_a_patterns_fields_choose_the_columns(fewshot, tmp_path):
     assert snugfit.evaluate(tmp_path / "run", rows)["rows"] == 48
 
 
+def test_plain_lines_and_listed_words_are_read_as_meant(fewshot, save, tmp_path):
+    texts = [row["text"] for row in POOL[:20]]
+    words = {"a": tiny.TOPICS["fruit"], "hard": "iron,zinc"}
+    options = {"pattern": "{text} a {mask}", "verbalizer": words, "labels": ["a", "b=hard"]}
+    for out, pool in (("file", save("\n".join(texts), "pool.txt")), ("list", texts)):
+        fewshot(None, out, unlabeled=pool, distill=False, **options)
+        assert manifest(tmp_path / out)["decoding"]["words"] == [words["a"], ["iron", "zinc"]]
+
+
 def test_a_token_store_can_be_the_pool(fewshot, masked_lm, save, tmp_path):
     text = save("\n".join(row["text"] for row in POOL), "pool.txt")
     snugfit.prepare(text, tmp_path / "store", tokenizer=masked_lm)
@@ -234,7 +243,11 @@ def test_the_paper_preset_has_the_published_settings(fewshot, stop_at, tmp_path)
         ({"method": "ipet", "unlabeled": None}, "needs unlabelled texts"),
         ({"data": None, "unlabeled": None}, "nothing to learn from"),
         ({"data": None}, "name two labels or more"),
-        ({"data": None, "labels": "0,1"}, "do not all say what they mean"),
+        ({"data": None, "labels": "0,1"}, "Nothing says what"),
+        ({"labels": "fruit,metl,river"}, 'Did you mean "metal"'),
+        ({"builtin": "yelp-polarity"}, "--label-map OLD=NEW"),
+        ({"verbalizer": "fruit=apple,metal=iron"}, "Repeat the flag"),
+        ({"model": ["fast"]}, "must be one value"),
         ({"labels": "cat,dog"}, "Say what each means"),
         ({"labels": "fruit,Fruit"}, "twice"),
         ({"labels": "absent.txt"}, "Cannot read --labels"),

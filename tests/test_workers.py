@@ -125,6 +125,7 @@ def assert_same_run(result, folder, expected, reference):
     logs = [(each / "metrics.jsonl").read_text().splitlines() for each in (folder, reference)]
     for lines in zip(*logs, strict=True):
         ours, theirs = (line.get("validation", line) for line in map(json.loads, lines))
+        assert ours.pop("stage", None) == theirs.pop("stage", None)
         assert ours == pytest.approx(theirs, rel=1e-4)
 
 

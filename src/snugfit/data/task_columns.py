@@ -43,6 +43,8 @@ def choose_task(
     wanted = _wanted(sample, given, earlier)
     if task in ("auto", "qa") and (found := _questions(sample, task, wanted, labelled)):
         return "qa", found
+    if task == "tag" and len(given.text) > 1:
+        raise doubt(sample, f"tagging takes one column of words, not {len(given.text)}", "--text")
     if task in ("auto", "tag"):
         found = find_tags(sample, wanted, task == "tag") if labelled else find_words(sample, wanted)
         if found:

@@ -75,6 +75,10 @@ def parse_with_eval(
     return parse(kind, values), data
 
 
+def _with_commas(value: Any) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
 def _check(option: Field[Any], kind: Any, value: Any) -> Any:
     """Give the value its option's type, or raise a ValueError that says what was expected."""
     if get_origin(kind) is Literal:
@@ -83,7 +87,7 @@ def _check(option: Field[Any], kind: Any, value: Any) -> Any:
         return value
     if get_origin(kind) is tuple:
         if isinstance(value, Mapping):
-            value = [f"{old}={new}" for old, new in value.items()]
+            value = [f"{key}={_with_commas(each)}" for key, each in value.items()]
         values = value if isinstance(value, list | tuple) else [value]
         return tuple(_check(option, get_args(kind)[0], each) for each in values)
     if kind is bool:
@@ -91,6 +95,8 @@ def _check(option: Field[Any], kind: Any, value: Any) -> Any:
             raise ValueError("true or false")
         return value
     if kind is str:
+        if isinstance(value, list | tuple | set | Mapping):
+            raise ValueError("one value")
         return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
     wanted = numbers.Integral if kind is int else numbers.Real

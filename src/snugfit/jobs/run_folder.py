@@ -134,10 +134,13 @@ class RunFolder:
             if digest != self.manifest["fingerprints"].get(name)
         ]
         if changes:
+            only_eval = self.result is not None and changes == [
+                f"the {_INPUTS['eval']} is not the same"
+            ]
             raise UserError(
                 f"{self.path} holds a run that was started differently: {'; '.join(changes)}.\n"
                 "Repeat the first command to carry on, choose another --out, or pass --overwrite "
-                "to discard that run."
+                "to discard that run." + " To score its model, use `snugfit evaluate`." * only_eval
             )
 
     def start(self, manifest: dict[str, Any]) -> None:

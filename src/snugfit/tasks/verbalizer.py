@@ -1,7 +1,7 @@
 """The words that stand for each label at a pattern's mask."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,17 +17,20 @@ OTHER = "*"  # as a label's word: anything but the other label's
 _MOST_TOKENS = 24  # of a word that comes from a row
 
 
-def parse_words(entries: Sequence[str], labels: Sequence[str]) -> Words:
-    """From entries of LABEL=WORD[,WORD]. Every label must have one."""
-    known = {label.casefold(): label for label in labels} | {label: label for label in labels}
+def parse_words(
+    entries: Sequence[str], labels: Sequence[str], meanings: Mapping[str, str] | None = None
+) -> Words:
+    """From entries of LABEL=WORD[,WORD]. Every label must have one, and may go by its meaning."""
+    known = {meaning.casefold(): label for label, meaning in (meanings or {}).items()}
+    known |= {label.casefold(): label for label in labels} | {label: label for label in labels}
     words: dict[str, list[str]] = {label: [] for label in labels}
     for entry in entries:
         name, _, given = (part.strip() for part in entry.rpartition("="))
         own = list(filter(None, map(str.strip, re.split(r",(?![^{]*\})", given))))
-        if not name or not own:
+        if not name or not own or ("=" in name and name not in known):
             raise UserError(
                 f"--verbalizer has {quoted(entry)}. Write a label, =, and its words, as in "
-                "--verbalizer positive=good,great."
+                "--verbalizer positive=good,great. Repeat the flag for each label."
             )
         if (label := known.get(name, known.get(name.casefold()))) is None:
             raise UserError(

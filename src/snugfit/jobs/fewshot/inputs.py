@@ -13,7 +13,7 @@ from snugfit.data.splits import scoring_split, training_split
 from snugfit.data.tables import Data
 from snugfit.jobs.fewshot import names, prompts, reading
 from snugfit.jobs.fewshot.names import Meanings
-from snugfit.jobs.fewshot.prompts import Builtin, Prompt
+from snugfit.jobs.fewshot.prompts import Prompt
 from snugfit.jobs.inputs import labelled_for
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.parsing import flag
@@ -21,7 +21,6 @@ from snugfit.jobs.run_folder import RunFolder
 from snugfit.models.config import fills_masks
 from snugfit.models.hub import ModelFolder, locate
 from snugfit.tasks.patterns import check_pattern
-from snugfit.tasks.verbalizer import spoken
 
 MASKED_LM = "distilbert/distilroberta-base"
 WITH_PATTERNS = ("pet", "ipet", "adapet")
@@ -92,6 +91,7 @@ def check_inputs(
 ) -> Inputs:
     method = _method(options, data is not None, unlabeled is not None)
     data = None if data is None else training_split(data)[0]
+    unlabeled = None if unlabeled is None else reading.as_table(unlabeled)
     first = unlabeled if data is None else data
     assert first is not None
     sample = reading.first_rows(first, options, data is not None)
@@ -102,7 +102,7 @@ def check_inputs(
     if data is not None:
         source = open_source(data, given, task="classify", header=options.header)
     columns = source.columns if source else Columns()
-    meanings = names.meanings_of(source, _declared(options, builtin, source is None), options)
+    meanings = names.meanings_of(source, options, builtin.meanings if builtin else {})
     rows = labelled_for(source, tuple(meanings), options, "the labels") if source else None
     pool = None
     if unlabeled is not None:
@@ -114,7 +114,7 @@ def check_inputs(
     if eval is not None:
         eval, wanted = scoring_split(eval, "dev", "test"), Columns(options.text, options.label)
         held = open_source(eval, wanted, columns, task="classify", header=options.header)
-        advice = "Fix the label, or add it with --labels."
+        advice = "Fix the label, rename it with --label-map, or name it as in --labels 1=sport."
         eval_rows = labelled_for(held, tuple(meanings), options, "the labels", advice)
     elif rows and options.eval_share:
         rows, eval_rows = rows.split(options.eval_share)
@@ -126,11 +126,8 @@ def check_inputs(
     asked = [prompts.probe_for(columns.text)] if method == "auto" else []
     if method in WITH_PATTERNS:
         asked = prompts.choose_prompts(options, builtin, meanings, columns.text)
-    if method == "auto" and not rows and not all(map(spoken, meanings.values())):
-        raise UserError(
-            f"The labels {listed(meanings.values())} do not all say what they mean, and there are "
-            'no labelled rows. Add some, or describe each, as in --labels "1=sport".'
-        )
+    if method == "auto":
+        names.check_spoken(meanings, has_rows=bool(rows))
     models = _find_models(method, options, folder)
     return Inputs(method, columns, meanings, rows, eval_rows, pool, asked, models)
 
@@ -159,19 +156,13 @@ def _method(options: FewshotOptions, has_rows: bool, has_pool: bool) -> str:
     needs["--mlm-weight"] = bool(options.mlm_weight and method != "adapet")
     if not has_pool and (what := next(filter(needs.get, needs), "")):
         raise UserError(f"{what} needs unlabelled texts. Add --unlabeled FILE, or leave it out.")
-    if has_pool and method == "setfit" and not options.adapt:
-        log.warning("--method setfit does not use the unlabelled rows. The default, auto, does.")
+    is_alone = (
+        not options.distill and method != "ipet" and not (options.mlm_weight or options.preset)
+    )
+    if has_pool and has_rows and not options.adapt and (method == "setfit" or is_alone):
+        what = "--no-distill" if is_alone else "--method setfit"
+        log.warning(f"With {what}, the unlabelled rows are not used.")
     return method
-
-
-def _declared(options: FewshotOptions, builtin: Builtin | None, is_blind: bool) -> Meanings:
-    """The labels that the options name. A verbalizer's count only where no rows show any."""
-    if options.labels:
-        return names.declared(options.labels)
-    if options.verbalizer:
-        labels = (entry.rpartition("=")[0].strip() for entry in options.verbalizer)
-        return {label: label for label in labels if label and is_blind}
-    return builtin.meanings if builtin else {}
 
 
 def _find_models(method: str, options: FewshotOptions, folder: RunFolder) -> Models:

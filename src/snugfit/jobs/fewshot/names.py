@@ -10,6 +10,7 @@ from snugfit.data.labels import find_labels, label_key, parse_label_map, renamed
 from snugfit.data.source import Source
 from snugfit.data.survey import survey
 from snugfit.jobs.options import FewshotOptions
+from snugfit.tasks.verbalizer import spoken
 
 Meanings = dict[str, str]  # by label, in the model's order; a label may only mean its own name
 
@@ -44,9 +45,12 @@ def _is_file(entry: str) -> bool:
     return "=" not in entry and len(entry) < 250 and Path(entry).expanduser().is_file()
 
 
-def meanings_of(source: Source | None, given: Meanings, options: FewshotOptions) -> Meanings:
-    """The data's labels with any that are only `given`, which may also name numbered ones."""
+def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meanings) -> Meanings:
+    """The data's labels and any more that the options have, which may also name numbered ones."""
+    given = declared(options.labels)
     if source is None:
+        worded = (entry.rpartition("=")[0].strip() for entry in options.verbalizer)
+        given = given or {label: label for label in worded if label} or builtin
         if len(given) < 2:
             raise UserError(
                 "Without labelled rows, name two labels or more, as in --labels sport,politics."
@@ -54,17 +58,47 @@ def meanings_of(source: Source | None, given: Meanings, options: FewshotOptions)
         return given
     found = survey(source)
     names = renamed(source, found, parse_label_map(options.label_map))
-    own = {label_key(name) for name in names.values()}
-    if given and not own & set(map(label_key, given)):
-        return _by_place(find_labels(source, found, names, also=()), given, source)
-    labels = find_labels(source, found, names, also=list(given))
-    if new := [label for label in labels if label_key(label) not in own]:
-        log.warning(
-            f"{source.name} has no row of {listed(new)}, so only the name can say what belongs "
-            f"there.{did_you_mean(new[0], names.values())}"
-        )
+    own = {label_key(name): name for name in names.values()}
+    if builtin and not given and not options.verbalizer:
+        given = _check_builtin(builtin, own, source)
     meant = {label_key(name): meaning for name, meaning in given.items()}
+    if given and not own.keys() & meant.keys():
+        return _by_place(find_labels(source, found, names, also=()), given, source)
+    if new := [label for label in given if label_key(label) not in own]:
+        if left := [name for key, name in own.items() if key not in meant]:
+            raise UserError(
+                f"--labels has {listed(new)}, which {source.name} lacks, and lacks its "
+                f"{listed(left)}.{did_you_mean(new[0], left)}\nFix that or, to add a label that "
+                "has no rows, list all the labels."
+            )
+        log.warning(f"{source.name} has no row of {listed(new)}, which only words can stand for.")
+    labels = find_labels(source, found, names, also=list(given))
     return {label: meant.get(label_key(label), label) for label in labels}
+
+
+def check_spoken(meanings: Meanings, has_rows: bool) -> None:
+    """Names are used only if every label has one."""
+    codes = [label for label, meaning in meanings.items() if not spoken(meaning)]
+    advice = f"as in --labels {quoted(f'{codes[0]}=sport')}." if codes else ""
+    if codes and not has_rows:
+        raise UserError(
+            f"Nothing says what {listed(codes)} means, and there are no labelled rows. Add some, "
+            f"or describe each label, {advice}"
+        )
+    if codes:
+        log.info(
+            f"Learning without names, since {listed(codes, 4)} has none. Give each one, {advice}"
+        )
+
+
+def _check_builtin(builtin: Meanings, own: dict[str, str], source: Source) -> Meanings:
+    if foreign := [name for key, name in own.items() if key not in builtin]:
+        raise UserError(
+            f"{source.name} has {listed(foreign)}, but the labels of that --builtin task are "
+            f"{listed(builtin)}.\nSay which is which with --label-map OLD=NEW, or give your labels "
+            "words with --verbalizer."
+        )
+    return builtin
 
 
 def _by_place(labels: Sequence[str], given: Meanings, source: Source) -> Meanings:

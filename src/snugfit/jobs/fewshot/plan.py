@@ -239,7 +239,7 @@ def described(plan: Plan, options: FewshotOptions, shape: Shape, names: tuple[st
         pairs = f"{counted(plan.steps[0], 'step')} of {plan.batch_size} pairs"
         lines += [f"train {student} for {pairs}, and fit its head"]
     elif shape.method == "auto":
-        readers = " and ".join([student, *[cloze] * plan.patterns])
+        readers = " and ".join(dict.fromkeys([student, *[cloze] * plan.patterns]))
         lines += [f"read {rows} with {readers}", "weigh what they say, and label those rows"]
     else:
         steps = ", then ".join(f"{steps:,}" for steps in plan.steps)

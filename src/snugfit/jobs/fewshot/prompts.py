@@ -105,7 +105,7 @@ def choose_prompts(
         if options.find_words or not (own or entries or has_names):
             prompts.append(Prompt(pattern, None))
         elif own or entries:
-            prompts.append(Prompt(pattern, parse_words(own or entries, list(meanings))))
+            prompts.append(Prompt(pattern, parse_words(own or entries, list(meanings), meanings)))
         else:
             prompts.append(Prompt(pattern, names, are_names=True))
     return prompts

@@ -1,6 +1,8 @@
 """Opening a few-shot run's files, whose text columns a pattern may name."""
 
+import os
 from dataclasses import replace
+from typing import Any
 
 from snugfit.core.errors import UserError
 from snugfit.core.places import place_of
@@ -15,6 +17,20 @@ from snugfit.jobs.options import FewshotOptions
 from snugfit.tasks.patterns import is_alias, text_fields, unknown_field
 
 _ONE_TEXT = ("text",)
+
+
+def as_table(pool: Any) -> Data:
+    """A pool in memory may be bare texts, which a list of strings is unless they are paths."""
+    items = pool.tolist() if getattr(pool, "ndim", None) == 1 else pool
+    if not isinstance(items, list | tuple) or not items or not isinstance(items[0], str):
+        return pool
+    if items is pool and (os.path.exists(items[0]) or not any(map(_is_wordy, items))):  # noqa: PTH110
+        return pool
+    return [{"text": text if isinstance(text, str) else None} for text in items]
+
+
+def _is_wordy(text: Any) -> bool:
+    return isinstance(text, str) and (" " in text or not text.isascii()) and "://" not in text[:12]
 
 
 def first_rows(data: Data, options: FewshotOptions, labelled: bool) -> Sample:
@@ -47,6 +63,8 @@ def wanted_columns(
         others = replace(sample, columns=tuple(c for c in sample.columns if c not in named))
         usual = choose_task(others, "classify", given, Columns(), labelled)[1].text
         return replace(given, text=(*usual, *named))
+    if len(sample.columns) == 1:  # which may be plain lines, and then has no name to ask for
+        return given
     return replace(given, text=tuple(sorted(named, key=sample.columns.index)))
 
 

@@ -25,7 +25,6 @@ from snugfit.tasks.ensemble import softmax
 from snugfit.tasks.probe import Probe
 from snugfit.tasks.warm_start import fit_head
 
-
 _SHARD_VALUES = 1 << 24  # a shard is built in memory, and a row may have more logits than tokens
 
 
