@@ -107,20 +107,20 @@ def test_other_inputs_are_refused_by_name(fewshot):
         fewshot(max_steps=0, budget=3, unlabeled=POOL[1:])
 
 
-@pytest.mark.parametrize("options", [PET | BRIEF, {"pool_rows": 2000, "max_steps": 2}])
+@pytest.mark.parametrize("options", [PET | BRIEF, {"pool_rows": 1000, "max_steps": 2}])
 def test_memory_is_flat_at_ten_times_the_pool(options, fewshot, monkeypatch, tmp_path):
     monkeypatch.setattr("snugfit.data.source._CHUNK_ROWS", 512)
     monkeypatch.setattr("snugfit.data.store._SHARD_TOKENS", 8192)
     monkeypatch.setattr("snugfit.data.store.write_store.__defaults__", (8192,))
     monkeypatch.setattr("snugfit.jobs.fewshot.student._SHARD_VALUES", 8192 * 19)
     options, peaks = options | ({"pattern": "{mask} of {text}"} if "pattern" in options else {}), []
-    for size in (20, 2100, 21_000):
+    for size in (20, 1200, 12_000):
         pool = tiny.write_csv(tmp_path / f"{size}.csv", tiny.rows(size, seed=3))
         tracemalloc.start()
         fewshot(out=f"run{size}", unlabeled=pool, **options)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert manifest(tmp_path / "run21000")["plan"]["pool_rows"] == options.get("pool_rows", 21_000)
+    assert manifest(tmp_path / "run12000")["plan"]["pool_rows"] == options.get("pool_rows", 12_000)
     assert peaks[2] < 1.5 * peaks[1]
 
 

@@ -15,6 +15,7 @@ WARM_START_ROWS = 2048
 ADAPT_BATCH = 16
 _START_SECONDS, _MODEL_SECONDS = 8.0, 1.5  # importing, and loading or saving a model
 _MARGIN = 0.85  # of the budget, since an estimate is rough
+_OTHER_WORK = 1.3  # a real layer, against the bare products that `Speed` is timed on
 _FRAGMENTS = 8  # for each labelled row, when there is no pool
 
 
@@ -80,7 +81,7 @@ class Cost(NamedTuple):
         width, depth = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
         body = depth * width * (4 * width + 2 * getattr(config, "intermediate_size", 4 * width))
         table = width * getattr(config, "vocab_size", 0)
-        row = tokens * (body + 4 * depth * width * tokens) / speed.products
+        row = _OTHER_WORK * tokens * (body + 4 * depth * width * tokens) / speed.products
         return cls(row, (body + table) / speed.updates, table / speed.products, tokens)
 
     def training(self, steps: int, rows: float, words: float = 0) -> float:
