@@ -95,6 +95,16 @@ def test_labelling_the_pool_resumes_at_the_part_that_it_reached(fewshot, monkeyp
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "run")
 
 
+def test_a_run_at_a_url_resumes(fewshot, masked_lm, stop_at, tmp_path):
+    options = METHODS["pet"] | BRIEF | {"precision": "fp32", "lr": 5e-3, "dropout": 0}
+    fewshot(**options)
+    options |= {"model": masked_lm, "unlabeled": POOL, "device": "cpu"}
+    with stop_at(7):
+        snugfit.fewshot(SHOTS, "memory://few", **options)
+    assert snugfit.fewshot(SHOTS, "memory://few", **options)["resumed_from_step"] == 5
+    assert snugfit.evaluate("memory://few", TEST) == snugfit.evaluate(tmp_path / "run", TEST)
+
+
 def test_ctrl_c_saves_and_the_same_command_carries_on(masked_lm, data, cli, tmp_path):
     command = "fewshot", data, "--model", masked_lm, "--out", tmp_path, "--max-steps=5", "--json"
     assert dying.run("SIGINT", 2, *command)[0] == 130

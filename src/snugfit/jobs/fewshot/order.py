@@ -17,9 +17,10 @@ from snugfit.engine.device import choose_device
 from snugfit.engine.speed import speed_of
 from snugfit.jobs import defaults, running
 from snugfit.jobs.fewshot import plan as planning
+from snugfit.jobs.fewshot.budget import Cost, Costs, choose_plan, estimate
 from snugfit.jobs.fewshot.inputs import WITH_PATTERNS, Inputs
 from snugfit.jobs.fewshot.kit import Brief
-from snugfit.jobs.fewshot.plan import Cost, Plan, Shape
+from snugfit.jobs.fewshot.plan import Plan, Shape
 from snugfit.jobs.fewshot.prompts import Prompt
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.orders import Order, plain, revived
@@ -49,9 +50,10 @@ def write_order(
     student, cloze = sides[models.student], sides[models.cloze or models.student]
     prompts, word_sizes = _checked(inputs, options, cloze.tokenizer, glimpse)
 
-    shape = _shape(inputs, options, cloze, student, glimpse, word_sizes)
-    plan = revived(Plan, earlier["plan"]) if earlier else planning.choose_plan(options, shape)
-    _announce(inputs, options, plan, shape)
+    shape = _shape(inputs, options, cloze, student, word_sizes)
+    costs = _costs(inputs, options, cloze, student, glimpse)
+    plan = revived(Plan, earlier["plan"]) if earlier else choose_plan(options, shape, costs)
+    _announce(inputs, options, plan, shape, estimate(plan, options, shape, costs) / 60)
 
     def handed(option: str) -> list[Any]:
         model, tokenizer = models.found[option], models.tokenizer_of(option)
@@ -121,36 +123,39 @@ def _checked(
 
 
 def _shape(
-    inputs: Inputs,
-    options: FewshotOptions,
-    cloze: _Side,
-    student: _Side,
-    glimpse: list[Row],
-    word_sizes: list[int],
+    inputs: Inputs, options: FewshotOptions, cloze: _Side, student: _Side, word_sizes: list[int]
 ) -> Shape:
+    return Shape(
+        method=inputs.method,
+        counts=inputs.counts,
+        pool=inputs.pool.count if inputs.pool else 0,
+        patterns=len(inputs.prompts) * (options.cloze_model != "none"),
+        word_sizes=word_sizes,
+        lrs=(defaults.fine_tuning_lr(cloze.config), defaults.fine_tuning_lr(student.config)),
+    )
+
+
+def _costs(
+    inputs: Inputs, options: FewshotOptions, cloze: _Side, student: _Side, glimpse: list[Row]
+) -> Costs:
     where = "auto" if options.ray_address else options.device
     speed = speed_of(choose_device(where, options.precision, None, training=True))
     texts, prompts = [row.texts for row in glimpse], inputs.prompts * bool(inputs.models.cloze)
     tokens = student.tokenizer.encode(texts).tokens
     filled = (Pattern(prompt.pattern, inputs.columns.text) for prompt in prompts)
     asked = [each.encode(texts, cloze.tokenizer, [1] * len(texts)).tokens for each in filled]
-    return Shape(
-        method=inputs.method,
-        counts=inputs.counts,
-        pool=inputs.pool.count if inputs.pool else 0,
-        patterns=len(prompts) * (options.cloze_model != "none"),
-        word_sizes=word_sizes,
-        cloze=Cost.of(cloze.config, fmean(asked or [tokens]) / len(texts), speed),
-        student=Cost.of(student.config, tokens / len(texts), speed),
-        lrs=(defaults.fine_tuning_lr(cloze.config), defaults.fine_tuning_lr(student.config)),
+    return (
+        Cost.of(cloze.config, fmean(asked or [tokens]) / len(texts), speed),
+        Cost.of(student.config, tokens / len(texts), speed),
     )
 
 
-def _announce(inputs: Inputs, options: FewshotOptions, plan: Plan, shape: Shape) -> None:
+def _announce(inputs: Inputs, options: FewshotOptions, plan: Plan, shape: Shape, minutes: float) -> None:
     models = inputs.models
     names = models.found[models.cloze or models.student].name, models.found[models.student].name
+    log.info(f"Plan for {inputs.method}, about {minutes:,.1f} minutes here:")
     log.info(planning.described(plan, options, shape, names))
-    if planning.estimate(plan, options, shape) > 60 * options.budget and not options.preset:
+    if minutes > options.budget and not options.preset:
         log.warning(f"No plan with these settings fits in --budget {options.budget:g} minutes.")
     if inputs.method in WITH_PATTERNS and options.distill and not inputs.pool:
         log.warning(

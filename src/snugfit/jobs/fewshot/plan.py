@@ -1,27 +1,24 @@
-"""Sizing a run to its budget: the richest of a series of plans whose estimate fits."""
+"""The sizes and rates of a few-shot run, as a series of ever smaller plans."""
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from snugfit.core.errors import counted
-from snugfit.engine.speed import Speed
 from snugfit.jobs.options import FewshotOptions
 from snugfit.tasks.ensemble import quotas
 
 MOST_SHOTS = 10_000  # labelled rows that a regression or a sampler of pairs holds in memory
 WARM_START_ROWS = 2048
 ADAPT_BATCH = 16
-_START_SECONDS, _MODEL_SECONDS = 8.0, 1.5  # importing, and loading or saving a model
-_MARGIN = 0.85  # of the budget, since an estimate is rough
-_OTHER_WORK = 1.3  # a real layer, against the bare products that `Speed` is timed on
+PAIRS = 40  # for each row, in an epoch of SetFit
 _FRAGMENTS = 8  # for each labelled row, when there is no pool
 
 
 class Size(NamedTuple):
     pool_rows: int
-    epochs: float  # of the student
+    epochs: float  # of the student; for SetFit, the share of its usual pairs
     patterns: int = 1
     repetitions: int = 1
 
@@ -68,26 +65,6 @@ class Plan:
     is_published: bool
 
 
-class Cost(NamedTuple):
-    """Of one model, in seconds."""
-
-    row: float  # a forward pass
-    update: float  # the optimizer's part of a step
-    word: float  # the logits of the whole vocabulary, at one place
-    tokens: float  # in a row
-
-    @classmethod
-    def of(cls, config: Any, tokens: float, speed: Speed) -> Self:
-        width, depth = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
-        body = depth * width * (4 * width + 2 * getattr(config, "intermediate_size", 4 * width))
-        table = width * getattr(config, "vocab_size", 0)
-        row = _OTHER_WORK * tokens * (body + 4 * depth * width * tokens) / speed.products
-        return cls(row, (body + table) / speed.updates, table / speed.products, tokens)
-
-    def training(self, steps: int, rows: float, words: float = 0) -> float:
-        return steps * (3.5 * rows * (self.row + words * self.word) + self.update)
-
-
 @dataclass(frozen=True)
 class Shape:
     """What a plan must know of a run.
@@ -102,8 +79,6 @@ class Shape:
     pool: int
     patterns: int
     word_sizes: Sequence[int]
-    cloze: Cost
-    student: Cost
     lrs: tuple[float, float]
 
     @property
@@ -111,20 +86,15 @@ class Shape:
         return sum(self.counts)
 
 
-def choose_plan(options: FewshotOptions, shape: Shape) -> Plan:
-    plans = list(_candidates(options, shape))
-    seconds = _MARGIN * 60 * options.budget
-    return next((plan for plan in plans if estimate(plan, options, shape) <= seconds), plans[-1])
-
-
-def _candidates(options: FewshotOptions, shape: Shape) -> Iterator[Plan]:
+def candidates(options: FewshotOptions, shape: Shape) -> Iterator[Plan]:
+    """The richest first."""
     if options.preset:
         once = shape.method == "adapet"
         rows = max(10_000 * len(shape.counts), 20_000)
         yield _plan(options, shape, Size(rows, 0, 1 if once else shape.patterns, 1 if once else 3))
     elif shape.method == "setfit":
-        for pairs in (40, 30, 20, 14, 10, 7, 5, 3, 2, 1, 0.3, 0.1, 0.01):
-            yield _plan(options, shape, Size(0, pairs, patterns=0))
+        for halvings in range(24):
+            yield _plan(options, shape, Size(0, 0.5 ** (halvings / 2), patterns=0))
     else:
         for size in _AUTO if shape.method == "auto" else _PATTERNS:
             size = size._replace(patterns=1, repetitions=1) if shape.method == "adapet" else size
@@ -148,7 +118,7 @@ def _plan(options: FewshotOptions, shape: Shape, size: Size) -> Plan:
     has_pool_mlm = method != "adapet" and mlm_weight > 0
     batch_size = options.batch_size or (4 if has_pool_mlm else 16)
     if method == "setfit":
-        steps = [_steps(options, 40 * shape.shots / batch_size, (size.epochs or 40) / 40, 1)]
+        steps = [_steps(options, PAIRS * min(shape.shots, MOST_SHOTS) / batch_size, size.epochs or 1, 1)]
     else:
         fixed = (1000 if has_pool_mlm or method == "adapet" else 250) if paper else None
         steps = [_cloze_steps(options, n, batch_size, fixed) for n in _set_sizes(options, shape)]
@@ -205,31 +175,6 @@ def _set_sizes(options: FewshotOptions, shape: Shape) -> list[int]:
     return sizes
 
 
-def estimate(plan: Plan, options: FewshotOptions, shape: Shape) -> float:
-    """In seconds, for one process, without the scoring of --eval."""
-    cloze, student, shots = shape.cloze, shape.student, min(shape.shots, MOST_SHOTS)
-    hidden = 0.15 * cloze.tokens
-    seconds = _START_SECONDS + cloze.training(options.adapt, ADAPT_BATCH, hidden)
-    if shape.method == "setfit":
-        return seconds + student.training(plan.steps[0], 2 * plan.batch_size) + shots * student.row
-    taught = student.training(plan.student_steps, plan.student_batch_size) + _MODEL_SECONDS
-    if shape.method == "auto":
-        each = student.row + plan.patterns * cloze.row
-        return seconds + (plan.pool_rows + shots) * each + taught + plan.patterns * _MODEL_SECONDS
-
-    words: float = 0 if list(shape.word_sizes) == [1] else max(shape.word_sizes)
-    scoring = plan.pool_rows * len(shape.word_sizes) * (cloze.row + words * cloze.word)
-    rows = min(plan.batch_size, max(shape.shots, 1)) if len(plan.steps) == 1 else plan.batch_size
-    if plan.mlm_weight:
-        rows, words = rows * (2 if shape.method == "adapet" else 4), words + hidden / 2
-    for steps in plan.steps:
-        each = cloze.training(steps, rows, words) + scoring * (
-            options.distill or len(plan.steps) > 1
-        )
-        seconds += plan.patterns * (plan.repetitions if steps else 1) * (each + 2 * _MODEL_SECONDS)
-    return seconds + options.distill * (taught + min(plan.pool_rows, WARM_START_ROWS) * student.row)
-
-
 def described(plan: Plan, options: FewshotOptions, shape: Shape, names: tuple[str, str]) -> str:
     """`names` are those of the masked LM and the student."""
     cloze, student = names
@@ -250,6 +195,4 @@ def described(plan: Plan, options: FewshotOptions, shape: Shape, names: tuple[st
     if shape.method != "setfit" and options.distill:
         steps = f"{counted(plan.student_steps, 'step')} of {plan.student_batch_size} rows"
         lines += [f"teach {student} those labels, in {steps} at rate {plan.student_lr:g}"]
-    minutes = estimate(plan, options, shape) / 60
-    title = f"Plan for {shape.method}, about {minutes:,.1f} minutes here:"
-    return "\n".join([title, *(f"  {n}. {line}" for n, line in enumerate(lines, 1))])
+    return "\n".join(f"  {n}. {line}" for n, line in enumerate(lines, 1))

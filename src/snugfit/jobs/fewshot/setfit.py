@@ -8,7 +8,7 @@ from snugfit.core.examples import Examples
 from snugfit.data.plan import sample_rows
 from snugfit.jobs import heads
 from snugfit.jobs.fewshot.kit import Kit, rows_at
-from snugfit.jobs.fewshot.plan import MOST_SHOTS
+from snugfit.jobs.fewshot.plan import MOST_SHOTS, PAIRS
 from snugfit.jobs.results import TrainResult
 from snugfit.models.embedding import training_used_rows
 from snugfit.tasks.classify import Classify
@@ -29,7 +29,7 @@ def run(kit: Kit) -> TrainResult:
 
     def batch(step: int) -> Examples:
         # Each row leads as many pairs of the one kind as of the other.
-        firsts, alike = np.divmod(rows_at(step, 40 * len(sample), plan.batch_size, seed), 40)
+        firsts, alike = np.divmod(rows_at(step, PAIRS * len(sample), plan.batch_size, seed), PAIRS)
         rng = np.random.default_rng(kit.seed("partners", step))
         rows = np.stack([firsts, pairs.partners(firsts, alike % 2 == 1, rng)], 1)
         return paired(store.take(sample[rows.ravel()]))
