@@ -24,8 +24,8 @@ class Measured:
     processor_seconds: float = 0.0  # which other work on the machine hardly changes
 
 
-def snugfit(*arguments: object) -> Measured:
-    return _run("-m", "snugfit", *arguments, "--json")
+def snugfit(*arguments: object, cache: Path | None = None) -> Measured:
+    return _run("-m", "snugfit", *arguments, "--json", cache=cache)
 
 
 def script(name: str, *arguments: object) -> Measured:
@@ -43,10 +43,11 @@ def download_model(name: str = "fast") -> None:
     locate(name)
 
 
-def _run(*arguments: object) -> Measured:
-    """Each process starts with an empty cache of tokenized data."""
+def _run(*arguments: object, cache: Path | None = None) -> Measured:
+    """Each process starts with an empty cache of tokenized data, unless it is given one."""
     with tempfile.TemporaryDirectory() as folder:
-        caches = {"SNUGFIT_CACHE": folder, "HF_DATASETS_CACHE": folder, "HF_HUB_OFFLINE": "1"}
+        own = str(cache or folder)
+        caches = {"SNUGFIT_CACHE": own, "HF_DATASETS_CACHE": folder, "HF_HUB_OFFLINE": "1"}
         out, log = Path(folder, "out"), Path(folder, "log")
         with out.open("wb") as stdout, log.open("wb") as stderr:
             started = time.perf_counter()

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from snugfit.core.errors import UserError
     from snugfit.data.tables import read_table
+    from snugfit.jobs.check import check
     from snugfit.jobs.evaluate import evaluate
     from snugfit.jobs.fewshot.command import fewshot
     from snugfit.jobs.glue import glue
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "UserError",
+    "check",
     "evaluate",
     "fewshot",
     "glue",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use, so that `import snugfit` and `snugfit --help` do not wait for torch.
 _HOMES = {
     "UserError": "core.errors",
+    "check": "jobs.check",
     "evaluate": "jobs.evaluate",
     "fewshot": "jobs.fewshot.command",
     "glue": "jobs.glue",

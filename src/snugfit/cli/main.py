@@ -11,12 +11,14 @@ import typer
 
 import snugfit
 from snugfit.cli.flags import with_flags
+from snugfit.cli.overview import overview
 from snugfit.cli.process import exit_codes, hush_all_but_first, with_stdin
-from snugfit.core.console import log
+from snugfit.core.console import inert, log
 from snugfit.core.errors import UserError, counted
 from snugfit.core.places import is_remote, place_of
 from snugfit.core.tuning import tune_process
 from snugfit.jobs.options import (
+    ConvertOptions,
     EvaluateOptions,
     FewshotOptions,
     GlueOptions,
@@ -36,8 +38,8 @@ app = typer.Typer(
 )
 
 _DATA_HELP = (
-    "CSV, TSV, JSON lines, Parquet, CoNLL or SQuAD: files, globs, a folder, URLs, or a name such "
-    "as glue:cola. - is standard input."
+    "CSV, TSV, xlsx, JSON, Parquet, CoNLL, SQuAD and more: files, globs, a folder, URLs, or a name "
+    "such as glue:cola. - is standard input."
 )
 _TEXT_HELP = "Text, JSON lines, CSV, Parquet or Wikipedia: files, globs, folders or URLs."
 Data = Annotated[list[str], typer.Argument(help=_DATA_HELP, show_default=False)]
@@ -109,6 +111,47 @@ def fewshot(
         _suggest_predict(out)
 
 
+@app.command(epilog="Example: snugfit check tickets.csv")
+@with_flags(TrainOptions)
+def check(
+    data: Data,
+    eval: Annotated[
+        str | None, typer.Option(help="Also check this validation data.", metavar="FILE")
+    ] = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Show what train would make of this data and these flags, and what is wrong with it."""
+    with exit_codes(), with_stdin(data) as files:
+        result = snugfit.check(files, eval=eval, config=config, **options)
+        print(json.dumps(result) if as_json else inert(overview(result)))
+
+
+@app.command(epilog="Example: snugfit convert tickets.xlsx --out tickets.jsonl")
+@with_flags(ConvertOptions)
+def convert(
+    data: Data,
+    out: Annotated[
+        str | None, typer.Option(help="Write .jsonl, .csv or .parquet.", metavar="FILE")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+    config: Config = None,
+    **options: Any,
+) -> None:
+    """Write the labelled rows as they were understood: one JSON line for each."""
+    from snugfit.data.writers import write_json_lines, write_rows
+    from snugfit.jobs.convert import convert as job
+
+    with exit_codes(), with_stdin(data) as files:
+        chunks = job(files, parse(ConvertOptions, with_config(options, config)))
+        if out is None:
+            write_json_lines(sys.stdout, chunks)
+        else:
+            rows = write_rows(_apart_from(files, out), chunks, overwrite)
+            log.info(f"Wrote {counted(rows, 'row')} to {out}")
+
+
 @app.command(epilog="Example: snugfit evaluate runs/tickets test.csv")
 @with_flags(EvaluateOptions)
 def evaluate(
@@ -149,8 +192,6 @@ def predict(
     **options: Any,
 ) -> None:
     """Label, tag, answer, write or fill each [MASK]: one JSON line for each row, in order."""
-    from snugfit.data.named import fetch
-    from snugfit.data.tables import list_files
     from snugfit.data.writers import write_json_lines, write_rows, write_squad_files
     from snugfit.jobs.predict import is_squad_file
     from snugfit.jobs.predict import predict as job
@@ -158,15 +199,7 @@ def predict(
     with exit_codes(), with_stdin(data or []) as files:
         if bool(data) == bool(inputs):
             raise UserError('Give either a file (- for standard input) or --input "a text".')
-        out = None if target is None else place_of(target)
-        if out is not None and out.exists() and not is_remote(out):
-            inputs_found = (
-                Path(file.path) for path in files for file in list_files(fetch(path))[0]
-            )
-            if any(path.exists() and path.samefile(out) for path in inputs_found):
-                raise UserError(
-                    f"--out {out} is the input, and would lose its texts. Choose another."
-                )
+        out = None if target is None else _apart_from(files, target)
         settings = parse(PredictOptions, with_config(options, config))
         chunks = job(model, files or None, inputs or [], settings, out)
         if out is None:
@@ -256,6 +289,18 @@ def shards(
     with exit_codes():
         result = snugfit.shards(store, out, config=config, **options)
         print(json.dumps(result) if as_json else result["usage"])
+
+
+def _apart_from(files: list[str], target: str) -> Path:
+    from snugfit.data.named import fetch
+    from snugfit.data.tables import list_files
+
+    out = place_of(target)
+    if out.exists() and not is_remote(out):
+        found = (Path(file.path) for path in files for file in list_files(fetch(path))[0])
+        if any(path.exists() and path.samefile(out) for path in found):
+            raise UserError(f"--out {out} is the input, and would lose its texts. Choose another.")
+    return out
 
 
 def _suggest_predict(out: str) -> None:

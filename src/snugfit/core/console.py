@@ -32,6 +32,25 @@ if log.level == logging.NOTSET:
     log.setLevel(logging.INFO)
 
 
+@contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Collect the warnings that are given, even if the logger has been told not to show them."""
+    noted, level = list[str](), log.level
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.WARNING and record.getMessage() not in noted:
+            noted.append(record.getMessage())
+        return record.levelno >= level
+
+    log.setLevel(min(level, logging.WARNING))
+    log.addFilter(note)
+    try:
+        yield noted
+    finally:
+        log.removeFilter(note)
+        log.setLevel(level)
+
+
 class Advance(Protocol):
     def __call__(self, amount: int, note: str = "") -> None: ...
 

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import reprlib
 from collections.abc import Iterable
 
 
@@ -23,7 +24,7 @@ class LostWorker(RuntimeError):
 
 def quoted(text: object, limit: int = 60) -> str:
     """Show a user's text in a message: in quotes, on one line, and not too long."""
-    text = str(text)
+    text = reprlib.repr(text) if isinstance(text, list | dict) else str(text)  # however deep
     return json.dumps(text if len(text) <= limit else text[:limit] + "...", ensure_ascii=False)
 
 

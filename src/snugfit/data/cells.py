@@ -15,6 +15,7 @@ _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+\w.]+"""
 _NUMPY_LIST = re.compile(rf"\[\s*({_ITEM})(\s+({_ITEM}))*\s*\]")
 _NUMPY_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s+dtype=[^)]+)?\)", re.DOTALL)
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_SWAPPED = str.maketrans(",.", ".,")
 VECTOR = "vector"  # as a separator: a cell has a 0 or a 1 for each label
 
 
@@ -74,8 +75,13 @@ def _class(record: Record, columns: Columns) -> str | None:
 def _number(record: Record, columns: Columns) -> float | None:
     if (text := _class(record, columns)) is None:
         return None
-    if (number := as_number(text)) is None:
-        raise ValueError(f"{quoted(text)} is not a number. Write it like 3.5, or leave it empty.")
+    has_commas = columns.separator == ","
+    if (number := as_number(text.translate(_SWAPPED) if has_commas else text)) is None:
+        usual, other = ("3,5", "point") if has_commas else ("3.5", "comma")
+        raise ValueError(
+            f"{quoted(text)} is not a number like {usual}. Fix it or leave it empty or, if they "
+            f"are all so, pass --decimal {other}."
+        )
     return number
 
 

@@ -62,7 +62,7 @@ class Columns:
 
     Attributes:
         more: Further label columns: other references, or a 0 or 1 for each of several labels.
-        separator: What stands between the labels in one cell.
+        separator: What stands between the labels in one cell, or before a number's fraction.
         is_cut: Whether the text comes as a list of words, though it has no tags.
         about: The column of a word that a pair is about, as in WiC. It goes before the first text.
     """
@@ -211,7 +211,8 @@ def _is_id(sample: Sample, name: str) -> bool:
 
 def _numbers(values: list[Any]) -> list[float]:
     """Empty unless most of the values are numbers."""
-    numbers = [number for value in values if (number := as_number(str(value))) is not None]
+    texts = (str(value).replace(",", ".") for value in values)
+    numbers = [number for text in texts if (number := as_number(text)) is not None]
     return numbers if len(numbers) > len(values) / 2 else []
 
 

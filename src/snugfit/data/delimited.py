@@ -1,97 +1,101 @@
-"""CSV and TSV: the separator, the quoting and the header are decided from the data."""
+"""CSV and TSV: the separator and the quoting are decided from the data."""
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from snugfit.core.errors import UserError, counted, listed
-from snugfit.data.columns import known_names, plain_name
+from snugfit.data.file_table import FileTable, Malformed, Record
+from snugfit.data.heading import Heading, title_rows
+from snugfit.data.hints import QUOTES, SEPARATORS, Hints
 from snugfit.data.text_file import TextFile
 
 _SAMPLE_LINES = 1000
-_SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
 _LONGEST_CELL = 1 << 24  # also ends an unclosed quote before it takes in a whole large file
-_NUMBER = re.compile(r"[-+]?\d*\.?\d+")
+_EXCELS_HINT = re.compile(r'"?sep=(.)"?\s*')
+
+
+class Dialect(NamedTuple):
+    separator: str
+    quote: str  # or none
+    is_spaced: bool = False  # whether a space may stand between a separator and a quote
+
+    def reader(self, lines: Iterable[str], strict: bool = True) -> Any:
+        csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+        mode: Any = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
+        marks: dict[str, Any] = {"delimiter": self.separator, "quotechar": self.quote or None}
+        return csv.reader(lines, quoting=mode, skipinitialspace=self.is_spaced, strict=strict, **marks)
+
+    def widths(self, lines: list[str]) -> list[int]:
+        return [len(cells) for cells in self.reader(lines, strict=False) if _is_row(cells)]
 
 
 @dataclass(frozen=True)
-class Delimited:
-    file: TextFile
-    separator: str
-    quoting: bool
-    header: bool
-    columns: tuple[str, ...]
+class Delimited(FileTable):
+    dialect: Dialect
+    heading: Heading
 
     @property
-    def name(self) -> str:
-        return self.file.name
+    def columns(self) -> tuple[str, ...]:
+        return self.heading.columns
 
     @property
     def format(self) -> str:
-        return f"{_SEPARATORS[self.separator]}-separated{'' if self.header else ', no header'}"
+        single = ", in single quotes" * (self.dialect.quote == "'")
+        return f"{self._separator}-separated{single}{'' if self.heading.header else ', no header'}"
+
+    @property
+    def _separator(self) -> str:
+        return SEPARATORS.get(self.dialect.separator, repr(self.dialect.separator))
 
     def digest(self) -> str:
-        return f"{self.file.digest()}/{self.format}/{self.quoting}"
-
-    def place(self, number: int) -> str:
-        return f"{self.name}, line {number}"
+        return f"{self.file.digest()}/{tuple(self.dialect)}/{self.heading.start}/{self.heading.header}"
 
     def empty_rows(self) -> int:
         """How many rows `records` passes over, not counting any at the very start or end."""
-        rows = _reader(self.file.lines(), self.separator, self.quoting, strict=False)
+        lines = islice(self.file.lines(), self.heading.start - 1, None)
         first = last = kept = 0
-        for number, cells in enumerate(rows, 1):
+        for number, cells in enumerate(self.dialect.reader(lines, strict=False), 1):
             if _is_row(cells):
                 first, last, kept = first or number, number, kept + 1
         return last - first + 1 - kept
 
-    def records(self) -> Iterator[tuple[int, dict[str, str]]]:
-        rows = _rows(self.file, self.separator, self.quoting)
-        heading = next(rows)[1] if self.header else None
-        for number, cells in rows:
-            if len(cells) != len(self.columns):
-                raise UserError(
-                    f"{self.place(number)}: found {counted(len(cells), 'cell')} where the first "
-                    f"line has {len(self.columns)}: {listed(cells, 5)}.\nGive each row the same "
-                    f"columns, with double quotes around a text that holds a "
-                    f"{_SEPARATORS[self.separator]} or a line break."
-                )
-            if cells == heading and len(cells) > 1:
-                raise UserError(
-                    f"{self.place(number)}: the header comes again here. Remove that line. "
-                    "To use several files, name them all rather than joining them."
-                )
-            yield number, dict(zip(self.columns, cells, strict=True))
-
-
-def open_delimited(file: TextFile, header: bool | None, expected: Collection[str]) -> Delimited:
-    """Work out how a file that is not empty was written. `expected` are likely column names."""
-    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
-    separator = _find_separator(list(islice(file.lines(), _SAMPLE_LINES)), file.suffix)
-    quoting = separator != "\t" or _tabs_are_quoted(file)
-    sample = [cells for _, cells in islice(_rows(file, separator, quoting), _SAMPLE_LINES)]
-    if not sample:
-        raise UserError(f"{file.name} has only empty cells. Add rows to it, or leave it out.")
-    if header is None:
-        _refuse_late_header(file, separator, quoting, known_names(expected))
-        header = _is_header(sample[0], sample[1:], expected)
-    names = sample[0] if header else [""] * len(sample[0])
-    columns = tuple(name.strip() or str(number) for number, name in enumerate(names, 1))
-    if twice := [name for name, count in Counter(columns).items() if count > 1]:
-        raise UserError(
-            f"{file.name}: more than one column is named {listed(twice)}. "
-            "Rename one, or pass --no-header if the first line is data."
+    def records(self) -> Iterator[tuple[int, Record]]:
+        advice = (
+            "Give each row the same columns, with double quotes around a text that holds a "
+            f"{self._separator} or a line break."
         )
-    return Delimited(file, separator, quoting, header, columns)
+        return self.heading.records(_rows(self.file, self.dialect, self.heading.start), advice)
 
 
-def _reader(lines: Iterable[str], separator: str, quoting: bool, strict: bool) -> Any:
-    mode: Any = csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=separator, quoting=mode, strict=strict)
+def open_delimited(file: TextFile, hints: Hints, expected: Collection[str]) -> Delimited:
+    """Work out how a file that is not empty was written. `expected` are likely column names."""
+    start, separator = (hints.skip_lines or 0) + 1, hints.mark
+    lines = sample_lines(file, start)
+    if lines and (stated := _EXCELS_HINT.fullmatch(lines[0])):
+        start, separator, lines = start + 1, separator or stated[1], lines[1:]
+    separator = separator or find_separator(lines, file.suffix, expected)[0]
+    if hints.quote is None:
+        dialect = _find_quotes(file, lines, separator)
+    else:
+        dialect = Dialect(separator, QUOTES[hints.quote])
+    rows = list(islice(_rows(file, dialect, start), _SAMPLE_LINES))
+    if rows and isinstance(rows[0][1], Malformed):
+        raise rows[0][1].error(f"{file.name}, line {rows[0][0]}")
+    sample = [(number, cells) for number, cells in rows if not isinstance(cells, Malformed)]
+    return Delimited(file, dialect, Heading.of(file.name, sample, hints, expected))
+
+
+def sample_lines(file: TextFile, start: int = 1) -> list[str]:
+    lines, size = [], 0
+    for line in islice(file.lines(), start - 1, start - 1 + _SAMPLE_LINES):
+        lines.append(line[: _LONGEST_CELL // 2])
+        if (size := size + len(line)) > _LONGEST_CELL // 2:
+            break
+    return lines
 
 
 def _is_row(cells: list[str]) -> bool:
@@ -99,34 +103,81 @@ def _is_row(cells: list[str]) -> bool:
     return any(map(str.strip, cells)) or cells == [""]
 
 
-def _rows(file: TextFile, separator: str, quoting: bool) -> Iterator[tuple[int, list[str]]]:
-    """The rows that hold anything, each with the number of the line where it starts."""
-    reader = _reader(file.lines(), separator, quoting, strict=True)
-    number = 1
-    try:
-        for cells in reader:
-            if _is_row(cells):
-                yield number, cells
-            number = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(
-            f"{file.name}, line {number}: a quoted cell does not end properly ({error}).\n"
-            'Close it with a double quote, and write any quote inside it twice ("").'
-        ) from error
+def _rows(file: TextFile, dialect: Dialect, number: int) -> Iterator[tuple[int, list[str] | Malformed]]:
+    """From that line on, the rows that hold anything, each with the line where it starts."""
+    source, again, taken = islice(file.lines(), number - 1, None), deque[str](), list[str]()
+
+    def lines() -> Iterator[str]:
+        while line := again.popleft() if again else next(source, ""):
+            taken.append(line)
+            yield line
+
+    while True:
+        try:
+            for cells in dialect.reader(lines()):
+                if _is_row(cells):
+                    yield number, cells
+                number += len(taken)
+                taken.clear()
+            return
+        except csv.Error as error:
+            message = (
+                f"a quoted cell does not end properly ({error}).\nClose it, and write any quote "
+                'inside it twice (""). If quotes are plain text here, pass --quote none.'
+            )
+        # A stray quote must not take the rows after it along.
+        yield number, Malformed(message, taken[0])
+        again.extendleft(reversed(taken[1:]))
+        number += 1
+        taken.clear()
 
 
-def _find_separator(lines: list[str], suffix: str) -> str:
-    """The separator that cuts most lines into as many cells as the first."""
+def find_separator(lines: list[str], suffix: str, expected: Collection[str]) -> tuple[str, float]:
+    """The one that cuts most lines into as many cells as the table's first, and their share."""
 
-    def fit(separator: str) -> float:
-        rows = _reader(filter(str.strip, lines), separator, quoting=separator != "\t", strict=False)
-        widths = [len(cells) for cells in rows]
-        return widths.count(widths[0]) / len(widths) if widths and widths[0] > 1 else 0
+    def fit(separator: str, quote: str) -> float:
+        reader = Dialect(separator, quote, is_spaced=True).reader(lines, strict=False)
+        rows = [cells for cells in reader if _is_row(cells)]
+        rows = rows[title_rows(rows, expected) :]
+        width = len(rows[0]) if rows else 0
+        named = max((n for n, cell in enumerate(rows[0], 1) if cell.strip()), default=0) if rows else 0
+        fits = [len(row) >= named > 1 and not any(row[width:]) or len(row) == width for row in rows]
+        return sum(fits) / len(rows) if width > 1 else 0
+
+    def best_fit(separator: str) -> float:
+        quotes = ["", '"'] if separator == "\t" else ['"', *"'" * _has_single_quotes(lines, separator)]
+        return max(fit(separator, quote) for quote in quotes)
 
     usual = "\t" if suffix == ".tsv" else ","
+    fits = {separator: best_fit(separator) for separator in ["\t", usual, *SEPARATORS]}
     # Of equal fits the tab wins, since texts often hold commas and seldom tabs.
-    best = max(["\t", usual, *_SEPARATORS], key=fit)
-    return best if fit(best) > 0.5 or fit(usual) < fit(best) else usual
+    best = max(fits, key=fits.__getitem__)
+    return (best, fits[best]) if fits[best] else (usual, 0)
+
+
+def _has_single_quotes(lines: list[str], separator: str) -> bool:
+    mark = re.escape(separator)
+    cell = re.compile(rf"(^|{mark} ?)'([^']|'')*'({mark}|\s*$)")
+    return any(cell.search(line[:10_000]) for line in lines)
+
+
+def _find_quotes(file: TextFile, lines: list[str], separator: str) -> Dialect:
+    """The usual way, unless another makes more of the rows equally wide."""
+    usual = Dialect(separator, '"' if separator != "\t" or _tabs_are_quoted(file) else "")
+    others = [usual._replace(is_spaced=True)] * bool(usual.quote)
+    if _has_single_quotes(lines, separator):
+        single = Dialect(separator, "'")
+        others += [single, single._replace(is_spaced=True)]
+        # With a quoted cell in every row, they are no mere apostrophes.
+        rows = [line for line in lines if line.strip()][1:]
+        if len(rows) > 1 and all(_has_single_quotes([line], separator) for line in rows):
+            others, usual = [*others, usual], single
+
+    def evenness(dialect: Dialect) -> float:
+        widths = dialect.widths(lines)
+        return max(Counter(widths).values(), default=0) / max(len(widths), 1)
+
+    return max([usual, *others], key=evenness)
 
 
 def _tabs_are_quoted(file: TextFile) -> bool:
@@ -146,41 +197,10 @@ def _tabs_are_quoted(file: TextFile) -> bool:
             if quotes >= 2 * _SAMPLE_LINES and quotes % 2 == 0:
                 return
 
-    reader = _reader(lines(), "\t", quoting=True, strict=True)
+    reader = Dialect("\t", '"').reader(lines())
     try:
         rows = sum(1 for _ in reader)
     except csv.Error:
         return False
     # If quoting joins lines that are each a whole row, two stray quotes happened to pair up.
     return rows == reader.line_num or len(widths) > 1 or widths == {0}
-
-
-def _refuse_late_header(file: TextFile, separator: str, quoting: bool, known: set[str]) -> None:
-    """Under a title, the real header would otherwise be read as a row, and its names as a class."""
-    for index, (number, cells) in enumerate(islice(_rows(file, separator, quoting), 10)):
-        if len({plain_name(cell) for cell in cells} & known) >= min(len(cells), 2):
-            if index and len(cells) > 1:
-                raise UserError(
-                    f"{file.name}, line {number}: {listed(cells, 4)} looks like the header. Remove "
-                    "the lines above it or, if it is data, pass --header or --no-header."
-                )
-            return
-
-
-def _is_header(first: list[str], rest: list[list[str]], expected: Collection[str]) -> bool:
-    rest = [row for row in rest if len(row) == len(first) and row != first]
-    columns = [Counter(row[index] for row in rest) for index in range(len(first))]
-    names = known_names(expected)
-    known = [plain_name(cell) in names for cell in first]
-    if all(known):
-        return True
-    if any(cell and cell in column for cell, column in zip(first, columns, strict=True)):
-        return False
-    if any(known):
-        return True
-    if any(_NUMBER.fullmatch(cell) for cell in first):
-        return False
-    # A column whose values all come again is a label, and the first cell is not one of them.
-    if any(len(column) > 1 and min(column.values()) > 1 for column in columns):
-        return True
-    return all(len(cell.split()) <= 3 and len(cell) <= 40 for cell in first)

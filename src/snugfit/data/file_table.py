@@ -1,13 +1,32 @@
 """What every table that is read from a file has."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, TypeAlias
 
+from snugfit.core.errors import UserError
 from snugfit.data.text_file import TextFile
 
 Record: TypeAlias = Mapping[str, Any]
+
+
+class Malformed(dict[str, Any]):
+    """Stands among a table's records for one that could not be read. It has no cells."""
+
+    def __init__(self, message: str, content: Any) -> None:
+        self.message, self.content = message, content
+
+    def error(self, place: str) -> UserError:
+        return UserError(f"{place}: {self.message}")
+
+
+def sound_records(table: Any) -> Iterator[tuple[int, Record]]:
+    """A table's records, up to the first that is malformed, which is refused."""
+    for number, record in table.records():
+        if isinstance(record, Malformed):
+            raise record.error(table.place(number))
+        yield number, record
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,16 @@ from snugfit.data.columns import as_number
 from snugfit.data.tags import OUTSIDE, mark_entities
 
 FORMATTED = re.compile(r"-?[$€£¥] ?[\d.,]+|-?[\d.,]+ ?[%$€£¥]|-?\d{1,3}(,\d{3})+(\.\d+)?")
+_COMMA_NUMBER, _THOUSANDS = re.compile(r"-?\d+,\d+"), re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_NO_SET = re.compile(r"-\d+,\d+|(\d+),(\1|0\d+)")
+
+
+def has_decimal_commas(values: Collection[Any]) -> bool:
+    """Whether they are numbers with commas, of which some cannot be marking thousands."""
+    texts = [str(value).strip() for value in values]
+    marked = list(filter(_COMMA_NUMBER.fullmatch, texts))
+    whole = sum(text.removeprefix("-").isdecimal() for text in texts)
+    return len(marked) + whole > 0.7 * len(texts) and not all(map(_THOUSANDS.fullmatch, marked))
 
 
 def kind_of_labels(labels: Collection[str], where: str) -> str:
@@ -21,6 +31,9 @@ def kind_of_labels(labels: Collection[str], where: str) -> str:
         return "regress"
     if len(numbers) == len(labels):
         return "classify"
+    # No set of labels has one twice, or one such as 05 or -1.
+    if has_decimal_commas(labels) and any(map(_NO_SET.fullmatch, labels)):
+        return "regress"
     formatted = sorted(filter(FORMATTED.fullmatch, labels))
     if len(formatted) > max(10, len(labels) / 2):
         raise UserError(
@@ -41,7 +54,7 @@ def kind_of_labels(labels: Collection[str], where: str) -> str:
         if not in_order or len(seconds & set(labels)) < max(2, len(seconds) / 2):
             raise UserError(
                 f"{where} holds {listed(sorted(map(','.join, joined)), 3)}, which may be numbers "
-                "with a decimal comma or sets of labels.\nWrite numbers with a point, or pass "
+                "with a decimal comma or sets of labels.\nSay which, with --task regress, "
                 "--task multilabel or --task classify."
             )
         return "multilabel"

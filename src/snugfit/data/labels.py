@@ -1,11 +1,13 @@
 """The names of classes and tags: their order, and which of a model's each spelling means."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from snugfit.core.console import log
-from snugfit.core.errors import UserError, counted, did_you_mean, listed, quoted
+from snugfit.core.errors import UserError, counted, did_you_mean, first_line, listed, quoted
 from snugfit.data.source import Source
 from snugfit.data.survey import Survey, not_classes
 from snugfit.data.tags import OUTSIDE, mark_entities, parts
@@ -29,6 +31,32 @@ def parse_label_map(entries: Sequence[str]) -> dict[str, str]:
             "name for it, as in --label-map 0=negative,1=positive."
         )
     return {old.strip(): new.strip() for old, _, new in (p.partition("=") for p in pairs)}
+
+
+def read_classes(path: str) -> list[str]:
+    """The names in a file: one on each line, or a JSON list."""
+    try:
+        text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+        names = json.loads(text) if text.lstrip().startswith('[') else text.rstrip().splitlines()
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read --classes {path}: {first_line(error)}.") from error
+    names = [name.strip() if isinstance(name, str) else "" for name in names]
+    if not all(names) or len(set(names)) < max(len(names), 2):
+        raise UserError(f"--classes {path} must have a different name on each line, and no gaps.")
+    return names
+
+
+def numbered(source: Source, found: Survey, classes: Sequence[str]) -> dict[str, str]:
+    """The name of each number, which may count from 0 or from 1. Empty if there are no numbers."""
+    numbers = {int(label_key(x)) for x in found.counts if _WHOLE_NUMBER.fullmatch(x)}
+    fits = [first for first in (0, 1) if numbers <= set(range(first, first + len(classes)))]
+    if numbers and len(fits) != 1:
+        problem = "may count from 0 or from 1" if fits else f"do not fit {len(classes)} names"
+        raise UserError(
+            f"The labels of {source.name}, from {min(numbers)} to {max(numbers)}, {problem}.\n"
+            f"Check --classes, or say which is which, as in --label-map 1={classes[0]}"
+        )
+    return {str(number): classes[number - fits[0]] for number in numbers}
 
 
 def renamed(source: Source, found: Survey, label_map: Mapping[str, str]) -> dict[str, str]:
@@ -131,8 +159,8 @@ def match_labels(
     exact = set(labels)
     matched = {s: n if n in exact else known.get(label_key(n)) for s, n in names.items()}
     unknown = [spelling for spelling, name in matched.items() if name is None]
-    if unknown and by_id and (numbered := _by_id(source, names, labels)):
-        return numbered
+    if unknown and by_id and (by_place := _by_id(source, names, labels)):
+        return by_place
     if unknown:
         label = names[unknown[0]]
         more = f"\nAlso unknown: {listed(unknown[1:])}." if unknown[1:] else ""

@@ -12,6 +12,7 @@ from snugfit.core.files import fingerprint
 from snugfit.data import glue
 from snugfit.data.columns import plain_name
 from snugfit.data.downloads import Remote, download, downloaded, unpack
+from snugfit.data.file_table import sound_records
 from snugfit.data.tables import open_tables
 
 _GLUE = "https://dl.fbaipublicfiles.com/glue/data/"
@@ -55,7 +56,7 @@ def _checked(path: Path, column: str) -> Path:
     """A file outside an archive has no CRC, so it must at least read as what it should be."""
     try:
         (table,) = open_tables(path)
-        whole = column in table.columns and sum(1 for _ in table.records()) > 0
+        whole = column in table.columns and sum(1 for _ in sound_records(table)) > 0
     except UserError:
         whole = False
     if not whole:

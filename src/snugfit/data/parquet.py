@@ -1,9 +1,9 @@
-"""Parquet files as tables, which is how the Hugging Face Hub keeps data sets."""
+"""Parquet and Arrow files as tables, which is how Hugging Face's libraries keep data sets."""
 
 import json
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any
+from typing import Any, BinaryIO
 
 from snugfit.core.errors import UserError, first_line
 from snugfit.data.file_table import FileTable, Record, keys_of, with_class_names
@@ -20,19 +20,37 @@ class Parquet(FileTable):
         return f"{self.name}, row {number}"
 
     def records(self) -> Iterator[tuple[int, Record]]:
-        from pyarrow import ArrowException, parquet
+        from pyarrow import ArrowException
 
         try:
             with self.file.opened() as stored:
-                reader = parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
-                names = _class_names(reader.schema_arrow.metadata or {})
-                rows = (row for batch in reader.iter_batches(1024) for row in batch.to_pylist())
+                schema, batches = self._read(stored)
+                names = _class_names(schema.metadata or {})
+                parts = (b.slice(at, 1024) for b in batches for at in range(0, len(b), 1024))
+                rows = (row for part in parts for row in part.to_pylist())
                 for number, row in enumerate(rows, 1):
                     yield number, with_class_names(row, names)
         except (ArrowException, ValueError, IndexError) as error:
             raise UserError(
                 f"Cannot read {self.name}: {first_line(error)}.\nCheck that the file is whole."
             ) from error
+
+    def _read(self, stored: BinaryIO) -> tuple[Any, Iterator[Any]]:
+        from pyarrow import parquet
+
+        reader = parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
+        return reader.schema_arrow, reader.iter_batches(1024)
+
+
+class Arrow(Parquet):
+    format = "Arrow"
+
+    def _read(self, stored: BinaryIO) -> tuple[Any, Iterator[Any]]:
+        from pyarrow import ipc
+
+        stored.seek(8 if stored.read(6) == b"ARROW1" else 0)  # a file is a stream with a frame
+        reader = ipc.open_stream(stored)
+        return reader.schema, iter(reader)
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:

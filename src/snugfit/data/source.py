@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -14,11 +14,14 @@ from snugfit.data import glue, superglue
 from snugfit.data.cells import LABEL_READERS, cell_text, words_of
 from snugfit.data.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.delimited import Delimited
-from snugfit.data.file_table import Record
+from snugfit.data.file_table import Malformed, Record
+from snugfit.data.hints import Hints
+from snugfit.data.label_kinds import has_decimal_commas
 from snugfit.data.tables import Data, Table, open_tables
 from snugfit.data.task_columns import choose_task
 
 _SAMPLE_ROWS = 1000
+_DEEPEST = 100
 _TRANSLATION = "translation"
 _CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 1 << 21
@@ -46,6 +49,7 @@ class Source:
     tables: tuple[tuple[Table, Columns], ...]
     task: str
     metric: str | None = None  # that of the benchmark which the data is laid out for
+    skips: bool = False  # whether malformed rows are passed over
 
     @property
     def halves(self) -> list[str]:
@@ -74,25 +78,34 @@ class Source:
             raise UserError(f"{self.name} changed while it was read. Run the command again.")
 
     def _hash(self) -> str:
-        return fingerprint(self.task, [(table.digest(), astuple(c)) for table, c in self.tables])
+        tables = [(table.digest(), astuple(columns)) for table, columns in self.tables]
+        return fingerprint(self.task, tables, self.skips)
 
     def place(self, table: int, number: int) -> str:
         return self.tables[table][0].place(number)
 
     def rows(self) -> Iterator[Row]:
+        for index, number, row in self.entries():
+            if not isinstance(row, Malformed):
+                yield row
+            elif not self.skips:
+                raise row.error(self.place(index, number))
+
+    def entries(self) -> Iterator[tuple[int, int, Row | Malformed]]:
+        """Each row, or what is wrong with it, after its table's index and its number."""
         for index, (table, columns) in enumerate(self.tables):
             read_label = LABEL_READERS[self.task] if columns.label else lambda *_: None
             for number, record in _records(table):
+                row: Any = record
                 try:
-                    row = _row(self.task, record, columns, read_label, index, number)
+                    if not isinstance(record, Malformed):
+                        row = _row(self.task, record, columns, read_label, index, number)
                 except KeyError as error:
-                    raise UserError(
-                        f"{table.place(number)}: there is no {quoted(error.args[0])}, only "
-                        f"{listed(record)}. Give every row the same keys."
-                    ) from None
+                    lack = f"there is no {quoted(error.args[0])}, only {listed(record)}"
+                    row = Malformed(f"{lack}. Give every row the same keys.", record)
                 except ValueError as error:
-                    raise UserError(f"{table.place(number)}: {error}") from None
-                yield row
+                    row = Malformed(str(error), record)
+                yield index, number, row
 
 
 def _records(table: Table) -> Iterator[tuple[int, Record]]:
@@ -103,17 +116,28 @@ def _records(table: Table) -> Iterator[tuple[int, Record]]:
         try:
             rows = superglue.flattened(record) if "idx" in record else [record]
         except ValueError as error:
-            raise UserError(f"{table.place(number)}: {error}") from None
+            rows = [Malformed(str(error), record)]
         for row in rows:
             yield number, row
 
 
-def sample_of(table: Table) -> Sample:
-    records = [record for _, record in islice(_records(table), _SAMPLE_ROWS)]
+def sample_of(table: Table, skips: bool = False) -> Sample:
+    first = list(islice(_records(table), _SAMPLE_ROWS))
+    records = [record for _, record in first if not isinstance(record, Malformed)]
+    for number, record in first:
+        if isinstance(record, Malformed) and not (skips and records):
+            raise record.error(table.place(number))
+        if _is_too_deep(record):
+            raise UserError(f"{table.place(number)}: this is nested too deeply to be a row.")
     if not records:
         raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
-    is_reshaped = records[0].keys() != next(table.records())[1].keys()
+    is_reshaped = records[0].keys() != next(filter(None, (r for _, r in table.records()))).keys()
     return Sample(table.name, tuple(records[0]) if is_reshaped else table.columns, records)
+
+
+def _is_too_deep(value: Any, room: int = _DEEPEST) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return room < 0 or any(_is_too_deep(x, room - 1) for x in inner if isinstance(x, dict | list))
 
 
 def _row(task: str, record: Record, columns: Columns, read_label: Any, *place: int) -> Row:
@@ -137,18 +161,18 @@ def open_source(
     earlier: Columns | None = None,
     *,
     task: str = "auto",
-    header: bool | None = None,
+    hints: Hints | None = None,
     labelled: bool = True,
 ) -> Source:
     """Open data, settle its task and columns (see `choose_task`) and say which they are."""
-    earlier = earlier or Columns()
+    earlier, hints = earlier or Columns(), hints or Hints()
     expected = given.text or earlier.text
     if labelled:
         expected = (*given.names, *earlier.names)
     tables: list[tuple[Table, Columns]] = []
     lines, metric, names = not labelled and not given.text, None, tuple[str, ...]()
-    for table in open_tables(data, header, expected, lines, task):
-        sample = sample_of(table)
+    for table in open_tables(data, hints, expected, lines, task):
+        sample = sample_of(table, hints.skip_bad_rows)
         names = names or sample.columns
         if _TRANSLATION in table.columns and _TRANSLATION not in sample.columns:
             task = "seq2seq" if task == "auto" else task
@@ -156,12 +180,17 @@ def open_source(
             given = tables[0][1]
             _check_alike(tables[0][0], table)
         task, columns = choose_task(sample, task, given, earlier, labelled)
+        if task == "regress" and columns.label:
+            has_commas = has_decimal_commas(sample.values(columns.label))
+            has_commas = hints.decimal == "comma" if hints.decimal else has_commas
+            columns = replace(columns, separator="," * has_commas)
         tables.append((table, columns))
+        _warn_of_strays(table, columns)
         if (known := glue.recognise(sample)) and (known.task, known.columns) == (task, columns):
             metric = known.metrics[0]
         if isinstance(table, Delimited) and not labelled:
-            _warn_of_shifts(table, header is None, expected)
-    source, first = Source(tuple(tables), task, metric), tables[0][0]
+            _warn_of_shifts(table, hints.header is None, expected)
+    source, first = Source(tuple(tables), task, metric, hints.skip_bad_rows), tables[0][0]
     unused = [name for name in names if name not in source.columns.names]
     log.info(
         f"Reading {source.name} ({first.format}): {source.columns}"
@@ -170,10 +199,23 @@ def open_source(
     return source
 
 
+def _warn_of_strays(table: Table, columns: Columns) -> None:
+    """A cell beyond the last named column is often the end of a text that was cut in two."""
+    heading = getattr(table, "heading", None)
+    unnamed = set(heading.columns[heading.named :]) - set(columns.names) if heading else set()
+    records = table.records() if unnamed else ()
+    strays = (n for n, record in records if any(record.get(name, "").strip() for name in unnamed))
+    if (first := next(strays, None)) is not None:
+        log.warning(
+            f"{table.name} has {counted(1 + sum(1 for _ in strays), 'row')} with a cell under no "
+            f"column name, which is not read; the first is {table.place(first)}."
+        )
+
+
 def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) -> None:
     """Predictions are matched to rows by their order alone, so say what could upset that."""
     known = known_names(expected)
-    if guessed and table.header and not any(plain_name(name) in known for name in table.columns):
+    if guessed and table.heading.header and not any(plain_name(name) in known for name in table.columns):
         log.warning(f"Taking the first line of {table.name} as a header; if not, pass --no-header.")
     if empty := table.empty_rows():
         log.warning(

@@ -9,6 +9,7 @@ import ijson
 
 from snugfit.core.errors import UserError, first_line
 from snugfit.data.file_table import FileTable, Record, keys_of
+from snugfit.data.json_tables import items_of
 
 _OPENING = re.compile(rb'\s*\{\s*("\w+"\s*:\s*("[^"]*"|[\d.]+)\s*,\s*)*"data"\s*:\s*\[')
 
@@ -30,7 +31,7 @@ class Squad(FileTable):
     def records(self) -> Iterator[tuple[int, Record]]:
         number = 0
         try:
-            for article in self._articles():
+            for article in items_of(self, "data.item"):
                 for question in _questions(article):
                     number += 1
                     yield number, question
@@ -44,16 +45,6 @@ class Squad(FileTable):
                 f"{self.place(number + 1)}: this is not laid out as SQuAD is. Each entry of "
                 '"data" needs "paragraphs", and each of those a "context" and "qas".'
             ) from error
-
-    def _articles(self) -> Iterator[Any]:
-        parsed = ijson.sendable_list()
-        parser = ijson.items_coro(parsed, "data.item", use_float=True)
-        for chunk, _ in self.file.chunks(1 << 16):
-            parser.send(chunk)
-            yield from parsed
-            parsed.clear()
-        parser.close()
-        yield from parsed
 
 
 def _questions(article: Any) -> Iterator[Record]:

@@ -1,5 +1,6 @@
 """One pass over labelled data, so that a bad row is found before any model is loaded."""
 
+import json
 import zlib
 from collections import Counter
 from dataclasses import asdict, dataclass, field
@@ -8,7 +9,8 @@ from pathlib import Path
 from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted, quoted
-from snugfit.core.files import read_manifest, write_json
+from snugfit.core.files import fingerprint, read_manifest, write_json
+from snugfit.data.file_table import Malformed
 from snugfit.data.source import Row, Source, in_chunks
 
 _FORMAT = 2
@@ -69,10 +71,37 @@ def survey(source: Source) -> Survey:
 
 
 def report(source: Source, found: Survey) -> None:
+    report_bad_rows(source)
     for note, message in _WARNINGS.items():
         if note in found.notes:
             rows, place = counted(found.notes[note], "row"), source.place(*found.note_places[note])
             log.warning(message.format(rows=rows, place=place, name=source.name))
+
+
+def report_bad_rows(source: Source) -> None:
+    """Of those that are skipped, say how many there are and where a copy of them is."""
+    if not source.skips:
+        return
+
+    def load(folder: Path) -> tuple[Path, int] | None:
+        stored, path = read_manifest(folder / "bad.json", _FORMAT), folder / "bad-rows.jsonl"
+        return (path, stored["rows"]) if stored and path.is_file() else None
+
+    def build(folder: Path) -> None:
+        folder.mkdir()
+        count = 0
+        with (folder / "bad-rows.jsonl").open("w", encoding="utf-8") as file:
+            for table, number, row in source.entries():
+                if isinstance(row, Malformed):
+                    content = row.content if isinstance(row.content, str) else repr(row.content)
+                    entry = {"place": source.place(table, number), "problem": row.message}
+                    file.write(json.dumps(entry | {"row": content}) + "\n")
+                    count += 1
+        write_json(folder / "bad.json", {"format": _FORMAT, "rows": count})
+
+    path, count = cached(f"bad-rows/{fingerprint(source.fingerprint, source.name)}", load, build)
+    if count:
+        log.warning(f"Skipped {counted(count, 'bad row')} of {source.name}. They are in {path}")
 
 
 def _count(source: Source) -> Survey:

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePath
@@ -13,12 +13,16 @@ from typing import Any, Protocol, TypeAlias
 
 import fsspec
 
-from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
-from snugfit.data import conll
+from snugfit.core.errors import UserError, did_you_mean, first_line, listed
+from snugfit.data import conll, plain_tables
 from snugfit.data.columns import known_names, plain_name
-from snugfit.data.delimited import open_delimited
-from snugfit.data.file_table import FileTable, Record, keys_of, with_class_names
-from snugfit.data.parquet import Parquet
+from snugfit.data.delimited import find_separator, open_delimited, sample_lines
+from snugfit.data.encodings import find_encoding
+from snugfit.data.file_table import Record, keys_of, sound_records, with_class_names
+from snugfit.data.hints import Hints
+from snugfit.data.json_tables import JsonArray, JsonLines, array_in
+from snugfit.data.parquet import Arrow, Parquet
+from snugfit.data.workbook import is_workbook, open_workbook
 from snugfit.data.squad import Squad, is_squad
 from snugfit.data.text_file import TextFile
 
@@ -26,7 +30,7 @@ from snugfit.data.text_file import TextFile
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", *conll.SUFFIXES)
+_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx", *conll.SUFFIXES)
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])")
 
 
@@ -44,43 +48,9 @@ class Table(Protocol):
         """A hash of the content and of how it is read."""
 
     def records(self) -> Iterator[tuple[int, Record]]:
-        """Each row, after a number that `place` can name. May be called again and again."""
+        """Each row, which may be `Malformed`, after a number for `place`. Can be called again."""
 
     def place(self, number: int) -> str: ...
-
-
-class JsonLines(FileTable):
-    format = "JSON lines"
-
-    @cached_property
-    def columns(self) -> tuple[str, ...]:
-        return keys_of(self.records())
-
-    def records(self) -> Iterator[tuple[int, Record]]:
-        for number, line in enumerate(self.file.lines(), 1):
-            if not line.strip():
-                continue
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError):
-                record = None
-            if not isinstance(record, dict):
-                raise UserError(
-                    f"{self.place(number)}: {quoted(line.strip())} is not a JSON object.\n"
-                    'Write one whole object on each line, such as {"text": "...", "label": "..."}.'
-                )
-            yield number, record
-
-
-class TextLines(FileTable):
-    """A text on each line. Empty lines count, so that results line up with the file."""
-
-    format = "one text a line"
-    columns = ("text",)
-
-    def records(self) -> Iterator[tuple[int, Record]]:
-        for number, line in enumerate(self.file.lines(), 1):
-            yield number, {"text": line.rstrip("\r\n")}
 
 
 @dataclass(frozen=True)
@@ -119,7 +89,7 @@ def _steady(value: Any) -> Any:
 
 def open_tables(
     data: Data,
-    header: bool | None = None,
+    hints: Hints | None = None,
     expected: Collection[str] = (),
     lines: bool = False,
     task: str = "auto",
@@ -127,7 +97,6 @@ def open_tables(
     """Open data as one table for each file, in a fixed order.
 
     Args:
-        header: Whether CSV and TSV files start with column names; None decides from each file.
         expected: Column names that the caller is looking for, which help to spot a header.
         lines: Read a file that does not look like a table as one text a line.
         task: What the rows are for, which says how likely a word on each line is.
@@ -135,8 +104,29 @@ def open_tables(
     patterns = as_paths(data)
     if patterns is None:
         return [InMemory(lambda: python_rows(data))]
-    files = [file for pattern in patterns for file in find_files(pattern)]
-    return [_open_file(file, header, expected, lines, task) for file in files]
+    hints, tables = hints or Hints(), list[Table]()
+    for pattern in patterns:
+        if texts := _in_class_folders(pattern):
+            tables.append(plain_tables.open_class_folders(pattern, texts, hints.encoding))
+        else:
+            tables += [_open_file(f, hints, expected, lines, task) for f in find_files(pattern)]
+    return tables
+
+
+def _in_class_folders(pattern: str) -> list[TextFile]:
+    """The texts in a folder's own folders, if there are several of those and no table beside."""
+    files, folder = list_files(pattern)
+    if folder is None or any(file.suffix in (*_TABLE_SUFFIXES, ".json") for file in files):
+        return []
+    places = {f: PurePath(f.path).relative_to(folder).parts for f in list_files(pattern, True)[0]}
+    places = {f: p for f, p in places.items() if p[1:] and not any(x[0] == "." for x in p)}
+    odd = [f for f, parts in places.items() if parts[2:] or f.suffix in _TABLE_SUFFIXES]
+    if odd:
+        raise UserError(
+            f"{pattern} is not a folder for each class with a file for each text: it holds "
+            f"{odd[0].name}. Name the folder or the files that you mean."
+        )
+    return list(places)
 
 
 def as_paths(data: Data) -> list[str] | None:
@@ -210,7 +200,7 @@ def _tables_in_folder(folder: str, files: list[TextFile]) -> list[TextFile]:
     names = [PurePath(file.path).name for file in tables]
     if not tables:
         raise UserError(
-            f"{folder} holds no CSV, TSV, JSON, Parquet or CoNLL file. Name the file itself."
+            f"{folder} holds no CSV, TSV, JSON, Parquet, xlsx or CoNLL file. Name the file itself."
         )
     if len({bool(_HELD_OUT_NAME.search(name.lower())) for name in names}) > 1:
         raise UserError(
@@ -221,27 +211,50 @@ def _tables_in_folder(folder: str, files: list[TextFile]) -> list[TextFile]:
 
 
 def _open_file(
-    file: TextFile, header: bool | None, expected: Collection[str], lines: bool, task: str
+    file: TextFile, hints: Hints, expected: Collection[str], lines: bool, task: str
 ) -> Table:
+    if is_workbook(file):
+        return open_workbook(file, hints, expected)
+    start = next(file.blocks(8), b"")
+    if start.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")):
+        return Parquet(file) if start.startswith(b"PAR1") else Arrow(file)
+    file = replace(file, encoding=hints.encoding or find_encoding(file))
     head = next(file.chunks(1 << 16), (b"", 0))[0]
-    if head.startswith(b"PAR1\x15"):
-        return Parquet(file)
     if is_squad(head):
         return Squad(file)
-    first = next(filter(None, map(str.strip, file.lines())), None)
-    if first is None:
+    if not hints.layout and (path := array_in(head, file.suffix)):
+        return JsonArray(file, path)
+    if not any(map(str.strip, file.lines())):
         raise UserError(f"{file.name} is empty. Add rows to it, or leave it out.")
-    if re.match(r"\[\s*(\{|$)", first):
-        raise UserError(f"{file.name} is a JSON array. Save it as JSON lines: one object a line.")
+    layout = hints.layout or ("table" if hints.separator or hints.skip_lines else None)
+    if layout == "table":
+        return open_delimited(file, hints, expected)
+    if layout:
+        return (plain_tables.TextLines if layout == "lines" else plain_tables.LabelledLines)(file)
+    return _open_lines(file, hints, expected, lines, task)
+
+
+def _open_lines(
+    file: TextFile, hints: Hints, expected: Collection[str], lines: bool, task: str
+) -> Table:
+    """A file whose layout only its lines can show."""
+    first = next(filter(None, map(str.strip, file.lines())))
     if file.suffix in _JSON_SUFFIXES or re.match(r'\{\s*"', first):
         return JsonLines(file)
-    may_be_words = task in ("auto", "tag") and file.suffix != ".csv" and header is None
+    sample, is_table = sample_lines(file), file.suffix in _TABLE_SUFFIXES
+    if file.suffix != ".csv" and (fasttext := plain_tables.open_fasttext(file, sample)):
+        return fasttext
+    may_be_words = task in ("auto", "tag") and file.suffix != ".csv" and hints.header is None
     if may_be_words and (tagged := conll.open_conll(file, expected=task == "tag" and not lines)):
         return tagged
-    plain = lines and file.suffix not in _TABLE_SUFFIXES
-    if plain and not (_names_columns(first, expected) if header is None else header):
-        return TextLines(file)
-    return open_delimited(file, header, expected)
+    has_header = _names_columns(first, expected) if hints.header is None else hints.header
+    if not is_table and not has_header:
+        if lines:
+            return plain_tables.TextLines(file)
+        is_uneven = find_separator(sample, file.suffix, expected)[1] < 0.9
+        if is_uneven and "\t" not in first and plain_tables.begin_with_labels(sample):
+            return plain_tables.LabelledLines(file)
+    return open_delimited(file, hints, expected)
 
 
 def _names_columns(line: str, expected: Collection[str]) -> bool:
@@ -256,6 +269,6 @@ def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any
     `header` says whether the first line holds column names; None decides from the data.
     Columns without a name are called "1", "2" and so on.
     """
-    for table in open_tables(path, header):
-        for _, record in table.records():
+    for table in open_tables(path, Hints(header)):
+        for _, record in sound_records(table):
             yield dict(record)

@@ -7,11 +7,12 @@ import hashlib
 import io
 import lzma
 import re
+import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import PurePath
 from typing import Any, BinaryIO
 
@@ -20,6 +21,20 @@ from snugfit.core.errors import UserError, first_line
 # What the "surrogateescape" handler leaves in place of bytes that are not UTF-8, and NUL.
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _UTF16_MARKS = codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
+LONGEST_LINE = 1 << 25  # characters
+# Text packs to a tenth or so. A file may pass one of these limits, but not both.
+_MOST_EXPANSION, _MOST_UNPACKED = 500, 1 << 28
+
+
+@contextmanager
+def _unzip(file: BinaryIO) -> Iterator[Any]:
+    with zipfile.ZipFile(file) as archive:
+        members = [each for each in archive.infolist() if not each.is_dir()]
+        members = [each for each in members if not PurePath(each.filename).name.startswith(".")]
+        if len(members) != 1 or members[0].flag_bits & 1:
+            raise zipfile.BadZipFile("it is a zip archive, but not of one file without a password")
+        with archive.open(members[0]) as member:
+            yield member
 
 
 def _zstd(file: BinaryIO) -> Any:
@@ -34,8 +49,13 @@ _UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"BZh[1-9](1AY&SY|\x17rE8)": bz2.open,
     rb"\xfd7zXZ": lzma.open,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": _zstd,
+    rb"PK\x03\x04": _unzip,
 }
-_PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
+_READ_ERRORS = (
+    *(OSError, EOFError, UnicodeError, NotImplementedError),
+    *(zlib.error, lzma.LZMAError, zipfile.BadZipFile),
+)
+_PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
 
 
 @dataclass(frozen=True)
@@ -43,6 +63,7 @@ class TextFile:
     name: str  # as messages show it
     filesystem: Any
     path: str
+    encoding: str | None = None  # if it is not UTF-8, or UTF-16 with a mark
 
     @property
     def suffix(self) -> str:
@@ -67,16 +88,19 @@ class TextFile:
 
     def lines(self) -> Iterator[str]:
         """Each line with its own ending, be that LF, CRLF or CR."""
+        encoding = self._codec(next(self.blocks(2), b""))
         with self._unpacked() as (file, _):
-            wide = file.read(2) in _UTF16_MARKS
-        with self._unpacked() as (file, _):
-            encoding = "utf-16" if wide else "utf-8-sig"
             text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
-            for number, line in enumerate(text, 1):
+            for number, line in enumerate(iter(partial(text.readline, LONGEST_LINE), ""), 1):
                 if ("\0" in line or not line.isascii()) and _NOT_TEXT.search(line):
                     raise UserError(
-                        f"{self.name}, line {number}: this is not UTF-8 text.\n"
-                        'Save the file as CSV, TSV or JSON lines in UTF-8 (in Excel, "CSV UTF-8").'
+                        f"{self.name}, line {number}: this is not {self.encoding or 'UTF-8'} text."
+                        '\nSave the file in UTF-8 (in Excel, "CSV UTF-8"), or pass --encoding.'
+                    )
+                if len(line) == LONGEST_LINE:
+                    raise UserError(
+                        f"{self.name}, line {number}: it has over {LONGEST_LINE - 1:,} "
+                        "characters. Give each row a line of its own."
                     )
                 yield line
 
@@ -84,10 +108,11 @@ class TextFile:
         """The text as unchecked UTF-8 with LF line ends, and the stored bytes read so far."""
         with self._unpacked() as (file, stored):
             chunk, held = file.read(size), b""
-            wide = codecs.getincrementaldecoder("utf-16")() if chunk[:2] in _UTF16_MARKS else None
+            codec = self._codec(chunk)
+            other = None if codec == "utf-8-sig" else codecs.getincrementaldecoder(codec)()
             chunk = chunk.removeprefix(codecs.BOM_UTF8)
             while chunk:
-                text = held + (wide.decode(chunk).encode() if wide else chunk)
+                text = held + (other.decode(chunk).encode() if other else chunk)
                 chunk, held = file.read(size), b""
                 if chunk and text.endswith(b"\r"):  # its LF may come next
                     text, held = text[:-1], b"\r"
@@ -95,10 +120,29 @@ class TextFile:
                     text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
                 yield text, stored.tell()
 
-    def digest(self) -> str:
-        digest = hashlib.sha256()
-        with self._unpacked() as (file, _):
-            while block := file.read(1 << 16):
+    def _codec(self, head: bytes) -> str:
+        name = self.encoding or ("utf-16" if head[:2] in _UTF16_MARKS else "utf-8")
+        return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
+
+    def blocks(self, size: int = 1 << 16) -> Iterator[bytes]:
+        """The unpacked bytes."""
+        with self._unpacked() as (file, stored):
+            for count, block in enumerate(iter(partial(file.read, size), b"")):
+                if file is not stored:
+                    self.check_expansion(count * size)
+                yield block
+
+    def check_expansion(self, unpacked: int) -> None:
+        if unpacked > _MOST_UNPACKED and unpacked > _MOST_EXPANSION * self.size > 0:
+            raise UserError(
+                f"{self.name} unpacks to over {_MOST_EXPANSION} times its size, as no ordinary "
+                "text does. If it is what you meant, unpack it first."
+            )
+
+    def digest(self, as_stored: bool = False) -> str:
+        digest = hashlib.sha256((self.encoding or "").encode())
+        with self.opened() as stored:
+            for block in iter(partial(stored.read, 1 << 16), b"") if as_stored else self.blocks():
                 digest.update(block)
         return digest.hexdigest()
 
@@ -113,10 +157,8 @@ class TextFile:
         """The content, and the stored file that it is read from."""
         with self.opened() as stored:  # twice, since a download cannot always seek
             start = stored.read(10)
-        if start.startswith(b"PK\3\4"):
-            raise UserError(
-                f"{self.name} is a zip archive or a workbook. Unpack it, or save as CSV."
-            )
+        if start.startswith(b"\xd0\xcf\x11\xe0"):
+            raise UserError(f"{self.name} is an old or locked workbook. Save it as xlsx or CSV.")
         unpack = next((_UNPACKERS[mark] for mark in _UNPACKERS if re.match(mark, start)), None)
         with self.opened() as stored:
             if unpack is None:
@@ -129,7 +171,7 @@ class TextFile:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        except _READ_ERRORS as error:
             raise UserError(
                 f"Cannot read {self.name}: {first_line(error)}.\n"
                 "Check that the file is whole and that you may read it."

@@ -34,7 +34,7 @@ def evaluate(
             log.warning("A pre-trained model is scored by this process alone, not by workers.")
         return trained.load_pretrained(settings).evaluate(data, settings)
     data, given = scoring_split(data, "dev", "test"), Columns(settings.text, settings.label)
-    source = open_source(data, given, trained.columns, task=trained.task, header=settings.header)
+    source = open_source(data, given, trained.columns, task=trained.task, hints=settings.hints)
     advice = "Fix the label, rename it with --label-map, or choose another column with --label."
     whose = "the model's labels"
     rows = labelled_for(source, trained.labels, settings, whose, advice, trained)

@@ -4,17 +4,19 @@ from dataclasses import dataclass
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
+from snugfit.core.files import fingerprint
 from snugfit.core.places import place_of
+from snugfit.data.audit import audit
 from snugfit.data.columns import Columns
 from snugfit.data.label_kinds import kind_of_labels
 from snugfit.data.labelled import Labelled
-from snugfit.data.labels import find_labels, match_labels, parse_label_map, renamed
+from snugfit.data.labels import find_labels, match_labels, numbered, parse_label_map, read_classes, renamed
 from snugfit.data.source import Source, open_source
 from snugfit.data.splits import scoring_split, training_split
-from snugfit.data.survey import report, survey
+from snugfit.data.survey import Survey, report, survey
 from snugfit.data.tables import Data
 from snugfit.jobs import defaults
-from snugfit.jobs.options import LabelOptions, TrainOptions
+from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
 from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns
 from snugfit.jobs.tasks import KINDS, refuse_foreign_options
 from snugfit.jobs.trained import Trained
@@ -54,19 +56,24 @@ class Inputs:
         return self.rows.source.task
 
 
-def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder) -> Inputs:
+def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder | None) -> Inputs:
+    """`folder` is that of the run, if there is to be one."""
     data, dev = training_split(data)
     if eval is not None:
         eval = scoring_split(eval, "dev", "test")
     elif options.eval_share is None:
         eval = dev
-    source = _open_training_data(data, options)
+    start = None if options.new_head else options.model
+    source = open_training_data(data, options, start)
     task, name = source.task, options.model or defaults.model(source.task)
     refuse_foreign_options(task, options)
     # No preset has labels, so bad ones need not wait for a download.
     rows = labelled_for(source, None, options) if name in PRESETS else None
 
-    model = folder.starting_model(name, options)
+    if folder:
+        model = folder.starting_model(name, options)
+    else:
+        model = locate(name, allow_pickle=options.allow_pickle)
     tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else model
     continued = _continued(model, task, options)
     if continued:
@@ -79,7 +86,7 @@ def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: R
 
     share = options.eval_share or 0.0
     if eval is None:
-        earlier = folder.earlier(options)
+        earlier = folder and folder.earlier(options)
         if options.eval_share is None:
             share = earlier["settings"]["eval_share"] if earlier else defaults.eval_share(len(rows))
         rows, eval_rows = rows.split(share)
@@ -90,9 +97,11 @@ def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: R
         f"{_DOING[task].format(labels=labels)} (--task {task}): {counted(len(rows), 'row')} to "
         f"train on, {len(eval_rows):,} {'held out' if eval is None else 'more'} to validate on"
     )
+    audit(rows, eval_rows, is_english=name in ("fast", "best"))
     fingerprints = {
         "data": source.fingerprint,
         "eval": None if eval is None else eval_rows.source.fingerprint,
+        "classes": options.classes and fingerprint(rows.names),
         "model": model.fingerprint(),
         "tokenizer": tokenizer.fingerprint(weights=False),
     }
@@ -106,28 +115,40 @@ def labelled_for(
     whose: str = "",
     advice: str = "",
     model: Trained | None = None,
+    is_few: bool = False,
 ) -> Labelled:
     """Check every row, and match its labels to these; or, given None, find the labels first.
 
     `model` is the one that the labels are from, which may know them under other names too.
+    Unless the rows may be few, a label for nearly each is taken for a wrong column.
     """
     found = survey(source)
     report(source, found)
-    names = renamed(source, found, parse_label_map(options.label_map))
-    if model and not options.label_map:
+    names = names_for(source, found, options)
+    if model and not options.label_map and not options.classes:
         names = {spelling: model.spellings.get(spelling, spelling) for spelling in names}
-    labels = find_labels(source, found, names) if labels is None else labels
+    if labels is None:
+        labels = find_labels(source, found, names, also=() if is_few else None)
     names = match_labels(source, found, names, labels, whose, advice, bool(model and model.has_ids))
     return Labelled.of(source, found, labels, names)
 
 
-def _open_training_data(data: Data, options: TrainOptions) -> Source:
+def names_for(source: Source, found: Survey, options: LabelOptions) -> dict[str, str]:
+    """Each spelling of a label, after --classes and --label-map."""
+    named = numbered(source, found, read_classes(options.classes)) if options.classes else {}
+    return renamed(source, found, named | parse_label_map(options.label_map))
+
+
+def open_training_data(
+    data: Data, options: TrainOptions | ConvertOptions, start: str | None = None
+) -> Source:
+    """`start` is the model whose head is kept, and whose columns are looked for first."""
     given, earlier, task = Columns(options.text, options.label), Columns(), str(options.task)
     earlier_task = None
-    if options.model and not options.new_head:
-        path = place_of(options.model)
+    if start:
+        path = place_of(start)
         earlier, earlier_task = trained_columns(path), (read_run(path) or {}).get("task")
-    source = open_source(data, given, earlier, task=task, header=options.header)
+    source = open_source(data, given, earlier, task=task, hints=options.hints)
     if task != "auto" or source.task != "classify":
         return source
     # The task was chosen by the first rows. Now all the labels are known.
@@ -138,7 +159,7 @@ def _open_training_data(data: Data, options: TrainOptions) -> Source:
         task = earlier_task
     if task == "classify":
         return source
-    return open_source(data, given, earlier, task=task, header=options.header)
+    return open_source(data, given, earlier, task=task, hints=options.hints)
 
 
 def _continued(model: ModelFolder, task: str, options: TrainOptions) -> Trained | None:
@@ -170,7 +191,7 @@ def _validation_rows(
     data: Data, rows: Labelled, options: TrainOptions, model: Trained | None
 ) -> Labelled:
     given, source = Columns(options.text, options.label), rows.source
-    other = open_source(data, given, source.columns, task=source.task, header=options.header)
+    other = open_source(data, given, source.columns, task=source.task, hints=options.hints)
     if other.fingerprint == source.fingerprint:
         log.warning("The --eval data is the training data, so its scores will flatter the model.")
     advice = "Fix the label, or add training rows that have it."

@@ -4,8 +4,10 @@ None means that the value follows from the model and the data.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
+
+from snugfit.data.hints import Hints
 
 
 def _option(
@@ -27,6 +29,7 @@ def _option(
 
 GROUPS = (
     _DATA := "Data",
+    _FILES := "How the files are written",
     _TOKENIZER := "Tokenizer",
     _MODEL := "Model",
     _OBJECTIVE := "Objective",
@@ -39,6 +42,7 @@ GROUPS = (
     _RUN := "Running",
     _WORKERS := "Several workers",
 )
+Task = Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
 _WORKERS_HELP = "Processes to use; by default, one for each core."
 _RAY_HELP = "Join this Ray cluster, or auto. All of it is used unless --workers says less."
 
@@ -52,6 +56,24 @@ class Options:
 class ColumnOptions(Options):
     text: tuple[str, ...] = _option(_DATA, "The text's column; twice for a pair.", ())
     header: bool | None = _option(_DATA, "Whether the first line holds column names.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableOptions(ColumnOptions):
+    """Each overrules a guess."""
+
+    encoding: str | None = _option(_FILES, "Such as cp1251. UTF-8, UTF-16 and cp1252 are found.")
+    separator: str | None = _option(_FILES, "comma, semicolon, tab, pipe, or any one character.")
+    quote: Literal["double", "single", "none"] | None = _option(_FILES, "What encloses a cell.")
+    skip_lines: int | None = _option(_FILES, "How many lines stand above the table.")
+    sheet: str | None = _option(_FILES, "The sheet of a workbook.")
+    layout: Literal["table", "lines", "labelled-lines"] | None = _option(
+        _FILES, "Cells; a text on each line; or a label and then a text."
+    )
+
+    @property
+    def hints(self) -> Hints:
+        return Hints(**{f.name: getattr(self, f.name, f.default) for f in fields(Hints)})  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +107,7 @@ class WorkerOptions(ModelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(Options):
-    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"] = _option(
+    task: Task = _option(
         _DATA, "auto infers it from the data or, once that is trained, the model.", "auto"
     )
     overlap: int | None = _option(_TASK, "Tokens that a long text's neighbouring windows share.")
@@ -104,16 +126,24 @@ class LoadOptions(TaskOptions, ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(ColumnOptions, LoadOptions, WorkerOptions):
+class PredictOptions(TableOptions, LoadOptions, WorkerOptions):
     pass
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelOptions(ColumnOptions):
+class LabelOptions(TableOptions):
     label: str | None = _option(_DATA, "The label's column, or several with commas between.")
     label_map: tuple[str, ...] = _option(
         _DATA, "OLD=NEW: read a label of the file under another name. Repeatable.", ()
     )
+    classes: str | None = _option(_DATA, "The names of numbered labels, in order.", metavar="FILE")
+    decimal: Literal["point", "comma"] | None = _option(_FILES, "What parts a number's fraction.")
+    skip_bad_rows: bool = _option(_FILES, "Count malformed rows and set them aside.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(LabelOptions):
+    task: Task = _option(_DATA, "auto infers it from the data.", "auto")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -80,7 +80,7 @@ def predict(
             Columns(options.text),
             trained.columns,
             task=trained.task or "classify",
-            header=options.header,
+            hints=options.hints,
             labelled=False,
         )
         rows = source.rows()

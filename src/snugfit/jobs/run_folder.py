@@ -34,6 +34,7 @@ _INPUTS = {
     "eval": "--eval data",
     "unlabeled": "--unlabeled data",
     "labels": "list of labels",
+    "classes": "naming by --classes",
     "cloze_model": "cloze model",
 }
 _LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers")

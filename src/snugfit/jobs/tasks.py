@@ -47,7 +47,7 @@ def with_settings(task: T, settings: Mapping[str, Any]) -> T:
 def refuse_foreign_options(name: str, options: TaskOptions) -> None:
     """An option that the task would ignore is a sign that it is not the task that was meant."""
     owners: dict[str, list[str]] = {"class_weights": ["classify"], "warm_start": ["classify"]}
-    owners["label_map"] = ["classify", "multilabel", "tag"]
+    owners["label_map"] = owners["classes"] = ["classify", "multilabel", "tag"]
     for other, kind in KINDS.items():
         for option in kind.saved:
             owners.setdefault(option, []).append(other)

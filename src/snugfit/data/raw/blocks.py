@@ -11,6 +11,8 @@ from typing import Any
 from snugfit.core.errors import UserError, first_line
 from snugfit.data.columns import Columns, Sample, choose_columns
 from snugfit.data.delimited import open_delimited
+from snugfit.data.file_table import sound_records
+from snugfit.data.hints import Hints
 from snugfit.data.raw import wiki
 from snugfit.data.raw.detect import detect_format
 from snugfit.data.raw.formats import FORMATS
@@ -138,13 +140,13 @@ def _place_to_divide(text: bytearray) -> int:
 
 
 def _csv(file: TextFile, reading: Reading) -> Opened:
-    table = open_delimited(file, reading.header, reading.text)
-    sample = [record for _, record in islice(table.records(), _SAMPLE_ROWS)]
+    table = open_delimited(file, Hints(reading.header), reading.text)
+    sample = [record for _, record in islice(sound_records(table), _SAMPLE_ROWS)]
     columns = _text_columns(file, sample, reading)
 
     def rows() -> Iterator[tuple[int, list[Any], float]]:
         read = 0  # roughly, and too much for a compressed file
-        for number, record in table.records():
+        for number, record in sound_records(table):
             read += sum(map(len, record.values()))
             yield number, [record[name] for name in columns.text], read / file.size
 

@@ -77,7 +77,7 @@ class Inputs:
             "data": self.rows.source.fingerprint if self.rows else None,
             "eval": self.eval_rows.source.fingerprint if self.eval_rows and is_apart else None,
             "unlabeled": self.pool.fingerprint if self.pool else None,
-            "labels": fingerprint(list(self.meanings.items())),
+            "labels": fingerprint(list(self.meanings.items()), self.rows and self.rows.names),
             "tokenizer": self.models.tokenizer.fingerprint(weights=False),
         } | {option: model.fingerprint() for option, model in self.models.found.items()}
 
@@ -100,7 +100,7 @@ def check_inputs(
 
     source = None
     if data is not None:
-        source = open_source(data, given, task="classify", header=options.header)
+        source = open_source(data, given, task="classify", hints=options.hints)
     columns = source.columns if source else Columns()
     meanings = names.meanings_of(source, options, builtin.meanings if builtin else {})
     rows = labelled_for(source, tuple(meanings), options, "the labels") if source else None
@@ -113,7 +113,7 @@ def check_inputs(
     eval_rows = None
     if eval is not None:
         eval, wanted = scoring_split(eval, "dev", "test"), Columns(options.text, options.label)
-        held = open_source(eval, wanted, columns, task="classify", header=options.header)
+        held = open_source(eval, wanted, columns, task="classify", hints=options.hints)
         advice = "Fix the label, rename it with --label-map, or name it as in --labels 1=sport."
         eval_rows = labelled_for(held, tuple(meanings), options, "the labels", advice)
     elif rows and options.eval_share:

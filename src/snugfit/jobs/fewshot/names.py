@@ -6,9 +6,10 @@ from pathlib import Path
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
-from snugfit.data.labels import find_labels, label_key, parse_label_map, renamed
+from snugfit.data.labels import find_labels, label_key
 from snugfit.data.source import Source
 from snugfit.data.survey import survey
+from snugfit.jobs.inputs import names_for
 from snugfit.jobs.options import FewshotOptions
 from snugfit.tasks.verbalizer import spoken
 
@@ -57,7 +58,7 @@ def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meaning
             )
         return given
     found = survey(source)
-    names = renamed(source, found, parse_label_map(options.label_map))
+    names = names_for(source, found, options)
     own = {label_key(name): name for name in names.values()}
     if builtin and not given and not options.verbalizer:
         given = _check_builtin(builtin, own, source)

@@ -16,8 +16,9 @@ from snugfit.data.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
 from snugfit.engine.speed import speed_of
 from snugfit.jobs import defaults, running
+from snugfit.jobs.costs import Cost
 from snugfit.jobs.fewshot import plan as planning
-from snugfit.jobs.fewshot.budget import Cost, Costs, choose_plan, estimate
+from snugfit.jobs.fewshot.budget import Costs, choose_plan, estimate
 from snugfit.jobs.fewshot.inputs import WITH_PATTERNS, Inputs
 from snugfit.jobs.fewshot.kit import Brief
 from snugfit.jobs.fewshot.plan import Plan, Shape

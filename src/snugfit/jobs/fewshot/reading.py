@@ -10,6 +10,7 @@ from snugfit.data.columns import Columns, Sample
 from snugfit.data.corpus.store import read_corpus_manifest
 from snugfit.data.pool import Pool
 from snugfit.data.source import open_source, sample_of
+from snugfit.data.survey import report_bad_rows
 from snugfit.data.tables import Data, InMemory, as_paths, open_tables
 from snugfit.data.task_columns import choose_task
 from snugfit.jobs.fewshot.prompts import Builtin
@@ -38,7 +39,8 @@ def first_rows(data: Data, options: FewshotOptions, labelled: bool) -> Sample:
         return sample_of(InMemory(lambda: [dict.fromkeys(_ONE_TEXT, "")]))
     fields = (field.name for pattern in options.pattern for field in text_fields(pattern))
     expected = (*options.text, *filter(None, [options.label]), *fields)
-    return sample_of(open_tables(data, options.header, expected, not labelled, "classify")[0])
+    tables = open_tables(data, options.hints, expected, not labelled, "classify")
+    return sample_of(tables[0], options.skip_bad_rows)
 
 
 def wanted_columns(
@@ -84,8 +86,9 @@ def open_pool(
         is_alike = first_rows(data, options, labelled=False).columns == like.columns
         given = Columns(trained.text if is_alike and not trained.about else ())
     source = open_source(
-        data, given, trained, task="classify", header=options.header, labelled=False
+        data, given, trained, task="classify", hints=options.hints, labelled=False
     )
+    report_bad_rows(source)
     return Pool.of(source), source.columns.text
 
 

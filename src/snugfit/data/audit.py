@@ -1,0 +1,105 @@
+"""Faults that show only across rows: repeats, conflicts, leaks, and an unexpected language."""
+
+import hashlib
+import re
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from snugfit.core.cache import cached
+from snugfit.core.console import log, progress
+from snugfit.core.errors import counted, quoted
+from snugfit.core.files import fingerprint, read_manifest, write_json
+from snugfit.data.labelled import Labelled
+from snugfit.data.source import Row, in_chunks
+
+_FORMAT = 1
+_SKEW = 20  # times as many rows in the largest class as in the smallest
+# Common words that belong to English alone, and to its neighbours alone.
+_ENGLISH = set("the and of to is my that for with this it you are have not be what how".split())  # noqa: SIM905
+_OTHERS = set(
+    "de que el los las una por para der das und ist nicht ich les des est une pas je che il "  # noqa: SIM905
+    "het een och att não nie się ve bir yang ja ei".split()
+)
+# Each gives how many rows have the fault, and the place of the first.
+_QUERIES = {
+    "repeated": "SELECT sum(n - 1), min(last) FROM (SELECT count(*) n, max(place) last FROM rows "
+    "WHERE NOT held GROUP BY text, label) WHERE n > 1",
+    "conflicting": "SELECT sum(n), min(first) FROM (SELECT count(*) n, min(place) first FROM rows "
+    "WHERE NOT held GROUP BY text HAVING min(label) < max(label))",
+    "leaked": "SELECT count(*), min(place) FROM rows WHERE held AND text IN "
+    "(SELECT text FROM rows WHERE NOT held)",
+}
+_WARNINGS = {
+    "repeated": "{name} has {rows} with the text and label of another, such as {place}. All are kept.",
+    "conflicting": "{name} has {rows} whose text also comes with another label, such as {place}.",
+    "leaked": "The training data also has the text of {rows} to validate on, such as {place}. That "
+    "flatters the scores.",
+}
+_TABLE = 1 << 40  # a place is a table's index times this, plus the row's number
+
+
+def audit(rows: Labelled, held: Labelled, is_english: bool) -> None:
+    """Warn of each fault. `held` are the rows to validate on; `is_english` is of the model."""
+
+    def build(path: Path) -> None:
+        write_json(path / "audit.json", {"format": _FORMAT, **_examine(rows, held)})
+        rows.source.check_unchanged()
+
+    key = fingerprint(rows.fingerprint, held.fingerprint)
+    found = cached(f"audits/{_FORMAT}-{key}", lambda p: read_manifest(p / "audit.json", _FORMAT), build)
+    for fault, message in _WARNINGS.items():
+        count, place = found[fault]
+        # One input may well have several answers or translations.
+        if count and not (fault == "conflicting" and rows.source.task in ("qa", "seq2seq")):
+            source = held.source if fault == "leaked" else rows.source
+            where = source.place(*divmod(place, _TABLE))
+            log.warning(message.format(name=source.name, rows=counted(count, "row"), place=where))
+    if found["is_foreign"] and is_english and rows.source.task != "seq2seq":
+        log.warning("Much of the text is not English. --model multilingual should suit it better.")
+    if rows.source.task == "classify":
+        _warn_of_skew(rows)
+
+
+def _examine(rows: Labelled, held: Labelled) -> dict[str, Any]:
+    """Hashes are sorted on disk, so that memory does not grow with the rows."""
+    words, stride = Counter[str](), len(rows) // 2000 + 1
+
+    def entries(some: Iterable[Row], is_held: bool) -> Iterator[tuple[int, int, int, bool]]:
+        for chunk in in_chunks(some):
+            for row in chunk[::stride]:
+                words.update(re.findall(r"[^\W\d_]+", row.texts[0][:500].casefold()))
+            for row in chunk:
+                text = " ".join("\0".join(row.texts).casefold().split())
+                yield _hash(text), _hash(str(row.label)), row.table * _TABLE + row.number, is_held
+            advance(len(chunk))
+
+    with closing(sqlite3.connect("")) as scratch, progress("Comparing", None, "rows") as advance:
+        scratch.execute("CREATE TABLE rows (text, label, place, held)")
+        for some, is_held in ((rows, False), (held, True))[: 1 + bool(held)]:
+            scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(some, is_held))
+        found = {fault: scratch.execute(query).fetchone() for fault, query in _QUERIES.items()}
+    return found | {"is_foreign": _is_foreign(words)}
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+def _is_foreign(words: Counter[str]) -> bool:
+    english, others = (sum(words[word] for word in some) for some in (_ENGLISH, _OTHERS))
+    accented = sum(count for word, count in words.items() if not word.isascii())
+    return others + accented > max(english / 2, words.total() / 25, 5)
+
+
+def _warn_of_skew(rows: Labelled) -> None:
+    counts = {label: total for label, total in zip(rows.labels, rows.totals, strict=False) if total}
+    least, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    if counts[most] >= _SKEW * counts[least]:
+        log.warning(
+            f"{quoted(least)} has {counted(counts[least], 'row')}, and {quoted(most)} "
+            f"{counts[most]:,}. If rare classes matter, pass --class-weights balanced."
+        )

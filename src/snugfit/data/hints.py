@@ -1,0 +1,49 @@
+"""What the user has said of how a file is written. Whatever is None is decided from the data."""
+
+import codecs
+from dataclasses import dataclass
+
+from snugfit.core.errors import UserError, quoted
+
+SEPARATORS = {"\t": "tab", ",": "comma", ";": "semicolon", "|": "pipe"}
+QUOTES = {"double": '"', "single": "'", "none": ""}
+
+
+@dataclass(frozen=True)
+class Hints:
+    """
+    Attributes:
+        skip_lines: How many lines, or rows of a sheet, stand above the table.
+        layout: Of a file whose first lines could be taken for another.
+    """
+
+    header: bool | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    quote: str | None = None
+    skip_lines: int | None = None
+    sheet: str | None = None
+    layout: str | None = None
+    decimal: str | None = None
+    skip_bad_rows: bool = False
+
+    def __post_init__(self) -> None:
+        try:
+            b"".decode(codecs.lookup(self.encoding or "utf-8").name)
+            "".encode(self.encoding or "utf-8")
+        except LookupError:
+            raise UserError(
+                f"There is no --encoding {quoted(self.encoding)}. Use a name such as utf-8, "
+                "cp1251 or shift_jis."
+            ) from None
+        if self.mark is not None and (len(self.mark) != 1 or self.mark in "\r\n\"'"):
+            raise UserError(
+                f"--separator must be one character or one of {', '.join(SEPARATORS.values())}, "
+                f"not {quoted(self.separator)}."
+            )
+
+    @property
+    def mark(self) -> str | None:
+        """The separator itself."""
+        named = {name: mark for mark, name in SEPARATORS.items()} | {"\\t": "\t"}
+        return named.get(self.separator or "", self.separator)

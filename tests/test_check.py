@@ -1,0 +1,83 @@
+"""`check` and `convert`."""
+
+import json
+
+import made_up
+import pytest
+import tiny
+
+import snugfit
+
+
+def test_check_counts_what_train_then_uses(base, data, train):
+    found, result = snugfit.check(data, model=base, epochs=2), train()
+    assert (found["task"], found["rows"], found["steps"]) == ("classify", 100, result["steps"])
+    assert found["labels"] == {"fruit": 34, "metal": 33, "river": 33}
+    assert (found["eval_rows"], found["cut_share"]) == (result["eval_rows"], 0)
+    assert found["tokens"]["longest"] == 2 + max(len(r["text"].split()) for r in tiny.rows(100))
+
+
+def test_check_and_train_give_the_same_warnings(base, train, said):
+    rows = [{"text": f"the rare{n % 13} rare{n // 13} of old", "label": "a"} for n in range(40)]
+    rows += [rows[0], {"text": "The  RARE1 rare0 of old", "label": "b"}, {"text": "a", "label": ""}]
+    options = {"eval": [rows[5], {"text": "new", "label": "b"}], "max_length": 6}
+    warnings = snugfit.check(rows, model=base, **options)["warnings"]
+    expected = (
+        "Left out 1 row with no label",
+        "1 row with the text and label of another, such as the data, row 41",
+        "2 rows whose text also comes with another label, such as the data, row 2",
+        "also has the text of 1 row to validate on",
+        '"b" has 1 row, and "a" 41',
+        "42 of 42",
+    )
+    assert len(warnings) == len(expected)
+    assert all(part in warning for part, warning in zip(expected, warnings, strict=True))
+    before = len(said())
+    train(rows, epochs=0, **options)
+    assert all(part in said()[before:] for part in expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_foreign"),
+    [("where is the café that I paid", False), ("wo ist die Karte und das Geld", True), ("我的卡", True)],
+)
+def test_other_languages_get_advice(text, is_foreign, base, monkeypatch):
+    monkeypatch.setattr("snugfit.jobs.inputs.locate", lambda *_, **k: snugfit.models.hub.locate(str(base)))
+    rows = [{"text": f"{text} {n}", "label": n % 2} for n in range(20)]
+    assert any("multilingual" in each for each in snugfit.check(rows)["warnings"]) == is_foreign
+
+
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+@pytest.mark.parametrize("task", made_up.TASKS)
+def test_what_convert_writes_reads_back_the_same(task, suffix, cli, save, tmp_path):
+    source = save("\n".join(map(json.dumps, made_up.rows(task, 30))), "rows.jsonl")
+    lines, copy = cli("convert", source).stdout, tmp_path / f"copy{suffix}"
+    assert cli("convert", source, "--out", copy).exit_code == 0
+    assert (cli("convert", copy).stdout, lines.count("\n")) == (lines, 30)
+
+
+@pytest.mark.parametrize("task", made_up.TASKS)
+def test_each_task_is_checked(task, base, cli, save, tmp_path):
+    model = made_up.save_writer(tmp_path / "t5") if task == "seq2seq" else base
+    source = save("\n".join(map(json.dumps, made_up.rows(task, 30))), "rows.jsonl")
+    assert f"Task      {task}\n" in cli("check", source, "--model", model).stdout
+
+
+def test_a_label_cannot_drive_the_terminal_and_the_input_is_kept(base, cli, save):
+    source = save("text,label\na b c,\x1b[2J\nd e f,\x9b1m\n")
+    shown = cli("check", source, "--model", base)
+    assert (shown.exit_code, {"\x1b", "\x9b"} & set(shown.output)) == (0, set())
+    assert "is the input" in cli("convert", source, "--out", source, "--overwrite").stderr
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("file", "classes", "flags", "first"),
+    [
+        ("ag_news/test.csv", "ag_news/classes.txt", ["--text=2", "--text=3"], "Business"),
+        ("goemotions/dev.tsv", "goemotions/emotions.txt", [], ["neutral"]),
+    ],
+)
+def test_public_lists_of_classes(file, classes, flags, first, shared, cli):
+    lines = cli("convert", shared / file, "--classes", shared / classes, *flags).stdout
+    assert list(json.loads(lines.partition("\n")[0]).values())[-1] == first
