@@ -35,6 +35,8 @@ def test_a_model_learns_and_is_a_stock_model(trained):
     assert snugfit.evaluate(trained, UNSEEN)["metrics"]["accuracy"] > 0.95
     assert_same_as_pipeline(trained, TEXTS)
     assert {path.name for path in trained.iterdir()} - {".lock"} == {
+        "README.md",
+        "report.html",
         "config.json",
         "model.safetensors",
         "tokenizer.json",

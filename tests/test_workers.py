@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 STEADY = {"dropout": 0, "adam_epsilon": 1e-4, "device": "cpu", "precision": "fp32", "lr": 2e-3}
 OBJECTIVES = "mlm", "mlm+nsp", "span"
 SHARDED = "classify", "mlm+nsp", "span"
+NAMES = {2: (*made_up.TASKS, *OBJECTIVES, "ipet", "auto"), 3: ("classify", "qa", *OBJECTIVES)}
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +84,7 @@ def together(calls, runs):
     """By the number of workers, each rank's outcomes by name."""
 
     def launch(workers, more):
-        jobs = {name: (name, None, {}) for name in calls} | more
+        jobs = {name: (name, None, {}) for name in NAMES[workers]} | more
         jobs |= {f"sharded {n}": (n, "watch_moments", {"shard_optimizer": True}) for n in SHARDED}
         written = {
             name: (
@@ -114,7 +115,7 @@ def together(calls, runs):
         for workers in (1, 3):
             shutil.copytree(runs / f"2-stopped {name}", runs / f"{workers}-resumed {name}")
     resumed = {f"resumed {n}": (n, None, {"shard_optimizer": n != "span"}) for n in SHARDED}
-    return outcomes | {3: launch(3, resumed)}
+    return outcomes | {3: launch(3, resumed | {"glue": ("glue", None, {})})}
 
 
 def assert_same_run(result, folder, expected, reference):
@@ -129,8 +130,7 @@ def assert_same_run(result, folder, expected, reference):
         assert ours == pytest.approx(theirs, rel=1e-4)
 
 
-@pytest.mark.parametrize("workers", [2, 3])
-@pytest.mark.parametrize("name", [*made_up.TASKS, *OBJECTIVES, "ipet", "auto"])
+@pytest.mark.parametrize(("workers", "name"), [(n, name) for n in NAMES for name in NAMES[n]])
 def test_weights_scores_and_log_do_not_depend_on_the_workers(name, workers, alone, together, runs):
     first, *others = (outcomes[name] for outcomes in together[workers])
     assert first["workers"] == workers

@@ -155,11 +155,18 @@ def convert(
 @app.command(epilog="Example: snugfit evaluate runs/tickets test.csv")
 @with_flags(EvaluateOptions)
 def evaluate(
-    model: Model, data: Data, config: Config = None, as_json: Json = False, **options: Any
+    model: Model,
+    data: Data,
+    report: Annotated[
+        str | None, typer.Option(help="Also write a page of findings.", metavar="FILE.html")
+    ] = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
 ) -> None:
     """Score a fine-tuned model on labelled data, or a pre-trained model on text."""
     with exit_codes(), with_stdin(data) as files:
-        _show(snugfit.evaluate(model, files, config=config, **options), as_json)
+        _show(snugfit.evaluate(model, files, report=report, config=config, **options), as_json)
 
 
 @app.command(epilog='Example: snugfit predict runs/tickets --input "my card has not arrived"')
@@ -273,7 +280,7 @@ def pretrain(
     with exit_codes():
         _show(snugfit.pretrain(data, out, eval=eval, config=config, **options), as_json)
         example = '--input "a [MASK] text"'
-        log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)} {example}")
+        log.info(f"The model and report.html are in {out}. Try: snugfit predict {shlex.quote(out)} {example}")
 
 
 @app.command(epilog="Example: snugfit shards store --out data")
@@ -307,7 +314,7 @@ def _suggest_predict(out: str) -> None:
     from snugfit.jobs.run_folder import trained_columns
 
     inputs = ' --input "a text"' * len(trained_columns(place_of(out)).text)
-    log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
+    log.info(f"The model and report.html are in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
 
 
 def _show(result: Mapping[str, Any], as_json: bool) -> None:

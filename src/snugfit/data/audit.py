@@ -4,17 +4,17 @@ import hashlib
 import re
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from snugfit.core.cache import cached
-from snugfit.core.console import log, progress
+from snugfit.core.console import Advance, log, progress
 from snugfit.core.errors import counted, quoted
 from snugfit.core.files import fingerprint, read_manifest, write_json
 from snugfit.data.labelled import Labelled
-from snugfit.data.source import Row, in_chunks
 
 _FORMAT = 1
 _SKEW = 20  # times as many rows in the largest class as in the smallest
@@ -30,8 +30,8 @@ _QUERIES = {
     "WHERE NOT held GROUP BY text, label) WHERE n > 1",
     "conflicting": "SELECT sum(n), min(first) FROM (SELECT count(*) n, min(place) first FROM rows "
     "WHERE NOT held GROUP BY text HAVING min(label) < max(label))",
-    "leaked": "SELECT count(*), min(place) FROM rows WHERE held AND text IN "
-    "(SELECT text FROM rows WHERE NOT held)",
+    "leaked": "SELECT count(*), min(place) FROM rows WHERE held AND text IN (SELECT text FROM rows "
+    "WHERE NOT held AND text IN (SELECT text FROM rows WHERE held))",
 }
 _WARNINGS = {
     "repeated": "{name} has {rows} with the text and label of another, such as {place}. All are kept.",
@@ -67,20 +67,19 @@ def audit(rows: Labelled, held: Labelled, is_english: bool) -> None:
 def _examine(rows: Labelled, held: Labelled) -> dict[str, Any]:
     """Hashes are sorted on disk, so that memory does not grow with the rows."""
     words, stride = Counter[str](), len(rows) // 2000 + 1
+    apart = () if held.held_side else ((row, True) for row in held)
 
-    def entries(some: Iterable[Row], is_held: bool) -> Iterator[tuple[int, int, int, bool]]:
-        for chunk in in_chunks(some):
-            for row in chunk[::stride]:
+    def entries(advance: Advance) -> Iterator[tuple[int, int, int, bool]]:
+        for index, (row, is_held) in enumerate(chain(rows.both_sides(), apart)):
+            if index % stride == 0:
                 words.update(re.findall(r"[^\W\d_]+", row.texts[0][:500].casefold()))
-            for row in chunk:
-                text = " ".join("\0".join(row.texts).casefold().split())
-                yield _hash(text), _hash(str(row.label)), row.table * _TABLE + row.number, is_held
-            advance(len(chunk))
+                advance(stride)
+            text = " ".join(" \0 ".join(row.texts).casefold().split())
+            yield _hash(text), _hash(str(row.label)), row.table * _TABLE + row.number, is_held
 
     with closing(sqlite3.connect("")) as scratch, progress("Comparing", None, "rows") as advance:
         scratch.execute("CREATE TABLE rows (text, label, place, held)")
-        for some, is_held in ((rows, False), (held, True))[: 1 + bool(held)]:
-            scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(some, is_held))
+        scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(advance))
         found = {fault: scratch.execute(query).fetchone() for fault, query in _QUERIES.items()}
     return found | {"is_foreign": _is_foreign(words)}
 

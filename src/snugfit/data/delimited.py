@@ -139,13 +139,13 @@ def find_separator(lines: list[str], suffix: str, expected: Collection[str]) -> 
         reader = Dialect(separator, quote, is_spaced=True).reader(lines, strict=False)
         rows = [cells for cells in reader if _is_row(cells)]
         rows = rows[title_rows(rows, expected) :]
-        width = len(rows[0]) if rows else 0
-        named = max((n for n, cell in enumerate(rows[0], 1) if cell.strip()), default=0) if rows else 0
-        fits = [len(row) >= named > 1 and not any(row[width:]) or len(row) == width for row in rows]
-        return sum(fits) / len(rows) if width > 1 else 0
+        if not rows or (width := len(rows[0])) == 1:
+            return 0
+        least = max(2, *(place for place, cell in enumerate(rows[0], 1) if cell.strip()), 0)
+        return sum(len(row) >= least and not any(row[width:]) for row in rows) / len(rows)
 
     def best_fit(separator: str) -> float:
-        quotes = ["", '"'] if separator == "\t" else ['"', *"'" * _has_single_quotes(lines, separator)]
+        quotes = {"" if separator == "\t" else '"', '"', *(x.quote for x in _unusual(lines, separator))}
         return max(fit(separator, quote) for quote in quotes)
 
     usual = "\t" if suffix == ".tsv" else ","
@@ -155,29 +155,32 @@ def find_separator(lines: list[str], suffix: str, expected: Collection[str]) -> 
     return (best, fits[best]) if fits[best] else (usual, 0)
 
 
-def _has_single_quotes(lines: list[str], separator: str) -> bool:
-    mark = re.escape(separator)
-    cell = re.compile(rf"(^|{mark} ?)'([^']|'')*'({mark}|\s*$)")
-    return any(cell.search(line[:10_000]) for line in lines)
+def _encloses(dialect: Dialect, line: str) -> bool:
+    """Whether the line has a cell that is quoted in this way."""
+    quote, mark = dialect.quote, re.escape(dialect.separator)
+    before = f"{mark} " if dialect.is_spaced else f"(^|{mark})"
+    cell = rf"{before}{quote}([^{quote}]|{quote}{quote})*{quote}({mark}|\s*$)"
+    return bool(re.search(cell, line[:10_000]))
+
+
+def _unusual(lines: list[str], separator: str) -> list[Dialect]:
+    """The rarer ways of quoting that some line shows."""
+    ways = [Dialect(separator, '"', True), Dialect(separator, "'"), Dialect(separator, "'", True)]
+    return [way for way in ways if any(_encloses(way, line) for line in lines)]
 
 
 def _find_quotes(file: TextFile, lines: list[str], separator: str) -> Dialect:
-    """The usual way, unless another makes more of the rows equally wide."""
+    """The usual way, unless every row shows another, or another makes the rows more even."""
     usual = Dialect(separator, '"' if separator != "\t" or _tabs_are_quoted(file) else "")
-    others = [usual._replace(is_spaced=True)] * bool(usual.quote)
-    if _has_single_quotes(lines, separator):
-        single = Dialect(separator, "'")
-        others += [single, single._replace(is_spaced=True)]
-        # With a quoted cell in every row, they are no mere apostrophes.
-        rows = [line for line in lines if line.strip()][1:]
-        if len(rows) > 1 and all(_has_single_quotes([line], separator) for line in rows):
-            others, usual = [*others, usual], single
+    others = [way for way in _unusual(lines, separator) if usual.quote or way.quote == "'"]
+    rows = [line for line in lines if line.strip()][1:]
+    shown = [way for way in others if rows[1:] and all(_encloses(way, line) for line in rows)]
 
     def evenness(dialect: Dialect) -> float:
         widths = dialect.widths(lines)
         return max(Counter(widths).values(), default=0) / max(len(widths), 1)
 
-    return max([usual, *others], key=evenness)
+    return max([*shown, usual, *others], key=evenness)
 
 
 def _tabs_are_quoted(file: TextFile) -> bool:

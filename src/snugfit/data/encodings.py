@@ -37,11 +37,12 @@ def _from_first_fault(file: TextFile) -> bytes | None:
     decoder, sample, letters = codecs.getincrementaldecoder("utf-8")(), bytearray(), 0
     for block in file.blocks():
         if not sample:
+            pending = decoder.getstate()[0]
             try:
                 letters += len(block) - len(decoder.decode(block))
                 continue
             except UnicodeDecodeError:
-                pass
+                sample, letters = bytearray(pending), letters - len(pending)
         sample += block
         if len(sample) > _SAMPLE_BYTES:
             break

@@ -80,14 +80,14 @@ def title_rows(rows: Sequence[list[str]], expected: Collection[str]) -> int:
     for index, cells in enumerate(rows[:_TITLE_ROWS]):
         filled = [cell for cell in cells if cell.strip()]
         names = {plain_name(cell) for cell in filled} & known
-        if len(names) >= max(min(len(filled), 2), 1):
-            return index if len(filled) > 1 else 0
+        if len(names) > 1 or (names and len(filled) > 1 and not index):
+            return index
         if len(filled) > 1 and is_sparse and index and _is_header(cells, rows[index + 1 :], expected):
             is_brief = all(len(cell.split()) <= 5 for cell in filled)
             below = [row for row in rows[index + 1 :] if len(row) == len(cells)]
             if is_brief and len(below) > 0.9 * (len(rows) - index - 1):
                 return index
-        is_sparse = is_sparse and len(filled) <= 1
+        is_sparse = is_sparse and len(filled) <= 1 and not names
     return 0
 
 

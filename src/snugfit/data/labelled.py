@@ -65,6 +65,10 @@ class Labelled:
         return sum(self.counts)
 
     def __iter__(self) -> Iterator[Row]:
+        return (row for row, is_held in self.both_sides() if is_held == self.held_side)
+
+    def both_sides(self) -> Iterator[tuple[Row, bool]]:
+        """Every labelled row of the source, and whether it is held out."""
         task, seen = self.source.task, [0] * len(self.totals)
         classes = {label: index for index, label in enumerate(dict.fromkeys(self.labels))}
         for row in self.source.rows():
@@ -78,8 +82,7 @@ class Labelled:
             except (KeyError, ZeroDivisionError):  # a row that the survey did not see
                 self.source.check_unchanged()
                 raise
-            if is_held == self.held_side:
-                yield row
+            yield row, is_held
 
     def _renamed(self, row: Row) -> Row:
         if self.source.task == "classify":

@@ -131,7 +131,7 @@ def sample_of(table: Table, skips: bool = False) -> Sample:
             raise UserError(f"{table.place(number)}: this is nested too deeply to be a row.")
     if not records:
         raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
-    is_reshaped = records[0].keys() != next(filter(None, (r for _, r in table.records()))).keys()
+    is_reshaped = records[0].keys() != next(filter(None, (r for _, r in table.records())), {}).keys()
     return Sample(table.name, tuple(records[0]) if is_reshaped else table.columns, records)
 
 

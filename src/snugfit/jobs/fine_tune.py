@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from snugfit.jobs.defaults import Recipe
 from snugfit.jobs.loaded import Loaded
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.orders import Order, model_at, revived
+from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.running import Leg
 from snugfit.jobs.scoring import Scorer, Tallies, judged
@@ -33,6 +34,7 @@ from snugfit.models.config import set_dropout
 from snugfit.models.embedding import training_used_rows
 from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 from snugfit.models.lora import training_adapters
+from snugfit.tasks import calibration
 from snugfit.tasks.classify import Classify
 from snugfit.tasks.regress import Regress
 from snugfit.tasks.seq2seq import Seq2Seq
@@ -90,6 +92,10 @@ def work(order: Order, seat: Seat) -> TrainResult:
 
         task = parts.tuned(tallies) if brief.held else parts.task
         _announce_tuning(task, is_tuned=bool(brief.held))
+        tallies, findings = _calibrated(parts, tallies), {}
+        if brief.held:
+            scorer = Scorer.here(Loaded(model, task, parts.tokenizer, leg.scoring, leg.team))
+            findings = findings_of(scorer, tallies.total, Kept(local_copy(place_of(brief.held))))
         weights = " or --class-weights balanced" if isinstance(task, Classify) else ""
         advice = f"If the labels are right, try another --lr or more --epochs{weights}."
         return leg.finish(
@@ -100,6 +106,7 @@ def work(order: Order, seat: Seat) -> TrainResult:
             eval_rows=brief.eval_rows,
             warnings=judged(task, tallies, advice),
             metrics=tallies.metrics(task) if brief.held else {},
+            findings=findings,
             decoding=saved_settings(task),
         )
 
@@ -164,6 +171,18 @@ def _fit(parts: _Parts, leg: Leg) -> Tallies:
     if held:
         return latest.get(state.best_step or state.step) or score()
     return scorer.tally(map(row_from_json, brief.sample), len(brief.sample), quiet=True)
+
+
+def _calibrated(parts: _Parts, tallies: Tallies) -> Tallies:
+    """Fold a temperature into a classifier's last layer, so that any library's scores have it."""
+    is_trained = parts.recipe.steps or parts.recipe.warm_start_rows
+    if not (isinstance(parts.task, Classify) and parts.brief.held and is_trained):
+        return tallies
+    total = calibration.tempered(tallies.total) if parts.model.can_warm_start else tallies.total
+    if (temperature := total.get("temperature", 1)) != 1:
+        heads.divide_logits(parts.model, temperature)
+        log.info(f"Divided the logits by {temperature:.2f}, so that scores match accuracy.")
+    return replace(tallies, total=total)
 
 
 def _announce(parts: _Parts, leg: Leg) -> None:

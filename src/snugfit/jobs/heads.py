@@ -69,6 +69,13 @@ def set_bias(model: Headed, logits: Sequence[float]) -> None:
         output.bias.copy_(torch.tensor(logits))
 
 
+@torch.no_grad()
+def divide_logits(model: Classifier, temperature: float) -> None:
+    output: Any = model.output
+    for parameter in output.parameters():
+        parameter.div_(temperature)
+
+
 def has_bias(model: Headed) -> bool:
     return model.output is not None and model.output.bias is not None
 

@@ -24,6 +24,7 @@ from snugfit.jobs.material import material_at
 from snugfit.jobs.options import PretrainOptions
 from snugfit.jobs.orders import Order, model_at, revived
 from snugfit.jobs.phases import Phase
+from snugfit.jobs.report.fills import fills_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.running import Leg
 from snugfit.launch.crew import Seat
@@ -89,9 +90,11 @@ def work(order: Order, seat: Seat) -> TrainResult:
         size = sum(parameter.numel() for parameter in model.parameters())
         log.info(f"Model {title} ({size / 1e6:.1f}M parameters, {path}), on {leg.where}")
         _announce(stages, settings)
-        metrics = _fit(leg, objective.task(config), stages, settings)
+        task = objective.task(config)
+        metrics = _fit(leg, task, stages, settings)
         if not math.isfinite(metrics.get("loss", 0)):
             raise diverged("the model's outputs are not finite")
+        shown = stages[-1].held if stages[-1].held.rows else stages[-1].train
         return leg.finish(
             tokenizer,
             # A new model has learnt no position past its longest phase.
@@ -101,6 +104,7 @@ def work(order: Order, seat: Seat) -> TrainResult:
             eval_rows=stages[-1].held.rows,
             metrics=metrics,
             warnings=[],
+            findings=fills_of(model, task, shown, tokenizer, leg.scoring) if leg.keeper else {},
         )
 
 

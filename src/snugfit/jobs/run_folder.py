@@ -29,6 +29,7 @@ from snugfit.models.hub import ModelFolder, locate
 
 FORMAT = 1
 STAGE = "stage-"  # begins the name of a stage's folder, among the checkpoints
+REPORT, CARD = "report.html", "README.md"
 _MANIFEST, _STAGING = "snugfit.json", ".model"
 _INPUTS = {
     "eval": "--eval data",
@@ -107,7 +108,8 @@ class RunFolder:
     def result(self) -> Any:
         """What the run returned, if it has finished and its model is still there."""
         manifest = self.manifest or {}
-        whole = all((self.path / name).exists() for name in manifest.get("files", ()))
+        needed = set(manifest.get("files", ())) - {REPORT, CARD}
+        whole = all((self.path / name).exists() for name in needed)
         return manifest.get("result") if whole else None
 
     def resumes(self, options: LoopOptions, inputs: dict[str, str | None]) -> bool:

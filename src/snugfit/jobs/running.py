@@ -1,14 +1,17 @@
 """What every worker does before and after the loop, whatever the job."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from snugfit.core.errors import counted
-from snugfit.core.places import place_of
+from snugfit.core.console import log
+from snugfit.core.errors import counted, first_line
+from snugfit.core.places import at_hand, place_of
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.device import Device, choose_device
 from snugfit.engine.learner import Learner
@@ -19,9 +22,12 @@ from snugfit.engine.team import Team
 from snugfit.engine.updates import OptimizerSettings
 from snugfit.jobs.options import LoopOptions
 from snugfit.jobs.orders import Order
+from snugfit.jobs.report.card import write_card
+from snugfit.jobs.report.findings import Findings
+from snugfit.jobs.report.page import write_page
 from snugfit.jobs.results import TrainResult
-from snugfit.jobs.run_folder import STAGE, RunFolder
-from snugfit.jobs.run_log import RunLog
+from snugfit.jobs.run_folder import CARD, REPORT, STAGE, RunFolder
+from snugfit.jobs.run_log import LOG, RunLog
 from snugfit.launch.crew import OnLog, Seat
 from snugfit.models.config import fits_fp16
 from snugfit.models.loading import save_model
@@ -122,6 +128,7 @@ class Leg:
         eval_rows: int,
         metrics: dict[str, float],
         warnings: list[str],
+        findings: Findings,
         **entries: Any,
     ) -> TrainResult:
         """Save the model, and then `entries` and the result, which marks the run as finished."""
@@ -141,9 +148,25 @@ class Leg:
             keeper.log.flush()
             with keeper.folder.model_files(**entries) as place:
                 save_model(place, self.model.stock, tokenizer, max_length)
+                _describe(place, keeper.folder, entries, result, findings)
             keeper.folder.update(result=result)
             keeper.checkpoints.prune(keep=1)
         return result
+
+
+def _describe(
+    place: Path, folder: RunFolder, entries: dict[str, Any], result: TrainResult, findings: Findings
+) -> None:
+    manifest = (folder.manifest or {}) | entries
+    settings = manifest["settings"] | manifest.get("decoding", {}) | manifest["versions"]
+    settings |= {f"plan: {name}": value for name, value in manifest.get("plan", {}).items()}
+    try:
+        write_card(place / CARD, manifest, result)
+        with at_hand(folder.path / LOG) as path, path.open("rb") as lines:
+            title = folder.path.absolute().name
+            write_page(place / REPORT, title, result, settings, findings, map(json.loads, lines))
+    except Exception as error:  # which must not cost the model
+        log.warning(f"The report could not be written: {type(error).__name__}: {first_line(error)}.")
 
 
 def placed(model: Any, options: LoopOptions, seat: Seat) -> Device:
@@ -176,7 +199,7 @@ def leg_of(
             checkpoints = Checkpoints(place, *every)
             state = checkpoints.newest() or state
             logged = state.step + (stage.steps_before if stage else 0)
-            log = RunLog(folder.path, logged, options.tensorboard, stack)
-            keeper = _Keeper(folder, checkpoints, log, seat.on_log, stage)
+            run_log = RunLog(folder.path, logged, options.tensorboard, stack)
+            keeper = _Keeper(folder, checkpoints, run_log, seat.on_log, stage)
         state = State(**seat.team.from_leader(asdict(state)))
         yield Leg(options, seat.team, model, device, scoring, keeper, state, state.step)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -13,8 +14,9 @@ from snugfit.core.errors import quoted
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.data.source import Row
 from snugfit.data.tokenizer import Tokenizer
+from snugfit.tasks import calibration
 from snugfit.tasks.sequence import Batch, encode_texts, f1_scores, outputs_of, pack_for_first_token
-from snugfit.tasks.task import Prediction, Run, Supervised, Tally, rounded, widened
+from snugfit.tasks.task import Prediction, Run, Supervised, Tally, counts_by_name, rounded, widened
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -86,7 +88,13 @@ class Classify(Supervised):
             "true": np.bincount(true, minlength=size),
             "predicted": np.bincount(predicted, minlength=size),
             "right": np.bincount(true[true == predicted], minlength=size),
+            "confusion": Counter(zip(true.tolist(), predicted.tolist(), strict=True)),
+            "tempered": calibration.tally_of(outputs, true),
+            "mistakes": calibration.Mistakes.of(rows, outputs, true),
         }
+
+    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+        return counts_by_name(self.labels, tally["true"], tally["predicted"], tally["right"])
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         """As scikit-learn defines them. With two classes, "f1" is that of the second."""

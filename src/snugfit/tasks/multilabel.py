@@ -13,7 +13,7 @@ from snugfit.core.examples import Examples, Ragged
 from snugfit.data.source import Row
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.tasks.sequence import Batch, encode_texts, f1_scores, outputs_of, pack_for_first_token
-from snugfit.tasks.task import Prediction, Run, Supervised, Tally, rounded, widened
+from snugfit.tasks.task import Prediction, Run, Supervised, Tally, counts_by_name, rounded, widened
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -114,6 +114,10 @@ class Multilabel(Supervised):
             "macro_f1": float(met.mean()) if len(met) else 0.0,
             "f1": float(f1_scores(right.sum(), true.sum(), predicted.sum())),
         }
+
+    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+        counts = (self._at_thresholds(tally[key]) for key in ("predicted", "right"))
+        return counts_by_name(self.labels, tally["true"], *counts)
 
     def collapse(self, tally: Tally) -> str | None:
         predicted, true, rows = (

@@ -19,7 +19,7 @@ from snugfit.data.source import Row
 from snugfit.data.tags import entities, mark_entities, nearest, parts
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.tasks.sequence import f1_scores
-from snugfit.tasks.task import Prediction, Run, Supervised, Tally, rounded, widened
+from snugfit.tasks.task import Prediction, Run, Supervised, Tally, counts_by_name, rounded, widened
 from snugfit.tasks.windows import borders, windows
 
 if TYPE_CHECKING:
@@ -144,9 +144,13 @@ class Tag(Supervised):
             return entities(tags)
         return [(tag, place, place + 1) for place, tag in enumerate(tags) if tag != "O"]
 
+    @property
+    def _kinds(self) -> list[str]:
+        names = (parts(label)[1] if self._marks_entities else label for label in self.labels)
+        return list(dict.fromkeys(names))
+
     def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
-        names = [parts(label)[1] if self._marks_entities else label for label in self.labels]
-        kinds = {name: index for index, name in enumerate(dict.fromkeys(names))}
+        kinds = {name: index for index, name in enumerate(self._kinds)}
         counts = {key: np.zeros(len(kinds)) for key in ("true", "predicted", "right")}
         everything = []
         for row, _, outputs in self._read(rows, tokenizer, run):
@@ -176,6 +180,9 @@ class Tag(Supervised):
             "macro_f1": met.mean() if len(met) else 0,
         }
         return {name: float(value) for name, value in metrics.items()}
+
+    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+        return counts_by_name(self._kinds, tally["true"], tally["predicted"], tally["right"])
 
     def collapse(self, tally: Tally) -> str | None:
         if tally["true"].any() and not tally["predicted"].any():

@@ -88,9 +88,17 @@ class Supervised(Task, Protocol):
         """With the thresholds that score best on this tally."""
         return self
 
+    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+        """How often each label is true, is predicted, and is both."""
+        return {}
+
     def collapse(self, tally: Tally) -> str | None:
         """Say so if the model has learnt nothing."""
         return None
+
+
+def counts_by_name(names: Iterable[str], *counts: NDArray[Any]) -> dict[str, Sequence[float]]:
+    return dict(zip(names, np.stack(counts, 1).tolist(), strict=True))
 
 
 def widened(logits: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ from snugfit.jobs.fewshot.stages import Stages
 from snugfit.jobs.loaded import Loaded
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.orders import Order, model_at, revived
+from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.running import Leg
 from snugfit.jobs.scoring import Scorer, judged
@@ -175,8 +176,10 @@ class Kit:
         """Score the last model, on --eval or else just enough to see that it works, and save it."""
         scorer = Scorer.here(Loaded(leg.model, task, start.tokenizer, leg.scoring, leg.team))
         metrics, advice = {}, "Try more labelled rows, clearer --labels or a larger --budget."
+        findings = {}
         if count := self.count("eval"):
             tallies = scorer.tally(self.rows("eval"), count)
+            findings = findings_of(scorer, tallies.total, ())
             metrics, warnings = tallies.metrics(task), warnings + judged(task, tallies, advice)
         elif sample := list(self._some_rows()):
             warnings = warnings + judged(
@@ -191,6 +194,7 @@ class Kit:
             eval_rows=count,
             metrics=metrics,
             warnings=warnings,
+            findings=findings,
             **entries,
         )
 

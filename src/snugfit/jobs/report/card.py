@@ -1,0 +1,59 @@
+"""The model card. It is meant to be published, so it holds no text of the data and no path."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from snugfit.models.hub import PRESETS
+
+_PIPELINES = {
+    **dict.fromkeys(("classify", "multilabel", "regress"), "text-classification"),
+    **dict.fromkeys(("seq2seq", "span"), "text-generation"),
+    "tag": "token-classification",
+    "qa": "question-answering",
+}
+_CLASSES = {
+    "text-classification": "AutoModelForSequenceClassification",
+    "text-generation": "AutoModelForSeq2SeqLM",
+    "token-classification": "AutoModelForTokenClassification",
+    "question-answering": "AutoModelForQuestionAnswering",
+    "fill-mask": "AutoModelForMaskedLM",
+}
+
+
+def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any]) -> None:
+    is_cloze = "pattern" in manifest.get("decoding", {})
+    pipeline = "fill-mask" if is_cloze else _PIPELINES.get(result["task"], "fill-mask")
+    facts = {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["snugfit"]}
+    if base := _base_model(manifest):
+        facts["base_model"] = base
+    scores = [f"| {name} | {value:.4f} |" for name, value in result["metrics"].items()]
+    if scores:
+        scores = [f"On {result['eval_rows']:,} validation rows:", "", "| Metric | Value |", "|---|---|", *scores, ""]
+    lines = [
+        "---",
+        *(f"{key}: {json.dumps(value)}" for key, value in facts.items()),  # JSON is YAML
+        "---",
+        "",
+        f"# A model for `{result['task']}`",
+        "",
+        f"Trained {f'from {base} ' if base else ''}with snugfit {manifest['versions']['snugfit']}: "
+        f"{result['steps']:,} steps, on {result['rows']:,} rows.",
+        "",
+        *scores,
+        "```python",
+        f"from transformers import {_CLASSES[pipeline]}, AutoTokenizer",
+        "",
+        f'model = {_CLASSES[pipeline]}.from_pretrained("THIS_FOLDER")',
+        'tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")',
+        "```",
+    ]
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _base_model(manifest: Mapping[str, Any]) -> str | None:
+    """Only a name on the Hub, which refuses any other."""
+    option = "student" if manifest["options"].get("student") else "model"
+    name = manifest["options"].get(option)
+    return PRESETS.get(name, name) if manifest.get(f"{option}_revision") else None

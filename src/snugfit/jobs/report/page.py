@@ -1,0 +1,68 @@
+"""report.html: one file with no script and no link, in which all that a user wrote is escaped."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from snugfit.core.console import inert
+from snugfit.jobs.report.charts import Chart, Point, chart
+from snugfit.jobs.report.findings import Findings
+
+_MOST_POINTS = 400
+
+
+def write_page(
+    path: Path,
+    title: str,
+    result: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    findings: Findings,
+    log: Iterable[dict[str, Any]] = (),
+) -> None:
+    charts, diagonal = {"curves": _curves(log)}, [[(0, 0), (1, 1)]]
+    if bins := findings.get("bins"):
+        dots = [(each.score, each.accuracy) for each in bins]
+        charts["calibration"] = [chart("mean score", "accuracy", diagonal, dots)]
+    if values := findings.get("values"):
+        ends = [(bound(true for true, _ in values),) * 2 for bound in (min, max)]
+        charts["values"] = [chart("labelled", "predicted", [ends], values)]
+    shown = {
+        name.replace("_", "-"): value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in settings.items()
+        if value not in (None, "", [], ())
+    }
+    page = _template().render(title=title, result=result, settings=shown, charts=charts, found=findings)
+    path.write_text(inert(page), encoding="utf-8", errors="backslashreplace")
+
+
+@cache
+def _template() -> Any:
+    import jinja2
+
+    source = Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8")
+    return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+
+
+def _curves(log: Iterable[dict[str, Any]]) -> list[Chart]:
+    """The training loss, with a line for each stage, and each score of the validations."""
+    losses, scores = defaultdict[str, list[Point]](list), defaultdict[str, list[Point]](list)
+    for line in log:
+        if line.get("train_loss") is not None:
+            losses[line.get("stage", "")].append((line["step"], line["train_loss"]))
+        for name, value in line.get("validation", {}).items():
+            scores[name] += [(line["step"], value)] * (value is not None)
+    lines = [_thinned(points) for points in losses.values()]
+    lone = [line[0] for line in lines if len(line) == 1]
+    curves = [chart("step", "training loss", lines, lone)] if lines else []
+    many = {name: _thinned(points) for name, points in scores.items() if len(points) > 1}
+    return curves + [chart("step", f"validation {name}", [x], x) for name, x in many.items()]
+
+
+def _thinned(points: list[Point]) -> list[Point]:
+    size = -(-len(points) // _MOST_POINTS)
+    parts = (points[start : start + size] for start in range(0, len(points), size))
+    return [(part[-1][0], fmean(value for _, value in part)) for part in parts]
