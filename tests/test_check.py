@@ -39,10 +39,16 @@ def test_check_and_train_give_the_same_warnings(base, train, said):
 
 @pytest.mark.parametrize(
     ("text", "is_foreign"),
-    [("where is the café that I paid", False), ("wo ist die Karte und das Geld", True), ("我的卡", True)],
+    [
+        ("where is the café that I paid", False),
+        ("wo ist die Karte und das Geld", True),
+        ("我的卡", True),
+    ],
 )
 def test_other_languages_get_advice(text, is_foreign, base, monkeypatch):
-    monkeypatch.setattr("snugfit.jobs.inputs.locate", lambda *_, **k: snugfit.models.hub.locate(str(base)))
+    monkeypatch.setattr(
+        "snugfit.jobs.inputs.locate", lambda *_, **k: snugfit.models.hub.locate(str(base))
+    )
     rows = [{"text": f"{text} {n}", "label": n % 2} for n in range(20)]
     assert any("multilingual" in each for each in snugfit.check(rows)["warnings"]) == is_foreign
 

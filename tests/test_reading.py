@@ -115,7 +115,7 @@ def test_a_dataset_gives_its_class_names():
         ("text,label\na,x\ntext,label\nb,y\n", "line 3: the header comes again"),
         ("text,text,label\na,b,x\n", "more than one column"),
         (b"text,label\nna\xc3\xafve,x\ncaf\xe9,y\n", "line 3: this is not UTF-8"),
-        ("text,label\nпривет мир,x\n".encode("cp1251"), "neither UTF-8 nor Western"),
+        ("text,label\nдлинный шпиль,x\n".encode("cp1251"), "neither UTF-8 nor Western"),
         (b"\xd0\xcf\x11\xe0\xa1\xb1", "old or locked workbook"),
         ('[{"text": "a", "label": "x"}, 7]', "item 2: this is not a JSON object"),
         ('[{"text": "a", "label": "x"}, {"te', "not whole JSON after item 1"),

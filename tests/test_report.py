@@ -54,7 +54,9 @@ def runs(base, store, tmp_path_factory):
         quick = {"max_steps": 2, "eval_every": 1, "device": "cpu", "precision": "fp32"}
         if task in made_up.TASKS:
             writer = made_up.save_writer(folder / "t5") if task == "seq2seq" else base
-            snugfit.train(hostile(task), folder / task, eval=hostile(task), model=writer, task=task, **quick)
+            snugfit.train(
+                hostile(task), folder / task, eval=hostile(task), model=writer, task=task, **quick
+            )
         else:
             shape = {"arch": "t5" if task == "span" else "bert", "size": "tiny", "max_length": 24}
             snugfit.pretrain(store, folder / task, objective=task, batch_size=4, **shape, **quick)
@@ -87,7 +89,11 @@ def test_a_browser_shows_users_text_as_text(runs, tmp_path):
     # Without its policy, so that the escaping alone is tested.
     pages = [(runs / task / "report.html").read_text("utf-8") for task in SECTIONS]
     (tmp_path / "all.html").write_text("".join(pages).replace("Content-Security", "No"), "utf-8")
-    command += [f"--user-data-dir={tmp_path / 'profile'}", "--dump-dom", (tmp_path / "all.html").as_uri()]
+    command += [
+        f"--user-data-dir={tmp_path / 'profile'}",
+        "--dump-dom",
+        (tmp_path / "all.html").as_uri(),
+    ]
     shown = subprocess.run(command, capture_output=True, encoding="utf-8", check=True).stdout
     assert re.search("<title>(.*?)</title>", shown)[1] == "classify"
     assert not re.search("<(script|img)", shown)
@@ -119,9 +125,13 @@ def test_the_saved_model_has_the_temperature_and_wrong_labels_come_first(train, 
         row["label"] = "metal"
     result = train(eval=rows, epochs=8)
     assert "Divided the logits by" in said()
-    assert snugfit.evaluate(tmp_path / "run", rows)["metrics"] == pytest.approx(result["metrics"], 1e-5)
+    assert snugfit.evaluate(tmp_path / "run", rows)["metrics"] == pytest.approx(
+        result["metrics"], 1e-5
+    )
     page = (tmp_path / "run/report.html").read_text("utf-8").partition('id="mistakes"')[2]
-    assert {int(n) for n in re.findall(r'<tr><td class="number">(\d+)', page)[:8]} < set(range(1, 36, 3))
+    assert {int(n) for n in re.findall(r'<tr><td class="number">(\d+)', page)[:8]} < set(
+        range(1, 36, 3)
+    )
     (tmp_path / "run/report.html").unlink()
     assert train(eval=rows, epochs=8) == result
 

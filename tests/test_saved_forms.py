@@ -67,13 +67,17 @@ FORMS = {
     "excels-hint.csv": "sep=;\n" + table(delimiter=";"),
     "title.csv": "Tickets, March\n\n" + table(delimiter=";"),
     "padded-title.csv": "Tickets,\n,\n" + table(header=("What they wrote", "Kind")),
-    "ragged-ends.csv": "text,label,,\n" + table([(*r, *[""] * n) for n, r in enumerate(ROWS)], None),
+    "ragged-ends.csv": "text,label,,\n"
+    + table([(*r, *[""] * n) for n, r in enumerate(ROWS)], None),
     "one.zip": zipped(**{"a.csv": table(), "__MACOSX/._a.csv": "x"}),
     "array.json": json.dumps(RECORDS, indent=1),
     "cp1252.json": json.dumps({"data": RECORDS}, ensure_ascii=False).encode("cp1252"),
     "fasttext": "".join(f"__label__{label} {text}\n" for text, label in ROWS),
     "labelled.txt": "".join(f"{label} {text}\n" for text, label in ROWS),
-    "book.xlsx": workbook(Notes=[["by us"]], Data=[["Tickets"], [], [None, "Text", "Label"], *((None, *r) for r in ROWS)]),
+    "book.xlsx": workbook(
+        Notes=[["by us"]],
+        Data=[["Tickets"], [], [None, "Text", "Label"], *((None, *r) for r in ROWS)],
+    ),
 }
 
 
@@ -179,8 +183,15 @@ def test_what_is_far_past_real_use_is_refused(save, monkeypatch):
 CELL = st.lists(st.sampled_from([*"\"',;|\t\n é", "NA", "a b", "=1"]), max_size=5).map("".join)
 
 
-@given(st.lists(CELL, min_size=2, max_size=6), st.sampled_from(",;|\t"), st.sampled_from(["", "Title\n\n"]), st.sampled_from(["utf-8", "cp1252", "utf-16"]))
-def test_cells_come_back_under_a_title_and_in_any_encoding(tmp_path_factory, texts, mark, title, encoding):
+@given(
+    st.lists(CELL, min_size=2, max_size=6),
+    st.sampled_from(",;|\t"),
+    st.sampled_from(["", "Title\n\n"]),
+    st.sampled_from(["utf-8", "cp1252", "utf-16"]),
+)
+def test_cells_come_back_under_a_title_and_in_any_encoding(
+    tmp_path_factory, texts, mark, title, encoding
+):
     rows = [(f"w{text}w", "x") for text in texts]
     path = tmp_path_factory.mktemp("table") / "data"
     path.write_bytes((title + table(rows, delimiter=mark)).encode(encoding))
@@ -190,7 +201,14 @@ def test_cells_come_back_under_a_title_and_in_any_encoding(tmp_path_factory, tex
         assert encoding == "cp1252" and any("ééé" in text for text in texts)  # noqa: PT018
 
 
-@given(st.sampled_from(sorted(FORMS)), st.lists(st.tuples(st.floats(0, 1), st.integers(0, 4), st.binary(max_size=3) | CELL.map(str.encode)), min_size=1, max_size=3))
+@given(
+    st.sampled_from(sorted(FORMS)),
+    st.lists(
+        st.tuples(st.floats(0, 1), st.integers(0, 4), st.binary(max_size=3) | CELL.map(str.encode)),
+        min_size=1,
+        max_size=3,
+    ),
+)
 def test_a_damaged_file_is_read_or_explained(tmp_path_factory, name, edits):
     content = bytearray(FORMS[name] if isinstance(FORMS[name], bytes) else FORMS[name].encode())
     for share, size, new in edits:
@@ -198,6 +216,8 @@ def test_a_damaged_file_is_read_or_explained(tmp_path_factory, name, edits):
     path = tmp_path_factory.mktemp("damaged") / name
     path.write_bytes(content)
     try:
-        assert all(row.keys() & {"text", "tokens"} for row in read(path, skip_bad_rows=len(edits) == 2))
+        assert all(
+            row.keys() & {"text", "tokens"} for row in read(path, skip_bad_rows=len(edits) == 2)
+        )
     except UserError as error:
         assert name in str(error)  # noqa: PT017

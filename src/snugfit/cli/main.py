@@ -280,7 +280,9 @@ def pretrain(
     with exit_codes():
         _show(snugfit.pretrain(data, out, eval=eval, config=config, **options), as_json)
         example = '--input "a [MASK] text"'
-        log.info(f"The model and report.html are in {out}. Try: snugfit predict {shlex.quote(out)} {example}")
+        log.info(
+            f"The model is in {out}. Try: snugfit predict {shlex.quote(out)} {example}"
+        )
 
 
 @app.command(epilog="Example: snugfit shards store --out data")
@@ -311,10 +313,13 @@ def _apart_from(files: list[str], target: str) -> Path:
 
 
 def _suggest_predict(out: str) -> None:
-    from snugfit.jobs.run_folder import trained_columns
+    from snugfit.jobs.run_folder import REPORT, trained_columns
 
     inputs = ' --input "a text"' * len(trained_columns(place_of(out)).text)
-    log.info(f"The model and report.html are in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
+    log.info(f"The report is {place_of(out) / REPORT}")
+    log.info(
+        f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}"
+    )
 
 
 def _show(result: Mapping[str, Any], as_json: bool) -> None:

@@ -14,7 +14,7 @@ def overview(result: CheckResult) -> str:
         "Columns": f"text {listed(result['text'])}; label {listed(result['label'])}",
         "Rows": f"{result['rows']:,}, with {result['eval_rows']:,} to validate on",
         "Tokens": f"{tokens}; {result['cut_share']:.1%} would be cut at {result['max_length']}",
-        "Training": f"{counted(result['steps'], 'step')}, roughly {result['minutes']:,} minutes here",
+        "Training": f"{counted(result['steps'], 'step')}, about {result['minutes']:,} minutes",
         "Warnings": f"{len(result['warnings'])}, above" if result["warnings"] else "none",
     }
     if result["labels"]:

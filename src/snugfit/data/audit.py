@@ -34,7 +34,7 @@ _QUERIES = {
     "WHERE NOT held AND text IN (SELECT text FROM rows WHERE held))",
 }
 _WARNINGS = {
-    "repeated": "{name} has {rows} with the text and label of another, such as {place}. All are kept.",
+    "repeated": "{name} has {rows} with the text and label of another, such as {place}.",
     "conflicting": "{name} has {rows} whose text also comes with another label, such as {place}.",
     "leaked": "The training data also has the text of {rows} to validate on, such as {place}. That "
     "flatters the scores.",
@@ -50,7 +50,9 @@ def audit(rows: Labelled, held: Labelled, is_english: bool) -> None:
         rows.source.check_unchanged()
 
     key = fingerprint(rows.fingerprint, held.fingerprint)
-    found = cached(f"audits/{_FORMAT}-{key}", lambda p: read_manifest(p / "audit.json", _FORMAT), build)
+    found = cached(
+        f"audits/{_FORMAT}-{key}", lambda p: read_manifest(p / "audit.json", _FORMAT), build
+    )
     for fault, message in _WARNINGS.items():
         count, place = found[fault]
         # One input may well have several answers or translations.

@@ -27,7 +27,9 @@ class Dialect(NamedTuple):
         csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
         mode: Any = csv.QUOTE_MINIMAL if self.quote else csv.QUOTE_NONE
         marks: dict[str, Any] = {"delimiter": self.separator, "quotechar": self.quote or None}
-        return csv.reader(lines, quoting=mode, skipinitialspace=self.is_spaced, strict=strict, **marks)
+        return csv.reader(
+            lines, quoting=mode, skipinitialspace=self.is_spaced, strict=strict, **marks
+        )
 
     def widths(self, lines: list[str]) -> list[int]:
         return [len(cells) for cells in self.reader(lines, strict=False) if _is_row(cells)]
@@ -52,7 +54,9 @@ class Delimited(FileTable):
         return SEPARATORS.get(self.dialect.separator, repr(self.dialect.separator))
 
     def digest(self) -> str:
-        return f"{self.file.digest()}/{tuple(self.dialect)}/{self.heading.start}/{self.heading.header}"
+        return (
+            f"{self.file.digest()}/{tuple(self.dialect)}/{self.heading.start}/{self.heading.header}"
+        )
 
     def empty_rows(self) -> int:
         """How many rows `records` passes over, not counting any at the very start or end."""
@@ -103,7 +107,9 @@ def _is_row(cells: list[str]) -> bool:
     return any(map(str.strip, cells)) or cells == [""]
 
 
-def _rows(file: TextFile, dialect: Dialect, number: int) -> Iterator[tuple[int, list[str] | Malformed]]:
+def _rows(
+    file: TextFile, dialect: Dialect, number: int
+) -> Iterator[tuple[int, list[str] | Malformed]]:
     """From that line on, the rows that hold anything, each with the line where it starts."""
     source, again, taken = islice(file.lines(), number - 1, None), deque[str](), list[str]()
 
@@ -138,14 +144,19 @@ def find_separator(lines: list[str], suffix: str, expected: Collection[str]) -> 
     def fit(separator: str, quote: str) -> float:
         reader = Dialect(separator, quote, is_spaced=True).reader(lines, strict=False)
         rows = [cells for cells in reader if _is_row(cells)]
-        rows = rows[title_rows(rows, expected) :]
+        # A title counts against a separator, or a header cut by another would pass for one.
+        count, rows = len(rows), rows[title_rows(rows, expected) :]
         if not rows or (width := len(rows[0])) == 1:
             return 0
         least = max(2, *(place for place, cell in enumerate(rows[0], 1) if cell.strip()), 0)
-        return sum(len(row) >= least and not any(row[width:]) for row in rows) / len(rows)
+        return sum(len(row) >= least and not any(row[width:]) for row in rows) / count
 
     def best_fit(separator: str) -> float:
-        quotes = {"" if separator == "\t" else '"', '"', *(x.quote for x in _unusual(lines, separator))}
+        quotes = {
+            "" if separator == "\t" else '"',
+            '"',
+            *(x.quote for x in _unusual(lines, separator)),
+        }
         return max(fit(separator, quote) for quote in quotes)
 
     usual = "\t" if suffix == ".tsv" else ","

@@ -31,7 +31,9 @@ class Heading:
     named: int
 
     @classmethod
-    def of(cls, name: str, sample: Sequence[Cells], hints: Hints, expected: Collection[str]) -> Self:
+    def of(
+        cls, name: str, sample: Sequence[Cells], hints: Hints, expected: Collection[str]
+    ) -> Self:
         if not sample:
             raise UserError(f"{name} has only empty cells. Add rows to it, or leave it out.")
         is_open = hints.skip_lines is None and hints.header is not False
@@ -53,14 +55,18 @@ class Heading:
         named = max((place for place, each in enumerate(names, 1) if each), default=len(names))
         return cls(start, header, columns, named)
 
-    def records(self, rows: Iterable[tuple[int, list[str] | Malformed]], advice: str) -> Iterator[tuple[int, Record]]:
+    def records(
+        self, rows: Iterable[tuple[int, list[str] | Malformed]], advice: str
+    ) -> Iterator[tuple[int, Record]]:
         """`rows` begin at `start`. `advice` is for one that has the wrong number of cells."""
         rows, width = iter(rows), len(self.columns)
         heading = next(rows)[1] if self.header else None
         for number, cells in rows:
             if isinstance(cells, Malformed):
                 yield number, cells
-            elif len(cells) != width and (len(cells) < self.named or any(map(str.strip, cells[width:]))):
+            elif len(cells) != width and (
+                len(cells) < self.named or any(map(str.strip, cells[width:]))
+            ):
                 found = f"found {counted(len(cells), 'cell')} where the first line has {width}"
                 yield number, Malformed(f"{found}: {listed(cells, 5)}.\n{advice}", cells)
             elif cells == heading and width > 1:
@@ -82,7 +88,12 @@ def title_rows(rows: Sequence[list[str]], expected: Collection[str]) -> int:
         names = {plain_name(cell) for cell in filled} & known
         if len(names) > 1 or (names and len(filled) > 1 and not index):
             return index
-        if len(filled) > 1 and is_sparse and index and _is_header(cells, rows[index + 1 :], expected):
+        if (
+            len(filled) > 1
+            and is_sparse
+            and index
+            and _is_header(cells, rows[index + 1 :], expected)
+        ):
             is_brief = all(len(cell.split()) <= 5 for cell in filled)
             below = [row for row in rows[index + 1 :] if len(row) == len(cells)]
             if is_brief and len(below) > 0.9 * (len(rows) - index - 1):

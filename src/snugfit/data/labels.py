@@ -37,7 +37,7 @@ def read_classes(path: str) -> list[str]:
     """The names in a file: one on each line, or a JSON list."""
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
-        names = json.loads(text) if text.lstrip().startswith('[') else text.rstrip().splitlines()
+        names = json.loads(text) if text.lstrip().startswith("[") else text.rstrip().splitlines()
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read --classes {path}: {first_line(error)}.") from error
     names = [name.strip() if isinstance(name, str) else "" for name in names]

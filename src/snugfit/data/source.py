@@ -131,7 +131,9 @@ def sample_of(table: Table, skips: bool = False) -> Sample:
             raise UserError(f"{table.place(number)}: this is nested too deeply to be a row.")
     if not records:
         raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
-    is_reshaped = records[0].keys() != next(filter(None, (r for _, r in table.records())), {}).keys()
+    is_reshaped = (
+        records[0].keys() != next(filter(None, (r for _, r in table.records())), {}).keys()
+    )
     return Sample(table.name, tuple(records[0]) if is_reshaped else table.columns, records)
 
 
@@ -215,7 +217,11 @@ def _warn_of_strays(table: Table, columns: Columns) -> None:
 def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) -> None:
     """Predictions are matched to rows by their order alone, so say what could upset that."""
     known = known_names(expected)
-    if guessed and table.heading.header and not any(plain_name(name) in known for name in table.columns):
+    if (
+        guessed
+        and table.heading.header
+        and not any(plain_name(name) in known for name in table.columns)
+    ):
         log.warning(f"Taking the first line of {table.name} as a header; if not, pass --no-header.")
     if empty := table.empty_rows():
         log.warning(

@@ -22,15 +22,24 @@ from snugfit.data.file_table import Record, keys_of, sound_records, with_class_n
 from snugfit.data.hints import Hints
 from snugfit.data.json_tables import JsonArray, JsonLines, array_in
 from snugfit.data.parquet import Arrow, Parquet
-from snugfit.data.workbook import is_workbook, open_workbook
 from snugfit.data.squad import Squad, is_squad
 from snugfit.data.text_file import TextFile
+from snugfit.data.workbook import is_workbook, open_workbook
 
 # A path, glob, folder or URL; a list of those; a list of dicts; a DataFrame; a datasets.Dataset.
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx", *conll.SUFFIXES)
+_TABLE_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".jsonl",
+    ".ndjson",
+    ".parquet",
+    ".arrow",
+    ".xlsx",
+    *conll.SUFFIXES,
+)
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])")
 
 

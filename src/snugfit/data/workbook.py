@@ -70,7 +70,9 @@ def _choose_sheet(file: TextFile, sizes: dict[str, int], wanted: str | None) -> 
         return wanted
     if wanted is None and sizes and all(3 * sizes[other] <= sizes[longest] for other in others):
         return longest
-    problem = f"no sheet {quoted(wanted)}.{did_you_mean(wanted, sizes)}" if wanted else "no one table."
+    problem = (
+        f"no sheet {quoted(wanted)}.{did_you_mean(wanted, sizes)}" if wanted else "no one table."
+    )
     raise UserError(f"{file.name} has {problem}\nChoose one of {listed(sizes)} with --sheet.")
 
 

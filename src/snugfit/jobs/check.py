@@ -15,7 +15,7 @@ from snugfit.jobs import defaults
 from snugfit.jobs.inputs import Inputs, check_inputs
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
-from snugfit.jobs.results import CheckResult
+from snugfit.jobs.results import CheckResult, Sizes
 from snugfit.jobs.stores import report_cut
 from snugfit.jobs.tasks import new_task, with_settings
 
@@ -57,7 +57,7 @@ def _counts(rows: Labelled) -> dict[str, int]:
     return dict(counts)
 
 
-def _sizes(inputs: Inputs, options: TrainOptions) -> Any:
+def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     """The lengths in tokens and the time to train, from a sample of the rows."""
     from snugfit.engine.device import choose_device
     from snugfit.engine.speed import speed_of

@@ -10,7 +10,14 @@ from snugfit.data.audit import audit
 from snugfit.data.columns import Columns
 from snugfit.data.label_kinds import kind_of_labels
 from snugfit.data.labelled import Labelled
-from snugfit.data.labels import find_labels, match_labels, numbered, parse_label_map, read_classes, renamed
+from snugfit.data.labels import (
+    find_labels,
+    match_labels,
+    numbered,
+    parse_label_map,
+    read_classes,
+    renamed,
+)
 from snugfit.data.source import Source, open_source
 from snugfit.data.splits import scoring_split, training_split
 from snugfit.data.survey import Survey, report, survey
@@ -56,7 +63,9 @@ class Inputs:
         return self.rows.source.task
 
 
-def check_inputs(data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder | None) -> Inputs:
+def check_inputs(
+    data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder | None
+) -> Inputs:
     """`folder` is that of the run, if there is to be one."""
     data, dev = training_split(data)
     if eval is not None:

@@ -22,7 +22,15 @@ class EvaluateResult(TypedDict):
     metrics: dict[str, float]
 
 
-class CheckResult(TypedDict):
+class Sizes(TypedDict):
+    tokens: dict[str, int]  # the "median", "p95" and "longest" of a sample of the rows, uncut
+    max_length: int
+    cut_share: float
+    steps: int
+    minutes: float  # an estimate, for those steps on this machine
+
+
+class CheckResult(Sizes):
     task: str
     format: str
     text: list[str]  # the columns
@@ -30,11 +38,6 @@ class CheckResult(TypedDict):
     rows: int  # with a label, any that would be held out included
     eval_rows: int
     labels: dict[str, int]  # how often each class or tag occurs
-    tokens: dict[str, int]  # the "median", "p95" and "longest" of a sample of the rows, uncut
-    max_length: int
-    cut_share: float
-    steps: int
-    minutes: float  # an estimate, for those steps on this machine
     warnings: list[str]
 
 

@@ -166,7 +166,9 @@ def _describe(
             title = folder.path.absolute().name
             write_page(place / REPORT, title, result, settings, findings, map(json.loads, lines))
     except Exception as error:  # which must not cost the model
-        log.warning(f"The report could not be written: {type(error).__name__}: {first_line(error)}.")
+        log.warning(
+            f"The report could not be written: {type(error).__name__}: {first_line(error)}."
+        )
 
 
 def placed(model: Any, options: LoopOptions, seat: Seat) -> Device:

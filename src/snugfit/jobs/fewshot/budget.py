@@ -1,7 +1,14 @@
 """How long a plan will take, and so the richest one that fits in a budget."""
 
 from snugfit.jobs.costs import Cost
-from snugfit.jobs.fewshot.plan import ADAPT_BATCH, MOST_SHOTS, WARM_START_ROWS, Plan, Shape, candidates
+from snugfit.jobs.fewshot.plan import (
+    ADAPT_BATCH,
+    MOST_SHOTS,
+    WARM_START_ROWS,
+    Plan,
+    Shape,
+    candidates,
+)
 from snugfit.jobs.options import FewshotOptions
 
 _START_SECONDS, _MODEL_SECONDS = 8.0, 1.5  # importing, and loading or saving a model
@@ -14,7 +21,9 @@ Costs = tuple[Cost, Cost]  # of the masked LM and the student
 def choose_plan(options: FewshotOptions, shape: Shape, costs: Costs) -> Plan:
     plans = list(candidates(options, shape))
     seconds = _MARGIN * 60 * options.budget
-    return next((plan for plan in plans if estimate(plan, options, shape, costs) <= seconds), plans[-1])
+    return next(
+        (plan for plan in plans if estimate(plan, options, shape, costs) <= seconds), plans[-1]
+    )
 
 
 def estimate(plan: Plan, options: FewshotOptions, shape: Shape, costs: Costs) -> float:
@@ -39,5 +48,3 @@ def estimate(plan: Plan, options: FewshotOptions, shape: Shape, costs: Costs) ->
         each = cloze.training(steps, rows, words) + scoring
         seconds += plan.patterns * (plan.repetitions if steps else 1) * (each + 2 * _MODEL_SECONDS)
     return seconds + options.distill * (taught + min(plan.pool_rows, WARM_START_ROWS) * student.row)
-
-

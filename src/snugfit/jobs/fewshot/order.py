@@ -151,7 +151,9 @@ def _costs(
     )
 
 
-def _announce(inputs: Inputs, options: FewshotOptions, plan: Plan, shape: Shape, minutes: float) -> None:
+def _announce(
+    inputs: Inputs, options: FewshotOptions, plan: Plan, shape: Shape, minutes: float
+) -> None:
     models = inputs.models
     names = models.found[models.cloze or models.student].name, models.found[models.student].name
     log.info(f"Plan for {inputs.method}, about {minutes:,.1f} minutes here:")

@@ -118,7 +118,9 @@ def _plan(options: FewshotOptions, shape: Shape, size: Size) -> Plan:
     has_pool_mlm = method != "adapet" and mlm_weight > 0
     batch_size = options.batch_size or (4 if has_pool_mlm else 16)
     if method == "setfit":
-        steps = [_steps(options, PAIRS * min(shape.shots, MOST_SHOTS) / batch_size, size.epochs or 1, 1)]
+        steps = [
+            _steps(options, PAIRS * min(shape.shots, MOST_SHOTS) / batch_size, size.epochs or 1, 1)
+        ]
     else:
         fixed = (1000 if has_pool_mlm or method == "adapet" else 250) if paper else None
         steps = [_cloze_steps(options, n, batch_size, fixed) for n in _set_sizes(options, shape)]

@@ -85,9 +85,7 @@ def open_pool(
         # A column's number says nothing of a file that is laid out otherwise.
         is_alike = first_rows(data, options, labelled=False).columns == like.columns
         given = Columns(trained.text if is_alike and not trained.about else ())
-    source = open_source(
-        data, given, trained, task="classify", hints=options.hints, labelled=False
-    )
+    source = open_source(data, given, trained, task="classify", hints=options.hints, labelled=False)
     report_bad_rows(source)
     return Pool.of(source), source.columns.text
 

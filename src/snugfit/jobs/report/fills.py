@@ -13,7 +13,9 @@ from snugfit.tasks.objectives import Feed
 _ROWS, _TOKENS = 4, 160
 
 
-def fills_of(model: Any, task: HiddenTokens, feed: Feed, tokenizer: Any, device: Device) -> Findings:
+def fills_of(
+    model: Any, task: HiddenTokens, feed: Feed, tokenizer: Any, device: Device
+) -> Findings:
     def likeliest(batch: Any) -> Any:
         states = model.eval()(batch.inputs)
         states = states if batch.target_states is None else states[batch.target_states]
@@ -31,7 +33,10 @@ def fills_of(model: Any, task: HiddenTokens, feed: Feed, tokenizer: Any, device:
             continue
         guesses = list(map(judged, forward(likeliest, task, row, device).tolist(), targets))
         if "positions" not in row.columns:
-            lines = {"Input": [Piece(tokenizer.decode(tokens))], "Each next token": guesses[:_TOKENS]}
+            lines = {
+                "Input": [Piece(tokenizer.decode(tokens))],
+                "Each next token": guesses[:_TOKENS],
+            }
             examples.append(lines)
             continue
         pieces, done = [], 0

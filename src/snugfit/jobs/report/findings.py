@@ -32,10 +32,16 @@ Example = dict[str, list[Piece]]  # by each line's caption
 
 
 def findings_of(scorer: Scorer, tally: Tally, rows: Iterable[Row]) -> Findings:
-    """`tally` is of `rows`. A few of them are predicted again, so a team must all make this call."""
+    """`tally` is of `rows`. A few are predicted again, so a whole team must make this call."""
     task, found = scorer.about.task, dict[str, Any]()
     found["labels"] = [
-        (name, int(true), right / max(predicted, 1), right / max(true, 1), 2 * right / (true + predicted))
+        (
+            name,
+            int(true),
+            right / max(predicted, 1),
+            right / max(true, 1),
+            2 * right / (true + predicted),
+        )
         for name, (true, predicted, right) in task.by_label(tally).items()
         if true + predicted
     ]
@@ -68,7 +74,9 @@ def _of_classes(labels: Sequence[str], tally: Tally) -> Findings:
                 if true in places and given in places
             ],
         },
-        "confusions": [(labels[a], labels[b], n) for (a, b), n in confusion.most_common() if a != b][:10],
+        "confusions": [
+            (labels[a], labels[b], n) for (a, b), n in confusion.most_common() if a != b
+        ][:10],
         "bins": bins,
         "gap": sum(b.rows * abs(b.score - b.accuracy) for b in bins) / sum(b.rows for b in bins),
         "temperature": temperature,
