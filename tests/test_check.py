@@ -53,6 +53,11 @@ def test_other_languages_get_advice(text, is_foreign, base, monkeypatch):
     assert any("multilingual" in each for each in snugfit.check(rows)["warnings"]) == is_foreign
 
 
+def test_a_spreadsheets_sum_is_pointed_out(base, save):
+    rows = save("text,score\na b c,1.5\nd e f,2.25\ng h i,1\nTotal,4.75\n")
+    assert 'line 5 has the text "Total"' in snugfit.check(rows, model=base)["warnings"][0]
+
+
 @pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
 @pytest.mark.parametrize("task", made_up.TASKS)
 def test_what_convert_writes_reads_back_the_same(task, suffix, cli, save, tmp_path):

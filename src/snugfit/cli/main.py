@@ -280,9 +280,7 @@ def pretrain(
     with exit_codes():
         _show(snugfit.pretrain(data, out, eval=eval, config=config, **options), as_json)
         example = '--input "a [MASK] text"'
-        log.info(
-            f"The model is in {out}. Try: snugfit predict {shlex.quote(out)} {example}"
-        )
+        log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)} {example}")
 
 
 @app.command(epilog="Example: snugfit shards store --out data")
@@ -317,9 +315,7 @@ def _suggest_predict(out: str) -> None:
 
     inputs = ' --input "a text"' * len(trained_columns(place_of(out)).text)
     log.info(f"The report is {place_of(out) / REPORT}")
-    log.info(
-        f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}"
-    )
+    log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
 
 
 def _show(result: Mapping[str, Any], as_json: bool) -> None:

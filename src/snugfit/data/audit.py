@@ -32,12 +32,14 @@ _QUERIES = {
     "WHERE NOT held GROUP BY text HAVING min(label) < max(label))",
     "leaked": "SELECT count(*), min(place) FROM rows WHERE held AND text IN (SELECT text FROM rows "
     "WHERE NOT held AND text IN (SELECT text FROM rows WHERE held))",
+    "summed": "SELECT count(*), min(place) FROM rows WHERE text = :total",
 }
 _WARNINGS = {
     "repeated": "{name} has {rows} with the text and label of another, such as {place}.",
     "conflicting": "{name} has {rows} whose text also comes with another label, such as {place}.",
     "leaked": "The training data also has the text of {rows} to validate on, such as {place}. That "
     "flatters the scores.",
+    "summed": '{place} has the text "Total". If it is the sum of the column, remove it.',
 }
 _TABLE = 1 << 40  # a place is a table's index times this, plus the row's number
 
@@ -82,7 +84,10 @@ def _examine(rows: Labelled, held: Labelled) -> dict[str, Any]:
     with closing(sqlite3.connect("")) as scratch, progress("Comparing", None, "rows") as advance:
         scratch.execute("CREATE TABLE rows (text, label, place, held)")
         scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(advance))
-        found = {fault: scratch.execute(query).fetchone() for fault, query in _QUERIES.items()}
+        total = {"total": _hash("total") if rows.source.task == "regress" else None}
+        found = {
+            fault: scratch.execute(query, total).fetchone() for fault, query in _QUERIES.items()
+        }
     return found | {"is_foreign": _is_foreign(words)}
 
 
