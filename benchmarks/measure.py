@@ -22,10 +22,11 @@ class Measured:
     # The peak of anonymous memory, summed over the process and its children. Linux only.
     private_megabytes: float = 0.0
     processor_seconds: float = 0.0  # which other work on the machine hardly changes
+    marked_seconds: float = 0.0  # until the `mark` showed on stderr
 
 
-def snugfit(*arguments: object, cache: Path | None = None) -> Measured:
-    return _run("-m", "snugfit", *arguments, "--json", cache=cache)
+def snugfit(*arguments: object, cache: Path | None = None, mark: str = "") -> Measured:
+    return _run("-m", "snugfit", *arguments, "--json", cache=cache, mark=mark)
 
 
 def script(name: str, *arguments: object) -> Measured:
@@ -43,7 +44,7 @@ def download_model(name: str = "fast") -> None:
     locate(name)
 
 
-def _run(*arguments: object, cache: Path | None = None) -> Measured:
+def _run(*arguments: object, cache: Path | None = None, mark: str = "") -> Measured:
     """Each process starts with an empty cache of tokenized data, unless it is given one."""
     with tempfile.TemporaryDirectory() as folder:
         own = str(cache or folder)
@@ -55,9 +56,11 @@ def _run(*arguments: object, cache: Path | None = None) -> Measured:
             process = subprocess.Popen(
                 command, stdout=stdout, stderr=stderr, env=os.environ | caches
             )
-            private = 0.0
+            private = marked = 0.0
             while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
                 private = max(private, _private_megabytes(process.pid))
+                if mark and not marked and mark.encode() in log.read_bytes():
+                    marked = time.perf_counter() - started
                 time.sleep(0.1)
             _, status, usage = ended
             seconds = time.perf_counter() - started
@@ -65,7 +68,8 @@ def _run(*arguments: object, cache: Path | None = None) -> Measured:
             raise RuntimeError(f"{command} failed:\n{log.read_text(encoding='utf-8')}")
         megabytes = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
         result = json.loads(out.read_bytes().splitlines()[-1])
-        return Measured(seconds, megabytes, result, private, usage.ru_utime + usage.ru_stime)
+        processor = usage.ru_utime + usage.ru_stime
+        return Measured(seconds, megabytes, result, private, processor, marked)
 
 
 def _private_megabytes(pid: int) -> float:

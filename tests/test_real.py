@@ -39,20 +39,6 @@ def test_public_files_need_no_flags(shared, file, rows, columns):
     assert (source.columns, sum(1 for _ in source.rows())) == (columns, rows)
 
 
-@pytest.mark.parametrize(
-    ("file", "rows"),
-    [
-        ("ag_news/test.csv", 7_600),
-        ("glue/CoLA/train.tsv", 8_551),
-        ("glue/STS-B/dev.tsv", 1_500),
-        ("goemotions/train.tsv", 43_410),
-        ("e2e_nlg/devset.csv", 4_672),
-    ],
-)
-def test_public_files_have_their_published_number_of_rows(shared, file, rows):
-    assert sum(1 for _ in snugfit.read_table(shared / file)) == rows
-
-
 @pytest.mark.parametrize("name", ["fast", "distilbert/distilroberta-base"])
 @pytest.mark.parametrize("file", ["banking77/test.csv", "glue/RTE/dev.tsv"])
 def test_real_logits_agree_with_the_stock_model(shared, name, file):
