@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from snugfit.core.examples import Examples, Ragged
 from snugfit.models import attention_kernels, ops
+from snugfit.models.native import gate
 
 TOPICS = {
     "fruit": ["apple", "pear", "plum", "fig"],
@@ -133,6 +134,7 @@ def scale_instead_of_dropping(monkeypatch):
         return x * (1 - p) if training else x
 
     monkeypatch.setattr(torch.nn.functional, "dropout", scale)
+    monkeypatch.setattr(gate, "works", lambda: False)
     for module in (ops, attention_kernels):
         monkeypatch.setattr(module, "dropout_mask", lambda rate, out: out.fill_(1 - rate))
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from snugfit.data.tables import read_table
     from snugfit.jobs.check import check
     from snugfit.jobs.evaluate import evaluate
+    from snugfit.jobs.export import export
     from snugfit.jobs.fewshot.command import fewshot
     from snugfit.jobs.glue import glue
     from snugfit.jobs.predict import load
@@ -20,6 +21,7 @@ __all__ = [
     "UserError",
     "check",
     "evaluate",
+    "export",
     "fewshot",
     "glue",
     "load",
@@ -35,6 +37,7 @@ _HOMES = {
     "UserError": "core.errors",
     "check": "jobs.check",
     "evaluate": "jobs.evaluate",
+    "export": "jobs.export",
     "fewshot": "jobs.fewshot.command",
     "glue": "jobs.glue",
     "load": "jobs.predict",

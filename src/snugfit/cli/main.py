@@ -11,7 +11,7 @@ import typer
 
 import snugfit
 from snugfit.cli.flags import with_flags
-from snugfit.cli.overview import overview
+from snugfit.cli.overview import comparison, overview
 from snugfit.cli.process import exit_codes, hush_all_but_first, with_stdin
 from snugfit.core.console import inert, log
 from snugfit.core.errors import UserError, counted
@@ -20,6 +20,7 @@ from snugfit.core.tuning import tune_process
 from snugfit.jobs.options import (
     ConvertOptions,
     EvaluateOptions,
+    ExportOptions,
     FewshotOptions,
     GlueOptions,
     PredictOptions,
@@ -216,6 +217,25 @@ def predict(
         log.info(f"Wrote {counted(rows, 'prediction')} to {out}")
         if as_json:
             print(json.dumps({"rows": rows}))
+
+
+@app.command(epilog="Example: snugfit export runs/tickets --int8 --eval test.csv --out serve")
+@with_flags(ExportOptions)
+def export(
+    model: Model,
+    out: Annotated[str, typer.Option(help="Where the export goes.", metavar="FOLDER")],
+    eval: Annotated[
+        str | None, typer.Option(help="Score the model and the export on this.", metavar="FILE")
+    ] = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Write a model as ONNX, which predict and evaluate run without torch."""
+    with exit_codes():
+        result = snugfit.export(model, out, eval=eval, config=config, **options)
+        print(json.dumps(result) if as_json else comparison(result))
+        log.info(f"The export is in {out}. Try: snugfit predict {shlex.quote(out)} FILE")
 
 
 @app.command(epilog="Example: snugfit glue glue_data --tasks cola,rte --out runs/glue")

@@ -1,7 +1,7 @@
-"""The result of `check`, for a terminal."""
+"""The results of `check` and `export`, for a terminal."""
 
 from snugfit.core.errors import counted, listed, quoted
-from snugfit.jobs.results import CheckResult
+from snugfit.jobs.results import CheckResult, ExportResult
 
 _SHOWN = 6  # of the commonest labels, and as many of the rarest
 
@@ -20,6 +20,18 @@ def overview(result: CheckResult) -> str:
     if result["labels"]:
         lines["Labels"] = "\n".join([f"{len(result['labels']):,}", *_balance(result["labels"])])
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
+
+
+def comparison(result: ExportResult) -> str:
+    lines = [
+        f"{'int8' if result['int8'] else 'fp32'}, {result['megabytes']:,} MB",
+        f"On random tokens its logits differ from the model's by up to {result['difference']:.2g}; "
+        f"the largest logit is {result['largest_logit']:.3g}.",
+    ]
+    if scores := result["metrics"]:
+        lines.append(f"{'':<20}{'model':>8}{'export':>8}")
+        lines += [f"{k:<20}{result['source_metrics'][k]:>8.4f}{v:>8.4f}" for k, v in scores.items()]
+    return "\n".join(lines)
 
 
 def _balance(counts: dict[str, int]) -> list[str]:

@@ -1,32 +1,44 @@
 """A fine-tuned model in memory, at work on one chunk of rows."""
 
+from __future__ import annotations
+
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.tokenizer import Tokenizer
-from snugfit.engine.device import Device
-from snugfit.engine.evaluation import outputs_in_order
-from snugfit.engine.team import ALONE, Team
 from snugfit.jobs.scoring import About, Chunk
-from snugfit.tasks.task import Supervised
+from snugfit.tasks.task import Run, Supervised
+
+if TYPE_CHECKING:
+    from snugfit.engine.device import Device
+    from snugfit.engine.team import Team
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """Holds no state between calls, so threads may share it. A team shares each chunk."""
+    """Holds no state between calls, so threads may share it."""
 
-    model: Any
     task: Supervised
     tokenizer: Tokenizer
-    device: Device
-    team: Team = ALONE
+    run: Run
+    where: str
+
+    @classmethod
+    def of(
+        cls, model: Any, task: Supervised, tokenizer: Tokenizer, device: Device, team: Team
+    ) -> Self:
+        """A torch model. The team shares each chunk."""
+        from snugfit.engine.evaluation import outputs_in_order
+
+        run = partial(outputs_in_order, model, task, device, team=team)
+        return cls(task, tokenizer, run, str(device) + f" by {team.size} workers" * (team.size > 1))
 
     @property
     def about(self) -> About:
-        workers = f" by {self.team.size} workers" * (self.team.size > 1)
-        return About(self.task, self.tokenizer.max_length, f"{self.device}{workers}")
+        return About(self.task, self.tokenizer.max_length, self.where)
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
         seen: Counter[str] = Counter()
@@ -34,7 +46,7 @@ class Loaded:
         def run(examples: Examples) -> Ragged:
             if "cut" in examples.columns:
                 seen["cut"] += int(examples["cut"].values.sum())
-            return outputs_in_order(self.model, self.task, self.device, examples, self.team)
+            return self.run(examples)
 
         if chunk.to_score:
             tally = self.task.tally(chunk.rows, self.tokenizer, run)

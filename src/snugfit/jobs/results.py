@@ -22,6 +22,16 @@ class EvaluateResult(TypedDict):
     metrics: dict[str, float]
 
 
+class ExportResult(TypedDict):
+    task: str
+    int8: bool
+    megabytes: float
+    difference: float  # the largest, between its logits and the model's on random tokens
+    largest_logit: float  # of the model's, to compare that with
+    metrics: dict[str, float]  # on the `eval` data; empty without any
+    source_metrics: dict[str, float]  # the model's
+
+
 class Sizes(TypedDict):
     tokens: dict[str, int]  # the "median", "p95" and "longest" of a sample of the rows, uncut
     max_length: int

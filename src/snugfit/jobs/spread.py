@@ -37,7 +37,12 @@ def _load(
     name: str, trained: Trained, options: PredictOptions, extra: dict[str, Any]
 ) -> Callable[[Chunk | None], Any]:
     try:
-        found = locate(name, allow_pickle=options.allow_pickle, revision=trained.folder.revision)
+        found = locate(
+            name,
+            allow_pickle=options.allow_pickle,
+            allow_export=True,
+            revision=trained.folder.revision,
+        )
     except UserError as error:
         raise UserError(
             f"On {socket.gethostname()}: {error}\nWith several machines, the model must be on the "

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import os
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from snugfit.core.errors import UserError
+from snugfit.data.bare_tokenizer import BareTokenizer
 from snugfit.data.columns import Columns
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.jobs import defaults
+from snugfit.jobs.exported import load_export, read_export
+from snugfit.jobs.loaded import Loaded
 from snugfit.jobs.options import LoadOptions
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.run_folder import read_run, trained_columns
 from snugfit.jobs.tasks import changed, new_task, refuse_foreign_options, with_settings
 from snugfit.models.config import fills_masks, fits_fp16, trained_labels, trained_task
-from snugfit.models.hub import ModelFolder, locate
+from snugfit.models.hub import EXPORT_MANIFEST, ModelFolder, locate
 from snugfit.tasks.cloze import Cloze
+from snugfit.tasks.task import Supervised
 
 if TYPE_CHECKING:
     from snugfit.jobs.pretrained import Pretrained
@@ -30,6 +35,7 @@ class Trained:
         task: None if the model is only pre-trained.
         columns, decoding: Empty unless snugfit trained it.
         spellings: Likewise. What its training data called the labels, where that was different.
+        export: The manifest, if it is one.
     """
 
     folder: ModelFolder
@@ -38,15 +44,27 @@ class Trained:
     columns: Columns
     decoding: dict[str, Any]
     spellings: dict[str, str]
+    export: dict[str, Any] | None = None
 
     @classmethod
     def read(cls, folder: ModelFolder) -> Trained:
+        if EXPORT_MANIFEST in folder.files():
+            return cls._read_export(folder)
         config, run = folder.config(), read_run(folder.path) or {}
         task = None if "objective" in run.get("settings", {}) else trained_task(config)
         task = "classify" if "pattern" in run.get("decoding", {}) else task
         labels = () if task in (None, "qa", "seq2seq") else trained_labels(config)
         kept = run.get("decoding", {}), run.get("spellings", {})
         return cls(folder, task, labels, trained_columns(folder.path), *kept)
+
+    @classmethod
+    def _read_export(cls, folder: ModelFolder) -> Trained:
+        if "result" not in (export := read_export(folder.path) or {}):
+            raise UserError(f"The export in {folder.name} is not whole. Run export again.")
+        labels = () if export["task"] == "qa" else trained_labels(folder.config())
+        text, label, more = (export["columns"][key] for key in ("text", "label", "more"))
+        kept = Columns(tuple(text), label, tuple(more)), export["decoding"], export["spellings"]
+        return cls(folder, export["task"], labels, *kept, export)
 
     @property
     def texts(self) -> int:
@@ -76,36 +94,48 @@ class Trained:
         """
         if self.task is None:
             return self.load_pretrained(options)
-        from snugfit.engine.device import choose_device
-        from snugfit.jobs.loaded import Loaded
-        from snugfit.models.loading import (
-            load_config,
-            load_for_task,
-            load_language_model,
-            load_tokenizer,
-        )
+        stated = fields | {"no_answer_threshold": 0.0 if may_abstain else None}
+        if self.export is None:
+            return self._load_stock(options, stated)
+        config = SimpleNamespace(**self.folder.config())
+        bare = BareTokenizer.read(self.folder.path, self.export["tokenizer"])
+        task = self._task(config, options, stated)
+        tokenizer = self.tokenizer(bare, config, options.max_length)
+        return load_export(self.folder.path, task, tokenizer, options, self.export)
 
-        config = load_config(self.folder)
+    def tokenizer(self, stock: Any, config: Any, max_length: int | None = None) -> Tokenizer:
+        length = defaults.max_length(max_length, config, stock, self.texts or 1)
+        if self.task == "qa" and not (max_length or self.decoding):
+            length = min(length, defaults.QUESTION_LENGTH)
+        return Tokenizer(stock, length)
+
+    def _task(self, config: Any, options: LoadOptions, stated: dict[str, Any]) -> Supervised:
+        """The user's settings win over the run's, and those over what is `stated`."""
+        task = new_task(str(self.task), self.labels, config)
+        task = changed(
+            task, **{k: v for k, v in stated.items() if v is not None and hasattr(task, k)}
+        )
+        return with_settings(with_settings(task, self.decoding), vars(options))
+
+    def _load_stock(self, options: LoadOptions, stated: dict[str, Any]) -> Loaded:
+        from snugfit.engine.device import choose_device
+        from snugfit.engine.team import ALONE
+        from snugfit.models import loading
+
+        config = loading.load_config(self.folder)
         where = options.device, options.precision, options.micro_batch_tokens
         device = choose_device(*where, training=False, fits_fp16=fits_fp16(config))
-        stock = load_tokenizer(self.folder, config, for_words=self.task == "tag")
-        length = defaults.max_length(options.max_length, config, stock, self.texts or 1)
-        if self.task == "qa" and not (options.max_length or self.decoding):
-            length = min(length, defaults.QUESTION_LENGTH)
-        tokenizer = Tokenizer(stock, length)
+        stock = loading.load_tokenizer(self.folder, config, for_words=self.task == "tag")
+        tokenizer = self.tokenizer(stock, config, options.max_length)
+        task: Supervised
         if self.is_cloze:
-            cloze = Cloze.of(self.labels, self.columns.text, tokenizer=tokenizer, **self.decoding)
-            masked_lm = load_language_model(self.folder, config, pairs=False, trained=True)
-            return Loaded(masked_lm.to(device.where), cloze, tokenizer, device)
-        model = load_for_task(self.folder, config, self.task).to(device.where)
-
-        task = changed(new_task(self.task, self.labels, config), **fields)
-        stated = {"no_answer_threshold": 0.0 if may_abstain else None}
-        if self.task == "seq2seq":
-            stated["max_new_tokens"] = model.stated_limit
-        for settings in (stated, self.decoding, vars(options)):
-            task = with_settings(task, settings)
-        return Loaded(model, task, tokenizer, device)
+            task = Cloze.of(self.labels, self.columns.text, tokenizer=tokenizer, **self.decoding)
+            model = loading.load_language_model(self.folder, config, pairs=False, trained=True)
+        else:
+            model = loading.load_for_task(self.folder, config, str(self.task))
+            limit = {"max_new_tokens": getattr(model, "stated_limit", None)}
+            task = self._task(config, options, stated | limit)
+        return Loaded.of(model.to(device.where), task, tokenizer, device, ALONE)
 
 
 def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> Trained:
@@ -114,7 +144,7 @@ def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) ->
         raise UserError(
             f"Give the model as a folder or a hub name, not as a {type(name).__name__}."
         )
-    folder = locate(os.fspath(name), allow_pickle=options.allow_pickle)
+    folder = locate(os.fspath(name), allow_pickle=options.allow_pickle, allow_export=True)
     trained = Trained.read(folder)
     is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
     if trained.task is None and not (is_pretrained or (to_fill and fills_masks(folder.config()))):

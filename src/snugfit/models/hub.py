@@ -19,6 +19,7 @@ PRESETS = {
     "multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
 }
 TOKENIZER_FOLDER = "tokenizer"  # where a token store, or a folder of shards, keeps its own
+GRAPH, EXPORT_MANIFEST = "model.onnx", "export.json"
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
 _FOREIGN = {"TensorFlow": ("*.h5", "*.ckpt*", "saved_model.pb"), "Flax": ("*.msgpack",)}
@@ -64,18 +65,21 @@ class ModelFolder:
 
 
 def locate(
-    name: str, *, weights: bool = True, allow_pickle: bool = False, revision: str | None = None
+    name: str,
+    *,
+    weights: bool = True,
+    allow_pickle: bool = False,
+    allow_export: bool = False,
+    revision: str | None = None,
 ) -> ModelFolder:
     """Find a model, or with weights=False only a tokenizer. What is cached needs no network."""
-    if "://" in name:
-        return _copied(name, weights, allow_pickle)
     path = Path(name).expanduser()
-    if name not in PRESETS and path.is_dir():
-        folder = ModelFolder(name, path)
-        if weights:
+    if "://" in name or (name not in PRESETS and path.is_dir()):
+        folder = _copied(name, weights) if "://" in name else ModelFolder(name, path)
+        if weights and not (allow_export and EXPORT_MANIFEST in folder.files()):
             _choose_weights(name, folder.files(), allow_pickle)
-        elif not folder.has_vocabulary() and (path / TOKENIZER_FOLDER).is_dir():
-            return ModelFolder(name, path / TOKENIZER_FOLDER)
+        elif not folder.has_vocabulary() and (folder.path / TOKENIZER_FOLDER).is_dir():
+            return ModelFolder(name, folder.path / TOKENIZER_FOLDER)
         return folder
     if name not in PRESETS and _is_meant_as_path(name, path):
         problem = "is a file" if path.exists() else "does not exist"
@@ -88,22 +92,20 @@ def locate(
     return folder
 
 
-def _copied(url: str, weights: bool, allow_pickle: bool) -> ModelFolder:
+def _copied(url: str, weights: bool) -> ModelFolder:
     place = place_of(url)
     if not place.is_dir():
         raise UserError(f"The model {url} does not exist. Name the folder of its config.json.")
     if not weights and (place / TOKENIZER_FOLDER).is_dir():
         place /= TOKENIZER_FOLDER
-    folder = ModelFolder(url, local_copy(place, lambda files: _needed(files, weights)))
-    if weights:
-        _choose_weights(url, folder.files(), allow_pickle)
-    return folder
+    return ModelFolder(url, local_copy(place, lambda files: _needed(files, weights)))
 
 
 def _needed(files: Collection[str], weights: bool) -> list[str]:
     """What loading reads, of all that a folder may hold."""
-    small = _matching(files, ("snugfit.json", *_SMALL))
-    return small + (_matching(files, _SAFETENSORS) or _matching(files, _PICKLES)) * weights
+    small = _matching(files, ("snugfit.json", EXPORT_MANIFEST, *_SMALL))
+    kinds = (_matching(files, kind) for kind in (_SAFETENSORS, _PICKLES, [f"{GRAPH}*"]))
+    return small + next(filter(None, kinds), []) * weights
 
 
 def _is_meant_as_path(name: str, path: Path) -> bool:
@@ -131,6 +133,8 @@ def _choose_weights(name: str, files: Collection[str], allow_pickle: bool) -> li
                     f"transformers 4: from_pretrained(..., from_"
                     f"{'tf' if framework == 'TensorFlow' else 'flax'}=True).save_pretrained(...)."
                 )
+    if not chosen and EXPORT_MANIFEST in files:
+        raise UserError(f"{name} is an export, which only predicts. Name the model it came from.")
     if not chosen and "snugfit.json" in files:
         raise UserError(f"The run in {name} has not finished. Run its train command again first.")
     if not chosen or "config.json" not in files:

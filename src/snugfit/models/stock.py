@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.core.packed import Packed
-from snugfit.models.attention import groups_of
+from snugfit.models.grouped_attention import groups_of
 
 
 def padded_inputs(batch: Packed, pad: int) -> Iterator[dict[str, Tensor]]:

@@ -10,8 +10,8 @@ from transformers import GenerationConfig
 
 from snugfit.core.packed import Packed, PackedPair
 from snugfit.models import t5, vocabulary_loss
-from snugfit.models.attention import groups_of
 from snugfit.models.config import position_limit
+from snugfit.models.grouped_attention import groups_of
 
 _IGNORED = -100
 

@@ -16,7 +16,15 @@ from snugfit.data.source import Row
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.tasks import calibration
 from snugfit.tasks.sequence import Batch, encode_texts, f1_scores, outputs_of, pack_for_first_token
-from snugfit.tasks.task import Prediction, Run, Supervised, Tally, counts_by_name, rounded, widened
+from snugfit.tasks.task import (
+    Prediction,
+    Run,
+    Supervised,
+    Tally,
+    counts_by_name,
+    log_softmax,
+    rounded,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -67,7 +75,7 @@ class Classify(Supervised):
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """Log-probabilities, [sequences, labels]."""
-        return widened(model(batch.inputs)).log_softmax(-1)
+        return log_softmax(model(batch.inputs))
 
     def log_probabilities(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Any:
         return outputs_of(rows, tokenizer, run)

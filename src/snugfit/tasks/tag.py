@@ -19,7 +19,15 @@ from snugfit.data.source import Row
 from snugfit.data.tags import entities, mark_entities, nearest, parts
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.tasks.sequence import f1_scores
-from snugfit.tasks.task import Prediction, Run, Supervised, Tally, counts_by_name, rounded, widened
+from snugfit.tasks.task import (
+    Prediction,
+    Run,
+    Supervised,
+    Tally,
+    counts_by_name,
+    log_softmax,
+    rounded,
+)
 from snugfit.tasks.windows import borders, windows
 
 if TYPE_CHECKING:
@@ -112,7 +120,7 @@ class Tag(Supervised):
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """Log-probabilities, [words, labels]."""
-        return widened(model(batch.inputs)).log_softmax(-1)
+        return log_softmax(model(batch.inputs))
 
     def sizes(self, examples: Examples) -> Indices:
         return examples["positions"].lengths

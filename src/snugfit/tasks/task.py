@@ -103,7 +103,15 @@ def counts_by_name(names: Iterable[str], *counts: NDArray[Any]) -> dict[str, Seq
 
 def widened(logits: Tensor) -> Tensor:
     """Out of half precision, in which a loss would be too coarse."""
-    return logits.float() if logits.element_size() < 4 else logits
+    return logits.float() if logits.itemsize < 4 else logits
+
+
+def log_softmax(logits: Any) -> Tensor:
+    """An export's logits are a numpy array."""
+    if isinstance(logits, np.ndarray):
+        logits = logits - logits.max(-1, keepdims=True)
+        return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+    return widened(logits).log_softmax(-1)
 
 
 def rounded(score: float) -> float:
