@@ -53,7 +53,9 @@ def test_every_kind_equals_plain_attention(lengths, cross, biased, window, causa
 
     layout = CPU.put(attention_layout(positions(queries), positions(keys)))
     inputs = [torch.cat([x, x[:1].expand(spare, -1, -1)]) for x in (q, k, v)]
-    ours, rest = Attention(layout, bias, window, causal)(*inputs, 0.7, rate).split([len(q), spare])
+    ours, rest = Attention(layout, k, bias, window, causal)(*inputs, 0.7, rate).split(
+        [len(q), spare]
+    )
     assert not rest.any()
     rows = zip(q.split(queries), k.split(keys), v.split(keys), strict=True)
     reference = torch.cat([plain(*row, bias, window, causal) for row in rows])
@@ -74,7 +76,7 @@ def test_the_gradient_through_dropout_is_that_of_the_output(key_heads):
 
     def attend(q, k, v, table):
         torch.manual_seed(0)
-        return Attention(layout, lambda distance: table[distance + 3])(q, k, v, 0.7, 0.4)
+        return Attention(layout, k, lambda distance: table[distance + 3])(q, k, v, 0.7, 0.4)
 
     assert torch.autograd.gradcheck(attend, inputs)
 

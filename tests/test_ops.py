@@ -32,9 +32,7 @@ def test_dropout_follows_the_seed():
 
 
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("onednn", sorted({False, hasattr(torch.ops.mkldnn, "_linear_pointwise")}))
-def test_linear_adds_to_gradients_as_autograd_does(bias, onednn, monkeypatch):
-    monkeypatch.setattr("snugfit.models.ops._ONEDNN", onednn)
+def test_linear_adds_to_gradients_as_autograd_does(bias):
     torch.manual_seed(0)
     ours = torch.nn.Linear(5, 5, bias)
     plain = copy.deepcopy(ours)

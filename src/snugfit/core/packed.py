@@ -24,6 +24,7 @@ class Padding:
         real: [slots]. False for padding.
         positions: [slots]. That token's place in its sequence.
         slots: [tokens]. Where each token went.
+        offsets: [sequences + 1]. Where each one's tokens begin, for kernels that need no padding.
         padded: Whether each group holds any padding.
         consecutive: Whether every sequence's positions are 0, 1, 2 and so on.
     """
@@ -33,6 +34,7 @@ class Padding:
     real: Array
     positions: Array
     slots: Array
+    offsets: Array
     padded: tuple[bool, ...]
     consecutive: bool
 
@@ -43,6 +45,7 @@ class Layout:
 
     queries: Padding
     keys: Padding
+    symmetric: bool  # the queries are the keys
 
 
 @dataclass(frozen=True)
@@ -113,7 +116,8 @@ def attention_layout(queries: Ragged, keys: Ragged) -> Layout:
     """Lay out attention between two sets of positions, each with one row per sequence."""
     groups = _group_sizes(queries.lengths.tolist(), keys.lengths.tolist())
     key_padding = _padding(keys, groups)
-    return Layout(key_padding if queries is keys else _padding(queries, groups), key_padding)
+    same = queries is keys
+    return Layout(key_padding if same else _padding(queries, groups), key_padding, same)
 
 
 def _group_sizes(query_lengths: list[int], key_lengths: list[int]) -> Indices:
@@ -143,6 +147,7 @@ def _padding(positions: Ragged, groups: Indices) -> Padding:
         real=real,
         positions=np.append(positions.values, 0)[sources].astype(np.int64),
         slots=np.flatnonzero(real),
+        offsets=positions.offsets.astype(np.int64),
         padded=tuple((np.minimum.reduceat(lengths, firsts) < group_widths).tolist()),
         consecutive=np.array_equal(positions.values, positions_in(positions.offsets)),
     )

@@ -94,7 +94,7 @@ def work(order: Order, seat: Seat) -> TrainResult:
         _announce_tuning(task, is_tuned=bool(brief.held))
         tallies, findings = _calibrated(parts, tallies), {}
         if brief.held:
-            scorer = Scorer.here(Loaded(model, task, parts.tokenizer, leg.scoring, leg.team))
+            scorer = Scorer.here(Loaded.of(model, task, parts.tokenizer, leg.scoring, leg.team))
             findings = findings_of(scorer, tallies.total, Kept(local_copy(place_of(brief.held))))
         weights = " or --class-weights balanced" if isinstance(task, Classify) else ""
         advice = f"If the labels are right, try another --lr or more --epochs{weights}."
@@ -140,7 +140,7 @@ def _start_head(parts: _Parts, leg: Leg) -> None:
 def _fit(parts: _Parts, leg: Leg) -> Tallies:
     """Run the loop, and return the tallies of the model that it leaves."""
     brief, options, recipe, state = parts.brief, parts.options, parts.recipe, leg.state
-    scorer = Scorer.here(Loaded(parts.model, parts.task, parts.tokenizer, leg.scoring, leg.team))
+    scorer = Scorer.here(Loaded.of(parts.model, parts.task, parts.tokenizer, leg.scoring, leg.team))
     held: Iterable[Row] = Kept(local_copy(place_of(brief.held))) if brief.held else ()
     latest: dict[int, Tallies] = {}  # of the best model and the last; saves scoring one twice
     plan = BatchPlan(len(parts.store), recipe.batch_size, options.seed)

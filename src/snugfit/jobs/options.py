@@ -44,6 +44,7 @@ GROUPS = (
 )
 Task = Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
 _WORKERS_HELP = "Processes to use; by default, one for each core."
+_PICKLE_HELP = "Accept a model whose only weights are pytorch_model.bin."
 _RAY_HELP = "Join this Ray cluster, or auto. All of it is used unless --workers says less."
 
 
@@ -81,9 +82,7 @@ class ModelOptions(Options):
     """How to run a trained model."""
 
     max_length: int | None = _option(_MODEL, "Cut texts to this many tokens.", least=1)
-    allow_pickle: bool = _option(
-        _MODEL, "Accept a model whose only weights are pytorch_model.bin.", False, per_leg=True
-    )
+    allow_pickle: bool = _option(_MODEL, _PICKLE_HELP, False, per_leg=True)
     device: str = _option(_RUN, "auto, cpu, mps, cuda or cuda:N.", "auto", per_leg=True)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _option(
         _RUN, "auto trains in 16 bits where that is fast, and scores in fp32.", "auto", per_leg=True
@@ -152,6 +151,14 @@ class EvaluateOptions(LabelOptions, PredictOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExportOptions(Options):
+    int8: bool = _option(_MODEL, "Quantise: smaller and faster, and a little less exact.", False)
+    task: Task = _option(_MODEL, "multilabel, for a checkpoint that does not say so.", "auto")
+    allow_pickle: bool = _option(_MODEL, _PICKLE_HELP, False)
+    overwrite: bool = _option(_RUN, "Replace the export that is in --out.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoopOptions(WorkerOptions):
     """What every command that trains has."""
 
@@ -192,6 +199,9 @@ class LoopOptions(WorkerOptions):
     )
     activation_checkpointing: bool = _option(
         _RUN, "Save memory by running each layer again in the backward pass.", False, per_leg=True
+    )
+    compile: bool = _option(
+        _RUN, "On a GPU, compile the layers into CUDA graphs. For long runs.", False, per_leg=True
     )
     tensorboard: bool = _option(_RUN, "Also log to OUT/tensorboard.", False, per_leg=True)
     shard_optimizer: bool = _option(

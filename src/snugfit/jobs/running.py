@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from snugfit.core.console import log
-from snugfit.core.errors import counted, first_line
+from snugfit.core.errors import UserError, counted, first_line
 from snugfit.core.places import at_hand, place_of
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.device import Device, choose_device
@@ -29,6 +29,7 @@ from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import CARD, REPORT, STAGE, RunFolder
 from snugfit.jobs.run_log import LOG, RunLog
 from snugfit.launch.crew import OnLog, Seat
+from snugfit.models.compiled import compiling
 from snugfit.models.config import fits_fp16
 from snugfit.models.loading import save_model
 from snugfit.models.recompute import recomputing
@@ -188,9 +189,14 @@ def leg_of(
 ) -> Iterator[Leg]:
     """Only with the model loaded does a new run begin, so a failed start overwrites nothing."""
     device, scoring = placed(model, options, seat), _device(options, seat, training=False)
+    if options.compile and options.activation_checkpointing:
+        raise UserError("--compile does not go with --activation-checkpointing. Leave one out.")
     with ExitStack() as stack:
         if options.activation_checkpointing:
             stack.enter_context(recomputing(model))
+        if options.compile:
+            with device.autocast():
+                stack.enter_context(compiling(model))
         seat.team.wait_for_all()
         keeper, state = None, State()
         if seat.team.leads:

@@ -7,12 +7,12 @@ import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, first_line
+from snugfit.core.extras import require
 from snugfit.core.files import FOR_WORKERS, fingerprint, published, remove, write_json, writing
 from snugfit.core.places import Place, address, is_remote, upload
 from snugfit.jobs.options import LoopOptions, WorkerOptions
@@ -56,8 +56,8 @@ def _counts(text: str) -> tuple[int, int]:
 
 def with_crew(options: Settings, job: Callable[[Crew, Settings], T]) -> T:
     """Run `job` once, however many processes make this call."""
-    if options.tensorboard and find_spec("tensorboard") is None:
-        raise UserError("--tensorboard needs that package: pip install tensorboard")
+    if options.tensorboard:
+        require("--tensorboard", "tensorboard", "tensorboard")
     wanted = wanted_from_ray(options)
     if options.overwrite and _torchrun_may_restart():
         raise UserError(

@@ -1,15 +1,15 @@
-"""Attention over packed sequences: the one place where padding exists."""
+"""Attention over packed sequences, by the best kernel that the device has."""
 
 from collections.abc import Callable
-from functools import reduce
-from typing import Any
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from snugfit.core.packed import Layout, Padding
-from snugfit.models.attention_kernels import Groups, attend
-from snugfit.models.ops import with_rows
+from snugfit.core.packed import Layout
+from snugfit.models.grouped_attention import UNSEEN, Grouped
+from snugfit.models.native import gate
+from snugfit.models.varlen import Varlen
 
 
 class Attention:
@@ -19,6 +19,7 @@ class Attention:
 
     Args:
         layout: See `snugfit.core.packed`.
+        states: What the keys will be made from. Only its size, type and device matter.
         bias: From key position minus query position, [...], to what is added to the scores,
             [..., heads].
         window: A query sees only keys at most this far away.
@@ -28,34 +29,16 @@ class Attention:
     def __init__(
         self,
         layout: Layout,
+        states: Tensor,
         bias: Callable[[Tensor], Tensor] | None = None,
         window: int | None = None,
         causal: bool = False,
     ) -> None:
-        self._layout = layout
-        self._maps: dict[tuple[str, int], _SlotMap] = {}
-        self._masks: list[Tensor | None] = []
-        alike = layout.queries.consecutive and layout.keys.consecutive
-        for padded, real, queries, keys in zip(
-            layout.keys.padded,
-            groups_of(layout.keys.real, layout.keys),
-            groups_of(layout.queries.positions, layout.queries),
-            groups_of(layout.keys.positions, layout.keys),
-            strict=True,
-        ):
-            limits, mask = [real[:, None, :]] if padded else [], None
-            if bias is not None or window is not None or causal:
-                if alike:  # one table of distances serves every sequence
-                    queries, keys = (_numbered(x) for x in (queries, keys))
-                distance = keys[:, None, :] - queries[:, :, None]
-                limits += [] if window is None else [distance.abs() <= window]
-                limits += [distance <= 0] if causal else []
-                mask = None if bias is None else bias(distance).permute(0, 3, 1, 2).contiguous()
-            if limits:
-                # Finite even in half precision, so a padding query that sees nothing gives no NaN.
-                visible = reduce(torch.logical_and, limits)[:, None]
-                mask = torch.where(visible, 0.0 if mask is None else mask, -3e4)
-            self._masks.append(mask)
+        self._layout, self._bias, self._window, self._causal = layout, bias, window, causal
+        self._native = layout.keys.consecutive and gate.suits(states)
+        self.varlen = Varlen.of(layout, window, causal) if bias is None else None
+        if self.varlen is None:
+            self._general  # noqa: B018 (a bias must not join the graph of a recomputed layer)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout_rate: float = 0.0
@@ -69,74 +52,23 @@ class Attention:
         Returns:
             [queries, heads, head width].
         """
-        queries = self._map("queries", query.shape[1])
-        keys = self._map("keys", key.shape[1])
-        padded_keys = keys.pad(key)
-        padded = queries.pad(query), padded_keys, padded_keys if value is key else keys.pad(value)
-        seen = attend(
-            *padded, Groups(queries.shapes, keys.shapes, self._masks), scale, dropout_rate
-        )
-        return queries.unpad(seen, len(query)).to(query.dtype)
+        own_keys = key.shape[1] == query.shape[1]
+        if self.varlen and own_keys and Varlen.takes(query.shape[2], dropout_rate):
+            return self.varlen(query, key, value, scale)
+        return self._general(query, key, value, scale, dropout_rate)
 
-    def _map(self, side: str, heads: int) -> "_SlotMap":
-        if (side, heads) not in self._maps:
-            self._maps[side, heads] = _SlotMap(getattr(self._layout, side), heads)
-        return self._maps[side, heads]
+    @cached_property
+    def _general(self) -> Callable[..., Tensor]:
+        plain = self._bias is None and self._window is None and not self._causal
+        if self._native:
+            from snugfit.models.native.attention import Native
 
+            return Native.of(self._layout, None if plain else self._added)
+        return Grouped(self._layout, None if plain else self._added)
 
-def _numbered(slots: Tensor) -> Tensor:
-    return torch.arange(slots.shape[1], device=slots.device)[None]
-
-
-def groups_of(slots: Tensor, padding: Padding) -> list[Tensor]:
-    """Cut [slots, ...] into one [sequences, width, ...] for each group."""
-    parts = slots.split([sequences * width for sequences, width in padding.shapes])
-    return [part.unflatten(0, shape) for part, shape in zip(parts, padding.shapes, strict=True)]
-
-
-class _SlotMap:
-    """Moves [tokens, heads, width] to and from [sequences, heads, length, width] for each group.
-
-    One gather both pads and transposes, so that the products read contiguous memory.
-    """
-
-    def __init__(self, padding: Padding, heads: int) -> None:
-        self._heads = heads
-        self.shapes = [(sequences, heads, length) for sequences, length in padding.shapes]
-        head = torch.arange(heads, device=padding.sources.device)[:, None]
-        tokens, real = groups_of(padding.sources, padding), groups_of(padding.real, padding)
-        self._sources = torch.cat([(x[:, None] * heads + head).flatten() for x in tokens])
-        filled = torch.cat([x[:, None].expand(-1, heads, -1).flatten() for x in real])
-        self._real = filled if any(padding.padded) else None
-        # The inverse. Padding is sent to one extra place, which is then dropped.
-        size = len(padding.slots) * heads
-        places = torch.arange(len(self._sources), device=head.device)
-        targets = torch.where(filled, self._sources, size)
-        self._slots = places.new_empty(size + 1).scatter_(0, targets, places)[:size]
-
-    def pad(self, x: Tensor) -> Tensor:
-        if x.device.type == "cpu" and x.element_size() < 4:
-            x = x.float()  # products this small are slower in bf16, which compiles each new shape
-        return _Gather.apply(x.flatten(0, 1), self._sources, self._slots, None)
-
-    def unpad(self, slots: Tensor, rows: int) -> Tensor:
-        tokens = _Gather.apply(slots, self._slots, self._sources, self._real)
-        return with_rows(tokens.unflatten(0, (-1, self._heads)), rows)
-
-
-class _Gather(torch.autograd.Function):
-    """`x[index]`, whose gradient is a gather too, since padding neither gets nor gives any."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor, real: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inverse, real)
-        ctx.rows = len(x)
-        return x.index_select(0, index)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        inverse, real = ctx.saved_tensors
-        grad = grad.index_select(0, inverse)
-        if real is not None:
-            grad *= real[:, None].to(grad.dtype)
-        return with_rows(grad, ctx.rows), None, None, None
+    def _added(self, distance: Tensor) -> Tensor:
+        added = torch.zeros_like(distance[..., None], dtype=torch.float32)
+        added = added if self._bias is None else self._bias(distance)
+        if self._window is not None:
+            added = added.masked_fill(distance[..., None].abs() > self._window, UNSEEN)
+        return added.masked_fill(distance[..., None] > 0, UNSEEN) if self._causal else added

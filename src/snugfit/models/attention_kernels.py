@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugfit.models.ops import dropout_mask
+from snugfit.models.chance import dropout_mask
 
 Shapes = Sequence[tuple[int, int, int]]  # sequences, heads and length of each group
 

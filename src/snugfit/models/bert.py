@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugfit.core.packed import Packed
+from snugfit.models import compiled
 from snugfit.models.attention import Attention
 from snugfit.models.families import Encoder, Layer
-from snugfit.models.ops import dropout, embed, is_plain, linear, round_rows
+from snugfit.models.ops import activate, add_and_norm, dropout, embed, is_plain, linear, round_rows
 from snugfit.models.recompute import run_layer
 
 
@@ -23,13 +24,15 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
         hidden = linear(hidden, encoder.widen)
 
     *layers, last = encoder.layers
-    attention = Attention(batch.layout, encoder.bias)
-    for layer in layers:
-        hidden = run_layer(
-            _layer, _attend, layer, hidden, hidden, attention, encoder.heads, training
-        )
+    attention = Attention(batch.layout, hidden, encoder.bias)
+    head_width, rate = last.query.out_features // encoder.heads, last.attention_dropout * training
+    if layers and compiled.applies(attention.varlen, head_width, rate):
+        hidden = compiled.run(_stack, hidden, attention.varlen, layers, encoder.heads, training)
+    else:
+        for layer in layers:
+            hidden = run_layer(_stack, hidden, attention, [layer], encoder.heads, training)
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
-    attention = Attention(batch.read_layout, encoder.bias)
+    attention = Attention(batch.read_layout, hidden, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))
     few = len(batch.reads) <= len(batch.lengths) and hidden.device.type == "cpu"
     attend = _attend_few if few and is_plain(last.key) else _attend
@@ -37,6 +40,14 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
     return _layer(attend, last, read, hidden, attention, encoder.heads, training)[
         : len(batch.reads)
     ]
+
+
+def _stack(
+    hidden: Tensor, attention: Any, layers: list[Layer], heads: int, training: bool
+) -> Tensor:
+    for layer in layers:
+        hidden = _layer(_attend, layer, hidden, hidden, attention, heads, training)
+    return hidden
 
 
 def _embed(embeddings: Any, batch: Packed) -> Tensor:
@@ -98,7 +109,7 @@ def _layer(
     training: bool,
 ) -> Tensor:
     seen = attend(layer, hidden, context, attention, heads, training)
-    update = dropout(linear(seen.flatten(1), layer.merge), layer.merge_dropout * training)
-    hidden = layer.attention_norm(hidden + update)
-    update = linear(layer.activation(linear(hidden, layer.up)), layer.down)
-    return layer.output_norm(hidden + dropout(update, layer.down_dropout * training))
+    update = linear(seen.flatten(1), layer.merge)
+    hidden = add_and_norm(hidden, update, layer.merge_dropout * training, layer.attention_norm)
+    update = linear(activate(layer.activation, linear(hidden, layer.up)), layer.down)
+    return add_and_norm(hidden, update, layer.down_dropout * training, layer.output_norm)

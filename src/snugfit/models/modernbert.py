@@ -7,7 +7,7 @@ from torch import Tensor
 
 from snugfit.core.packed import Packed
 from snugfit.models.attention import Attention
-from snugfit.models.ops import dropout, embed, linear, round_rows, with_rows
+from snugfit.models.ops import activate, dropout, embed, linear, round_rows, with_rows
 from snugfit.models.recompute import run_layer
 
 
@@ -21,7 +21,7 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
     kinds = dict.fromkeys(config.layer_types)
     positions = with_rows(batch.positions, len(hidden))[None]
     angles = {kind: base.rotary_emb(hidden, positions, kind) for kind in kinds}
-    attentions = {kind: Attention(batch.layout, window=windows[kind]) for kind in kinds}
+    attentions = {kind: Attention(batch.layout, hidden, window=windows[kind]) for kind in kinds}
 
     def apply(layer: Any, kind: str, hidden: Tensor) -> Tensor:
         projected = linear(layer.attn_norm(hidden), layer.attn.Wqkv)
@@ -30,13 +30,13 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
         attention = attentions[kind]
         if layer is base.layers[-1]:  # whose other outputs nothing reads
             hidden, query = (round_rows(x.index_select(0, batch.reads)) for x in (hidden, query))
-            attention = Attention(batch.read_layout, window=windows[kind])
+            attention = Attention(batch.read_layout, key, window=windows[kind])
         rate = config.attention_dropout * training
         seen = attention(query, key, value, query.shape[2] ** -0.5, rate)
         hidden = hidden + dropout(linear(seen.flatten(1), layer.attn.Wo), rate)
 
         inner, gate = linear(layer.mlp_norm(hidden), layer.mlp.Wi).chunk(2, 1)
-        inner = dropout(layer.mlp.act(inner) * gate, layer.mlp.drop.p * training)
+        inner = dropout(activate(layer.mlp.act, inner) * gate, layer.mlp.drop.p * training)
         return hidden + linear(inner, layer.mlp.Wo)
 
     for layer, kind in zip(base.layers, config.layer_types, strict=True):

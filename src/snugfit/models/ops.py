@@ -1,13 +1,15 @@
 """Operations that are worth doing our own way. Each is tested against torch's."""
 
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_DRAWS = 1 << 16
+from snugfit.models.chance import dropout_mask
+from snugfit.models.native import gate
+
 _ROW_MULTIPLE = 16
 
 
@@ -22,26 +24,14 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x * dropout_mask(rate, out=mask)
 
 
-def dropout_mask(rate: float, out: Tensor) -> Tensor:
-    """Fill a CPU tensor with what dropout multiplies by.
-
-    torch draws one number per element, which costs 80 times a multiplication. Here each 64-bit
-    draw decides four elements. They follow from torch's seed, through one draw of its own.
-    """
-    dropped = min(round(rate * _DRAWS), _DRAWS - 1)
-    bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw(-(-out.numel() // 4))
-    out.copy_(torch.from_numpy(bits.view(np.int16)[: out.numel()].reshape(out.shape)))
-    return out.ge_(dropped - _DRAWS // 2).mul_(_DRAWS / (_DRAWS - dropped))
-
-
 def with_rows(x: Tensor, rows: int) -> Tensor:
     """Append zeros, to make up this many rows."""
     return x if rows == len(x) else torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])])
 
 
 def round_rows(x: Tensor) -> Tensor:
-    """Add a few spare rows where oneDNN runs the products: it keeps a kernel for every shape."""
-    if _suits_onednn(x) or (x.device.type == "cpu" and _autocasting(x)):
+    """Add a few spare rows for bf16 on a CPU, where torch keeps a kernel for every shape."""
+    if x.is_cpu and _autocasting(x):
         return with_rows(x, len(x) + -len(x) % _ROW_MULTIPLE)
     return x
 
@@ -55,10 +45,37 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
     if _autocasting(x) or not is_plain(layer):
         return layer(x)
     if not torch.is_grad_enabled():
-        return _product(x, layer.weight, layer.bias)
+        return product(x, layer.weight.t(), layer.bias)
     if not has_gradient_buffer(layer.weight):
         return layer(x)
     return _LinearInPlace.apply(x, layer.weight, layer.bias)
+
+
+def product(a: Tensor, b: Tensor, start: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """`start + a @ b`, for use where no gradient is recorded. `start` may be `out`."""
+    if gate.suits_product(a, b) and not _autocasting(a):
+        from snugfit.models.native import products
+
+        return products.product(a, b, start, out)
+    return torch.mm(a, b, out=out) if start is None else torch.addmm(start, a, b, out=out)
+
+
+def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    exact_gelu = getattr(activation, "act", activation) is functional.gelu
+    if exact_gelu and x.dtype == torch.float32 and gate.suits(x):
+        from snugfit.models.native.gelu import gelu
+
+        return gelu(x)
+    return activation(x)
+
+
+def add_and_norm(x: Tensor, update: Tensor, rate: float, norm: nn.LayerNorm) -> Tensor:
+    """`norm(x + dropout(update, rate))`, for [tokens, width]."""
+    if x.dtype == torch.float32 and gate.suits(x):
+        from snugfit.models.native import norm as native
+
+        return native.add_and_norm(x, update, rate, norm)
+    return norm(x + dropout(update, rate))
 
 
 def embed(tokens: Tensor, table: nn.Module) -> Tensor:
@@ -94,29 +111,6 @@ def _autocasting(x: Tensor) -> bool:
     return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
 
 
-def _onednn_is_faster() -> bool:
-    """MKL, torch's choice for fp32, is 15% slower than oneDNN on AMD's AVX-512 processors.
-
-    torch has no public way to ask for oneDNN, so this also checks that the operator is there.
-    """
-    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
-    amd = "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
-    return amd and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-
-
-_ONEDNN = _onednn_is_faster()
-
-
-def _suits_onednn(x: Tensor) -> bool:
-    return _ONEDNN and x.device.type == "cpu" and x.dtype == torch.float32
-
-
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _suits_onednn(x):
-        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return functional.linear(x, weight, bias)
-
-
 class _RmsNorm(torch.autograd.Function):
     """On a CPU, torch builds this from parts, whose backward pass is twice as long."""
 
@@ -130,9 +124,9 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
-        product = grad * x
-        along, weight_grad = (product @ weight)[:, None], scale[:, 0] @ product
-        x_grad = torch.mul(grad, weight, out=product)
+        both = grad * x
+        along, weight_grad = (both @ weight)[:, None], scale[:, 0] @ both
+        x_grad = torch.mul(grad, weight, out=both)
         x_grad.addcmul_(x, along * scale.square(), value=-1 / len(weight))
         return x_grad.mul_(scale), weight_grad, None
 
@@ -158,10 +152,10 @@ class _LinearInPlace(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.buffer = weight.grad  # under activation checkpointing, a saved weight loses it
-        return _product(x, weight, bias)
+        return product(x, weight.t(), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        ctx.buffer.addmm_(grad.t(), x)
-        return _product(grad, weight.t()), None, grad.sum(0) if ctx.needs_input_grad[2] else None
+        product(grad.t(), x, ctx.buffer, out=ctx.buffer)
+        return product(grad, weight), None, grad.sum(0) if ctx.needs_input_grad[2] else None

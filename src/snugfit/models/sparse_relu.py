@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from snugfit.core.examples import Indices
 from snugfit.models import ops
+from snugfit.models.chance import dropout_mask
 
 _MOST_ACTIVE = 0.12  # of the units; at about a sixth, the dense products are as fast
 _FEWEST_ROWS = 128  # with fewer, turning the weights around costs more than is saved
@@ -52,7 +53,7 @@ class _Sparse(torch.autograd.Function):
         ctx: Any, x: Tensor, up: Tensor, down: Tensor, places: Indices, values: Tensor, rate: float
     ) -> Tensor:
         ctx.tokens, ctx.units = np.divmod(places, len(up))
-        mask = ops.dropout_mask(rate, torch.empty_like(values)) if rate else torch.ones_like(values)
+        mask = dropout_mask(rate, torch.empty_like(values)) if rate else torch.ones_like(values)
         values, starts = values * mask, _starts(ctx.tokens, len(x))
         turned = down.detach().t().contiguous()
         ctx.save_for_backward(x, up, turned, starts, values, mask)

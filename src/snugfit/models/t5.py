@@ -19,7 +19,9 @@ def decode(model: Any, batch: PackedPair, training: bool) -> Tensor:
     config = model.config
     rate = config.dropout_rate * training
     memory = _stack(model.encoder, batch.source, rate)
-    states = _stack(model.decoder, batch.target, rate, (memory, Attention(batch.cross_layout)))
+    states = _stack(
+        model.decoder, batch.target, rate, (memory, Attention(batch.cross_layout, memory))
+    )
     states = states[: len(batch.target.tokens)]
     scaled = getattr(
         config, "scale_decoder_outputs", config.model_type == "t5" and config.tie_word_embeddings
@@ -32,8 +34,8 @@ def _stack(
 ) -> Tensor:
     """The encoder or, given the encoder's states and how to attend to them, the decoder."""
     bias = partial(_position_bias, stack.block[0].layer[0].SelfAttention, source is None)
-    attention = Attention(batch.layout, bias, causal=source is not None)
     hidden = round_rows(dropout(embed(batch.tokens, stack.embed_tokens), rate))
+    attention = Attention(batch.layout, hidden, bias, causal=source is not None)
     for block in stack.block:
         hidden = run_layer(_block, block, hidden, attention, source, rate)
     return dropout(_norm(hidden, stack.final_layer_norm), rate)

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from snugfit.models.ops import has_gradient_buffer
+from snugfit.models.ops import has_gradient_buffer, product
 
 # On a CPU, just under the size from which malloc asks the system for fresh pages every time.
 _CHUNK_LOGITS = {"cpu": 8_000_000}
@@ -58,7 +57,7 @@ class _SummedLoss(torch.autograd.Function):
     ) -> Tensor:
         total, ctx.kept = weight.new_zeros(()), deque(maxlen=_KEPT_CHUNKS)
         for rows in _chunks(states, weight):
-            logits = functional.linear(states[rows], weight, bias)
+            logits = product(states[rows], weight.t(), bias)
             ctx.precision, logits = logits.dtype, _widened(logits)
             losses, sums = _exponentiate(logits, targets[rows])
             ctx.kept.append((logits, sums))
@@ -79,8 +78,7 @@ class _SummedLoss(torch.autograd.Function):
 
         for rows in reversed(_chunks(states, weight)):
             if not ctx.kept:
-                errors = functional.linear(states[rows].to(ctx.precision), low_weight, low_bias)
-                errors = _widened(errors)
+                errors = _widened(product(states[rows].to(ctx.precision), low_weight.t(), low_bias))
                 _, sums = _exponentiate(errors, targets[rows])
             else:
                 errors, sums = ctx.kept.pop()
@@ -92,10 +90,10 @@ class _SummedLoss(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad.addmv_(errors.t(), scale[:, 0])
             errors = errors.to(ctx.precision)
-            states_grad[rows] = (errors @ low_weight) * scale
+            states_grad[rows] = product(errors, low_weight) * scale
             scaled = (states[rows] * scale).to(ctx.precision)
             if trained and ctx.precision == weight.dtype:
-                weight_grad.addmm_(errors.t(), scaled)
+                product(errors.t(), scaled, weight_grad, out=weight_grad)
             elif trained:
                 weight_grad += errors.t() @ scaled
             del errors

@@ -174,7 +174,7 @@ class Kit:
         self, leg: Leg, task: Supervised, start: Start, warnings: list[str], **entries: Any
     ) -> TrainResult:
         """Score the last model, on --eval or else just enough to see that it works, and save it."""
-        scorer = Scorer.here(Loaded(leg.model, task, start.tokenizer, leg.scoring, leg.team))
+        scorer = Scorer.here(Loaded.of(leg.model, task, start.tokenizer, leg.scoring, leg.team))
         metrics, advice = {}, "Try more labelled rows, clearer --labels or a larger --budget."
         findings = {}
         if count := self.count("eval"):

@@ -1,0 +1,1 @@
+"""Vector kernels for float32 on a CPU, compiled by LLVM on first use. `gate` says when they run."""
