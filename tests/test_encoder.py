@@ -1,18 +1,24 @@
 """The word cache against the tokenizer itself, and where sentences are found to start."""
 
 import functools
+from unittest.mock import patch
 
 import pytest
 import texts
+import tiny
 import tokenizers
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
+from snugfit.data import word_tokenizer
 from snugfit.data.corpus import word_cache
 from snugfit.data.corpus.encoder import Encoder, Rules
 from snugfit.data.corpus.vocabulary import train_tokenizer
 from snugfit.data.corpus.words import is_word_by_word
+from snugfit.data.tokenizer import Tokenizer
+from snugfit.data.word_tokenizer import WordTokenizer
 from snugfit.jobs.tokenizers import open_tokenizer, rules_of
 from snugfit.models.hub import locate
 
@@ -68,6 +74,33 @@ def assert_exact(backend, documents):
     assert [row.tolist() for row in rows["tokens"].rows()] == expected
     for starts, tokens in zip(rows["sentences"].rows(), expected, strict=True):
         assert starts.tolist() == sorted({0, *starts.tolist()} - {len(tokens) - 1})
+
+
+def assert_same_rows(stock, documents, max_length):
+    """Returns whether the word cache was used."""
+    ours, rows = WordTokenizer(stock, max_length), [(text,) for text in ["", *documents, ""]]
+    with patch.object(word_tokenizer, "_FEWEST_ROWS", 2):
+        found, expected = ours.encode(rows), Tokenizer(stock, max_length).encode(rows)
+    assert list(found.columns) == list(expected.columns)
+    for name, column in expected.columns.items():
+        assert tiny.as_lists(found[name]) == tiny.as_lists(column)
+        assert found[name].values.dtype == column.values.dtype
+    return ours._words is not None and len(ours._words.marks) > 0
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_labelled_rows_get_the_same_ids_and_cuts_through_the_cache(kind):
+    stock = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(trained(kind))
+    )
+
+    @given(DOCUMENTS)
+    def on_any_text(documents):
+        assert_same_rows(stock, documents, 12)
+
+    on_any_text()
+    assert assert_same_rows(stock, PROSE.split("."), 12)
+    assert not assert_same_rows(stock, ["你好" * 40], 12)
 
 
 def sentences(backend, text, by_line=False):
@@ -138,3 +171,4 @@ def test_real_tokenizers_are_cached_and_exact(name, shared):
     articles = (shared / "wikiextractor/doc/AA/wiki_00").read_text(encoding="utf-8").split("</doc>")
     rows = encoder_of(backend)[0].encode([text.encode() for text in articles])["tokens"].rows()
     assert [row[:-1].tolist() for row in rows] == texts.encoded(stock, articles)
+    assert assert_same_rows(stock, [*AWKWARD, *articles[0].splitlines()], 64)

@@ -86,3 +86,17 @@ class Examples:
 
     def take(self, rows: Indices) -> Self:
         return type(self)({name: column.take(rows) for name, column in self.columns.items()})
+
+
+def side_by_side(*parts: Ragged | tuple[int, ...]) -> Ragged:
+    """Join the parts within each row. A tuple is the same in every row."""
+    rows = next(len(part) for part in parts if isinstance(part, Ragged))
+    columns = [part if isinstance(part, Ragged) else _repeated(part, rows) for part in parts]
+    order: Indices = np.arange(len(columns) * rows).reshape(len(columns), rows).T.ravel()
+    pieces = Ragged.join(columns).take(order)
+    return Ragged(pieces.values.astype(np.int32), pieces.offsets[:: len(columns)])
+
+
+def _repeated(tokens: tuple[int, ...], rows: int) -> Ragged:
+    values = np.tile(np.array(tokens, np.int32), rows)
+    return Ragged(values, offsets_of(np.full(rows, len(tokens))))

@@ -6,6 +6,7 @@ import sqlite3
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,19 @@ _OTHERS = set(
     "de que el los las una por para der das und ist nicht ich les des est une pas je che il "  # noqa: SIM905
     "het een och att não nie się ve bir yang ja ei".split()
 )
+# Only these few rows need sorting again.
+_ALIKE = (
+    "CREATE TABLE alike AS SELECT * FROM rows "
+    "WHERE text IN (SELECT text FROM rows GROUP BY text HAVING count(*) > 1)"
+)
 # Each gives how many rows have the fault, and the place of the first.
 _QUERIES = {
-    "repeated": "SELECT sum(n - 1), min(last) FROM (SELECT count(*) n, max(place) last FROM rows "
+    "repeated": "SELECT sum(n - 1), min(last) FROM (SELECT count(*) n, max(place) last FROM alike "
     "WHERE NOT held GROUP BY text, label) WHERE n > 1",
-    "conflicting": "SELECT sum(n), min(first) FROM (SELECT count(*) n, min(place) first FROM rows "
+    "conflicting": "SELECT sum(n), min(first) FROM (SELECT count(*) n, min(place) first FROM alike "
     "WHERE NOT held GROUP BY text HAVING min(label) < max(label))",
-    "leaked": "SELECT count(*), min(place) FROM rows WHERE held AND text IN (SELECT text FROM rows "
-    "WHERE NOT held AND text IN (SELECT text FROM rows WHERE held))",
+    "leaked": "SELECT count(*), min(place) FROM alike WHERE held AND text IN (SELECT text FROM "
+    "alike WHERE NOT held AND text IN (SELECT text FROM alike WHERE held))",
     "summed": "SELECT count(*), min(place) FROM rows WHERE text = :total",
 }
 _WARNINGS = {
@@ -71,19 +77,23 @@ def audit(rows: Labelled, held: Labelled, is_english: bool) -> None:
 def _examine(rows: Labelled, held: Labelled) -> dict[str, Any]:
     """Hashes are sorted on disk, so that memory does not grow with the rows."""
     words, stride = Counter[str](), len(rows) // 2000 + 1
+    hash_label = lru_cache(1024)(_hash)
     apart = () if held.held_side else ((row, True) for row in held)
 
-    def entries(advance: Advance) -> Iterator[tuple[int, int, int, bool]]:
+    def entries(advance: Advance) -> Iterator[tuple[int, int, int, int]]:
         for index, (row, is_held) in enumerate(chain(rows.both_sides(), apart)):
             if index % stride == 0:
                 words.update(re.findall(r"[^\W\d_]+", row.texts[0][:500].casefold()))
                 advance(stride)
             text = " ".join(" \0 ".join(row.texts).casefold().split())
-            yield _hash(text), _hash(str(row.label)), row.table * _TABLE + row.number, is_held
+            place = row.table * _TABLE + row.number
+            # sqlite3 looks for an adapter for every bool, which takes longer than the insertion.
+            yield _hash(text), hash_label(str(row.label)), place, int(is_held)
 
     with closing(sqlite3.connect("")) as scratch, progress("Comparing", None, "rows") as advance:
         scratch.execute("CREATE TABLE rows (text, label, place, held)")
         scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(advance))
+        scratch.execute(_ALIKE)
         total = {"total": _hash("total") if rows.source.task == "regress" else None}
         found = {
             fault: scratch.execute(query, total).fetchone() for fault, query in _QUERIES.items()

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
@@ -74,7 +75,7 @@ class Columns:
     is_cut: bool = False
     about: str | None = None
 
-    @property
+    @cached_property
     def labels(self) -> tuple[str, ...]:
         return () if self.label is None else (self.label, *self.more)
 

@@ -77,7 +77,7 @@ class Heading:
                 yield number, Malformed(message, cells)
             else:
                 cells = cells if len(cells) >= width else cells + [""] * (width - len(cells))
-                yield number, dict(zip(self.columns, cells, strict=False))
+                yield number, dict(zip(self.columns, cells))  # noqa: B905 (a keyword is slower)
 
 
 def title_rows(rows: Sequence[list[str]], expected: Collection[str]) -> int:

@@ -7,9 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any, Self
 
-from snugfit.core.cache import cached
+from snugfit.core.cache import cache_folder, cached
 from snugfit.core.files import file_digest, fingerprint, read_manifest, write_json
 from snugfit.data.source import Row, Source
 from snugfit.data.survey import Survey, bucket
@@ -145,6 +146,20 @@ def keep(rows: Labelled) -> Kept:
         rows.source.check_unchanged()
 
     return keep_as(rows.fingerprint, checked())
+
+
+def keeping_the_rest(rows: Labelled) -> Iterator[Row]:
+    """The rows to train on. Those held out are kept on the way, which saves `keep` a pass."""
+    with TemporaryFile("w+", encoding="utf-8", dir=cache_folder()) as rest:
+        for row, is_held in rows.both_sides():
+            if is_held:
+                rest.write(json.dumps(row) + "\n")
+            else:
+                yield row
+        rows.source.check_unchanged()
+        rest.seek(0)
+        held = replace(rows, held_side=True)
+        keep_as(held.fingerprint, map(row_from_json, map(json.loads, rest)))
 
 
 def keep_as(key: str, rows: Iterable[Row]) -> Kept:

@@ -113,8 +113,11 @@ def _records(table: Table) -> Iterator[tuple[int, Record]]:
     for number, record in table.records():
         if isinstance(texts := record.get(_TRANSLATION), dict):
             record = {key: cell for key, cell in record.items() if key != _TRANSLATION} | texts
+        if "idx" not in record:
+            yield number, record
+            continue
         try:
-            rows = superglue.flattened(record) if "idx" in record else [record]
+            rows = superglue.flattened(record)
         except ValueError as error:
             rows = [Malformed(str(error), record)]
         for row in rows:
@@ -142,8 +145,9 @@ def _is_too_deep(value: Any, room: int = _DEEPEST) -> bool:
     return room < 0 or any(_is_too_deep(x, room - 1) for x in inner if isinstance(x, dict | list))
 
 
-def _row(task: str, record: Record, columns: Columns, read_label: Any, *place: int) -> Row:
-    table, number = place
+def _row(
+    task: str, record: Record, columns: Columns, read_label: Any, table: int, number: int
+) -> Row:
     if task == "tag":
         cell, tags = record[columns.text[0]], read_label(record, columns)
         words = words_of(cell) if tags or columns.is_cut else None

@@ -8,7 +8,7 @@ from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.examples import Examples
 from snugfit.core.files import fingerprint
-from snugfit.data.labelled import Labelled
+from snugfit.data.labelled import Labelled, keeping_the_rest
 from snugfit.data.source import Row, in_chunks
 from snugfit.data.store import FORMAT, Store, write_store
 from snugfit.data.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ from snugfit.tasks.task import Supervised
 def store_of(rows: Labelled, task: Supervised, tokenizer: Tokenizer) -> Store:
     key = fingerprint(rows.fingerprint, rows.labels, saved_settings(task), tokenizer.fingerprint)
     encode = partial(task.encode, tokenizer=tokenizer)
-    store = encoded(key, rows, len(rows), encode, rows.source.check_unchanged)
+    store = encoded(key, keeping_the_rest(rows), len(rows), encode, rows.source.check_unchanged)
     report_cut(store.cut_rows, len(rows), tokenizer.max_length, "training rows", task.name)
     return store
 

@@ -7,7 +7,7 @@ from typing import Any
 from snugfit.core.places import address
 from snugfit.data.labelled import Labelled, keep
 from snugfit.data.plan import sample_rows
-from snugfit.data.tokenizer import Tokenizer
+from snugfit.data.word_tokenizer import WordTokenizer
 from snugfit.jobs import defaults, heads, running
 from snugfit.jobs.defaults import Recipe
 from snugfit.jobs.fine_tune import Brief
@@ -37,7 +37,7 @@ def write_order(
     length = settled.get("max_length") or defaults.training_length(options, config, stock, rows)
 
     task = _choose_task(inputs, options, config)
-    store = store_of(rows, task, Tokenizer(stock, length))
+    store = store_of(rows, task, WordTokenizer(stock, length))
     if earlier:
         recipe = Recipe(**{field.name: settled[field.name] for field in fields(Recipe)})
     else:

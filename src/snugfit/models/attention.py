@@ -63,7 +63,7 @@ class Attention:
         if self._native:
             from snugfit.models.native.attention import Native
 
-            return Native.of(self._layout, None if plain else self._added)
+            return Native.of(self._layout, None if plain else self._added).__call__
         return Grouped(self._layout, None if plain else self._added)
 
     def _added(self, distance: Tensor) -> Tensor:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.core.examples import Examples
+from snugfit.core.examples import Examples, side_by_side
 from snugfit.core.packed import Array, Packed, PackedPair, pack, pack_pair
 from snugfit.tasks.task import Tally
-from snugfit.tasks.vocabulary import Vocabulary, side_by_side
+from snugfit.tasks.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from snugfit.core.examples import Examples, Indices, Ragged
+from snugfit.core.examples import Examples, Indices, Ragged, side_by_side
 from snugfit.core.seeds import Keys, draw
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.corpus.windows import Windows
-from snugfit.tasks.vocabulary import Vocabulary, side_by_side
+from snugfit.tasks.vocabulary import Vocabulary
 
 PAIR_FRAME_TOKENS = 3
 _TRIES = 10  # to find another document: half in the same shard, which is in the page cache

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from snugfit.core.examples import Examples, Indices, Ragged, offsets_of, positions_in
+from snugfit.core.examples import Examples, Indices, Ragged, offsets_of, positions_in, side_by_side
 from snugfit.core.seeds import Keys, shuffled_within_rows
-from snugfit.tasks.vocabulary import Vocabulary, side_by_side
+from snugfit.tasks.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

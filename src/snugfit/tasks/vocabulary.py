@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.core.examples import Indices, Ragged, offsets_of
+from snugfit.core.examples import Ragged, side_by_side
 
 SENTINELS = tuple(f"<extra_id_{number}>" for number in range(100))
 
@@ -73,17 +73,3 @@ class Vocabulary:
 
     def frame(self, texts: Ragged) -> Ragged:
         return side_by_side(self.opening, texts, self.closing)
-
-
-def side_by_side(*parts: Ragged | tuple[int, ...]) -> Ragged:
-    """Join the parts within each row. A tuple is the same in every row."""
-    rows = next(len(part) for part in parts if isinstance(part, Ragged))
-    columns = [part if isinstance(part, Ragged) else _repeated(part, rows) for part in parts]
-    order: Indices = np.arange(len(columns) * rows).reshape(len(columns), rows).T.ravel()
-    pieces = Ragged.join(columns).take(order)
-    return Ragged(pieces.values.astype(np.int32), pieces.offsets[:: len(columns)])
-
-
-def _repeated(tokens: tuple[int, ...], rows: int) -> Ragged:
-    values = np.tile(np.array(tokens, np.int32), rows)
-    return Ragged(values, offsets_of(np.full(rows, len(tokens))))
