@@ -49,6 +49,7 @@ def _run(*arguments: object, cache: Path | None = None, mark: str = "") -> Measu
     with tempfile.TemporaryDirectory() as folder:
         own = str(cache or folder)
         caches = {"SNUGFIT_CACHE": own, "HF_DATASETS_CACHE": folder, "HF_HUB_OFFLINE": "1"}
+        caches["TORCHINDUCTOR_CACHE_DIR"] = folder
         out, log = Path(folder, "out"), Path(folder, "log")
         with out.open("wb") as stdout, log.open("wb") as stderr:
             started = time.perf_counter()

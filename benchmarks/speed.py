@@ -1,4 +1,4 @@
-"""snugfit against the Hugging Face Trainer on Banking77, in fp32, with all-MiniLM-L6-v2.
+"""snugfit against the Hugging Face Trainer, in fp32, with all-MiniLM-L6-v2.
 
 Run it on an otherwise idle machine. It prints Markdown tables.
 """
@@ -12,9 +12,14 @@ from corpora import write_corpus
 from measure import DATA, Measured, download_model, snugfit, trainer
 
 _CPU = "--device=cpu"
+PEERS = {
+    "grouped": ("Trainer, grouped by length", "--grouped"),
+    "stock": ("Trainer",),
+    "compiled": ("Trainer, grouped, with `torch_compile=True`", "--grouped", "--compile"),
+}
 
 
-def one_epoch(train: Path, _test: Path, out: Path) -> None:
+def one_epoch(train: Path, out: Path, peers: list[str]) -> None:
     """The same work on both sides: every row, every layer, batch 32, the model's own dropout."""
     same = "--epochs", 1, "--batch-size", 32, "--lr", 1e-4
     only_training = "--precision=fp32", "--no-warm-start", "--eval-share=0", "--overwrite"
@@ -23,16 +28,17 @@ def one_epoch(train: Path, _test: Path, out: Path) -> None:
         return snugfit("train", train, "--out", out, *same, *only_training, _CPU)
 
     # A shared machine's speed drifts, so each peer runs between two runs of ours.
-    first, grouped = ours(), trainer(train, *same, "--grouped")
-    second, stock, third = ours(), trainer(train, *same), ours()
-    runs = first, second, third
+    runs, theirs = [ours()], {}
+    for name, *flags in map(PEERS.get, peers):
+        theirs[name] = trainer(train, *same, *flags)
+        runs.append(ours())
     peak = max(run.peak_megabytes for run in runs)
-    mean = Measured(fmean(run.seconds for run in runs), peak, third.result)
+    mean = Measured(fmean(run.seconds for run in runs), peak, runs[0].result)
     _heading("One epoch", "Steps")
     name = f"snugfit, mean of {', '.join(f'{run.seconds:.0f}' for run in runs)} s"
     _row(name, mean, mean, mean.result["steps"])
-    _row("Trainer, grouped by length", grouped, mean, grouped.result["steps"])
-    _row("Trainer", stock, mean, stock.result["steps"])
+    for name, run in theirs.items():
+        _row(name, run, mean, run.result["steps"])
 
 
 def to_accuracy(train: Path, test: Path, out: Path) -> None:
@@ -57,16 +63,19 @@ def _row(name: str, run: Measured, ours: Measured, last: object) -> None:
 
 
 def main() -> None:
-    parts = {"epoch": one_epoch, "accuracy": to_accuracy}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=parts)
+    parser.add_argument("corpus", nargs="?", default="banking77", help="or ag_news:3000, a sample")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--only", choices=["epoch", "accuracy"])
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
     download_model()
     with tempfile.TemporaryDirectory() as folder:
-        train, test = write_corpus("banking77", args.data, Path(folder))
-        for name in [args.only] if args.only else parts:
-            parts[name](train, test, Path(folder, name))
+        train, test = write_corpus(args.corpus, args.data, Path(folder))
+        if args.only != "accuracy":
+            one_epoch(train, Path(folder, "epoch"), args.peers)
+        if args.only != "epoch":
+            to_accuracy(train, test, Path(folder, "accuracy"))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--grouped", action="store_true", help="batch rows of similar length")
     parser.add_argument("--bf16", action="store_true")
+    parser.add_argument("--compile", action="store_true")
     return parser.parse_args()
 
 
@@ -62,6 +63,7 @@ def build(args: argparse.Namespace, out: str, **settings: Any) -> Trainer:
             per_device_eval_batch_size=args.batch_size,
             train_sampling_strategy="group_by_length" if args.grouped else "random",
             bf16=args.bf16,
+            torch_compile=args.compile,
             use_cpu=True,
             seed=args.seed,
             save_strategy="no",
