@@ -31,7 +31,7 @@ class WordTokenizer(Tokenizer):
             return Examples(columns)
         order = np.arange(len(rows))
         order[long] = len(rows) + np.arange(len(long))
-        cut = super().encode([rows[index] for index in long])
+        cut = super().encode([rows[index] for index in long.tolist()])
         return Examples.join([Examples(columns), cut]).take(order)
 
     @cached_property

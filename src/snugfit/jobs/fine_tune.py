@@ -9,6 +9,7 @@ import torch
 
 from snugfit.core.cache import local_copy
 from snugfit.core.console import log
+from snugfit.core.errors import counted
 from snugfit.core.examples import Examples
 from snugfit.core.places import place_of
 from snugfit.core.seeds import derive_seed
@@ -194,7 +195,7 @@ def _announce(parts: _Parts, leg: Leg) -> None:
     if recipe.steps:
         unit = "rows" if len(parts.store) == brief.rows else f"of {len(parts.store):,} examples"
         log.info(
-            f"Plan: {recipe.steps:,} steps of {recipe.batch_size} {unit} (epochs "
+            f"Plan: {counted(recipe.steps, 'step')} of {recipe.batch_size} {unit} (epochs "
             f"{recipe.epochs:g}), learning rate {recipe.lr:g}, up to {recipe.max_length} tokens"
         )
     elif not recipe.warm_start_rows:

@@ -177,12 +177,15 @@ def _download(repo: str, revision: str | None, weights: bool, allow_pickle: bool
         info = hub.model_info(repo, revision=revision, timeout=30)
         files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
         large = _choose_weights(repo, files, allow_pickle) if weights else []
-        small = _matching(files, _SMALL)
+        last = _matching(files, _VOCABULARIES) + large  # these mark a cached copy as whole
+        wanted = [name for name in _matching(files, _SMALL) if name not in last] + last
+        if not wanted:
+            raise UserError(f"{repo} holds neither a model nor a tokenizer. Check the name.")
         log.info(f"Downloading {repo}")
-        path = hub.snapshot_download(repo, revision=revision, allow_patterns=small)
-        for name in large:
-            hub.hf_hub_download(repo, name, revision=Path(path).name)
-        return Path(path)
+        for name in wanted:  # `snapshot_download` would draw its bar in a log too
+            path = Path(hub.hf_hub_download(repo, name, revision=revision)).parent
+            revision = path.name
+        return path
     except UserError:
         raise
     except Exception as error:  # the hub's client and its HTTP library share no base class
