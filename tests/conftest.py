@@ -20,6 +20,10 @@ torch.set_num_threads(1)  # faster on tiny models
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=1, help="how often to kill each job at random")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real") and not DATA.is_dir():
         pytest.skip("needs ../shared/data")

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from snugfit.cli.main import main
@@ -18,16 +19,38 @@ _PROCESSES = multiprocessing.get_context("spawn" if os.name == "nt" else "forkse
 multiprocessing.set_forkserver_preload(
     ["snugfit.jobs.fine_tune", "transformers.models.bert.modeling_bert", "pytest"]
 )
+_CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree"}  # audit events
 
 
 def run(moment, number, *arguments):
-    """The exit code, and what it said."""
+    """Die after the so-manieth call of one kind. Gives the exit code, and what it said."""
+    return _in_a_process(partial(_doom, moment, number), arguments)
+
+
+def run_for(moments, cache, *arguments):
+    """Die after so many moments, or never. Also gives the number that passed.
+
+    There is a moment before each step, and before each call that creates, syncs, moves or removes
+    something in the cache's parent folder. Most of the time on a clock would go on imports.
+    """
+    passed = _PROCESSES.Value("i", 0, lock=False)
+    return *_in_a_process(partial(_count, moments, passed, cache), arguments), passed.value
+
+
+def _in_a_process(prepare, arguments):
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
-        process = _PROCESSES.Process(target=_doomed, args=(moment, number, arguments, log))
+        process = _PROCESSES.Process(target=_command, args=(prepare, arguments, log))
         process.start()
         process.join()
         return process.exitcode, log.read_text()
+
+
+def _command(prepare, arguments, log):
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    sys.argv[1:] = map(str, arguments)
+    prepare()
+    main()
 
 
 def _kill(*_):
@@ -39,7 +62,7 @@ def _tear(_tensors, path):
     _kill()
 
 
-def _doomed(moment, number, arguments, log):
+def _doom(moment, number):
     owner, name, die = {
         "step": (Learner, "step", _kill),
         "save": (checkpoints, "save_file", _tear),
@@ -56,6 +79,24 @@ def _doomed(moment, number, arguments, log):
         return result
 
     setattr(owner, name, counted)
-    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
-    sys.argv[1:] = map(str, arguments)
-    main()
+
+
+def _count(last, passed, cache):
+    os.environ["SNUGFIT_CACHE"] = str(cache)
+    ours, step = str(cache.parent), Learner.step
+
+    def tick():
+        passed.value += 1
+        if passed.value == last:
+            _kill()
+
+    def audit(event, details):
+        writes = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
+        in_a_tree = event == "os.remove" and details[1] != -1  # named from an open folder
+        if in_a_tree or ((writes or event in _CHANGES) and str(details[0]).startswith(ours)):
+            tick()
+
+    sys.addaudithook(audit)
+    sync = os.fsync
+    os.fsync = lambda file: (tick(), sync(file))[1]
+    Learner.step = lambda *arguments: (tick(), step(*arguments))[1]
