@@ -149,7 +149,7 @@ def test_attention(lengths, width, key_heads, cross, biased, window, causal, spa
     inputs = [torch.cat([x, x.new_ones(spare, *x.shape[1:])]).float() for x in (q, k, v)]
     attention = Attention(layout, inputs[1], bias, window, causal)
     ours, rest = attention(*inputs, 0.7).split([len(q), spare])
-    assert type(attention._general).__name__ == "Native"
+    assert type(attention._general.__self__).__name__ == "Native"
     assert not rest.any()
     rows = zip(q.split(queries), *(x.expand(-1, 2, -1).split(keys) for x in (k, v)), strict=True)
     exact = torch.cat([plain(*row, bias, window, causal) for row in rows])

@@ -7,10 +7,10 @@ import signal
 from pathlib import Path
 
 import crews
+import glue_files
 import made_up
 import numpy as np
 import pytest
-import test_glue
 import tiny
 import torch
 from hypothesis import given
@@ -49,8 +49,8 @@ def calls(base, masked_lm, store, tmp_path_factory):
         options |= {"optimizer": "lamb" if objective == "mlm+nsp" else "adamw"}
         made[objective] = "pretrain", str(store), options | STEADY
     for part in ("train", "dev"):
-        header, label, _, labels = test_glue.LAYOUTS["RTE"]
-        test_glue.write(folder / "RTE" / f"{part}.tsv", header, 12, label, labels)
+        header, label, _, labels = glue_files.LAYOUTS["RTE"]
+        glue_files.write(folder / "RTE" / f"{part}.tsv", header, 12, label, labels)
     made["glue"] = (
         "glue",
         str(folder / "RTE"),
