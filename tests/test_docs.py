@@ -140,3 +140,12 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_each_known_fault_names_tests_that_exist():
+    folder = Path(__file__).parent
+    table = (folder / "README.md").read_text("utf-8").partition("|")[2]
+    named = re.findall(r"`(\w+): (\w+)`", table)
+    assert len(named) > 50
+    for file, test in named:
+        assert f"def test_{test}(" in (folder / f"test_{file}.py").read_text("utf-8")

@@ -131,7 +131,7 @@ def test_memory_is_flat_at_ten_times_the_pool(options, fewshot, monkeypatch, tmp
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert manifest(tmp_path / "run12000")["plan"]["pool_rows"] == options.get("pool_rows", 12_000)
-    assert peaks[2] < 2 * peaks[1]  # of under 2 MB, to which each of these tiny shards adds a little
+    assert peaks[2] < 2 * peaks[1]  # under 2 MB, and each of these tiny shards adds a little
 
 
 def test_the_plan_shrinks_to_the_budget_and_comes_first(fewshot, said, monkeypatch, tmp_path):

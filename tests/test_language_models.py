@@ -127,6 +127,14 @@ def test_scores_equal_the_stock_models_however_rows_are_batched(kind):
         assert metrics == pytest.approx({name: x.item() for name, x in expected.items()}, rel=1e-5)
 
 
+def test_scoring_keeps_nothing_for_each_row():
+    model, task, examples = build("bert")
+    model, device = LanguageModel(model), Device(torch.device("cpu"), "fp32", 10_000)
+    few, many = (evaluate(model, task, [examples] * chunks, device) for chunks in (1, 10))
+    assert {k: np.shape(x) for k, x in many.items()} == {k: np.shape(x) for k, x in few.items()}
+    assert task.metrics(many) == pytest.approx(task.metrics(few))
+
+
 def test_the_logits_of_all_targets_never_exist_at_once(monkeypatch):
     monkeypatch.setattr(vocabulary_loss, "_CHUNK_LOGITS", {"cpu": 100 * 5000})
     decoder, states = torch.nn.Linear(8, 5000), torch.randn(1000, 8, requires_grad=True)

@@ -159,6 +159,15 @@ def test_other_settings_data_or_models_are_refused_by_name(run, stopped, base, t
     assert run(stopped, model=shutil.copytree(base, tmp_path / "moved"))["resumed_from_step"] == 14
 
 
+def test_an_option_that_is_newer_than_the_run_had_its_default(run, stopped):
+    manifest = json.loads((stopped / "snugfit.json").read_text())
+    del manifest["options"]["weight_decay"], manifest["settings"]["weight_decay"]
+    (stopped / "snugfit.json").write_text(json.dumps(manifest))
+    with pytest.raises(UserError, match=r"--weight-decay was 0\.01 and is now 0\.5"):
+        run(stopped, weight_decay=0.5)
+    assert run(stopped)["resumed_from_step"] == 14
+
+
 def test_overwrite_removes_the_run_alone_and_only_once_the_new_one_can_start(run, stopped):
     (stopped / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match="--max-length"):

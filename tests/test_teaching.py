@@ -1,6 +1,7 @@
 """The arithmetic between a few-shot run's models, against examples small enough to work by hand."""
 
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -79,6 +80,17 @@ def test_a_partner_is_of_the_same_class_or_not_as_asked(classes, seed):
     partners = Pairs(classes).partners(rows, alike, rng)
     assert ((classes[partners] == classes) == alike).all()
     assert ((partners != rows) | (np.bincount(classes)[classes] == 1)).all()
+
+
+def test_the_pairs_of_100_000_rows_are_never_listed():
+    rng = np.random.default_rng(0)
+    classes, rows = rng.integers(0, 77, 100_000), np.arange(16)
+    tracemalloc.start()
+    partners = Pairs(classes).partners(rows, rows % 2 == 1, rng)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(partners) == 16
+    assert peak < 64 * len(classes)
 
 
 def test_setfits_loss_is_on_the_cosine_of_the_stock_models_vectors():

@@ -1,6 +1,7 @@
 """Whole runs, through the Python API."""
 
 import json
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -180,6 +181,20 @@ def test_a_collapse_is_reported(train, said, eval_share):
     result = train(lr=5.0, eval_share=eval_share)
     assert "collapsed to one class" in result["warnings"][0]
     assert "collapsed to one class" in said()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_validation_runs_on_the_training_device_and_says_so(train, device, said, monkeypatch):
+    outputs, seen = Classify.outputs, set()
+
+    def watched(task, model, batch):
+        seen.update({str(next(model.parameters()).device), str(batch.inputs.tokens.device)})
+        return outputs(task, model, batch)
+
+    monkeypatch.setattr(Classify, "outputs", watched)
+    train(device=device, epochs=1)
+    assert seen == {device}
+    assert re.search(rf"Scored \d+ rows on {device} in fp32, [\d,]+ a second", said())
 
 
 def test_cut_rows_are_reported(train, trained, said):

@@ -50,6 +50,7 @@ Model = Annotated[
 Config = Annotated[
     Path | None, typer.Option(help="A TOML file of options. Flags win over it.", metavar="FILE")
 ]
+Out = Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 
 
@@ -72,7 +73,7 @@ def _root(
 @with_flags(TrainOptions)
 def train(
     data: Data,
-    out: Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")],
+    out: Out,
     eval: Annotated[
         str | None, typer.Option(help="Validate on this file or glob.", metavar="FILE")
     ] = None,
@@ -89,7 +90,7 @@ def train(
 @app.command(epilog="Example: snugfit fewshot train.csv --unlabeled pool.txt --out runs/few")
 @with_flags(FewshotOptions)
 def fewshot(
-    out: Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")],
+    out: Out,
     data: Annotated[
         list[str] | None,
         typer.Argument(help="A few labelled rows; or none, with --labels.", show_default=False),
@@ -283,7 +284,7 @@ def pretrain(
         list[str],
         typer.Argument(help="A token store, raw text, or HDF5 or LDDL shards.", show_default=False),
     ],
-    out: Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")],
+    out: Out,
     eval: Annotated[
         str | None, typer.Option(help="Validate on this text or store.", metavar="FILE")
     ] = None,

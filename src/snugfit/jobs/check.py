@@ -1,7 +1,6 @@
 """`snugfit check`: what `train` would make of some data, without training."""
 
 from collections import Counter
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -75,8 +74,8 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     report_cut(cut, len(sample), length, "sampled rows", task.name)
 
     count = round(len(rows) * len(examples) / len(sample))
-    shape = defaults.Shape(count, len(rows.labels), len(rows.source.columns.text) > 1)
-    shape = replace(shape, task=inputs.task)
+    pairs = len(rows.source.columns.text) > 1
+    shape = defaults.Shape(count, len(rows.labels), pairs, task=inputs.task)
     recipe = defaults.choose_recipe(options, config, length, shape, not inputs.continued)
     written = len(examples["targets"].values) if "targets" in examples.columns else 0
     speed = speed_of(choose_device(options.device, options.precision, None, training=True))

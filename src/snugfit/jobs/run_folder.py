@@ -124,12 +124,14 @@ class RunFolder:
     def _check_same(self, options: Options, inputs: dict[str, str | None]) -> None:
         """Refuse other settings or inputs. A default and its value spelt out are the same."""
         assert self.manifest is not None
-        given, settled = self.manifest["options"], self.manifest["settings"]
+        # An option that is newer than the run had its default there.
+        usual = defining(type(options)())
+        given, settled = usual | self.manifest["options"], usual | self.manifest["settings"]
         changes = [
             f"{flag(name)} was {_shown(settled[name])} and is now {_shown(value)}"
             for name, value in defining(options).items()
             # The model and tokenizer are known by their content, wherever they now are.
-            if name in given and name not in inputs and value not in (given[name], settled[name])
+            if name not in inputs and value not in (given[name], settled[name])
         ]
         changes += [
             f"the {_INPUTS.get(name, name)} is not the same"
