@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from snugfit.engine.learner import Learner
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+multiprocessing.set_start_method("spawn", force=True)  # as on Windows and macOS
 torch.set_num_threads(1)  # faster on tiny models
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"

@@ -51,7 +51,10 @@ Config = Annotated[
     Path | None, typer.Option(help="A TOML file of options. Flags win over it.", metavar="FILE")
 ]
 Out = Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+Json = Annotated[
+    bool, typer.Option("--json", help="Print the result as one JSON object.", metavar="")
+]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace that file.", metavar="")]
 
 
 def _show_version(wanted: bool) -> None:
@@ -137,7 +140,7 @@ def convert(
     out: Annotated[
         str | None, typer.Option(help="Write .jsonl, .csv or .parquet.", metavar="FILE")
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+    overwrite: Overwrite = False,
     config: Config = None,
     **options: Any,
 ) -> None:
@@ -193,10 +196,11 @@ def predict(
             "--out", help="Write .jsonl, .csv or .parquet; or SQuAD's .json.", metavar="FILE"
         ),
     ] = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace that file.")] = False,
+    overwrite: Overwrite = False,
     config: Config = None,
     as_json: Annotated[
-        bool, typer.Option("--json", help="With --out, print the number of rows as JSON.")
+        bool,
+        typer.Option("--json", help="With --out, print the number of rows as JSON.", metavar=""),
     ] = False,
     **options: Any,
 ) -> None:
