@@ -3,7 +3,6 @@
 import json
 import shlex
 import sys
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,11 +10,10 @@ import typer
 
 import snugfit
 from snugfit.cli.flags import with_flags
-from snugfit.cli.overview import comparison, overview
-from snugfit.cli.process import exit_codes, hush_all_but_first, with_stdin
+from snugfit.cli.overview import comparison, overview, show_metrics, suggest_predict
+from snugfit.cli.process import apart_from, exit_codes, hush_all_but_first, with_stdin
 from snugfit.core.console import inert, log
 from snugfit.core.errors import UserError, counted
-from snugfit.core.places import is_remote, place_of
 from snugfit.core.tuning import tune_process
 from snugfit.jobs.options import (
     ConvertOptions,
@@ -86,8 +84,8 @@ def train(
 ) -> None:
     """Fine-tune for classes, numbers, tags, answers or texts. The same command resumes."""
     with exit_codes(), with_stdin(data) as files:
-        _show(snugfit.train(files, out, eval=eval, config=config, **options), as_json)
-        _suggest_predict(out)
+        show_metrics(snugfit.train(files, out, eval=eval, config=config, **options), as_json)
+        suggest_predict(out)
 
 
 @app.command(epilog="Example: snugfit fewshot train.csv --unlabeled pool.txt --out runs/few")
@@ -112,8 +110,8 @@ def fewshot(
     """Make a classifier from a few rows of each class, or from label names alone."""
     with exit_codes(), with_stdin(data or []) as files:
         given: dict[str, Any] = {"unlabeled": unlabeled, "eval": eval, "config": config}
-        _show(snugfit.fewshot(files or None, out, **given, **options), as_json)
-        _suggest_predict(out)
+        show_metrics(snugfit.fewshot(files or None, out, **given, **options), as_json)
+        suggest_predict(out)
 
 
 @app.command(epilog="Example: snugfit check tickets.csv")
@@ -153,7 +151,7 @@ def convert(
         if out is None:
             write_json_lines(sys.stdout, chunks)
         else:
-            rows = write_rows(_apart_from(files, out), chunks, overwrite)
+            rows = write_rows(apart_from(files, out), chunks, overwrite)
             log.info(f"Wrote {counted(rows, 'row')} to {out}")
 
 
@@ -171,7 +169,9 @@ def evaluate(
 ) -> None:
     """Score a fine-tuned model on labelled data, or a pre-trained model on text."""
     with exit_codes(), with_stdin(data) as files:
-        _show(snugfit.evaluate(model, files, report=report, config=config, **options), as_json)
+        show_metrics(
+            snugfit.evaluate(model, files, report=report, config=config, **options), as_json
+        )
 
 
 @app.command(epilog='Example: snugfit predict runs/tickets --input "my card has not arrived"')
@@ -212,7 +212,7 @@ def predict(
     with exit_codes(), with_stdin(data or []) as files:
         if bool(data) == bool(inputs):
             raise UserError('Give either a file (- for standard input) or --input "a text".')
-        out = None if target is None else _apart_from(files, target)
+        out = None if target is None else apart_from(files, target)
         settings = parse(PredictOptions, with_config(options, config))
         chunks = job(model, files or None, inputs or [], settings, out)
         if out is None:
@@ -303,7 +303,7 @@ def pretrain(
 ) -> None:
     """Pre-train a new model, or continue one. The same command resumes a run that was stopped."""
     with exit_codes():
-        _show(snugfit.pretrain(data, out, eval=eval, config=config, **options), as_json)
+        show_metrics(snugfit.pretrain(data, out, eval=eval, config=config, **options), as_json)
         example = '--input "a [MASK] text"'
         log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)} {example}")
 
@@ -321,35 +321,6 @@ def shards(
     with exit_codes():
         result = snugfit.shards(store, out, config=config, **options)
         print(json.dumps(result) if as_json else result["usage"])
-
-
-def _apart_from(files: list[str], target: str) -> Path:
-    from snugfit.data.named import fetch
-    from snugfit.data.tables import list_files
-
-    out = place_of(target)
-    if out.exists() and not is_remote(out):
-        found = (Path(file.path) for path in files for file in list_files(fetch(path))[0])
-        if any(path.exists() and path.samefile(out) for path in found):
-            raise UserError(f"--out {out} is the input, and would lose its texts. Choose another.")
-    return out
-
-
-def _suggest_predict(out: str) -> None:
-    from snugfit.jobs.run_folder import REPORT, trained_columns
-
-    inputs = ' --input "a text"' * len(trained_columns(place_of(out)).text)
-    log.info(f"The report is {place_of(out) / REPORT}")
-    log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
-
-
-def _show(result: Mapping[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(result))
-        return
-    width = max(map(len, result["metrics"]), default=0)
-    for name, value in result["metrics"].items():
-        print(f"{name:<{width}}  {value:.4f}")
 
 
 def main() -> None:

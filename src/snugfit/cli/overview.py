@@ -1,6 +1,13 @@
-"""The results of `check` and `export`, for a terminal."""
+"""The results of commands, for a terminal."""
 
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from snugfit.core.console import log
 from snugfit.core.errors import counted, listed, quoted
+from snugfit.core.places import place_of
 from snugfit.jobs.results import CheckResult, ExportResult
 
 _SHOWN = 6  # of the commonest labels, and as many of the rarest
@@ -41,3 +48,20 @@ def _balance(counts: dict[str, int]) -> list[str]:
     if len(lines) > 2 * _SHOWN + 1:
         lines[_SHOWN:-_SHOWN] = [f"{'...':>12}"]
     return lines
+
+
+def suggest_predict(out: str) -> None:
+    from snugfit.jobs.run_folder import REPORT, trained_columns
+
+    inputs = ' --input "a text"' * len(trained_columns(place_of(out)).text)
+    log.info(f"The report is {place_of(out) / REPORT}")
+    log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
+
+
+def show_metrics(result: Mapping[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    width = max(map(len, result["metrics"]), default=0)
+    for name, value in result["metrics"].items():
+        print(f"{name:<{width}}  {value:.4f}")

@@ -1,4 +1,4 @@
-"""The process around a command: its standard input and its exit code."""
+"""The process around a command: its input, its output and its exit code."""
 
 import os
 import shutil
@@ -14,6 +14,7 @@ import typer
 from snugfit.core.console import inert, log
 from snugfit.core.errors import Interrupted, LostWorker, UserError
 from snugfit.core.files import writing
+from snugfit.core.places import is_remote, place_of
 
 
 @contextmanager
@@ -56,3 +57,15 @@ def hush_all_but_first() -> None:
     """Under torchrun every process gets the result, and one is enough to print it."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def apart_from(files: list[str], target: str) -> Path:
+    from snugfit.data.finding import list_files
+    from snugfit.data.named import fetch
+
+    out = place_of(target)
+    if out.exists() and not is_remote(out):
+        found = (Path(file.path) for path in files for file in list_files(fetch(path))[0])
+        if any(path.exists() and path.samefile(out) for path in found):
+            raise UserError(f"--out {out} is the input, and would lose its texts. Choose another.")
+    return out

@@ -14,7 +14,7 @@ from snugfit.core.errors import UserError, counted
 from snugfit.core.files import read_manifest, write_json
 from snugfit.core.places import Place, at_hand
 from snugfit.data.corpus.store import Corpus
-from snugfit.data.labelled import row_from_json
+from snugfit.data.kept import row_from_json
 from snugfit.data.source import Row, Source, in_chunks
 
 _FORMAT = 1

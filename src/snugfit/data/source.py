@@ -15,9 +15,10 @@ from snugfit.data.cells import LABEL_READERS, cell_text, words_of
 from snugfit.data.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.delimited import Delimited
 from snugfit.data.file_table import Malformed, Record
+from snugfit.data.finding import Data
 from snugfit.data.hints import Hints
 from snugfit.data.label_kinds import has_decimal_commas
-from snugfit.data.tables import Data, Table, open_tables
+from snugfit.data.tables import Table, open_tables
 from snugfit.data.task_columns import choose_task
 
 _SAMPLE_ROWS = 1000

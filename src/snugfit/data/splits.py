@@ -5,8 +5,8 @@ from pathlib import PurePath
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
+from snugfit.data.finding import Data, as_paths, list_files
 from snugfit.data.named import fetch
-from snugfit.data.tables import Data, as_paths, list_files
 
 _WORDS = {"train": "train|training", "dev": "dev|val|valid|validation|eval", "test": "test"}
 _NOT_DATA = (".md", ".py", ".pdf", ".html", ".zip", ".lock")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from snugfit.core.console import noting_warnings
+from snugfit.data.finding import Data
 from snugfit.data.labelled import Labelled
 from snugfit.data.pool import spread_sample
-from snugfit.data.tables import Data
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.jobs import defaults
 from snugfit.jobs.inputs import Inputs, check_inputs

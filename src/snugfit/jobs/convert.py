@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from snugfit.data.cells import answer_start
+from snugfit.data.finding import Data
 from snugfit.data.source import Row, in_chunks
 from snugfit.data.splits import training_split
-from snugfit.data.tables import Data
 from snugfit.data.tokenizer import as_pair
 from snugfit.jobs.inputs import labelled_for, open_training_data
 from snugfit.jobs.options import ConvertOptions

@@ -7,9 +7,9 @@ from snugfit.core.errors import UserError
 from snugfit.core.files import published
 from snugfit.core.places import place_of
 from snugfit.data.columns import Columns
+from snugfit.data.finding import Data, as_paths
 from snugfit.data.source import open_source
 from snugfit.data.splits import scoring_split
-from snugfit.data.tables import Data, as_paths
 from snugfit.jobs.inputs import labelled_for
 from snugfit.jobs.options import EvaluateOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config

@@ -10,7 +10,7 @@ from snugfit.core.errors import UserError, listed
 from snugfit.core.extras import require
 from snugfit.core.files import locked, out_folder, published, remove, strangers, write_json
 from snugfit.core.places import Place, scratch
-from snugfit.data.tables import Data
+from snugfit.data.finding import Data
 from snugfit.jobs.evaluate import evaluate
 from snugfit.jobs.exported import FORMAT, read_export
 from snugfit.jobs.options import ExportOptions, LoadOptions

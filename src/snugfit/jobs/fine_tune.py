@@ -13,7 +13,7 @@ from snugfit.core.errors import counted
 from snugfit.core.examples import Examples
 from snugfit.core.places import place_of
 from snugfit.core.seeds import derive_seed
-from snugfit.data.labelled import Kept, row_from_json
+from snugfit.data.kept import Kept, row_from_json
 from snugfit.data.plan import BatchPlan
 from snugfit.data.source import Row
 from snugfit.data.store import Store

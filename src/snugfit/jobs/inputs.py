@@ -8,6 +8,7 @@ from snugfit.core.files import fingerprint
 from snugfit.core.places import place_of
 from snugfit.data.audit import audit
 from snugfit.data.columns import Columns
+from snugfit.data.finding import Data
 from snugfit.data.label_kinds import kind_of_labels
 from snugfit.data.labelled import Labelled
 from snugfit.data.labels import (
@@ -21,7 +22,6 @@ from snugfit.data.labels import (
 from snugfit.data.source import Source, open_source
 from snugfit.data.splits import scoring_split, training_split
 from snugfit.data.survey import Survey, report, survey
-from snugfit.data.tables import Data
 from snugfit.jobs import defaults
 from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
 from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns

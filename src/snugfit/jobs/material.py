@@ -12,10 +12,10 @@ from snugfit.core.files import fingerprint, locked
 from snugfit.core.places import Place, place_of
 from snugfit.data.corpus.store import FORMAT, Corpus, read_corpus_manifest
 from snugfit.data.corpus.windows import hold_out
+from snugfit.data.finding import Data, as_paths
 from snugfit.data.instances import importing
 from snugfit.data.raw.sources import find_sources, stamp
 from snugfit.data.store import Store
-from snugfit.data.tables import Data, as_paths
 from snugfit.data.text_file import TextFile
 from snugfit.jobs.options import PrepareOptions, TextOptions
 from snugfit.jobs.prepare import fill_store

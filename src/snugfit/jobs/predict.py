@@ -10,9 +10,9 @@ from snugfit.core.console import progress
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.data.cells import cell_text
 from snugfit.data.columns import Columns
+from snugfit.data.finding import Data, as_paths
 from snugfit.data.source import Row, open_source
 from snugfit.data.splits import scoring_split
-from snugfit.data.tables import Data, as_paths
 from snugfit.jobs.options import LoadOptions, PredictOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.scoring import Scorer

@@ -18,9 +18,9 @@ from snugfit.data.corpus.encoder import Rules
 from snugfit.data.corpus.ledger import Ledger, Receipt
 from snugfit.data.corpus.store import MANIFEST, SHARDS, Corpus, read_corpus_manifest
 from snugfit.data.corpus.worker import make_worker
+from snugfit.data.finding import Data
 from snugfit.data.raw.blocks import Reading
 from snugfit.data.raw.sources import find_sources, opening, stamp
-from snugfit.data.tables import Data
 from snugfit.data.text_file import TextFile
 from snugfit.jobs.options import PrepareOptions
 from snugfit.jobs.parsing import PathLike, flag, parse, with_config

@@ -5,7 +5,7 @@ from typing import Any
 from snugfit.core.errors import UserError
 from snugfit.core.files import out_folder
 from snugfit.data.corpus.store import MANIFEST, Corpus
-from snugfit.data.tables import Data
+from snugfit.data.finding import Data
 from snugfit.jobs.material import find_text
 from snugfit.jobs.options import PretrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval

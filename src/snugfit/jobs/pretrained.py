@@ -12,7 +12,7 @@ import torch
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted, quoted
 from snugfit.core.examples import Examples, Ragged, positions_in
-from snugfit.data.tables import Data
+from snugfit.data.finding import Data
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
 from snugfit.engine.evaluation import evaluate, infer

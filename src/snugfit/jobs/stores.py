@@ -8,7 +8,8 @@ from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.examples import Examples
 from snugfit.core.files import fingerprint
-from snugfit.data.labelled import Labelled, keeping_the_rest
+from snugfit.data.kept import keeping_the_rest
+from snugfit.data.labelled import Labelled
 from snugfit.data.source import Row, in_chunks
 from snugfit.data.store import FORMAT, Store, write_store
 from snugfit.data.tokenizer import Tokenizer

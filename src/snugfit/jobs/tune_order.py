@@ -5,7 +5,8 @@ from itertools import islice
 from typing import Any
 
 from snugfit.core.places import address
-from snugfit.data.labelled import Labelled, keep
+from snugfit.data.kept import keep
+from snugfit.data.labelled import Labelled
 from snugfit.data.plan import sample_rows
 from snugfit.data.word_tokenizer import WordTokenizer
 from snugfit.jobs import defaults, heads, running

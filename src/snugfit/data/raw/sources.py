@@ -13,7 +13,8 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.files import fingerprint
 from snugfit.core.places import Place, address, is_remote, version
-from snugfit.data.tables import Data, as_paths, list_files, python_rows
+from snugfit.data.finding import Data, as_paths, list_files
+from snugfit.data.in_memory import python_rows
 from snugfit.data.text_file import TextFile
 
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from snugfit.core.files import out_folder
-from snugfit.data.tables import Data
+from snugfit.data.finding import Data
 from snugfit.jobs.fewshot.inputs import check_inputs
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval, with_config

@@ -6,11 +6,11 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed
 from snugfit.core.files import fingerprint
 from snugfit.data.columns import Columns
+from snugfit.data.finding import Data
 from snugfit.data.labelled import Labelled
 from snugfit.data.pool import Pool
 from snugfit.data.source import open_source
 from snugfit.data.splits import scoring_split, training_split
-from snugfit.data.tables import Data
 from snugfit.jobs.fewshot import names, prompts, reading
 from snugfit.jobs.fewshot.names import Meanings
 from snugfit.jobs.fewshot.prompts import Prompt

@@ -14,7 +14,7 @@ from snugfit.core.examples import Examples, Indices
 from snugfit.core.files import fingerprint
 from snugfit.core.places import place_of
 from snugfit.core.seeds import derive_seed
-from snugfit.data.labelled import Kept
+from snugfit.data.kept import Kept
 from snugfit.data.plan import BatchPlan
 from snugfit.data.source import Row
 from snugfit.data.store import Store

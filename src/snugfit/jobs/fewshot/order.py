@@ -9,7 +9,7 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.files import fingerprint
 from snugfit.core.places import address
-from snugfit.data.labelled import Kept, keep, keep_as
+from snugfit.data.kept import Kept, keep, keep_as
 from snugfit.data.pool import fragments, spread_sample
 from snugfit.data.source import Row
 from snugfit.data.tokenizer import Tokenizer

@@ -8,10 +8,12 @@ from snugfit.core.errors import UserError
 from snugfit.core.places import place_of
 from snugfit.data.columns import Columns, Sample
 from snugfit.data.corpus.store import read_corpus_manifest
+from snugfit.data.finding import Data, as_paths
+from snugfit.data.in_memory import InMemory
 from snugfit.data.pool import Pool
 from snugfit.data.source import open_source, sample_of
 from snugfit.data.survey import report_bad_rows
-from snugfit.data.tables import Data, InMemory, as_paths, open_tables
+from snugfit.data.tables import open_tables
 from snugfit.data.task_columns import choose_task
 from snugfit.jobs.fewshot.prompts import Builtin
 from snugfit.jobs.options import FewshotOptions
