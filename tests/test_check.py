@@ -27,7 +27,7 @@ def test_check_and_train_give_the_same_warnings(base, train, said):
         "1 row with the text and label of another, such as the data, row 41",
         "2 rows whose text also comes with another label, such as the data, row 2",
         "also has the text of 1 row to validate on",
-        '"b" has 1 row, and "a" 41',
+        'Only one row has "b"',
         "42 of 42",
     )
     assert len(warnings) == len(expected)
@@ -35,6 +35,21 @@ def test_check_and_train_give_the_same_warnings(base, train, said):
     before = len(said())
     train(rows, epochs=0, **options)
     assert all(part in said()[before:] for part in expected)
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        ({"a": 40, "b": 20, "#N/A": 1, "80": 1}, ['Only one row has each of "#N/A", "80"']),
+        ({"a": 40, "b": 2}, ['"b" has 2 rows, and "a" 40']),
+        ({"a": 3, "b": 2, "c": 1}, []),
+        ({"a": 1, "b": 1}, []),
+    ],
+)
+def test_a_slip_is_told_from_a_rare_class(counts, expected, base):
+    rows = [{"text": f"the {x} of {n}", "label": x} for x in counts for n in range(counts[x])]
+    warnings = snugfit.check(rows, model=base)["warnings"]
+    assert [warning.split(". ")[0] for warning in warnings] == expected
 
 
 @pytest.mark.parametrize(

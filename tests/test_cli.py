@@ -69,6 +69,28 @@ def test_predict_takes_a_pair_as_two_inputs(cli, train, tmp_path):
     assert "the model takes 2 texts" in cli("predict", tmp_path / "run", "--input=a").stderr
 
 
+def test_predict_keeps_columns_beside_its_own(cli, trained, save, tmp_path):
+    path = save("Nr;text;label\n007;=the rain;a\n8;of old;\n")
+    flags = "--keep", "nr", "--keep", "text", "--keep", "label"
+    kept = [("007", "=the rain", "a"), ("8", "of old", "")]
+    expected = [
+        dict(zip(("Nr", "text", "input_label"), cells, strict=True)) | plain
+        for cells, plain in zip(kept, lines(cli("predict", trained, path)), strict=True)
+    ]
+    assert lines(cli("predict", trained, path, *flags)) == expected
+    cli("predict", trained, path, *flags, "--out", tmp_path / "out.csv")
+    assert next(snugfit.read_table(tmp_path / "out.csv"))["text"] == "'=the rain"
+    assert 'no column "id"' in cli("predict", trained, path, "--keep", "id").stderr
+    assert "--keep copies" in cli("predict", trained, "--input", "a", *flags).stderr
+
+
+def test_one_column_with_bare_commas_can_be_read_as_lines(cli, trained, save):
+    path = save("Text\nthe rain, of old\nof old\n")
+    assert "--layout lines" in cli("predict", trained, path).stderr
+    for flags, count in ((), 2), (("--no-header",), 3):
+        assert len(lines(cli("predict", trained, path, "--layout", "lines", *flags))) == count
+
+
 def test_predict_writes_each_format(cli, trained, data, tmp_path):
     expected = lines(cli("predict", trained, data))
     readers = {

@@ -124,6 +124,22 @@ def test_a_workbooks_numbers_read_as_they_are_shown(save):
     assert cells == [("12", "1"), ("0.3", "1"), ("a\rb", "TRUE")]
 
 
+def test_a_merged_cell_counts_for_each_of_its_rows(save):
+    rows = [("Tickets",), ("text", "label"), ("a b", "x"), ("c d",), ("e f",), ("g h", "y"), ("i",)]
+    book, saved = openpyxl.load_workbook(io.BytesIO(workbook(A=rows))), io.BytesIO()
+    for cells in ("A1:B1", "B3:B5"):
+        book.active.merge_cells(cells)
+    book.save(saved)
+    found = [row["label"] for row in read_table(save(saved.getvalue(), "b.xlsx"))]
+    assert found == ["x", "x", "x", "y", ""]
+
+
+@pytest.mark.parametrize("day", ["2024-03-0{}", "0{}.03.2024", "3/{}/24", "2024-03-0{} 10:15:00"])
+def test_dates_are_not_taken_for_the_label(day, save):
+    rows = [(day.format(1 + n % 2), f"text number {n}", "ab"[n % 2]) for n in range(8)]
+    assert {row["label"] for row in read(save(table(rows, ("When", "Said", "Kind"))))} == set("ab")
+
+
 def test_decimal_commas(save):
     def scores(*cells, **options):
         rows = table([("a b c", cell) for cell in cells], ("text", "score"), delimiter=";")
@@ -167,7 +183,7 @@ def test_bad_rows_stop_a_command_or_are_set_aside(name, good, bad, save, said):
 
 def test_stray_cells_are_counted(save, said):
     assert len(read(save("text,label,\na b,x,\nc d,y,note\ne f,x,more\n"))) == 3
-    assert re.search("2 rows with a cell under no column name.* line 3", said())
+    assert re.search("2 rows with a cell under no column name.*note.* line 3", said())
 
 
 def test_what_is_far_past_real_use_is_refused(save, monkeypatch):

@@ -84,8 +84,9 @@ def train(
 ) -> None:
     """Fine-tune for classes, numbers, tags, answers or texts. The same command resumes."""
     with exit_codes(), with_stdin(data) as files:
-        show_metrics(snugfit.train(files, out, eval=eval, config=config, **options), as_json)
-        suggest_predict(out)
+        result = snugfit.train(files, out, eval=eval, config=config, **options)
+        show_metrics(result, as_json)
+        suggest_predict(out, result["task"])
 
 
 @app.command(epilog="Example: snugfit fewshot train.csv --unlabeled pool.txt --out runs/few")
@@ -110,8 +111,9 @@ def fewshot(
     """Make a classifier from a few rows of each class, or from label names alone."""
     with exit_codes(), with_stdin(data or []) as files:
         given: dict[str, Any] = {"unlabeled": unlabeled, "eval": eval, "config": config}
-        show_metrics(snugfit.fewshot(files or None, out, **given, **options), as_json)
-        suggest_predict(out)
+        result = snugfit.fewshot(files or None, out, **given, **options)
+        show_metrics(result, as_json)
+        suggest_predict(out, result["task"])
 
 
 @app.command(epilog="Example: snugfit check tickets.csv")
@@ -303,9 +305,9 @@ def pretrain(
 ) -> None:
     """Pre-train a new model, or continue one. The same command resumes a run that was stopped."""
     with exit_codes():
-        show_metrics(snugfit.pretrain(data, out, eval=eval, config=config, **options), as_json)
-        example = '--input "a [MASK] text"'
-        log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)} {example}")
+        result = snugfit.pretrain(data, out, eval=eval, config=config, **options)
+        show_metrics(result, as_json)
+        suggest_predict(out, result["task"])
 
 
 @app.command(epilog="Example: snugfit shards store --out data")

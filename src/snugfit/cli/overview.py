@@ -50,10 +50,12 @@ def _balance(counts: dict[str, int]) -> list[str]:
     return lines
 
 
-def suggest_predict(out: str) -> None:
+def suggest_predict(out: str, task: str) -> None:
     from snugfit.jobs.run_folder import REPORT, trained_columns
 
-    inputs = ' --input "a text"' * len(trained_columns(place_of(out)).text)
+    texts = ["a text"] * len(trained_columns(place_of(out)).text) or ["a [MASK] text"]
+    texts = ["a question", "its context"] if task == "qa" else texts
+    inputs = "".join(f' --input "{text}"' for text in texts)
     log.info(f"The report is {place_of(out) / REPORT}")
     log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
 

@@ -47,7 +47,7 @@ def exit_codes() -> Iterator[None]:
     except Interrupted as interrupt:
         raise typer.Exit(128 + interrupt.signal) from None
     except KeyboardInterrupt:
-        log.info("Stopped, with nothing new saved.")
+        log.info("Stopped. What was saved before is kept.")
         raise typer.Exit(128 + signal.SIGINT) from None
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,12 +13,13 @@ from typing import Any
 
 from snugfit.core.cache import cached
 from snugfit.core.console import Advance, log, progress
-from snugfit.core.errors import counted, quoted
+from snugfit.core.errors import counted, listed, quoted
 from snugfit.core.files import fingerprint, read_manifest, write_json
 from snugfit.data.labelled import Labelled
 
 _FORMAT = 1
 _SKEW = 20  # times as many rows in the largest class as in the smallest
+_USUAL_ROWS = 10  # in the other classes, on average, for a class of one row to look like a slip
 # Common words that belong to English alone, and to its neighbours alone.
 _ENGLISH = set("the and of to is my that for with this it you are have not be what how".split())  # noqa: SIM905
 _OTHERS = set(
@@ -113,6 +114,14 @@ def _is_foreign(words: Counter[str]) -> bool:
 
 def _warn_of_skew(rows: Labelled) -> None:
     counts = {label: total for label, total in zip(rows.labels, rows.totals, strict=False) if total}
+    lone = [label for label, count in counts.items() if count == 1]
+    others = [count for count in counts.values() if count > 1]
+    if lone and others and sum(others) >= _USUAL_ROWS * len(others):
+        log.warning(
+            f"Only one row has {'each of ' * (len(lone) > 1)}{listed(lone)}. A slip, a placeholder "
+            "or a total becomes a class too, so fix or empty any such label."
+        )
+        counts = {label: count for label, count in counts.items() if count > 1}
     least, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
     if counts[most] >= _SKEW * counts[least]:
         log.warning(

@@ -54,6 +54,7 @@ TARGET_NAMES = (
 )
 _ID_NAME = re.compile(r"(^|[\W_])(id|idx|index|uuid)\d*$|^unnamed|^qid\d$", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII | re.IGNORECASE)
+_DATE = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3(\d\d){1,2})([ T]\d.*)?")
 _SPLIT_NAMES = {"split", "fold", "subset", "partition"}
 
 
@@ -175,6 +176,7 @@ def _infer_label(sample: Sample, columns: list[str]) -> str:
         never = _SPLIT_NAMES | _TEXT_NAMES[0]
         columns = [c for c in columns if not _is_id(sample, c) and plain_name(c) not in never]
         values = {name: sample.values(name) for name in columns if sample.values(name)}
+        values = {c: x for c, x in values.items() if not _are_dates(x)} or values
         found = [c for c in values if repeats(values[c]) or any(n % 1 for n in _numbers(values[c]))]
         found = found or [name for name in values if not is_prose(values[name])]
     if len(found) != 1:
@@ -208,6 +210,10 @@ def _is_id(sample: Sample, name: str) -> bool:
         len(numbers) > 2 and len(set(numbers)) == len(numbers) and not any(n % 1 for n in numbers)
     )
     return counts or bool(_ID_NAME.search(name))
+
+
+def _are_dates(values: list[Any]) -> bool:
+    return all(_DATE.fullmatch(str(value).strip()) for value in values)
 
 
 def _numbers(values: list[Any]) -> list[float]:

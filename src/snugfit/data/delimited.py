@@ -72,6 +72,8 @@ class Delimited(FileTable):
             "Give each row the same columns, with double quotes around a text that holds a "
             f"{self._separator} or a line break."
         )
+        if len(self.columns) == 1:
+            advice += " If each line is one text, pass --layout lines."
         return self.heading.records(_rows(self.file, self.dialect, self.heading.start), advice)
 
 

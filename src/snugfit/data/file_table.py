@@ -17,8 +17,9 @@ class Malformed(dict[str, Any]):
     def __init__(self, message: str, content: Any) -> None:
         self.message, self.content = message, content
 
-    def error(self, place: str) -> UserError:
-        return UserError(f"{place}: {self.message}")
+    def error(self, place: str, may_skip: bool = False) -> UserError:
+        other_way = "\nOr pass --skip-bad-rows, to set such rows aside." * may_skip
+        return UserError(f"{place}: {self.message}{other_way}")
 
 
 def sound_records(table: Any) -> Iterator[tuple[int, Record]]:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import PurePath
 
 from snugfit.core.files import fingerprint
@@ -14,14 +15,22 @@ from snugfit.data.text_file import TextFile
 _FASTTEXT = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
 
 
+@dataclass(frozen=True)
 class TextLines(FileTable):
     """A text on each line. Empty lines count, so that results line up with the file."""
 
-    format = "one text a line"
+    header: bool = False
     columns = ("text",)
 
+    @property
+    def format(self) -> str:
+        return "one text a line" + ", under a header" * self.header
+
+    def digest(self) -> str:
+        return super().digest() + "/header" * self.header
+
     def records(self) -> Iterator[tuple[int, Record]]:
-        for number, line in enumerate(self.file.lines(), 1):
+        for number, line in islice(enumerate(self.file.lines(), 1), self.header, None):
             yield number, {"text": line.rstrip("\r\n")}
 
 

@@ -1,7 +1,7 @@
 """A data set as a task sees it: rows of text and label, from one table or many."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -90,7 +90,16 @@ class Source:
             if not isinstance(row, Malformed):
                 yield row
             elif not self.skips:
-                raise row.error(self.place(index, number))
+                raise row.error(self.place(index, number), may_skip=bool(self.columns.label))
+
+    def cells(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """These cells of each of `rows`, under the first table's spelling of their columns."""
+        spelt = [list(map(sample_of(table).require, names)) for table, _ in self.tables]
+        return (
+            {name: record.get(own) for name, own in zip(spelt[0], columns, strict=True)}
+            for (table, _), columns in zip(self.tables, spelt, strict=True)
+            for _, record in _records(table)
+        )
 
     def entries(self) -> Iterator[tuple[int, int, Row | Malformed]]:
         """Each row, or what is wrong with it, after its table's index and its number."""
@@ -125,12 +134,12 @@ def _records(table: Table) -> Iterator[tuple[int, Record]]:
             yield number, row
 
 
-def sample_of(table: Table, skips: bool = False) -> Sample:
+def sample_of(table: Table, skips: bool = False, may_skip: bool = False) -> Sample:
     first = list(islice(_records(table), _SAMPLE_ROWS))
     records = [record for _, record in first if not isinstance(record, Malformed)]
     for number, record in first:
         if isinstance(record, Malformed) and not (skips and records):
-            raise record.error(table.place(number))
+            raise record.error(table.place(number), may_skip and not skips)
         if _is_too_deep(record):
             raise UserError(f"{table.place(number)}: this is nested too deeply to be a row.")
     if not records:
@@ -179,7 +188,7 @@ def open_source(
     tables: list[tuple[Table, Columns]] = []
     lines, metric, names = not labelled and not given.text, None, tuple[str, ...]()
     for table in open_tables(data, hints, expected, lines, task):
-        sample = sample_of(table, hints.skip_bad_rows)
+        sample = sample_of(table, hints.skip_bad_rows, may_skip=labelled)
         names = names or sample.columns
         if _TRANSLATION in table.columns and _TRANSLATION not in sample.columns:
             task = "seq2seq" if task == "auto" else task
@@ -209,13 +218,18 @@ def open_source(
 def _warn_of_strays(table: Table, columns: Columns) -> None:
     """A cell beyond the last named column is often the end of a text that was cut in two."""
     heading = getattr(table, "heading", None)
-    unnamed = set(heading.columns[heading.named :]) - set(columns.names) if heading else set()
+    beyond = heading.columns[heading.named :] if heading else ()
+    unnamed = [name for name in beyond if name not in columns.names]
     records = table.records() if unnamed else ()
-    strays = (n for n, record in records if any(record.get(name, "").strip() for name in unnamed))
-    if (first := next(strays, None)) is not None:
+    cells = (
+        (n, " ".join(record.get(name, "") for name in unnamed).strip()) for n, record in records
+    )
+    strays = ((number, text) for number, text in cells if text)
+    if first := next(strays, None):
         log.warning(
             f"{table.name} has {counted(1 + sum(1 for _ in strays), 'row')} with a cell under no "
-            f"column name, which is not read; the first is {table.place(first)}."
+            f"column name, which is not read; the first is {quoted(first[1])}, in "
+            f"{table.place(first[0])}. Check that no separator in a text has shifted the row."
         )
 
 

@@ -87,8 +87,11 @@ def _open_file(
     layout = hints.layout or ("table" if hints.separator or hints.skip_lines else None)
     if layout == "table":
         return open_delimited(file, hints, expected)
+    if layout == "lines":
+        is_name = plain_name(next(file.lines())) in known_names(expected) - {""}
+        return plain_tables.TextLines(file, is_name if hints.header is None else hints.header)
     if layout:
-        return (plain_tables.TextLines if layout == "lines" else plain_tables.LabelledLines)(file)
+        return plain_tables.LabelledLines(file)
     return _open_lines(file, hints, expected, lines, task)
 
 

@@ -1,6 +1,7 @@
 """One sheet of an xlsx workbook as a table. Its cells become the text that they hold."""
 
 import datetime
+import re
 import warnings
 import zipfile
 from collections.abc import Collection, Iterator
@@ -16,6 +17,7 @@ from snugfit.data.hints import Hints
 from snugfit.data.text_file import TextFile
 
 _SAMPLE_ROWS = 1000
+_MERGED = re.compile(rb'[<:]mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 
 
 def is_workbook(file: TextFile) -> bool:
@@ -95,16 +97,40 @@ def _opened(file: TextFile) -> Iterator[Any]:
 
 
 def _rows(sheet: Any, start: int, width: int) -> Iterator[Cells]:
-    """Those that hold anything, with at least `width` cells."""
+    """Those that hold anything, with at least `width` cells. A merged cell is in all its rows."""
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # which some programs state wrongly
+    merged, above = _merged(sheet), dict[int, tuple[int, str]]()
     for number, values in enumerate(sheet.iter_rows(min_row=start, values_only=True), start):
         cells = [unescape(value) if isinstance(value, str) else _text(value) for value in values]
         while cells and not cells[-1]:
             cells.pop()
-        if any(map(str.strip, cells)):
-            yield number, cells + [""] * (width - len(cells))
+        if not any(map(str.strip, cells)):
+            continue
+        for column, (last, text) in above.items():
+            if number <= last:
+                cells += [""] * (column + 1 - len(cells))
+                cells[column] = cells[column] or text
+        for column, last in merged.get(number, ()):
+            if any(cells[column : column + 1]):
+                above[column] = last, cells[column]
+        yield number, cells + [""] * (width - len(cells))
+
+
+def _merged(sheet: Any) -> dict[int, set[tuple[int, int]]]:
+    """By its first row, each merged cell's column and last row. A streamed sheet lacks them."""
+    from openpyxl.utils import column_index_from_string
+
+    found: dict[int, set[tuple[int, int]]] = {}
+    with sheet._get_source() as xml:
+        text = b""
+        while block := xml.read(1 << 16):
+            text = text[-64:] + block
+            for letters, first, last in _MERGED.findall(text) if b"mergeCell" in text else ():
+                column = column_index_from_string(letters.decode()) - 1
+                found.setdefault(int(first), set()).add((column, int(last)))
+    return found
 
 
 def _text(value: Any) -> str:

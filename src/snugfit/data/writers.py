@@ -9,6 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
+from snugfit.core.console import log
 from snugfit.core.errors import UserError
 from snugfit.core.files import published
 
@@ -33,7 +34,7 @@ def _csv(path: Path, chunks: Chunks) -> None:
         writer = csv.writer(file)
         for index, chunk in enumerate(chunks):
             if index == 0:
-                writer.writerow(chunk[0])
+                writer.writerow(map(_harmless, chunk[0]))
             writer.writerows(map(_harmless, row.values()) for row in chunk)
 
 
@@ -53,7 +54,7 @@ def _parquet(path: Path, chunks: Chunks) -> None:
     # A list may be empty in every row so far, and so not show what it holds.
     entity = {"text": "", "label": "", "start": 0, "end": 0, "score": 0.0}
     items = {"labels": [""], "words": [""], "tags": [""], "entities": [entity]}
-    example = {name: items.get(name, value) for name, value in first[0].items()}
+    example = {name: items.get(name, x) if x == [] else x for name, x in first[0].items()}
     schema = pa.Table.from_pylist([example, *first]).schema
     with parquet.ParquetWriter(path, schema) as writer:
         for chunk in chain([first], chunks):
@@ -117,6 +118,9 @@ def write_squad_files(path: Path, chunks: Chunks, overwrite: bool) -> int:
             ids.add(id)
         for file in files.values():
             file.write("\n}\n" if ids else "{}\n")
+    log.info(
+        f"The other files for a scorer are {' and '.join(each.name for each in list(keys)[1:])}."
+    )
     return len(ids)
 
 

@@ -49,6 +49,7 @@ def evaluate(
         shown = {"model": str(model), "data": as_paths(data)} | defining(settings)
         with published(page) as aside:
             write_page(aside, page.stem, result, shown, findings)
+        log.info(f"The report is {page}")
     return result
 
 

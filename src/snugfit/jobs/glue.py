@@ -89,6 +89,9 @@ def _glue(
         score=fmean(fmean(each["mean"].values()) for each in scores.values()),
         missing=[name for name in _ALL_FILES if name not in submitted],
     )
+    begun = (task.folder for task in TASKS.values() if (root / task.folder).is_dir())
+    if unfinished := [name for name in begun if name not in scores]:
+        log.warning(f"The table leaves out {listed(unfinished)}, whose runs were not finished.")
     if result["missing"]:
         log.warning(f"GLUE takes only a whole submission; this lacks {listed(result['missing'])}.")
     with published(root / _TABLE) as aside:
@@ -194,6 +197,6 @@ def table(result: GlueResult) -> str:
     for task, scores in result["tasks"].items():
         for metric, mean in scores["mean"].items():
             each = ", ".join(f"{seed[metric]:.4f}" for seed in scores["seeds"])
-            deviation = scores["deviation"][metric]
-            lines.append(f"| {task} | {metric} | {mean:.4f} | {deviation:.4f} | {each} |")
+            deviation = f"{scores['deviation'][metric]:.4f}" if scores["seeds"][1:] else "-"
+            lines.append(f"| {task} | {metric} | {mean:.4f} | {deviation} | {each} |")
     return "\n".join([*lines, f"| Mean of the tasks | | {result['score']:.4f} | | |", ""])

@@ -125,8 +125,13 @@ class LoadOptions(TaskOptions, ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(TableOptions, LoadOptions, WorkerOptions):
+class ScoringOptions(TableOptions, LoadOptions, WorkerOptions):
     pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(ScoringOptions):
+    keep: tuple[str, ...] = _option(_DATA, "Copy this column into the output. Repeatable.", ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,7 +151,7 @@ class ConvertOptions(LabelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(LabelOptions, PredictOptions):
+class EvaluateOptions(LabelOptions, ScoringOptions):
     pass
 
 

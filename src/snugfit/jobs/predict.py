@@ -1,5 +1,6 @@
 """`snugfit predict` and `snugfit.load`."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -73,6 +74,9 @@ def predict(
             raise UserError(f"--out {out}: only answers are written as .json. Use .jsonl.")
         extra["with_candidates"] = True
     rows: Iterable[Row]
+    kept: Iterator[dict[str, Any]] | None = None
+    if options.keep and (data is None or is_squad_file(out)):
+        raise UserError("--keep copies a file's columns into .csv, .jsonl or .parquet. Drop it.")
     if data is not None:
         _refuse_a_text(data)
         source = open_source(
@@ -83,7 +87,7 @@ def predict(
             hints=options.hints,
             labelled=False,
         )
-        rows = source.rows()
+        rows, kept = source.rows(), source.cells(options.keep) if options.keep else None
         if trained.task == "qa":
             extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
     else:
@@ -95,8 +99,21 @@ def predict(
         progress("Predicting", None, "rows") as advance,
     ):
         for chunk in scorer.predict(rows):
-            yield chunk
+            yield chunk if kept is None else [_beside(next(kept), each) for each in chunk]
             advance(len(chunk))
+
+
+def _beside(cells: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
+    """Cells become text, so that a column has one type all through."""
+    texts = {
+        f"input_{name}" if name in prediction else name: (
+            json.dumps(cell, ensure_ascii=False, default=str)
+            if isinstance(cell, list | dict)
+            else str("" if cell is None else cell)
+        )
+        for name, cell in cells.items()
+    }
+    return texts | prediction
 
 
 def _refuse_a_text(data: Data) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from snugfit.core.errors import UserError
 from snugfit.core.places import address
 from snugfit.core.pool import in_order
-from snugfit.jobs.options import PredictOptions
+from snugfit.jobs.options import ScoringOptions
 from snugfit.jobs.scoring import Chunk, Scorer
 from snugfit.jobs.trained import Trained
 from snugfit.jobs.workers import wanted_from_ray
@@ -19,7 +19,7 @@ from snugfit.models.hub import locate
 
 
 @contextmanager
-def scorer_for(trained: Trained, options: PredictOptions, **extra: Any) -> Iterator[Scorer]:
+def scorer_for(trained: Trained, options: ScoringOptions, **extra: Any) -> Iterator[Scorer]:
     """`extra` is for `Trained.load`."""
     if (wanted := wanted_from_ray(options)) is None:
         yield Scorer.here(trained.load(options, **extra))
@@ -34,7 +34,7 @@ def scorer_for(trained: Trained, options: PredictOptions, **extra: Any) -> Itera
 
 
 def _load(
-    name: str, trained: Trained, options: PredictOptions, extra: dict[str, Any]
+    name: str, trained: Trained, options: ScoringOptions, extra: dict[str, Any]
 ) -> Callable[[Chunk | None], Any]:
     try:
         found = locate(

@@ -23,6 +23,7 @@ from snugfit.tasks.verbalizer import spoken
 _LIKELY_WORDS, _SAMPLE_ROWS = 300, 256
 _CLOZE_SHARE = 0.25  # of how alike two rows are, in self-training
 _DOUBT = 0.01  # spread over all labels, so that no logit is infinite
+_BY_LUCK = 1.25  # times the accuracy of guessing
 _MASKS = {1: ("answer",), 2: ("topic", "opinion")}
 
 Seen = tuple[dict[str, Matrix], dict[str, Matrix]]  # views, and hints
@@ -52,6 +53,11 @@ def _teach(kit: Kit) -> Matrix:
     scores, weights, accuracy = experts.weighed(views, hints, classes, len(kit.labels))
     tested = "" if accuracy is None else f"; right on {accuracy:.0%} of the rows when left out"
     log.info(f"Weights: {', '.join(f'{k} {share:.0%}' for k, share in weights.items())}{tested}")
+    if accuracy is not None and accuracy < _BY_LUCK / len(kit.labels):
+        log.warning(
+            "That is hardly better than guessing. Check the labels, and try more rows or another "
+            "--model."
+        )
     if kit.brief.has_pool:
         chances = experts.chances_of(experts.self_trained(alike, scores, classes), classes)
         chances = experts.propagated(alike, chances, len(classes))
