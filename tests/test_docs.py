@@ -5,6 +5,7 @@ import gzip
 import json
 import re
 import shlex
+import shutil
 import string
 from functools import partial
 from pathlib import Path
@@ -55,6 +56,7 @@ def commands(page):
 def write_files():
     for name in ("train.csv", "test.csv", "new.csv", "tickets.csv"):
         tiny.write_csv(Path(name), tiny.rows(30))
+    shutil.copytree(ROOT / "examples", "examples")
     pandas.DataFrame(tiny.rows(30)).to_excel("tickets.xlsx", index=False)
     tiny.write_csv(Path("summaries.csv"), made_up.rows("seq2seq", 20))
     emotions, questions = made_up.rows("multilabel", 20), made_up.rows("qa", 20)
