@@ -140,6 +140,11 @@ def test_dates_are_not_taken_for_the_label(day, save):
     assert {row["label"] for row in read(save(table(rows, ("When", "Said", "Kind"))))} == set("ab")
 
 
+def test_an_accent_stored_apart_makes_no_new_label(save):
+    rows = [("a b", "café"), ("c d", "café"), ("e f", "cafe\u0301"), ("g h", "tea")]
+    assert [row["label"] for row in read(save(table(rows)))] == ["café"] * 3 + ["tea"]
+
+
 def test_decimal_commas(save):
     def scores(*cells, **options):
         rows = table([("a b c", cell) for cell in cells], ("text", "score"), delimiter=";")

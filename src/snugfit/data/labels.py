@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -19,7 +20,8 @@ _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 def label_key(label: str) -> str:
     """What is left of a label without case, stray spaces, or the ".0" that pandas adds."""
     whole = _WHOLE_NUMBER.fullmatch(label)
-    return whole[1] if whole else " ".join(label.split()).casefold()
+    composed = unicodedata.normalize("NFC", label)  # macOS may store an accent apart
+    return whole[1] if whole else " ".join(composed.split()).casefold()
 
 
 def parse_label_map(entries: Sequence[str]) -> dict[str, str]:
