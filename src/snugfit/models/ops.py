@@ -108,7 +108,7 @@ def has_gradient_buffer(weight: Any) -> bool:
 
 def _autocasting(x: Tensor) -> bool:
     kind = x.device.type
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
 class _RmsNorm(torch.autograd.Function):
