@@ -63,12 +63,12 @@ def test_nodes_that_share_only_s3_prepare_and_pretrain(
     for shard in (shards := list(tmp_path.glob("store/shards/*"))):
         assert place_of(f"s3://runs/store/shards/{shard.name}").read_bytes() == shard.read_bytes()
 
-    options = {"arch": "t5", "size": "tiny", "max_length": 24, "max_steps": 8, **STEADY}
+    options = {"arch": "bert", "size": "tiny", "max_length": 24, "max_steps": 8, **STEADY}
     options |= {"batch_size": 11, "checkpoint_every": 3}
     expected = snugfit.pretrain(tmp_path / "store", tmp_path / "alone", **options)
-    result = snugfit.pretrain("s3://runs/store", "s3://runs/t5", ray_address=address, **options)
+    result = snugfit.pretrain("s3://runs/store", "s3://runs/bert", ray_address=address, **options)
     assert result["workers"] == 3
-    run = place_of("s3://runs/t5")
+    run = place_of("s3://runs/bert")
     run.fs.get(run.path, str(tmp_path / "copy"), recursive=True)
     assert_same_run(result, tmp_path / "copy", expected, tmp_path / "alone")
     for node in ("head", "other"):

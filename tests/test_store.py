@@ -147,7 +147,7 @@ def test_of_four_processes_at_once_one_builds_and_all_get_the_same(tmp_path):
 
 def test_memory_does_not_grow_with_the_rows(tmp_path, stock, monkeypatch):
     monkeypatch.setattr("snugfit.data.source._CHUNK_ROWS", 200)
-    monkeypatch.setattr(write_store, "__defaults__", (5000,))
+    monkeypatch.setattr(write_store, "__defaults__", (20_000,))
 
     def peak(count):
         path = tmp_path / f"{count}.jsonl"
@@ -160,4 +160,4 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, stock, monkeypatch):
         return most
 
     peak(100)  # imports
-    assert peak(40_000) < 1.2 * peak(20_000)
+    assert peak(40_000) - peak(10_000) < 6 * 30_000  # bytes; less than one integer for each row

@@ -28,6 +28,16 @@ SHARDED = "classify", "mlm+nsp", "span"
 NAMES = {2: (*made_up.TASKS, *OBJECTIVES, "ipet", "auto"), 3: ("classify", "qa", *OBJECTIVES)}
 
 
+def smooth_t5(store, folder):
+    """With GELU. The order of a sum can switch a ReLU on, and the weights then part by 1e-3."""
+    shape = {"arch": "t5", "size": "tiny", "max_length": 24}
+    snugfit.pretrain(store, folder, max_steps=1, batch_size=2, **shape, **STEADY)
+    config = json.loads((folder / "config.json").read_text())
+    smooth = {"dense_act_fn": "gelu", "feed_forward_proj": "gelu"}
+    (folder / "config.json").write_text(json.dumps(config | smooth))
+    return str(folder)
+
+
 @pytest.fixture(scope="module")
 def calls(base, masked_lm, store, tmp_path_factory):
     """By name: the function, its data and its options. Each epoch's last batch has one row."""
@@ -40,12 +50,11 @@ def calls(base, masked_lm, store, tmp_path_factory):
         made[task] = "train", made_up.rows(task, 65), options | STEADY
     made["classify"][2]["class_weights"] = "balanced"
     for objective in OBJECTIVES:
-        options = {
-            "arch": "t5" if objective == "span" else "bert",
-            "size": "tiny",
-            "max_length": 24,
-        }
-        options |= {"objective": objective, "max_steps": 8, "batch_size": 11, "eval_every": 4}
+        options = {"arch": "bert", "size": "tiny"}
+        if objective == "span":
+            options = {"model": smooth_t5(store, folder / "smooth")}
+        options |= {"objective": objective, "max_length": 24}
+        options |= {"max_steps": 8, "batch_size": 11, "eval_every": 4}
         options |= {"optimizer": "lamb" if objective == "mlm+nsp" else "adamw"}
         made[objective] = "pretrain", str(store), options | STEADY
     for part in ("train", "dev"):
