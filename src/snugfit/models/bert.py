@@ -76,7 +76,8 @@ def _attend(
     query = linear(hidden, layer.query).unflatten(1, (heads, -1))
     key = linear(context, layer.key).unflatten(1, (heads, -1))
     value = linear(context, layer.value).unflatten(1, (heads, -1))
-    return attention(query, key, value, query.shape[2] ** -0.5, layer.attention_dropout * training)
+    rate = layer.attention_dropout if training else 0.0
+    return attention(query, key, value, query.shape[2] ** -0.5, rate)
 
 
 def _attend_few(
@@ -108,8 +109,10 @@ def _layer(
     heads: int,
     training: bool,
 ) -> Tensor:
+    # torch 2.11 cannot compile a rate times a bool.
+    merge_rate, down_rate = (layer.merge_dropout, layer.down_dropout) if training else (0.0, 0.0)
     seen = attend(layer, hidden, context, attention, heads, training)
     update = linear(seen.flatten(1), layer.merge)
-    hidden = add_and_norm(hidden, update, layer.merge_dropout * training, layer.attention_norm)
+    hidden = add_and_norm(hidden, update, merge_rate, layer.attention_norm)
     update = linear(activate(layer.activation, linear(hidden, layer.up)), layer.down)
-    return add_and_norm(hidden, update, layer.down_dropout * training, layer.output_norm)
+    return add_and_norm(hidden, update, down_rate, layer.output_norm)
