@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,8 +9,10 @@ import pytest
 import tiny
 import torch
 from pyarrow import parquet
+from typer.main import get_command
 
 import snugfit
+from snugfit.cli.main import app
 from snugfit.data.writers import write_rows
 from snugfit.jobs import fine_tune
 
@@ -197,6 +200,16 @@ def test_a_pickle_and_a_separate_tokenizer_are_used_when_asked_for(cli, mistakes
             )
         )
     tiny.assert_same_weights(tmp_path / "a", tmp_path / "b")
+
+
+@pytest.mark.parametrize("name", list(get_command(app).commands))
+def test_help_shows_every_flag_and_an_example(cli, name):
+    command, shown = get_command(app).commands[name], cli(name, "--help").stdout
+    assert {flag for each in command.params for flag in each.opts} <= set(
+        re.findall(r"[-\w]+", shown)
+    )
+    assert f"Example: snugfit {name} " in shown
+    assert "".join(command.help.split()) in "".join(cli("--help").stdout.split())
 
 
 def test_help_and_data_errors_do_not_import_torch(tmp_path):

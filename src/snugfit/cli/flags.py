@@ -10,13 +10,13 @@ import typer
 from snugfit.jobs.options import GROUPS, Options
 from snugfit.jobs.parsing import flag, value_type
 
-Command = TypeVar("Command", bound=Callable[..., None])
+Function = TypeVar("Function", bound=Callable[..., None])
 
 
-def with_flags(kind: type[Options]) -> Callable[[Command], Command]:
+def with_flags(kind: type[Options]) -> Callable[[Function], Function]:
     """The command receives them as `**options`, with None for a flag that was not given."""
 
-    def decorate(command: Command) -> Command:
+    def decorate(command: Function) -> Function:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         options = [option for option in fields(kind) if option.init]

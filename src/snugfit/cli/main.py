@@ -3,13 +3,15 @@
 import json
 import shlex
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import snugfit
-from snugfit.cli.flags import with_flags
+from snugfit.cli.flags import Function, with_flags
+from snugfit.cli.help import Command, Commands
 from snugfit.cli.overview import comparison, overview, show_metrics, suggest_predict
 from snugfit.cli.process import apart_from, exit_codes, hush_all_but_first, with_stdin
 from snugfit.core.console import inert, log
@@ -31,6 +33,10 @@ from snugfit.jobs.parsing import RECIPES, parse, with_config
 
 app = typer.Typer(
     help="Pre-train and fine-tune BERT- and T5-class models from your own files.",
+    epilog="Example: snugfit train tickets.csv --out runs/tickets",
+    cls=Commands,
+    rich_markup_mode=None,
+    context_settings={"max_content_width": 100},
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -55,6 +61,10 @@ Json = Annotated[
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace that file.", metavar="")]
 
 
+def _command(example: str) -> Callable[[Function], Function]:
+    return app.command(cls=Command, epilog=f"Example: snugfit {example}")
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(snugfit.__version__)
@@ -70,7 +80,7 @@ def _root(
     pass
 
 
-@app.command(epilog="Example: snugfit train tickets.csv --out runs/tickets")
+@_command(example="train tickets.csv --out runs/tickets")
 @with_flags(TrainOptions)
 def train(
     data: Data,
@@ -89,7 +99,7 @@ def train(
         suggest_predict(out, result["task"])
 
 
-@app.command(epilog="Example: snugfit fewshot train.csv --unlabeled pool.txt --out runs/few")
+@_command(example="fewshot train.csv --unlabeled pool.txt --out runs/few")
 @with_flags(FewshotOptions)
 def fewshot(
     out: Out,
@@ -116,7 +126,7 @@ def fewshot(
         suggest_predict(out, result["task"])
 
 
-@app.command(epilog="Example: snugfit check tickets.csv")
+@_command(example="check tickets.csv")
 @with_flags(TrainOptions)
 def check(
     data: Data,
@@ -133,7 +143,7 @@ def check(
         print(json.dumps(result) if as_json else inert(overview(result)))
 
 
-@app.command(epilog="Example: snugfit convert tickets.xlsx --out tickets.jsonl")
+@_command(example="convert tickets.xlsx --out tickets.jsonl")
 @with_flags(ConvertOptions)
 def convert(
     data: Data,
@@ -157,7 +167,7 @@ def convert(
             log.info(f"Wrote {counted(rows, 'row')} to {out}")
 
 
-@app.command(epilog="Example: snugfit evaluate runs/tickets test.csv")
+@_command(example="evaluate runs/tickets test.csv")
 @with_flags(EvaluateOptions)
 def evaluate(
     model: Model,
@@ -176,7 +186,7 @@ def evaluate(
         )
 
 
-@app.command(epilog='Example: snugfit predict runs/tickets --input "my card has not arrived"')
+@_command(example='predict runs/tickets --input "my card has not arrived"')
 @with_flags(PredictOptions)
 def predict(
     model: Model,
@@ -226,7 +236,7 @@ def predict(
             print(json.dumps({"rows": rows}))
 
 
-@app.command(epilog="Example: snugfit export runs/tickets --int8 --eval test.csv --out serve")
+@_command(example="export runs/tickets --int8 --eval test.csv --out serve")
 @with_flags(ExportOptions)
 def export(
     model: Model,
@@ -245,7 +255,7 @@ def export(
         log.info(f"The export is in {out}. Try: snugfit predict {shlex.quote(out)} FILE")
 
 
-@app.command(epilog="Example: snugfit glue glue_data --tasks cola,rte --out runs/glue")
+@_command(example="glue glue_data --tasks cola,rte --out runs/glue")
 @with_flags(GlueOptions)
 def glue(
     data: Annotated[
@@ -266,7 +276,7 @@ def glue(
         log.info(f"The table and submission.zip are in {out}.")
 
 
-@app.command(epilog='Example: snugfit prepare "parts/*.txt.gz" --vocab-size 32000 --out store')
+@_command(example='prepare "parts/*.txt.gz" --vocab-size 32000 --out store')
 @with_flags(PrepareOptions)
 def prepare(
     data: Annotated[list[str], typer.Argument(help=_TEXT_HELP, show_default=False)],
@@ -283,7 +293,7 @@ def prepare(
         log.info(f"Next: snugfit pretrain {shlex.quote(out)} --arch bert --size mini --out FOLDER")
 
 
-@app.command(epilog="Example: snugfit pretrain store --arch bert --size mini --out runs/mini")
+@_command(example="pretrain store --arch bert --size mini --out runs/mini")
 @with_flags(PretrainOptions)
 def pretrain(
     data: Annotated[
@@ -310,7 +320,7 @@ def pretrain(
         suggest_predict(out, result["task"])
 
 
-@app.command(epilog="Example: snugfit shards store --out data")
+@_command(example="shards store --out data")
 @with_flags(ShardsOptions)
 def shards(
     store: Annotated[str, typer.Argument(help="What prepare made.", show_default=False)],
