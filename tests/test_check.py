@@ -1,12 +1,19 @@
 """`check` and `convert`."""
 
 import json
+import multiprocessing
+import time
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import Mock
 
 import made_up
 import pytest
 import tiny
 
 import snugfit
+from snugfit.core import pool
+from snugfit.data import audit
 
 
 def test_check_counts_what_train_then_uses(base, data, train):
@@ -35,6 +42,35 @@ def test_check_and_train_give_the_same_warnings(base, train, said):
     before = len(said())
     train(rows, epochs=0, **options)
     assert all(part in said()[before:] for part in expected)
+
+
+@pytest.mark.parametrize("helper", ["works", "fails", "is absent"])
+def test_many_rows_are_compared_on_another_core(helper, base, save, monkeypatch, tmp_path):
+    path = save("text,label\n" + "".join(f"the rare{n % 29},{n % 2}\n" for n in range(60)))
+    expected = snugfit.check(path, model=base)["warnings"]
+    assert len(expected) >= 2
+
+    @contextmanager
+    def meanwhile(work):
+        with pool.meanwhile(partial(int, "x") if helper == "fails" else work):
+            for child in set(multiprocessing.active_children()) - others:
+                child.join()
+            yield
+
+    others, examine = set(multiprocessing.active_children()), Mock(wraps=audit._examine)
+    monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / "new"))
+    monkeypatch.setattr(pool, "cores", lambda: 1 if helper == "is absent" else 2)
+    for name, value in ("_MANY_ROWS", 10), ("meanwhile", meanwhile), ("_examine", examine):
+        monkeypatch.setattr(audit, name, value)
+    assert snugfit.check(path, model=base)["warnings"] == expected
+    assert examine.called == (helper != "works")
+
+
+def test_a_helper_does_not_outlast_a_failure():
+    others = set(multiprocessing.active_children())
+    with pytest.raises(KeyboardInterrupt), pool.meanwhile(partial(time.sleep, 600)):
+        raise KeyboardInterrupt
+    assert set(multiprocessing.active_children()) <= others
 
 
 @pytest.mark.parametrize(

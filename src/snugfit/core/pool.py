@@ -1,5 +1,7 @@
 """Work spread over this machine's cores, in processes that go when their parent does."""
 
+import logging
+import multiprocessing
 import os
 import signal
 import threading
@@ -7,12 +9,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import loky
+from loky.backend import get_context
 
+from snugfit.core.console import log
 from snugfit.core.errors import UserError
 
 T = TypeVar("T")
@@ -58,6 +62,25 @@ def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Sub
         executor.shutdown()
 
 
+@contextmanager
+def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+    """Let another core fill the cache for as long as the block runs.
+
+    Nothing comes back, not even an error: `cached` waits for an entry that is being built, and
+    builds one that is missing.
+    """
+    if cores() == 1 or multiprocessing.current_process().daemon:  # which may have no children
+        yield
+        return
+    helper = get_context("loky").Process(target=_help, args=(work, os.getpid()), env=_ONE_THREAD)
+    helper.start()
+    try:
+        yield
+    finally:
+        helper.terminate()
+        helper.join()
+
+
 def in_order(submit: Submit, items: Iterable[T], ahead: int) -> Iterator[tuple[T, Any]]:
     """Each item with its result, with at most `ahead` of them under way."""
     pending: deque[tuple[T, Future[Any]]] = deque()
@@ -72,9 +95,20 @@ def in_order(submit: Submit, items: Iterable[T], ahead: int) -> Iterator[tuple[T
 
 def _start(make: Callable[[], Callable[[Any], Any]], parent: int) -> None:
     global _work
+    _attach(parent)
+    _work = make()
+
+
+def _help(work: Callable[[], object], parent: int) -> None:
+    log.setLevel(logging.CRITICAL)
+    _attach(parent)
+    with suppress(Exception):
+        work()
+
+
+def _attach(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
     threading.Thread(target=_follow, args=(parent,), daemon=True).start()
-    _work = make()
 
 
 def _follow(parent: int) -> None:

@@ -5,19 +5,22 @@ import re
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
-from functools import lru_cache
+from contextlib import closing, contextmanager
+from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from snugfit.core.cache import cached
+from snugfit.core.cache import cache_folder, cached
 from snugfit.core.console import Advance, log, progress
 from snugfit.core.errors import counted, listed, quoted
 from snugfit.core.files import fingerprint, read_manifest, write_json
+from snugfit.core.pool import meanwhile
+from snugfit.data.file_table import FileTable
 from snugfit.data.labelled import Labelled
 
 _FORMAT = 1
+_MANY_ROWS = 100_000  # enough to repay the start of a process
 _SKEW = 20  # times as many rows in the largest class as in the smallest
 _USUAL_ROWS = 10  # in the other classes, on average, for a class of one row to look like a slip
 # Common words that belong to English alone, and to its neighbours alone.
@@ -51,17 +54,40 @@ _WARNINGS = {
 _TABLE = 1 << 40  # a place is a table's index times this, plus the row's number
 
 
-def audit(rows: Labelled, held: Labelled, is_english: bool) -> None:
-    """Warn of each fault. `held` are the rows to validate on; `is_english` is of the model."""
+@contextmanager
+def auditing(rows: Labelled, held: Labelled, is_english: bool) -> Iterator[None]:
+    """Warn of each fault: at once or, if the rows are many, when the block ends.
 
+    `held` are the rows to validate on; `is_english` is of the model.
+    """
+    in_files = all(isinstance(t, FileTable) for t, _ in rows.source.tables + held.source.tables)
+    if len(rows) < _MANY_ROWS or not in_files or _load(cache_folder() / _entry(rows, held)):
+        _warn(rows, held, is_english)
+        yield
+        return
+    with meanwhile(partial(_findings, rows, held)):
+        yield
+        _warn(rows, held, is_english)
+
+
+def _entry(rows: Labelled, held: Labelled) -> str:
+    return f"audits/{_FORMAT}-{fingerprint(rows.fingerprint, held.fingerprint)}"
+
+
+def _load(path: Path) -> dict[str, Any] | None:
+    return read_manifest(path / "audit.json", _FORMAT)
+
+
+def _findings(rows: Labelled, held: Labelled) -> dict[str, Any]:
     def build(path: Path) -> None:
         write_json(path / "audit.json", {"format": _FORMAT, **_examine(rows, held)})
         rows.source.check_unchanged()
 
-    key = fingerprint(rows.fingerprint, held.fingerprint)
-    found = cached(
-        f"audits/{_FORMAT}-{key}", lambda p: read_manifest(p / "audit.json", _FORMAT), build
-    )
+    return cached(_entry(rows, held), _load, build)
+
+
+def _warn(rows: Labelled, held: Labelled, is_english: bool) -> None:
+    found = _findings(rows, held)
     for fault, message in _WARNINGS.items():
         count, place = found[fault]
         # One input may well have several answers or translations.

@@ -39,7 +39,9 @@ class WordTokenizer(Tokenizer):
         if self._uncut is None or not is_word_by_word(self._uncut):
             return None
         segments = super().encode([("a",)]).columns.get("segments")
-        return None if segments is not None and segments.values.any() else WordCache(self._uncut)
+        if segments is not None and segments.values.any():
+            return None
+        return WordCache(self._uncut, with_marks=False)
 
 
 def _by_words(texts: list[bytes], cache: WordCache) -> Ragged | None:

@@ -34,7 +34,8 @@ def check(
     settings, eval = parse_with_eval(TrainOptions, {"eval": eval, **options}, config)
     with noting_warnings() as warnings:
         inputs = check_inputs(data, eval, settings, None)
-        sizes = _sizes(inputs, settings)
+        with inputs.audited():
+            sizes = _sizes(inputs, settings)
     source, found = inputs.rows.source, inputs.rows.found
     return CheckResult(
         task=source.task,

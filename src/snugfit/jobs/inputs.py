@@ -1,12 +1,13 @@
 """What a fine-tuning run learns from: all that can be checked without importing torch."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.core.files import fingerprint
 from snugfit.core.places import place_of
-from snugfit.data.audit import audit
+from snugfit.data.audit import auditing
 from snugfit.data.columns import Columns
 from snugfit.data.finding import Data
 from snugfit.data.label_kinds import kind_of_labels
@@ -62,6 +63,9 @@ class Inputs:
     def task(self) -> str:
         return self.rows.source.task
 
+    def audited(self) -> AbstractContextManager[None]:
+        return auditing(self.rows, self.eval_rows, is_english=self.model_name in ("fast", "best"))
+
 
 def check_inputs(
     data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder | None
@@ -106,7 +110,6 @@ def check_inputs(
         f"{_DOING[task].format(labels=labels)} (--task {task}): {counted(len(rows), 'row')} to "
         f"train on, {len(eval_rows):,} {'held out' if eval is None else 'more'} to validate on"
     )
-    audit(rows, eval_rows, is_english=name in ("fast", "best"))
     fingerprints = {
         "data": source.fingerprint,
         "eval": None if eval is None else eval_rows.source.fingerprint,

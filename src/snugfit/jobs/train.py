@@ -56,7 +56,9 @@ def train_with(
     with folder.locked():
         if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
             return folder.result
-        from snugfit.jobs.tune_order import write_order  # importing torch takes seconds
-
         handover = Handover(crew, folder.path)
-        return handover.run(write_order(inputs, options, folder, handover), on_log)
+        with inputs.audited():
+            from snugfit.jobs.tune_order import write_order  # importing torch takes seconds
+
+            order = write_order(inputs, options, folder, handover)
+        return handover.run(order, on_log)

@@ -24,8 +24,8 @@ class WordCache:
         tokens, marks: Of the word in each slot.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, with_marks: bool = True) -> None:
+        self._tokenizer, self._with_marks = tokenizer, with_marks
         self._slots: dict[bytes, int] = {}
         self.tokens = Ragged.from_rows([], np.uint32)
         self.marks = np.zeros(0, np.uint8)
@@ -52,7 +52,7 @@ class WordCache:
         marks: list[int] = []
         parts = [self.tokens]
         for batch in in_batches(words, _SEQUENCE_BYTES):
-            marks += map(marks_of, batch)
+            marks += map(marks_of, batch) if self._with_marks else [0] * len(batch)
             parts.append(self._encode(batch))
         self.tokens = Ragged.join(parts)
         self.marks = np.append(self.marks, np.array(marks, np.uint8))
