@@ -94,6 +94,13 @@ def test_one_column_with_bare_commas_can_be_read_as_lines(cli, trained, save):
         assert len(lines(cli("predict", trained, path, "--layout", "lines", *flags))) == count
 
 
+def test_sentences_that_pass_for_a_table_are_pointed_out(cli, trained, save):
+    text = "".join(f"well, the rain of old number {n}\n" for n in range(9))
+    assert "name the file .txt" in cli("predict", trained, save(text, "cut.csv")).stderr
+    for path in save(text, "whole.txt"), save(text.replace(", ", ","), "table.csv"):
+        assert "Warning" not in cli("predict", trained, path).stderr
+
+
 def test_predict_writes_each_format(cli, trained, data, tmp_path):
     expected = lines(cli("predict", trained, data))
     readers = {

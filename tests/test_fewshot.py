@@ -224,6 +224,11 @@ def test_plain_lines_and_listed_words_are_read_as_meant(fewshot, save, tmp_path)
         assert manifest(tmp_path / out)["decoding"]["words"] == [words["a"], ["iron", "zinc"]]
 
 
+def test_steps_for_patterns_that_are_not_trained_are_pointed_out(fewshot, said):
+    assert fewshot(None, distill=False, max_steps=9, **PATTERNS)["steps"] == 0
+    assert "--max-steps and --epochs do nothing" in said()
+
+
 def test_a_token_store_can_be_the_pool(fewshot, masked_lm, save, tmp_path):
     text = save("\n".join(row["text"] for row in POOL), "pool.txt")
     snugfit.prepare(text, tmp_path / "store", tokenizer=masked_lm)

@@ -206,6 +206,7 @@ def open_source(
             metric = known.metrics[0]
         if isinstance(table, Delimited) and not labelled:
             _warn_of_shifts(table, hints.header is None, expected)
+            _warn_of_cut_sentences(table, sample, columns)
     source, first = Source(tuple(tables), task, metric, hints.skip_bad_rows), tables[0][0]
     unused = [name for name in names if name not in source.columns.names]
     log.info(
@@ -245,6 +246,17 @@ def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) 
     if empty := table.empty_rows():
         log.warning(
             f"{table.name} has {counted(empty, 'empty row')}, for which nothing is written."
+        )
+
+
+def _warn_of_cut_sentences(table: Delimited, sample: Sample, columns: Columns) -> None:
+    """Lines of prose pass for a table if each has as many commas. Theirs have a space after."""
+    later = [cell for name in sample.columns[1:] for cell in sample.values(name)]
+    is_prose = later and all(cell.startswith(" ") for cell in later)
+    if is_prose and not table.heading.header and len(columns.text) < len(sample.columns):
+        log.warning(
+            f"Each line of {table.name} is cut at {quoted(table.dialect.separator)}, and only "
+            f"column {listed(columns.text)} is read. If a line is one text, name the file .txt."
         )
 
 

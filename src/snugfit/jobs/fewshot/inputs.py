@@ -162,6 +162,11 @@ def _method(options: FewshotOptions, has_rows: bool, has_pool: bool) -> str:
     if has_pool and has_rows and not options.adapt and (method == "setfit" or is_alone):
         what = "--no-distill" if is_alone else "--method setfit"
         log.warning(f"With {what}, the unlabelled rows are not used.")
+    if method == "pet" and not has_rows and (options.max_steps or options.epochs):
+        log.warning(
+            "Without labelled rows no pattern's model is trained, so --max-steps and --epochs do "
+            "nothing. --student-steps sets how long the classifier learns."
+        )
     return method
 
 
