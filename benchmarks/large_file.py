@@ -6,12 +6,14 @@ The rows are Banking77's, each made different by a number. It prints a Markdown 
 import argparse
 import csv
 import tempfile
+from collections.abc import Callable
 from itertools import cycle, islice
 from pathlib import Path
 
 from corpora import CORPORA, Rows
 from measure import DATA, Measured, download_model, snugfit
 
+_COMMANDS = "check", "train", "predict"
 _READY = "Plan: "  # the last message before the first step
 
 
@@ -31,20 +33,21 @@ def tiny_classifier(rows: Path, folder: Path) -> Path:
     return folder / "tiny"
 
 
-def commands(path: Path, tiny: Path, folder: Path) -> dict[str, Measured]:
+def commands(path: Path, tiny: Path, folder: Path) -> dict[str, Callable[[], Measured]]:
     train = "train", path, "--out", folder / "run", "--overwrite"
     train += "--max-steps=20", "--no-warm-start"
     return {
-        "check": snugfit("check", path),
-        "train": snugfit(*train, cache=folder / "cache", mark=_READY),
-        "train again": snugfit(*train, cache=folder / "cache", mark=_READY),
-        "predict": snugfit("predict", tiny, path, "--out", folder / "labels.jsonl"),
+        "check": lambda: snugfit("check", path),
+        "train": lambda: snugfit(*train, cache=folder / "cache", mark=_READY),
+        "train again": lambda: snugfit(*train, cache=folder / "cache", mark=_READY),
+        "predict": lambda: snugfit("predict", tiny, path, "--out", folder / "labels.jsonl"),
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_800_000)
+    parser.add_argument("--only", nargs="+", choices=_COMMANDS, default=_COMMANDS)
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
     download_model()
@@ -55,7 +58,10 @@ def main() -> None:
         for count in (1000, args.rows // 10, args.rows):  # the first shows the start-up alone
             (folder := Path(name, str(count))).mkdir()
             path = write_rows(folder / "rows.csv", rows, count)
-            for command, run in commands(path, tiny, folder).items():
+            for command, measure in commands(path, tiny, folder).items():
+                if command.split()[0] not in args.only:
+                    continue
+                run = measure()
                 first = f"{run.marked_seconds:.1f}" if run.marked_seconds else ""
                 figures = f"{first} | {run.seconds:.0f} | {run.private_megabytes:,.0f}"
                 print(f"| {count:,} | {command} | {figures} |", flush=True)
