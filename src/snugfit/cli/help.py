@@ -22,6 +22,13 @@ class Command(TyperCommand):
 
 
 class Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        match args:
+            case [name, "--help"] if name in self.commands:  # typer's parser imports pydantic
+                print(type(ctx)(self.commands[name], parent=ctx, info_name=name).get_help())
+                ctx.exit()
+        return super().parse_args(ctx, args)
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         """Each with its whole description, which typer would cut to one line."""
         with formatter.section("Commands"):
