@@ -26,6 +26,7 @@ def build(kind):
 
 
 @pytest.mark.parametrize("kind", ["bert", "albert", "mpnet", "modernbert", "t5", "deberta-v2"])
+@pytest.mark.filterwarnings("error::FutureWarning")
 def test_the_same_gradients_from_half_the_activations(kind):
     def backward(recomputes):
         ours, examples = build(kind)

@@ -29,7 +29,9 @@ def recomputing(model: Any) -> Iterator[None]:
                 f"{type(model.stock).__name__} has no activation checkpointing. Leave that option "
                 "out, and lower --micro-batch-tokens to save memory."
             )
-        model.stock.gradient_checkpointing_enable({"use_reentrant": False})
+        # Older versions of transformers have only the second name, and newer ones warn of it.
+        enable = getattr(model.stock, "activation_checkpointing_enable", None)
+        (enable or model.stock.gradient_checkpointing_enable)({"use_reentrant": False})
     before = _RECOMPUTING.set(True)
     try:
         yield
