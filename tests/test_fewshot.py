@@ -6,13 +6,16 @@ import tracemalloc
 import dying
 import pytest
 import tiny
+import torch
 import transformers
 
 import snugfit
 from snugfit import UserError
 from snugfit.engine.speed import Speed
-from snugfit.jobs.fewshot import order, stages
+from snugfit.jobs import heads
+from snugfit.jobs.fewshot import order, stages, student
 from snugfit.jobs.fewshot.prompts import builtins
+from snugfit.tasks.warm_start import fit_head
 
 SHOTS, TEST = tiny.rows(48), tiny.rows(60, seed=1)
 POOL = [{"text": row["text"]} for row in tiny.rows(150, seed=2)]
@@ -314,3 +317,19 @@ def test_pets_own_layouts_are_read(name, fewshot, english, shared, save, tmp_pat
     result = fewshot(rows, unlabeled=rows, eval=rows, builtin=name, model=english, **BRIEF)
     assert manifest(tmp_path / "run")["plan"]["patterns"] == len(builtin.pattern)
     assert snugfit.evaluate(tmp_path / "run", rows)["metrics"] == pytest.approx(result["metrics"])
+
+
+@pytest.mark.parametrize("method", ["auto", "pet", "setfit"])
+def test_the_heads_fit_does_not_magnify_a_rounding(method, fewshot, monkeypatch, tmp_path):
+    """Such as another number of workers brings."""
+
+    def fit_rounded_up(model, features, *others, **options):
+        fit_head(model, features.nextafter(features + 1), *others, **options)
+
+    options = METHODS[method] | {"epochs": None, "max_steps": 2, "adam_epsilon": 1e-4}
+    options |= {} if method == "setfit" else {"student_steps": 2}
+    fewshot(out="plain", **options)
+    monkeypatch.setattr(heads if method == "setfit" else student, "fit_head", fit_rounded_up)
+    fewshot(out="rounded", **options)
+    weights = (tiny.weights(tmp_path / name) for name in ("plain", "rounded"))
+    torch.testing.assert_close(*weights, rtol=0, atol=2e-5)

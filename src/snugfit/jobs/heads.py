@@ -22,8 +22,13 @@ from snugfit.tasks.warm_start import SOFTENING, fit_head
 _CHUNK_ROWS = 1024
 
 
-def warm_start(leg: Leg, task: Classify, store: Store, size: int, soften: bool) -> None:
-    """Fit the head on `size` rows. `soften` is for one that fine-tuning will go on from."""
+def warm_start(
+    leg: Leg, task: Classify, store: Store, size: int, soften: bool, precise: bool = False
+) -> None:
+    """Fit the head on `size` rows. `soften` is for one that fine-tuning will go on from.
+
+    `precise` is for a model that the workers have already trained: see `fit_head`.
+    """
     model: Classifier = leg.model
     if not model.can_warm_start:
         log.info("No warm start: this model's head is not one linear layer on each row's state.")
@@ -48,7 +53,7 @@ def warm_start(leg: Leg, task: Classify, store: Store, size: int, soften: bool) 
             advance(min(team.size * _CHUNK_ROWS, len(sample) - start))
     places, *columns = joined(team, parts)
     x, y, w = (torch.from_numpy(column[np.argsort(places)]) for column in columns)
-    fit_head(model, x, y, w, SOFTENING if soften else 1)
+    fit_head(model, x, y, w, SOFTENING if soften else 1, precise)
 
 
 def frequencies(rows: Labelled) -> list[float]:

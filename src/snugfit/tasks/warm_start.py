@@ -4,6 +4,8 @@ A random head sends noise back through the encoder for the first few hundred ste
 already right lets a single epoch do the work of several (Kumar et al. 2022, "LP-FT").
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,13 +22,23 @@ _BIAS_INPUT = 10.0  # the constant feature that carries the bias; large, so it i
 # changes no prediction, an epoch of Banking77 ends with a held-out loss of 0.30 instead of 0.36.
 SOFTENING = 1 / 3
 
+_Regression = Callable[[Tensor, Tensor, Tensor, float, Tensor], Tensor]
+
 
 def fit_head(
-    model: Classifier, features: Tensor, classes: Tensor, weights: Tensor, scale: float
+    model: Classifier,
+    features: Tensor,
+    classes: Tensor,
+    weights: Tensor,
+    scale: float,
+    precise: bool = False,
 ) -> None:
     """Make the head a logistic regression on `features`, [rows, width], from `model.features`.
 
     `classes` has each row's, or its probability of each. The logits are multiplied by `scale`.
+    The quick fit ends short of the optimum, at a point that a rounding in the inputs can move by
+    1e-2. Inputs that depend on the number of workers need the `precise` one, which takes up to
+    four times as long.
     """
     output = model.output
     assert output is not None
@@ -38,8 +50,9 @@ def fit_head(
         (inputs - mean) / spread, (0, 1), value=_BIAS_INPUT * (output.bias is not None)
     )
 
-    penalty, start = _choose_penalty(inputs, classes, weights, output.out_features)
-    fitted = _regress(inputs, classes, weights, penalty, start) * scale
+    regress = _regress_precisely if precise else _regress_quickly
+    penalty, start = _choose_penalty(regress, inputs, classes, weights, output.out_features)
+    fitted = regress(inputs, classes, weights, penalty, start) * scale
     with torch.no_grad():
         slopes = fitted[:, :-1] / spread
         output.weight.copy_(slopes)
@@ -48,7 +61,7 @@ def fit_head(
 
 
 def _choose_penalty(
-    inputs: Tensor, classes: Tensor, weights: Tensor, labels: int
+    regress: _Regression, inputs: Tensor, classes: Tensor, weights: Tensor, labels: int
 ) -> tuple[float, Tensor]:
     """Weaken the penalty for as long as that lowers the loss on a fifth of each class.
 
@@ -64,7 +77,7 @@ def _choose_penalty(
         return best
     lowest = float("inf")
     for penalty in _PENALTIES:
-        fitted = _regress(inputs[~held], classes[~held], weights[~held], penalty, best[1])
+        fitted = regress(inputs[~held], classes[~held], weights[~held], penalty, best[1])
         loss = float(_loss(inputs[held] @ fitted.T, classes[held], weights[held]))
         if loss >= lowest:
             break
@@ -76,20 +89,49 @@ def _loss(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
     return functional.cross_entropy(logits, classes, reduction="none") @ weights
 
 
-def _regress(
+def _objective(
+    inputs: Tensor, classes: Tensor, weights: Tensor, penalty: float
+) -> Callable[[Tensor], Tensor]:
+    def of(fitted: Tensor) -> Tensor:
+        loss = _loss(inputs @ fitted.T, classes, weights) + penalty / 2 * fitted.square().sum()
+        return loss / len(classes)
+
+    return of
+
+
+def _regress_quickly(
     inputs: Tensor, classes: Tensor, weights: Tensor, penalty: float, start: Tensor
 ) -> Tensor:
-    fitted = start.clone().requires_grad_()
+    return _minimise(_objective(inputs, classes, weights, penalty), start, 1e-6)
+
+
+def _regress_precisely(
+    inputs: Tensor, classes: Tensor, weights: Tensor, penalty: float, start: Tensor
+) -> Tensor:
+    """In float64, and in coordinates where the loss curves about as much in every direction."""
+    inputs, weights = inputs.double(), weights.double()
+    curvature = (inputs.T * weights) @ inputs / len(start) + penalty * torch.eye(inputs.shape[1])
+    there = torch.linalg.cholesky(curvature / len(inputs))
+    back, objective = there.inverse(), _objective(inputs, classes, weights, penalty)
+    found = _minimise(lambda point: objective(point @ back), start.double() @ there, 1e-12)
+    return (found @ back).float()
+
+
+def _minimise(objective: Callable[[Tensor], Tensor], start: Tensor, tolerance: float) -> Tensor:
+    point = start.clone().requires_grad_()
     solver = torch.optim.LBFGS(
-        [fitted], max_iter=60, history_size=10, tolerance_change=1e-6, line_search_fn="strong_wolfe"
+        [point],
+        max_iter=60,
+        history_size=10,
+        tolerance_change=tolerance,
+        line_search_fn="strong_wolfe",
     )
 
-    def objective() -> Tensor:
+    def measure() -> Tensor:
         solver.zero_grad()
-        loss = _loss(inputs @ fitted.T, classes, weights) + penalty / 2 * fitted.square().sum()
-        loss = loss / len(classes)
+        loss = objective(point)
         loss.backward()
         return loss.detach()
 
-    solver.step(objective)
-    return fitted.detach()
+    solver.step(measure)
+    return point.detach()

@@ -38,5 +38,5 @@ def run(kit: Kit) -> TrainResult:
         log.info(f"Training {kit.student.folder.name} on pairs, on {leg.where}")
         with training_used_rows(model.stock, store.vocabulary):
             kit.fit(leg, Contrast(kit.labels), batch, plan.steps[0], plan.lr, seed)
-        heads.warm_start(leg, task, store, MOST_SHOTS, soften=False)
+        heads.warm_start(leg, task, store, MOST_SHOTS, soften=False, precise=True)
         return kit.finish(leg, task, kit.student, [])

@@ -53,7 +53,8 @@ def distil(kit: Kit, logits: Iterable[NDArray[Any]]) -> TrainResult:
         if known and not leg.resumed_from:
             taught = lesson.take(known[0])["logits"].values.reshape(len(known[0]), -1)
             features, targets = map(torch.tensor, (known[1], softmax(taught / plan.temperature)))
-            fit_head(model, features, targets, torch.ones(len(targets)), plan.temperature)
+            weights = torch.ones(len(targets))
+            fit_head(model, features, targets, weights, plan.temperature, precise=True)
 
         def batch(step: int) -> Examples:
             return lesson.take(rows_at(step, len(lesson), plan.student_batch_size, seed))
