@@ -280,3 +280,12 @@ def test_a_long_context_model_gets_the_length_that_its_data_needs(train, tmp_pat
         train(rows, model=base, epochs=0, overwrite=True)
         manifest = json.loads((tmp_path / "run" / "snugfit.json").read_text())
         assert manifest["settings"]["max_length"] == length
+
+
+def test_a_model_whose_outputs_are_not_finite_is_refused_by_the_warm_start(train, base, tmp_path):
+    broken = shutil.copytree(base, tmp_path / "broken")
+    model = transformers.AutoModel.from_pretrained(base)
+    model.embeddings.LayerNorm.bias.data[0] = torch.nan
+    model.save_pretrained(broken)
+    with pytest.raises(UserError, match=r"outputs are not finite(.|\n)*another --model"):
+        train(model=broken)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from snugfit.core.console import log, progress
+from snugfit.core.errors import UserError
 from snugfit.data.labelled import Labelled
 from snugfit.data.plan import sample_rows
 from snugfit.data.store import Store
@@ -53,6 +54,11 @@ def warm_start(
             advance(min(team.size * _CHUNK_ROWS, len(sample) - start))
     places, *columns = joined(team, parts)
     x, y, w = (torch.from_numpy(column[np.argsort(places)]) for column in columns)
+    if not x.isfinite().all():
+        raise UserError(
+            "The model's outputs are not finite, so its head cannot be fitted.\n"
+            "Try --precision fp32, or else another --model: this one's weights may be damaged."
+        )
     fit_head(model, x, y, w, SOFTENING if soften else 1, precise)
 
 
