@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu
 
 demo: $(READY)
 	$(BIN)/snugfit train examples/tickets.csv --out runs/demo --epochs 4 --overwrite
@@ -22,6 +22,11 @@ lint: $(READY)
 benchmark: $(READY)
 	$(BIN)/pip install -q -c constraints.txt -e ".[benchmarks]"
 	$(BIN)/python benchmarks/speed.py
+
+# `make gpu BIN=/path/to/bin READY=` uses an environment that is already there.
+gpu: $(READY)
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python benchmarks/gpu.py
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

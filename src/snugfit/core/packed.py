@@ -1,7 +1,8 @@
 """Sequences end to end, with every index that a forward pass needs worked out on the host."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -10,8 +11,16 @@ from snugfit.core.examples import Indices, Ragged, offsets_of, positions_in
 # A numpy array while a batch is built, and a tensor once the engine has moved it to the device.
 Array: TypeAlias = Any
 
-# One more group costs about as much as this many attention scores on a CPU.
-_GROUP_COST = 2048
+
+class Grouping(NamedTuple):
+    """When padding a sequence to its neighbours' length is cheaper than starting another group."""
+
+    work: Callable[[int, int], int]  # of one sequence, from its numbers of queries and keys
+    cost: int  # of one more group, in those units
+    width: Callable[[int], int]  # of a group, from its longest sequence
+
+
+_ON_CPU = Grouping(int.__mul__, 2048, int)
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class Packed:
         layout: Every token attending to its own sequence.
         reads: [outputs]. The tokens whose final states the task reads.
         read_layout: Only those tokens attending, which is all that the last layer needs.
+        bucketed: The same sequences and then filler, in one of few shapes; or None.
     """
 
     tokens: Array
@@ -72,6 +82,7 @@ class Packed:
     layout: Layout
     reads: Array
     read_layout: Layout
+    bucketed: Self | None = None
 
 
 @dataclass(frozen=True)
@@ -81,16 +92,28 @@ class PackedPair:
     source: Packed
     target: Packed
     cross_layout: Layout
+    bucketed: Self | None = None
+
+    @property
+    def reads(self) -> Array:
+        return self.target.reads
 
 
-def pack(tokens: Ragged, segments: Ragged | None = None, reads: Ragged | None = None) -> Packed:
+def pack(
+    tokens: Ragged,
+    segments: Ragged | None = None,
+    reads: Ragged | None = None,
+    *,
+    grouping: Grouping = _ON_CPU,
+) -> Packed:
     """Pack sequences, which is cheapest when they come sorted by length.
 
     `reads` holds, for each sequence, the positions whose final states are wanted; None means all.
     """
     everywhere = Ragged(positions_in(tokens.offsets), tokens.offsets)
     reads = everywhere if reads is None else reads
-    layout = attention_layout(everywhere, everywhere)
+    layout = attention_layout(everywhere, everywhere, grouping)
+    read_layout = layout if reads is everywhere else attention_layout(reads, everywhere, grouping)
     return Packed(
         tokens=tokens.values.astype(np.int64),
         segments=None if segments is None else segments.values.astype(np.int64),
@@ -99,7 +122,7 @@ def pack(tokens: Ragged, segments: Ragged | None = None, reads: Ragged | None = 
         lengths=tuple(tokens.lengths.tolist()),
         layout=layout,
         reads=np.repeat(tokens.offsets[:-1], reads.lengths) + reads.values,
-        read_layout=layout if reads is everywhere else attention_layout(reads, everywhere),
+        read_layout=read_layout,
     )
 
 
@@ -107,36 +130,40 @@ def pack_pair(sources: Ragged, targets: Ragged, start: int) -> PackedPair:
     """The decoder sees `start`, and then each target token but the last."""
     shifted = np.roll(targets.values, 1)
     shifted[targets.offsets[:-1]] = start
-    source, target = pack(sources), pack(Ragged(shifted, targets.offsets))
+    return join_pair(pack(sources), pack(Ragged(shifted, targets.offsets)))
+
+
+def join_pair(source: Packed, target: Packed, grouping: Grouping = _ON_CPU) -> PackedPair:
     queries, keys = (Ragged(side.positions, side.offsets) for side in (target, source))
-    return PackedPair(source, target, attention_layout(queries, keys))
+    return PackedPair(source, target, attention_layout(queries, keys, grouping))
 
 
-def attention_layout(queries: Ragged, keys: Ragged) -> Layout:
+def attention_layout(queries: Ragged, keys: Ragged, grouping: Grouping = _ON_CPU) -> Layout:
     """Lay out attention between two sets of positions, each with one row per sequence."""
-    groups = _group_sizes(queries.lengths.tolist(), keys.lengths.tolist())
-    key_padding = _padding(keys, groups)
+    groups = _group_sizes(queries.lengths.tolist(), keys.lengths.tolist(), grouping)
+    key_padding = _padding(keys, groups, grouping)
     same = queries is keys
-    return Layout(key_padding if same else _padding(queries, groups), key_padding, same)
+    return Layout(key_padding if same else _padding(queries, groups, grouping), key_padding, same)
 
 
-def _group_sizes(query_lengths: list[int], key_lengths: list[int]) -> Indices:
+def _group_sizes(query_lengths: list[int], key_lengths: list[int], grouping: Grouping) -> Indices:
     """Put neighbours in one group until padding them costs more than starting another."""
-    sizes = [0]
+    sizes, work = [0], grouping.work
     height = width = needed = 0
     for queries, keys in zip(query_lengths, key_lengths, strict=True):
-        height, width, needed = max(height, queries), max(width, keys), needed + queries * keys
-        if (sizes[-1] + 1) * height * width - needed > max(_GROUP_COST, needed // 4):
+        height, width, needed = max(height, queries), max(width, keys), needed + work(queries, keys)
+        if (sizes[-1] + 1) * work(height, width) - needed > max(grouping.cost, needed // 4):
             sizes.append(0)
-            height, width, needed = queries, keys, queries * keys
+            height, width, needed = queries, keys, work(queries, keys)
         sizes[-1] += 1
     return np.array(sizes)
 
 
-def _padding(positions: Ragged, groups: Indices) -> Padding:
+def _padding(positions: Ragged, groups: Indices, grouping: Grouping) -> Padding:
     lengths = positions.lengths
     firsts = offsets_of(groups)[:-1]
-    group_widths = np.maximum.reduceat(lengths, firsts)
+    longest = np.maximum.reduceat(lengths, firsts).tolist()
+    group_widths = np.array([grouping.width(length) for length in longest])
     widths = np.repeat(group_widths, groups)
     columns = positions_in(offsets_of(widths))
     real = columns < np.repeat(lengths, widths)

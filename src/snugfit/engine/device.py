@@ -2,20 +2,26 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from snugfit.core.bucketing import for_accelerator
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, quoted
+from snugfit.core.nests import leaves, map_leaves
+from snugfit.core.packed import Packed, PackedPair
+from snugfit.engine import gpus
+from snugfit.engine.memory import empty_cache, needing_memory
 
 T = TypeVar("T")
 
 # A CPU gains nothing from more, and its caches suffer.
 _MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 32768}
 _HALF = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MPS_BATCHES_CACHED = 500
 
 
 @dataclass
@@ -23,6 +29,7 @@ class Device:
     where: torch.device
     precision: str  # of matrix products: "fp32", "bf16" or "fp16". Weights are always float32.
     micro_batch_tokens: int  # halved when memory runs out
+    batches: int = 0  # moved here so far
 
     def __str__(self) -> str:
         return f"{self.where} in {self.precision}"
@@ -32,10 +39,30 @@ class Device:
             return nullcontext()
         return torch.autocast(self.where.type, _HALF[self.precision])
 
-    def put(self, batch: T) -> T:
-        """Move a nest of dataclasses here in one copy, its numpy arrays becoming tensors."""
+    def seed(self, seed: int) -> None:
+        """Like `torch.manual_seed`, which takes far longer since it visits every back end."""
+        torch.default_generator.manual_seed(seed)
+        if self.where.type in ("cuda", "mps"):
+            torch.get_device_module(self.where).manual_seed(seed)
+
+    def place(self, model: torch.nn.Module) -> None:
+        """Move a model here."""
+        size = sum(parameter.nbytes for parameter in model.parameters())
+        with needing_memory(self.where, "the model", size):
+            model.to(self.where)
+
+    def put(self, batch: T, bucket: bool = False) -> T:
+        """Move a nest of dataclasses here in one copy, its numpy arrays becoming tensors.
+
+        `bucket` asks for one of few shapes. MPS always gets that, since it compiles each.
+        """
         if self.where.type == "cpu":
-            return _map_arrays(batch, torch.from_numpy)
+            return map_leaves(batch, np.ndarray, torch.from_numpy)
+        self.batches += 1
+        if self.where.type == "mps" and self.batches % _MPS_BATCHES_CACHED == 0:
+            empty_cache(self.where)
+        bucket = bucket or self.where.type == "mps"
+        batch = map_leaves(batch, Packed | PackedPair, lambda each: for_accelerator(each, bucket))
         return in_one_piece(batch, self._copy)
 
     def _copy(self, buffer: torch.Tensor) -> torch.Tensor:
@@ -46,8 +73,7 @@ class Device:
 
 def in_one_piece(batch: T, copy: Callable[[torch.Tensor], torch.Tensor]) -> T:
     """Lay a batch's arrays in one buffer of bytes, `copy` that, and view the result as before."""
-    arrays: dict[int, np.ndarray] = {}
-    _map_arrays(batch, lambda array: arrays.setdefault(id(array), array))
+    arrays = {id(array): array for array in leaves(batch, np.ndarray)}
     # Widest first, so that each array starts at a multiple of its item size.
     ordered = sorted(arrays.values(), key=lambda array: -array.itemsize)
     buffer = copy(torch.from_numpy(np.concatenate([a.ravel().view(np.uint8) for a in ordered])))
@@ -55,16 +81,7 @@ def in_one_piece(batch: T, copy: Callable[[torch.Tensor], torch.Tensor]) -> T:
         id(array): part.view(getattr(torch, array.dtype.name)).view(array.shape)
         for array, part in zip(ordered, buffer.split([a.nbytes for a in ordered]), strict=True)
     }
-    return _map_arrays(batch, lambda array: moved[id(array)])
-
-
-def _map_arrays(nest: Any, change: Callable[[np.ndarray], Any]) -> Any:
-    if isinstance(nest, np.ndarray):
-        return change(nest)
-    if is_dataclass(nest) and not isinstance(nest, type):
-        changed = {f.name: _map_arrays(getattr(nest, f.name), change) for f in fields(nest)}
-        return replace(nest, **changed)
-    return nest
+    return map_leaves(batch, np.ndarray, lambda array: moved[id(array)])
 
 
 def choose_device(
@@ -82,6 +99,10 @@ def choose_device(
     batching.
     """
     where = _find(name)
+    if where.type == "cuda":  # autocast, SDPA and Triton all look at the current device
+        torch.cuda.set_device(where)
+    elif where.type == "mps":  # or else it would swap long before an allocation fails
+        torch.mps.set_per_process_memory_fraction(1.0)
     if precision == "auto":
         precision = _fastest_precision(where) if training else "fp32"
         if precision == "fp16" and not fits_fp16:
@@ -93,15 +114,27 @@ def choose_device(
 
 
 def _find(name: str) -> torch.device:
-    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
-    wanted = {"auto": present[0], "cuda": "cuda:0"}.get(name, name)
+    if name == "cpu":
+        return torch.device(name)
+    count, others = torch.cuda.device_count(), ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    if name == "auto":
+        gpus.note_missing_cuda()
+        usable = (f"cuda:{n}" for n in range(count) if gpus.is_usable(n, required=False))
+        return torch.device(next(usable, others[0]))
+    present, wanted = (
+        [f"cuda:{n}" for n in range(count)] + others,
+        {"cuda": "cuda:0"}.get(name, name),
+    )
     if wanted not in present:
+        advice = gpus.missing_cuda() or "Pass one of those as --device, or leave it out."
         raise UserError(
             f"There is no device {quoted(name)} here: torch {torch.__version__} sees "
-            f"{', '.join(present)}. Pass one of those as --device, or leave it out."
+            f"{', '.join(present)}. {advice}"
         )
-    return torch.device(wanted)
+    where = torch.device(wanted)
+    if where.type == "cuda":
+        gpus.is_usable(where.index, required=True)
+    return where
 
 
 def _fastest_precision(where: torch.device) -> str:

@@ -15,12 +15,17 @@ from snugfit.tasks.task import Task
 
 @dataclass(frozen=True)
 class Learner:
-    """`examples` is always this worker's share of the global batch, and may be empty."""
+    """`examples` is always this worker's share of the global batch, and may be empty.
+
+    Attributes:
+        bucket_tokens: Micro-batches up to this size get one of few shapes, for CUDA graphs.
+    """
 
     model: nn.Module
     task: Task
     optimizer: Optimizer
     device: Device
+    bucket_tokens: int = 0
 
     def step(self, examples: Examples, lr: float, seed: int) -> Tensor:
         """Returns [loss, gradient norm, the loss scale that was used], still on the device."""
@@ -38,19 +43,23 @@ class Learner:
         if not self.model.training:
             self.model.train()
 
+        def backward(part: Examples, is_last: bool) -> Tensor:
+            batch = self.device.put(self.task.collate(part), part.tokens <= self.bucket_tokens)
+            with self.device.autocast():
+                terms = self.task.losses(self.model, batch)
+            loss = torch.stack([terms[name] / (counts[name] or 1) for name in terms]).sum()
+            run = exchange.last_backward if is_last else Tensor.backward
+            run(loss * scale.factor if scale else loss)
+            # Nothing of this pass's autograd graph may be alive when a CUDA graph is recorded.
+            return loss.detach()
+
         def accumulate(micro_batches: list[Indices]) -> Tensor:
             exchange.set_aside()
             # For dropout, so that a checkpoint needs no random state.
-            torch.manual_seed(seed + team.rank)
+            self.device.seed(seed + team.rank)
             total = self.optimizer.gradients.zero_().new_zeros(())
             for rows in micro_batches:
-                batch = self.device.put(self.task.collate(examples.take(rows)))
-                with self.device.autocast():
-                    terms = self.task.losses(self.model, batch)
-                loss = torch.stack([terms[name] / (counts[name] or 1) for name in terms]).sum()
-                backward = exchange.last_backward if rows is micro_batches[-1] else Tensor.backward
-                backward(loss * scale.factor if scale else loss)
-                total += loss.detach()
+                total += backward(examples.take(rows), rows is micro_batches[-1])
             return total
 
         loss = in_micro_batches(examples, self.device, accumulate)

@@ -1,17 +1,22 @@
 """Cutting examples into pieces that fit in memory, and smaller ones when they turn out not to."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import TypeVar
 
 import numpy as np
-import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Indices
 from snugfit.engine.device import Device
+from snugfit.engine.memory import empty_cache, is_out_of_memory
 
 T = TypeVar("T")
+
+# All but cuDNN's, which spends a good part of a second on a plan for each new shape.
+_SDPA = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def cut_by_tokens(lengths: Indices, limit: int) -> list[Indices]:
@@ -41,9 +46,10 @@ def in_micro_batches(examples: Examples, device: Device, work: Callable[[list[In
     while True:
         cuts = cut_by_tokens(lengths, device.micro_batch_tokens)
         try:
-            return work(cuts)
+            with sdpa_kernel(_SDPA) if device.where.type == "cuda" else nullcontext():
+                return work(cuts)
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
         # Outside the handler, since the error's traceback keeps the failed pass's tensors alive.
         if len(cuts) == len(examples):
@@ -53,16 +59,8 @@ def in_micro_batches(examples: Examples, device: Device, work: Callable[[list[In
             )
         largest = max(int(lengths[rows].sum()) for rows in cuts if len(rows) > 1)
         device.micro_batch_tokens = largest // 2
-        torch.cuda.empty_cache()
+        empty_cache(device.where)
         log.warning(
             f"Out of memory; going on with micro-batches of {device.micro_batch_tokens:,} tokens. "
             "The batch size stays the same."
         )
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # Only CUDA has an error class for it.
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(
-        phrase in str(error) for phrase in phrases
-    )

@@ -12,6 +12,7 @@ from snugfit.engine.team import ALONE, Team
 from snugfit.engine.updates import RULES, Group, OptimizerSettings, Step
 
 _LINE = 16  # values. Each parameter starts on a cache line, which the matrix kernels count on.
+_LONGEST_DOT = 1 << 30  # cuBLAS counts elements in 32 bits
 
 
 def _room(shape: torch.Size) -> int:
@@ -97,7 +98,8 @@ class Optimizer:
     def step(self, lr: float) -> Tensor:
         """Update the weights, unless the gradient's norm, which is returned, is not finite."""
         scale = self.loss_scale.factor if self.loss_scale else 1
-        norm = torch.dot(self.gradients, self.gradients).sqrt() / scale
+        first, *others = (part.dot(part) for part in self.gradients.split(_LONGEST_DOT))
+        norm = sum(others, first).sqrt() / scale
         limit = self.settings.max_grad_norm or float("inf")
         divisor = ((norm + 1e-6) / limit).clamp_min(1).float() * scale
         step = Step(lr, divisor, (~norm.isfinite()).float(), self._updates)

@@ -84,12 +84,10 @@ def _lamb(group: Group, step: Step, settings: OptimizerSettings, nvidia: bool) -
     update.add_(group.weights, alpha=settings.weight_decay * group.is_matrices)
 
     if group.is_matrices or not nvidia:
-        for weights, part in zip(
-            *(x.split(group.sizes) for x in (group.weights, update)), strict=True
-        ):
-            size, length = weights.dot(weights).sqrt(), part.dot(part).sqrt()
-            ratio = size / length if nvidia else (size / length).clamp(0.01, 0.3)
-            part.mul_(torch.where((size > 0) & (length > 0), ratio, 1))
+        both = group.weights.split(group.sizes), update.split(group.sizes)
+        size, length = (torch.stack([x.dot(x) for x in parts]).sqrt() for parts in both)
+        ratio = size / length if nvidia else (size / length).clamp(0.01, 0.3)
+        torch._foreach_mul_(both[1], torch.where((size > 0) & (length > 0), ratio, 1).unbind())
     group.weights.addcmul_(update, taken, value=-step.lr)
 
 

@@ -206,7 +206,7 @@ class LoopOptions(WorkerOptions):
         _RUN, "Save memory by running each layer again in the backward pass.", False, per_leg=True
     )
     compile: bool = _option(
-        _RUN, "On a GPU, compile the layers into CUDA graphs. For long runs.", False, per_leg=True
+        _RUN, "Use CUDA graphs for large batches too, not only for small ones.", False, per_leg=True
     )
     tensorboard: bool = _option(_RUN, "Also log to OUT/tensorboard.", False, per_leg=True)
     shard_optimizer: bool = _option(

@@ -51,8 +51,8 @@ class Pretrained:
         }
         self._objective = Objective(name, Vocabulary.of(stock), **amounts)
         self._task = self._objective.task(config)
-        model = load_language_model(folder, config, self._objective.has_pairs, trained=True)
-        self._model = model.to(self._device.where)
+        self._model = load_language_model(folder, config, self._objective.has_pairs, trained=True)
+        self._device.place(self._model)
 
     def evaluate(self, data: Data, options: EvaluateOptions) -> EvaluateResult:
         """Score all of a store or of some raw text as the run scored its own, with fixed masks."""

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from snugfit.core.places import at_hand, place_of
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.device import Device, choose_device
 from snugfit.engine.learner import Learner
+from snugfit.engine.memory import needing_memory
 from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.schedule import Schedule
 from snugfit.engine.state import State
@@ -29,8 +30,8 @@ from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import CARD, REPORT, STAGE, RunFolder
 from snugfit.jobs.run_log import LOG, RunLog
 from snugfit.launch.crew import OnLog, Seat
-from snugfit.models.compiled import compiling
 from snugfit.models.config import fits_fp16
+from snugfit.models.cuda.graphs import use_graphs
 from snugfit.models.loading import save_model
 from snugfit.models.recompute import recomputing
 from snugfit.tasks.task import Task
@@ -115,9 +116,13 @@ class Leg:
             sharded=options.shard_optimizer,
             scales_loss=self.device.precision == "fp16",
         )
-        return Learner(
-            self.model, task, Optimizer(self.model.stock, settings, self.team), self.device
-        )
+        optimizer, bucket_tokens = Optimizer(self.model.stock, settings, self.team), 0
+        # Recomputing a layer reads the random state, which cannot be done inside a graph.
+        if self.device.where.type == "cuda" and not options.activation_checkpointing:
+            bucket_tokens = use_graphs(self.model, at_any_size=options.compile)
+        if options.compile and not bucket_tokens:
+            log.warning("Not compiling: CUDA graphs are for packed models on a GPU.")
+        return Learner(self.model, task, optimizer, self.device, bucket_tokens)
 
     def finish(
         self,
@@ -175,12 +180,23 @@ def _describe(
 def placed(model: Any, options: LoopOptions, seat: Seat) -> Device:
     """Move a model to the device that it would train on, and give that."""
     device = _device(options, seat, training=True, fits_fp16=fits_fp16(model.stock.config))
-    model.to(device.where)
+    device.place(model)
     return device
 
 
 def _device(options: LoopOptions, seat: Seat, **use: bool) -> Device:
     return choose_device(seat.device, options.precision, options.micro_batch_tokens, **use)
+
+
+def _needing_memory(
+    model: Any, options: LoopOptions, device: Device
+) -> AbstractContextManager[None]:
+    """Each trained weight also has a gradient and two moments."""
+    has_lora = getattr(options, "lora", None)
+    size = sum(parameter.nbytes for parameter in model.parameters()) * (1 if has_lora else 4)
+    ways = ["train adapters with --lora"] * (hasattr(options, "lora") and not has_lora)
+    ways += ["spread it over --workers with --shard-optimizer"] * (not options.shard_optimizer)
+    return needing_memory(device.where, "training", size, "".join(f", {way}" for way in ways))
 
 
 @contextmanager
@@ -192,11 +208,9 @@ def leg_of(
     if options.compile and options.activation_checkpointing:
         raise UserError("--compile does not go with --activation-checkpointing. Leave one out.")
     with ExitStack() as stack:
+        stack.enter_context(_needing_memory(model, options, device))
         if options.activation_checkpointing:
             stack.enter_context(recomputing(model))
-        if options.compile:
-            with device.autocast():
-                stack.enter_context(compiling(model))
         seat.team.wait_for_all()
         keeper, state = None, State()
         if seat.team.leads:

@@ -135,7 +135,8 @@ class Trained:
             model = loading.load_for_task(self.folder, config, str(self.task))
             limit = {"max_new_tokens": getattr(model, "stated_limit", None)}
             task = self._task(config, options, stated | limit)
-        return Loaded.of(model.to(device.where), task, tokenizer, device, ALONE)
+        device.place(model)
+        return Loaded.of(model, task, tokenizer, device, ALONE)
 
 
 def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> Trained:

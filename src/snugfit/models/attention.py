@@ -1,15 +1,27 @@
 """Attention over packed sequences, by the best kernel that the device has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from snugfit.core.packed import Layout
+from snugfit.models.cuda.varlen import Varlen
 from snugfit.models.grouped_attention import UNSEEN, Grouped
 from snugfit.models.native import gate
-from snugfit.models.varlen import Varlen
+from snugfit.models.ops import linear, linears
+
+
+def project(
+    hidden: Tensor, context: Tensor, layers: Sequence[nn.Linear], heads: int
+) -> list[Tensor]:
+    """Make queries of `hidden`, and keys and values of `context`: [tokens, heads, head width]."""
+    if hidden is context:
+        projected = linears(hidden, *layers)
+    else:
+        projected = [linear(hidden, layers[0]), *linears(context, *layers[1:])]
+    return [x.unflatten(1, (heads, -1)) for x in projected]
 
 
 class Attention:
@@ -36,25 +48,26 @@ class Attention:
     ) -> None:
         self._layout, self._bias, self._window, self._causal = layout, bias, window, causal
         self._native = layout.keys.consecutive and gate.suits(states)
-        self.varlen = Varlen.of(layout, window, causal) if bias is None else None
-        if self.varlen is None:
+        self._varlen = Varlen.of(layout, window, causal) if bias is None else None
+        if self._varlen is None:
             self._general  # noqa: B018 (a bias must not join the graph of a recomputed layer)
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout_rate: float = 0.0
     ) -> Tensor:
-        """Attend. Spare rows after the last token are ignored, and give zeros.
+        """Attend. On a CPU, spare rows after the last token are ignored, and give zeros.
 
         Args:
             query: [queries, heads, head width].
-            key, value: [keys, heads or 1, head width].
+            key, value: [keys, heads, head width]. On a CPU, one head may serve all.
 
         Returns:
             [queries, heads, head width].
         """
-        own_keys = key.shape[1] == query.shape[1]
-        if self.varlen and own_keys and Varlen.takes(query.shape[2], dropout_rate):
-            return self.varlen(query, key, value, scale)
+        if self._varlen is not None:
+            seen = self._varlen.attend(query, key, value, scale, dropout_rate)
+            if seen is not None:
+                return seen
         return self._general(query, key, value, scale, dropout_rate)
 
     @cached_property

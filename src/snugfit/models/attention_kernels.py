@@ -27,7 +27,7 @@ class Groups(NamedTuple):
 def attend(q: Tensor, k: Tensor, v: Tensor, groups: Groups, scale: float, rate: float) -> Tensor:
     """The result is laid out like `q`. `rate` is that of dropout on the attention weights."""
     masks = [mask if mask is None else mask.to(q.dtype) for mask in groups.masks]
-    if q.device.type != "cpu":
+    if not q.is_cpu:
         return _fused(q, k, v, groups._replace(masks=masks), scale, rate)
     with torch.autocast("cpu", enabled=False):
         # torch's CPU kernel has no dropout and no gradient for a bias, and its fallback is slow.
@@ -48,7 +48,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, groups: Groups, scale: float, rate: 
         key, value = (x.expand(-1, query.shape[1], -1, -1) for x in (key, value))
         seen = functional.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)
         outputs.append(seen.flatten(0, 2))
-    return torch.cat(outputs)
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def _matrices(slots: Tensor, shapes: Shapes, keys: Shapes) -> list[Tensor]:

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from snugfit.core.packed import Packed
-from snugfit.models import compiled
-from snugfit.models.attention import Attention
+from snugfit.models import ops
+from snugfit.models.attention import Attention, project
 from snugfit.models.families import Encoder, Layer
-from snugfit.models.ops import activate, add_and_norm, dropout, embed, is_plain, linear, round_rows
+from snugfit.models.ops import activate, add_and_norm, dropout, embed, linear, round_rows
 from snugfit.models.recompute import run_layer
 
 
@@ -23,31 +23,18 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
     if encoder.widen is not None:
         hidden = linear(hidden, encoder.widen)
 
-    *layers, last = encoder.layers
+    (*layers, last), heads = encoder.layers, encoder.heads
+    hidden = ops.as_residual(hidden)
     attention = Attention(batch.layout, hidden, encoder.bias)
-    head_width, rate = last.query.out_features // encoder.heads, last.attention_dropout * training
-    if layers and compiled.applies(attention.varlen, head_width, rate):
-        hidden = compiled.run(_stack, hidden, attention.varlen, layers, encoder.heads, training)
-    else:
-        for layer in layers:
-            hidden = run_layer(_stack, hidden, attention, [layer], encoder.heads, training)
+    for layer in layers:
+        hidden = run_layer(_layer, _attend, layer, hidden, hidden, attention, heads, training)
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
     attention = Attention(batch.read_layout, hidden, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))
-    few = len(batch.reads) <= len(batch.lengths) and hidden.device.type == "cpu"
-    attend = _attend_few if few and is_plain(last.key) else _attend
+    few = hidden.is_cpu and len(batch.reads) <= len(batch.lengths) and ops.is_plain(last.key)
     # Its backward pass comes at once, so nothing would be saved by running it twice.
-    return _layer(attend, last, read, hidden, attention, encoder.heads, training)[
-        : len(batch.reads)
-    ]
-
-
-def _stack(
-    hidden: Tensor, attention: Any, layers: list[Layer], heads: int, training: bool
-) -> Tensor:
-    for layer in layers:
-        hidden = _layer(_attend, layer, hidden, hidden, attention, heads, training)
-    return hidden
+    states = _layer(_attend_few if few else _attend, last, read, hidden, attention, heads, training)
+    return states[: len(batch.reads)] if states.is_cpu else states.to(last.up.weight.dtype)
 
 
 def _embed(embeddings: Any, batch: Packed) -> Tensor:
@@ -73,9 +60,7 @@ def _attend(
     layer: Layer, hidden: Tensor, context: Tensor, attention: Attention, heads: int, training: bool
 ) -> Tensor:
     """What `hidden`, [queries, width], sees in `context`, [keys, width]."""
-    query = linear(hidden, layer.query).unflatten(1, (heads, -1))
-    key = linear(context, layer.key).unflatten(1, (heads, -1))
-    value = linear(context, layer.value).unflatten(1, (heads, -1))
+    query, key, value = project(hidden, context, (layer.query, layer.key, layer.value), heads)
     rate = layer.attention_dropout if training else 0.0
     return attention(query, key, value, query.shape[2] ** -0.5, rate)
 
@@ -109,7 +94,6 @@ def _layer(
     heads: int,
     training: bool,
 ) -> Tensor:
-    # torch 2.11 cannot compile a rate times a bool.
     merge_rate, down_rate = (layer.merge_dropout, layer.down_dropout) if training else (0.0, 0.0)
     seen = attend(layer, hidden, context, attention, heads, training)
     update = linear(seen.flatten(1), layer.merge)

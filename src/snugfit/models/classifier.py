@@ -1,6 +1,6 @@
 """Sequence classifiers: a stock model, run on packed batches."""
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from snugfit.core.packed import Packed
 from snugfit.models import bert, modernbert, stock
+from snugfit.models.backbone import Backbone
 from snugfit.models.families import FAMILIES, apply_head
 from snugfit.models.ops import dropout
 
@@ -17,10 +18,11 @@ class Headed(nn.Module):
 
     Attributes:
         stock: The `transformers` model that owns every parameter.
-        is_packed: Whether the forward pass is ours.
+        is_packed: Whether the forward pass is ours, and so there is a `backbone`.
     """
 
     is_packed = True
+    backbone: Backbone
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -61,9 +63,10 @@ class PackedClassifier(Classifier):
         super().__init__(model)
         family = FAMILIES[model.config.model_type]
         self.encoder, self.head = family.encoder(model.base_model), family.head(model)
+        self.backbone = Backbone(partial(bert.encode, self.encoder))
 
     def features(self, batch: Packed) -> Tensor:
-        return bert.encode(self.encoder, batch, self.training)
+        return self.backbone(batch, self.training)
 
     def forward(self, batch: Packed) -> Tensor:
         return apply_head(self.head, self.features(batch), self.training)
@@ -82,15 +85,14 @@ class PackedClassifier(Classifier):
 
 
 class ModernBertClassifier(Classifier):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        is_first = model.config.classifier_pooling == "cls"
+        encode = modernbert.encode if is_first else modernbert.encode_mean
+        self.backbone = Backbone(partial(encode, model.base_model))
+
     def features(self, batch: Packed) -> Tensor:
-        base = self.stock.base_model
-        if self.stock.config.classifier_pooling == "cls":
-            return self.stock.head(modernbert.encode(base, batch, self.training))
-        every = torch.arange(len(batch.tokens), device=batch.tokens.device)
-        states = modernbert.encode(
-            base, replace(batch, reads=every, read_layout=batch.layout), self.training
-        )
-        return self.stock.head(torch.stack([row.mean(0) for row in states.split(batch.lengths)]))
+        return self.stock.head(self.backbone(batch, self.training))
 
     def forward(self, batch: Packed) -> Tensor:
         return self.stock.classifier(
@@ -107,8 +109,8 @@ class StockClassifier(Classifier):
         self.can_warm_start = self.output is not None and stock.gives_logits(model, self.output)
 
     def forward(self, batch: Packed) -> Tensor:
-        pad = self.stock.config.pad_token_id
-        calls = stock.padded_inputs(batch, pad) if self.pads else stock.unpadded_inputs(batch)
+        config = self.stock.config
+        calls = stock.padded_inputs(batch, config) if self.pads else stock.unpadded_inputs(batch)
         return torch.cat([self.stock(**inputs).logits for inputs in calls])
 
     def features(self, batch: Packed) -> Tensor:

@@ -92,7 +92,7 @@ class _SlotMap:
         self._slots = places.new_empty(size + 1).scatter_(0, targets, places)[:size]
 
     def pad(self, x: Tensor) -> Tensor:
-        if x.device.type == "cpu" and x.element_size() < 4:
+        if x.is_cpu and x.element_size() < 4:
             x = x.float()  # products this small are slower in bf16, which compiles each new shape
         return _Gather.apply(x.flatten(0, 1), self._sources, self._slots, None)
 

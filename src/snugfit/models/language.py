@@ -1,7 +1,6 @@
 """Models that predict tokens: a stock model, run on packed batches."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit.core.packed import Packed, PackedPair
-from snugfit.models import bert, modernbert, stock, t5, vocabulary_loss
+from snugfit.models import stock, vocabulary_loss
+from snugfit.models.backbone import encoder_decoder_of, encoder_of
 from snugfit.models.families import FAMILIES, PAIR_HEADS, apply_head
 from snugfit.models.ops import linear, rows_of
 
@@ -24,26 +24,21 @@ class LanguageModel(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.stock, self.is_packed = model, True
-        kind, base = model.config.model_type, model.base_model
-        self._states: Callable[[Any, bool], Tensor]
+        packed, kind = encoder_of(model) or encoder_decoder_of(model), model.config.model_type
+        self.stock, self.is_packed = model, packed is not None
+        self.backbone: Callable[[Any, bool], Tensor] = packed or stock.token_states(model)
         self._transform: Callable[[Tensor], Tensor] = lambda states: states
-        if kind in t5.MODEL_TYPES:
-            self._states = partial(t5.decode, model)
-        elif kind == "modernbert":
-            self._states, self._transform = partial(modernbert.encode, base), model.head.forward
-        elif kind in FAMILIES and not getattr(model.config, "is_decoder", False):
-            self._states = partial(bert.encode, FAMILIES[kind].encoder(base))
+        if kind == "modernbert":
+            self._transform = model.head.forward
+        elif packed and kind in FAMILIES:
             self._transform = FAMILIES[kind].token_head(model)
-        else:
-            self._states, self.is_packed = stock.token_states(model), False
 
     @property
     def decoder(self) -> nn.Linear:
         return self.stock.get_output_embeddings()
 
     def forward(self, batch: Packed | PackedPair) -> Tensor:
-        return self._states(batch, self.training)
+        return self.backbone(batch, self.training)
 
     def token_loss(self, states: Tensor, targets: Tensor) -> Tensor:
         return vocabulary_loss.summed_loss(self._transform(states), self.decoder, targets)

@@ -1,6 +1,6 @@
 """Operations that are worth doing our own way. Each is tested against torch's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from snugfit.models.chance import dropout_mask
+from snugfit.models.cuda import linear as cuda_linear
+from snugfit.models.cuda import norm as cuda_norm
+from snugfit.models.cuda.gate import half_dtype
 from snugfit.models.native import gate
 
 _ROW_MULTIPLE = 16
@@ -17,7 +20,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     """Dropout, with `rate` rounded to a multiple of 1/65,536 on a CPU."""
     if rate == 0:
         return x
-    if x.device.type != "cpu":
+    if not x.is_cpu:
         return functional.dropout(x, rate)
     # In float32 at least, since bf16 would round the scale and bias every output.
     mask = torch.empty(x.shape, dtype=torch.promote_types(x.dtype, torch.float32))
@@ -42,6 +45,8 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
     Where the weight already has a `.grad`, as the optimizer's flat buffer gives it, the backward
     pass adds to that inside the matrix product, instead of making a new tensor for autograd to add.
     """
+    if _accumulates_on_cuda(x, [layer]):
+        return cuda_linear.linears(x, [layer], half_dtype(x))
     if _autocasting(x) or not is_plain(layer):
         return layer(x)
     if not torch.is_grad_enabled():
@@ -49,6 +54,21 @@ def linear(x: Tensor, layer: nn.Linear) -> Tensor:
     if not has_gradient_buffer(layer.weight):
         return layer(x)
     return _LinearInPlace.apply(x, layer.weight, layer.bias)
+
+
+def linears(x: Tensor, *layers: nn.Linear) -> Sequence[Tensor]:
+    """Apply several layers to x. On CUDA in 16 bits, they make one product."""
+    if _accumulates_on_cuda(x, layers):
+        sizes = [layer.out_features for layer in layers]
+        return cuda_linear.linears(x, layers, half_dtype(x)).split(sizes, 1)
+    return [linear(x, layer) for layer in layers]
+
+
+def _accumulates_on_cuda(x: Tensor, layers: Sequence[nn.Linear]) -> bool:
+    if x.is_cpu or not torch.is_grad_enabled():
+        return False
+    trained = all(is_plain(layer) and has_gradient_buffer(layer.weight) for layer in layers)
+    return trained and cuda_linear.suits(x)
 
 
 def product(a: Tensor, b: Tensor, start: Tensor | None = None, out: Tensor | None = None) -> Tensor:
@@ -75,7 +95,14 @@ def add_and_norm(x: Tensor, update: Tensor, rate: float, norm: nn.LayerNorm) -> 
         from snugfit.models.native import norm as native
 
         return native.add_and_norm(x, update, rate, norm)
+    if cuda_norm.suits(x):
+        return cuda_norm.add_and_norm(x, update, rate, norm)
     return norm(x + dropout(update, rate))
+
+
+def as_residual(x: Tensor) -> Tensor:
+    """Cast x to the dtype that `add_and_norm` will give back, so that it is cast only once."""
+    return x.to(half_dtype(x)) if cuda_norm.suits(x) else x
 
 
 def embed(tokens: Tensor, table: nn.Module) -> Tensor:
@@ -85,14 +112,14 @@ def embed(tokens: Tensor, table: nn.Module) -> Tensor:
 
 
 def rows_of(weight: Any, tokens: Tensor, padding: Any = None) -> Tensor:
-    if tokens.device.type == "cpu" and torch.is_grad_enabled() and has_gradient_buffer(weight):
+    if tokens.is_cpu and torch.is_grad_enabled() and has_gradient_buffer(weight):
         return _EmbedInPlace.apply(tokens, weight, padding)
     return functional.embedding(tokens, weight, padding)
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """For x of [tokens, width]."""
-    if x.device.type == "cpu":
+    if x.is_cpu:
         return _RmsNorm.apply(x.to(weight.dtype), weight, epsilon)
     return functional.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon)
 

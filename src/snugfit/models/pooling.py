@@ -23,6 +23,7 @@ def mean_pooled(model: Classifier) -> Classifier:
     stock, config = model.stock, model.stock.config
     if config.model_type == "modernbert":
         config.classifier_pooling = "mean"
+        return wrap_classifier(stock)
     if not isinstance(model, PackedClassifier) or config.model_type in _UNFIT:
         return model
     base = stock.base_model

@@ -24,7 +24,7 @@ _FEWEST_ROWS = 128  # with fewer, turning the weights around costs more than is 
 def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, rate: float) -> Tensor:
     """`down(dropout(relu(up(x)), rate))`, for x of [tokens, width] and layers without a bias."""
     inner = ops.linear(x, up)
-    if x.device.type == "cpu" and inner.element_size() >= 4 and len(x) >= _FEWEST_ROWS:
+    if x.is_cpu and inner.element_size() >= 4 and len(x) >= _FEWEST_ROWS:
         values = inner.detach().numpy().ravel()
         active = ~(values <= 0)  # so that a NaN is carried on, and noticed
         if np.count_nonzero(active) <= _MOST_ACTIVE * len(values):

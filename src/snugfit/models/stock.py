@@ -1,19 +1,24 @@
 """Any other architecture, run through its own module on groups of similar length."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from snugfit.core.packed import Packed
+from snugfit.core.packed import Packed, Padding
+from snugfit.models.config import position_limit
 from snugfit.models.grouped_attention import groups_of
+from snugfit.models.ops import with_rows
 
 
-def padded_inputs(batch: Packed, pad: int) -> Iterator[dict[str, Tensor]]:
-    """The keyword arguments of one stock call for each group of the batch's layout, in order."""
-    padding = batch.layout.keys
+def padded_inputs(batch: Packed, config: Any) -> Iterator[dict[str, Tensor]]:
+    """The keyword arguments of one stock call for each group of the batch's layout, in order.
+
+    A group whose width was rounded up past the model's last position is cut back to that.
+    """
+    padding, pad, limit = batch.layout.keys, config.pad_token_id, position_limit(config)
     inputs = {
         "input_ids": batch.tokens[padding.sources].masked_fill(~padding.real, pad),
         "attention_mask": padding.real.long(),
@@ -21,7 +26,16 @@ def padded_inputs(batch: Packed, pad: int) -> Iterator[dict[str, Tensor]]:
     if batch.segments is not None:
         inputs["token_type_ids"] = batch.segments[padding.sources] * padding.real
     for group in zip(*(groups_of(slots, padding) for slots in inputs.values()), strict=True):
-        yield dict(zip(inputs, group, strict=True))
+        yield {name: slots[:, :limit] for name, slots in zip(inputs, group, strict=True)}
+
+
+def unpad(groups: Iterable[Tensor], padding: Padding) -> Tensor:
+    """Gather [tokens, ...] from one [sequences, width or less, ...] for each group."""
+    slots = [
+        with_rows(group.transpose(0, 1), width).transpose(0, 1).flatten(0, 1)
+        for group, (_, width) in zip(groups, padding.shapes, strict=True)
+    ]
+    return torch.cat(slots).index_select(0, padding.slots)
 
 
 def unpadded_inputs(batch: Packed) -> Iterator[dict[str, Tensor]]:

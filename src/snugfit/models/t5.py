@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from snugfit.core.packed import Packed, PackedPair
 from snugfit.models import sparse_relu
-from snugfit.models.attention import Attention
+from snugfit.models.attention import Attention, project
 from snugfit.models.ops import dropout, embed, is_plain, linear, rms_norm, round_rows
 from snugfit.models.recompute import run_layer
 
@@ -71,9 +71,7 @@ def _position_bias(layer: Any, both_ways: bool, distance: Tensor) -> Tensor:
 def _attend(
     layer: Any, hidden: Tensor, context: Tensor, attention: Attention, rate: float
 ) -> Tensor:
-    query = linear(hidden, layer.q).unflatten(1, (layer.n_heads, -1))
-    key = linear(context, layer.k).unflatten(1, (layer.n_heads, -1))
-    value = linear(context, layer.v).unflatten(1, (layer.n_heads, -1))
+    query, key, value = project(hidden, context, (layer.q, layer.k, layer.v), layer.n_heads)
     return dropout(linear(attention(query, key, value, 1.0, rate).flatten(1), layer.o), rate)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from snugfit.models.cuda import cross_entropy as fused
 from snugfit.models.ops import has_gradient_buffer, product
 
 # On a CPU, just under the size from which malloc asks the system for fresh pages every time.
@@ -17,7 +18,8 @@ _FEWEST_ROWS = 64  # below this, a product only waits for the weights to be read
 
 def summed_loss(states: Tensor, decoder: nn.Linear, targets: Tensor) -> Tensor:
     """The sum of `cross_entropy(decoder(states), targets)`, for states of [targets, width]."""
-    return _SummedLoss.apply(states, decoder.weight, decoder.bias, targets)
+    loss = fused.summed_loss if fused.suits(states, decoder.weight) else _SummedLoss.apply
+    return loss(states, decoder.weight, decoder.bias, targets)
 
 
 def scores(states: Tensor, decoder: nn.Linear, targets: Tensor) -> Tensor:

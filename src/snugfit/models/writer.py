@@ -9,7 +9,8 @@ from torch.nn import functional
 from transformers import GenerationConfig
 
 from snugfit.core.packed import Packed, PackedPair
-from snugfit.models import t5, vocabulary_loss
+from snugfit.models import stock, vocabulary_loss
+from snugfit.models.backbone import encoder_decoder_of
 from snugfit.models.config import position_limit
 from snugfit.models.grouped_attention import groups_of
 
@@ -25,19 +26,20 @@ class Writer(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.stock, self.is_packed = model, model.config.model_type in t5.MODEL_TYPES
+        self.stock, self.backbone = model, encoder_decoder_of(model)
+        self.is_packed = self.backbone is not None
 
     def summed_loss(self, batch: PackedPair, targets: Tensor) -> Tensor:
-        if not self.is_packed:
+        if self.backbone is None:
             return self._stock_losses(batch, targets).sum()
-        states = t5.decode(self.stock, batch, self.training)
+        states = self.backbone(batch, self.training)
         return vocabulary_loss.summed_loss(states, self.stock.lm_head, targets)
 
     def losses(self, batch: PackedPair, targets: Tensor) -> Tensor:
         """That of each target token. Not for training."""
-        if not self.is_packed:
+        if self.backbone is None:
             return self._stock_losses(batch, targets)
-        states = t5.decode(self.stock, batch, self.training)
+        states = self.backbone(batch, self.training)
         return vocabulary_loss.scores(states, self.stock.lm_head, targets)[:, 0]
 
     def _stock_losses(self, batch: PackedPair, targets: Tensor) -> Tensor:
@@ -45,17 +47,14 @@ class Writer(nn.Module):
         keys, queries = batch.cross_layout.keys, batch.cross_layout.queries
         sources = batch.source.tokens[keys.sources].masked_fill(~keys.real, self._pad)
         labels = targets[queries.sources].masked_fill(~queries.real, _IGNORED)
-        losses = []
-        for tokens, real, wanted in zip(
-            groups_of(sources, keys),
-            groups_of(keys.real, keys),
-            groups_of(labels, queries),
-            strict=True,
-        ):
+        limit, losses = position_limit(self.stock.config), []
+        groups = groups_of(sources, keys), groups_of(keys.real, keys), groups_of(labels, queries)
+        for group in zip(*groups, strict=True):
+            tokens, real, wanted = (slots[:, :limit].contiguous() for slots in group)
             logits = self.stock(input_ids=tokens, attention_mask=real.long(), labels=wanted).logits
             flat = logits.flatten(0, 1).to(self.stock.dtype), wanted.flatten()
-            losses.append(functional.cross_entropy(*flat, reduction="none"))
-        return torch.cat(losses)[queries.slots]
+            losses.append(functional.cross_entropy(*flat, reduction="none").view_as(wanted))
+        return stock.unpad(losses, queries)
 
     @property
     def _pad(self) -> int:

@@ -42,9 +42,11 @@ def fit_head(
     """
     output = model.output
     assert output is not None
+    where = "cpu" if output.weight.is_mps else output.weight.device  # MPS has no float64
+    features, classes, weights = (x.to(where) for x in (features, classes, weights))
     inputs = model.adapt_head(features)
     # A head without a bias cannot centre its input.
-    mean = inputs.mean(0) if output.bias is not None else torch.zeros(inputs.shape[1])
+    mean = inputs.mean(0) if output.bias is not None else inputs.new_zeros(inputs.shape[1])
     spread = (inputs - mean).square().mean().sqrt().clamp_min(1e-6)
     inputs = functional.pad(
         (inputs - mean) / spread, (0, 1), value=_BIAS_INPUT * (output.bias is not None)
@@ -69,10 +71,10 @@ def _choose_penalty(
     """
     likeliest = classes if classes.ndim == 1 else classes.argmax(1)
     order = likeliest.argsort(stable=True)
-    held = torch.zeros(len(classes), dtype=torch.bool)
+    held = torch.zeros_like(likeliest, dtype=torch.bool)
     held[order[_FOLDS // 2 :: _FOLDS]] = True
     held &= likeliest.bincount()[likeliest] > 1
-    best = 10.0, torch.zeros(labels, inputs.shape[1])
+    best = 10.0, inputs.new_zeros(labels, inputs.shape[1])
     if not held.any():
         return best
     lowest = float("inf")
@@ -110,7 +112,8 @@ def _regress_precisely(
 ) -> Tensor:
     """In float64, and in coordinates where the loss curves about as much in every direction."""
     inputs, weights = inputs.double(), weights.double()
-    curvature = (inputs.T * weights) @ inputs / len(start) + penalty * torch.eye(inputs.shape[1])
+    curvature = (inputs.T * weights) @ inputs / len(start)
+    curvature.diagonal().add_(penalty)
     there = torch.linalg.cholesky(curvature / len(inputs))
     back, objective = there.inverse(), _objective(inputs, classes, weights, penalty)
     found = _minimise(lambda point: objective(point @ back), start.double() @ there, 1e-12)

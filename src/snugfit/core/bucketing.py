@@ -1,0 +1,92 @@
+"""Repacking a batch for an accelerator, where a launch or a new shape costs more than padding."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from snugfit.core.examples import Indices, Ragged, offsets_of
+from snugfit.core.packed import Grouping, Packed, PackedPair, join_pair, pack
+
+_GROUP_COST = 8192  # wasted slots, of queries and keys together, that pay for one more group
+_MOST_SLOTS = 32_768  # in a bucketed batch, unless half of them are real
+_ROW_MULTIPLE = 8
+
+
+def round_width(length: int) -> int:
+    """Round up to 32, 48, 64, 96, 128, 192 and so on. An empty side stays empty."""
+    step = max(_power_of_two(length) // 4, 16)
+    return length and max(length + -length % step, 32)
+
+
+_FEW_GROUPS = Grouping(int.__add__, _GROUP_COST, round_width)
+_ONE_GROUP = Grouping(int.__add__, 1 << 62, round_width)
+
+
+def for_accelerator(batch: Packed | PackedPair, bucket: bool) -> Packed | PackedPair:
+    """Lay attention out in few groups with rounded widths and, if asked, set `batch.bucketed`.
+
+    That is left out where one long row would make it mostly padding.
+    """
+    sides = _sides(batch)
+    regrouped, lengths = _packed(batch, sides, _FEW_GROUPS), [side.lengths for side in sides]
+    if not bucket or any(len(x) * x.max() > max(_MOST_SLOTS, 2 * x.sum()) for x in lengths):
+        return regrouped
+    if not all(x.any() for x in lengths):  # nothing is read
+        return regrouped
+    rows = max(_filler_rows(x) for x in lengths)
+    return replace(regrouped, bucketed=_packed(batch, [_fill(x, rows) for x in sides], _ONE_GROUP))
+
+
+def _sides(batch: Packed | PackedPair) -> list[Ragged]:
+    """The tokens, and then the decoder's tokens or the positions that are read, unless all are."""
+    if isinstance(batch, PackedPair):
+        return [*_sides(batch.source), *_sides(batch.target)]
+    tokens = Ragged(batch.tokens, batch.offsets)
+    if batch.read_layout.symmetric:
+        return [tokens]
+    return [tokens, Ragged(batch.positions[batch.reads], batch.read_layout.queries.offsets)]
+
+
+def _packed(
+    like: Packed | PackedPair, sides: list[Ragged], grouping: Grouping
+) -> Packed | PackedPair:
+    """The inverse of `_sides`, whose result may since have gained filler rows."""
+    if isinstance(like, PackedPair):
+        source, target = (pack(side, grouping=grouping) for side in sides)
+        return join_pair(source, target, grouping)
+    tokens, *reads = sides
+    extend = partial(_extended, size=len(tokens.values))
+    segments = None if like.segments is None else Ragged(extend(like.segments), tokens.offsets)
+    packed = pack(tokens, segments, *reads, grouping=grouping)
+    # A filler row may be longer than the model has positions for.
+    return replace(packed, positions=extend(like.positions))
+
+
+def _filler_rows(lengths: Indices) -> int:
+    """How many rows hold the spare tokens of any batch in this one's bucket."""
+    most = _token_step(int(lengths.sum())) + _ROW_MULTIPLE
+    return -(-most // (round_width(int(lengths.max())) - 1))
+
+
+def _fill(side: Ragged, rows: int) -> Ragged:
+    """Append at least `rows` rows of zeros, none empty, so that every size is a bucket's."""
+    tokens = len(side.values)
+    spare = -tokens % _token_step(tokens) + rows + _ROW_MULTIPLE
+    rows += -len(side) % _ROW_MULTIPLE
+    lengths = (spare + np.arange(rows)) // rows
+    offsets = np.concatenate([side.offsets[:-1], tokens + offsets_of(lengths)])
+    return Ragged(_extended(side.values, tokens + spare), offsets)
+
+
+def _extended(values: Indices, size: int) -> Indices:
+    return np.concatenate([values, np.zeros(size - len(values), values.dtype)])
+
+
+def _token_step(tokens: int) -> int:
+    """Eight sizes to each doubling, so filler adds at most an eighth to a large batch."""
+    return max(_power_of_two(tokens) // 16, 128)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()

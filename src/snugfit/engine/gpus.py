@@ -1,0 +1,61 @@
+"""Which GPUs torch can really use. It also lists those that its driver or build cannot run."""
+
+import shutil
+import subprocess
+import warnings
+from functools import cache
+
+import torch
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, first_line
+
+
+def is_usable(index: int, required: bool) -> bool:
+    """Whether a small product runs on this GPU. If not, raise if it is `required`, or else warn."""
+    fault = _fault(index)
+    if fault and required:
+        raise UserError(
+            f"torch {torch.__version__} cannot use cuda:{index}: {fault}.\nInstall a build of "
+            "torch that suits this GPU and its driver (see pytorch.org), or pass --device cpu."
+        )
+    if fault:
+        _warn_once(f"Passing over cuda:{index}, which torch cannot use: {fault}.")
+    return not fault
+
+
+def note_missing_cuda() -> None:
+    """Tell the owner of an NVIDIA card that this torch has no CUDA."""
+    if advice := missing_cuda():
+        _warn_once(advice)
+
+
+@cache
+def missing_cuda() -> str:
+    """Advice for a machine that has an NVIDIA card and a CPU-only torch; else empty."""
+    if torch.backends.cuda.is_built() or not (tool := shutil.which("nvidia-smi")):
+        return ""
+    try:
+        cards = subprocess.run([tool, "-L"], capture_output=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return (
+        f"This machine has an NVIDIA GPU, but torch {torch.__version__} is built without CUDA. "
+        "To use it, install a CUDA build (see pytorch.org)."
+    ) * cards.startswith(b"GPU ")
+
+
+@cache
+def _fault(index: int) -> str:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # a paragraph on the same fault
+            square = torch.ones(8, 8, device=f"cuda:{index}")
+            (square @ square).sum().item()
+    except Exception as error:  # AssertionError, RuntimeError and others, by the stage that fails
+        return first_line(error)
+    return ""
+
+
+@cache
+def _warn_once(message: str) -> None:
+    log.warning(message)

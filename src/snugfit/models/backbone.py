@@ -1,0 +1,52 @@
+"""The one way in to a packed forward pass, whatever the architecture and the head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.core.packed import Packed, PackedPair
+from snugfit.models import bert, modernbert, t5
+from snugfit.models.cuda.graphs import Graphs
+from snugfit.models.families import FAMILIES
+
+
+@dataclass
+class Backbone:
+    """Maps a batch to the final states of the tokens that it reads, [reads, width].
+
+    Attributes:
+        encode: Does the same for a batch as it is, given whether dropout is on.
+        graphs: Set while the model trains with CUDA graphs.
+    """
+
+    encode: Callable[[Any, bool], Tensor]
+    graphs: Graphs | None = None
+
+    def __call__(self, batch: Packed | PackedPair, training: bool) -> Tensor:
+        if batch.bucketed is None:
+            return self.encode(batch, training)
+        if self.graphs and training and torch.is_grad_enabled():
+            states = self.graphs.run(lambda inputs: self.encode(inputs, True), batch.bucketed)
+        else:
+            states = self.encode(batch.bucketed, training)
+        return states[: len(batch.reads)]
+
+
+def encoder_of(model: Any) -> Backbone | None:
+    """The packed forward pass of a `transformers` encoder, if there is one for it."""
+    kind = model.config.model_type
+    if kind == "modernbert":
+        return Backbone(partial(modernbert.encode, model.base_model))
+    if kind in FAMILIES and not getattr(model.config, "is_decoder", False):
+        return Backbone(partial(bert.encode, FAMILIES[kind].encoder(model.base_model)))
+    return None
+
+
+def encoder_decoder_of(model: Any) -> Backbone | None:
+    """The same for an encoder with a decoder, whose tokens are all read."""
+    is_t5 = model.config.model_type in t5.MODEL_TYPES
+    return Backbone(partial(t5.decode, model)) if is_t5 else None

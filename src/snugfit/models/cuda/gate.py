@@ -1,0 +1,75 @@
+"""When the CUDA kernels run: each is first held against a plain version on the device itself."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from snugfit.core.console import log
+from snugfit.core.errors import first_line
+
+DEVICE_TYPE = "cuda"
+_TOLERANCE = 0.03  # of a result's norm; bf16 alone gives a tenth of that
+
+
+def is_cuda(x: Tensor) -> bool:
+    return x.device.type == DEVICE_TYPE
+
+
+def half_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype of matrix products, if `x` is on CUDA under autocast."""
+    is_half = is_cuda(x) and torch.is_autocast_enabled(DEVICE_TYPE)
+    return torch.get_autocast_dtype(DEVICE_TYPE) if is_half else None
+
+
+@cache
+def has_triton() -> bool:
+    """Triton comes with torch's CUDA builds for Linux."""
+    return os.environ.get("SNUGFIT_NATIVE") != "0" and find_spec("triton") is not None
+
+
+@cache
+def passes(name: str, check: Callable[..., None], device: torch.device, *settings: object) -> bool:
+    """Run `check(device, *settings)` once, and warn if it raises.
+
+    The first use may come in any state: under autocast, in inference mode, or inside a
+    checkpointed layer. The check sees none of that, and leaves the random state as it was.
+    """
+    try:
+        with (
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
+        ):
+            check(device, *settings)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # another GPU, driver or torch may fail in any way
+        log.warning(f"{name} fails its check on {device} ({first_line(error)}). Going on without.")
+        return False
+    return True
+
+
+def draw(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
+    """Normal values that are the same each time, as a leaf that takes a gradient."""
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return values.to(device, dtype).requires_grad_()
+
+
+def assert_same(fast: Tensor, plain: Tensor, inputs: Sequence[Tensor]) -> None:
+    """Compare two outputs, and their gradients with respect to `inputs`."""
+    grad = torch.arange(fast.numel(), device=fast.device).cos().view_as(fast).to(fast.dtype)
+    both = [(x, *torch.autograd.grad(x, inputs, grad.to(x.dtype))) for x in (fast, plain)]
+    for ours, exact in zip(*both, strict=True):
+        assert_close(ours, exact)
+
+
+def assert_close(ours: Tensor, exact: Tensor) -> None:
+    ours, exact = ours.detach().float(), exact.detach().float()
+    if not (error := float((ours - exact).norm() / exact.norm())) <= _TOLERANCE:
+        raise ArithmeticError(f"it is off by {error:.0%}")

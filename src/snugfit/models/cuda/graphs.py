@@ -1,0 +1,141 @@
+"""CUDA graphs, which replay a backbone's forward and backward pass without Python or launches.
+
+One pair is recorded for each bucket of shapes (`core/bucketing.py`). The head, the loss and the
+optimizer stay outside, so any task can use them.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from snugfit.core.console import log
+from snugfit.core.errors import first_line
+from snugfit.core.nests import leaves, map_leaves
+from snugfit.core.packed import Layout, Packed, PackedPair
+
+Batch = Packed | PackedPair
+
+# Tokens times the model's width. Above it, an H100 has work enough to hide the launches.
+_MOST_ACTIVATIONS = 1 << 23
+# Recording costs about two plain passes, so a shape that has come this often will repay it.
+_PLAIN_PASSES = 2
+_MOST_GRAPHS = 128
+
+
+def use_graphs(model: Any, at_any_size: bool) -> int:
+    """Turn graphs on for a model on CUDA, once the optimizer has moved its parameters.
+
+    Returns:
+        The most tokens that a micro-batch should have to be bucketed; 0 if none should be.
+    """
+    if not model.is_packed or os.environ.get("SNUGFIT_CUDA_GRAPHS") == "0":
+        return 0
+    model.backbone.graphs = Graphs([p for p in model.parameters() if p.requires_grad])
+    return 1 << 62 if at_any_size else _MOST_ACTIVATIONS // model.stock.config.hidden_size
+
+
+@dataclass(frozen=True)
+class _Recording:
+    """Two graphs, and the tensors that they read and write."""
+
+    forward: torch.cuda.CUDAGraph
+    backward: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    states: Tensor
+    grad: Tensor
+
+
+class Graphs:
+    """The recordings of one model. They share their memory, so only one may await its backward."""
+
+    def __init__(self, parameters: list[Any]) -> None:
+        self._parameters = parameters
+        self._seen: Counter[Hashable] = Counter()
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        self._is_recording = True
+        self.recordings: dict[Hashable, _Recording] = {}
+        self.replays = 0
+
+    def run(self, encode: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+        """`encode(batch)`, from a graph if this shape recurs. Dropout draws the same either way."""
+        shape = shape_of(batch)
+        if self._is_recording and shape not in self.recordings:
+            self._seen[shape] += 1
+            if self._seen[shape] > _PLAIN_PASSES:
+                self._try_to_record(shape, encode, batch)
+        if (recording := self.recordings.get(shape)) is None:
+            return encode(batch)
+        inputs = leaves(batch, Tensor)
+        for dtype in {x.dtype for x in inputs}:  # one launch for each
+            pairs = [
+                (a, b) for a, b in zip(recording.inputs, inputs, strict=True) if a.dtype == dtype
+            ]
+            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+        self.replays += 1
+        return _Replay.apply(self, recording, *self._parameters)
+
+    def _try_to_record(self, shape: Hashable, encode: Callable[..., Tensor], batch: Batch) -> None:
+        # Graphs keep their activations' memory for good, and plain passes need their own.
+        _, total = torch.cuda.mem_get_info()
+        if 2 * torch.cuda.max_memory_allocated() > total or len(self.recordings) >= _MOST_GRAPHS:
+            self._is_recording = False
+            return
+        try:
+            self.recordings[shape] = self._record(encode, batch)
+        except RuntimeError as error:
+            log.warning(f"A CUDA graph cannot be recorded ({first_line(error)}). Going on without.")
+            self._is_recording = False
+            self.recordings.clear()
+
+    def _record(self, encode: Callable[[Batch], Tensor], batch: Batch) -> _Recording:
+        batch = map_leaves(batch, Tensor, Tensor.clone)
+        dtype, is_half = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        # A weight that autocast has cached would not be cast again in a replay.
+        with self._capturing() as forward, torch.autocast("cuda", dtype, is_half, False):
+            states = encode(batch)
+        with self._capturing() as backward, torch.autocast("cuda", enabled=False):
+            grad = torch.empty_like(states)
+            states.backward(grad)  # into the optimizer's buffer, which stays where it is
+        return _Recording(forward, backward, leaves(batch, Tensor), states.detach(), grad)
+
+    @contextmanager
+    def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
+        """Like `torch.cuda.graph`, which would wait for the device and empty its cache."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL has threads
+            try:
+                yield graph
+            finally:
+                graph.capture_end()
+
+
+def shape_of(batch: Batch) -> Hashable:
+    """All that a forward pass reads of a batch on the host."""
+    sides = (side for layout in leaves(batch, Layout) for side in (layout.queries, layout.keys))
+    flags = tuple((side.shapes, side.padded, side.consecutive) for side in sides)
+    return flags, tuple(x.shape for x in leaves(batch, Tensor | np.ndarray))
+
+
+class _Replay(torch.autograd.Function):
+    """The parameters are inputs so that hooks on them run once their gradients are there."""
+
+    @staticmethod
+    def forward(ctx: Any, graphs: Graphs, recording: _Recording, *_parameters: Tensor) -> Tensor:
+        ctx.graphs, ctx.recording, ctx.replay = graphs, recording, graphs.replays
+        recording.forward.replay()
+        return recording.states.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        assert ctx.replay == ctx.graphs.replays, "a later pass has overwritten the activations"
+        ctx.recording.grad.copy_(grad)
+        ctx.recording.backward.replay()
+        return (None,) * len(ctx.needs_input_grad)
