@@ -19,11 +19,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snugfit.core.bucketing import for_accelerator
 from snugfit.core.examples import Examples, Ragged
-from snugfit.core.nests import map_leaves
-from snugfit.core.packed import Packed, PackedPair
-from snugfit.engine.device import Device
+from snugfit.engine.device import Device, repack
 from snugfit.engine.learner import Learner
 from snugfit.engine.optimizer import Optimizer
 from snugfit.engine.updates import OptimizerSettings
@@ -68,8 +65,7 @@ class PosingDevice(Device):
     """A CPU that lays batches out as a GPU does."""
 
     def put(self, batch: Any, bucket: bool = False) -> Any:
-        batch = map_leaves(batch, Packed | PackedPair, lambda each: for_accelerator(each, bucket))
-        return super().put(batch)
+        return super().put(repack(batch, bucket))
 
 
 @contextmanager

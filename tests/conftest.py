@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 
 import snugfit
 from snugfit.cli.main import app
+from snugfit.engine import gpus
 from snugfit.engine.learner import Learner
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
@@ -92,6 +93,22 @@ def stop_at():
                 yield
 
     return stop
+
+
+@pytest.fixture
+def pretend_gpus(monkeypatch):
+    """Have torch list GPUs. Each is given as the error that using it raises, or "" if it works."""
+
+    def pretend(*faults, generation=8):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(faults))
+        monkeypatch.setattr(torch.cuda, "set_device", current.append)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+        monkeypatch.setattr(gpus, "_fault", faults.__getitem__)
+        return current
+
+    current = []
+    gpus._warn_once.cache_clear()
+    return pretend
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import tiny
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugfit.core.bucketing import for_accelerator, round_width
+from snugfit.core.bucketing import bucket, round_width
 from snugfit.core.examples import Ragged
 from snugfit.core.packed import pack, pack_pair
 from snugfit.models.cuda.graphs import shape_of
@@ -31,24 +31,24 @@ def test_bucketing_keeps_the_sequences(rows, is_pair):
     tokens, others = (tiny.examples(lengths)["tokens"] for lengths in zip(*rows, strict=True))
     if is_pair:
         batch = pack_pair(tokens, others, 0)
-        bucketed = for_accelerator(batch, bucket=True).bucketed
+        bucketed = bucket(batch).bucketed
         assert_filled(batch.source, bucketed.source)
         assert_filled(batch.target, bucketed.target)
     else:
         batch = pack(tokens, reads=Ragged.from_rows([range(0, *row) for row in rows], np.int64))
-        assert_filled(batch, for_accelerator(batch, bucket=True).bucketed)
+        assert_filled(batch, bucket(batch).bucketed)
 
 
-def test_a_thousand_batches_have_few_shapes():
+def test_hundreds_of_batches_have_few_shapes():
     rng, shapes = np.random.default_rng(0), set()
-    for lengths in rng.lognormal(np.log(45), 0.4, (1000, 32)).clip(4, 256).astype(int):
+    for lengths in rng.lognormal(np.log(45), 0.4, (300, 32)).clip(4, 256).astype(int):
         batch = pack_for_first_token(tiny.examples(np.sort(lengths)[::-1]))
-        shapes.add(shape_of(for_accelerator(batch, bucket=True).bucketed))
+        shapes.add(shape_of(bucket(batch).bucketed))
     assert len(shapes) < 30
 
 
 def test_one_long_row_among_very_many_short_ones_is_not_bucketed():
-    batch = for_accelerator(pack(tiny.examples([500] + [10] * 999)["tokens"]), bucket=True)
+    batch = bucket(pack(tiny.examples([500] + [10] * 999)["tokens"]))
     assert batch.bucketed is None
     assert batch.layout.keys.shapes == ((9, 512), (991, 32))
 

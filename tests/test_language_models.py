@@ -158,6 +158,16 @@ def test_a_batch_without_targets_adds_nothing(kind):
     assert task.metrics(evaluate(ours.model, task, [examples], ours.device))["loss"] == 0
 
 
+def test_spans_are_written_in_a_batch_as_for_each_row_alone():
+    model, _, examples = build("t5 1.1")
+    sources, write = tiny.as_lists(examples["tokens"]), LanguageModel(model).write
+    end = write(sources[:1], 8, [1])[0][2][0]  # so that the rows end at different steps
+    together = write(sources, 8, [end])
+    assert len({len(row) for row in together}) > 1
+    for row, source in zip(together, sources, strict=True):
+        assert np.ravel(row) == pytest.approx(np.ravel(write([source], 8, [end])[0]), abs=1e-4)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_whole_steps_run_on_the_meta_device(kind):
     model, task, examples = build(kind, dropout=0.1)

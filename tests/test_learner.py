@@ -123,6 +123,15 @@ def test_a_non_finite_gradient_changes_nothing(poison, max_grad_norm):
     torch.testing.assert_close(ours.optimizer.state(), before, rtol=0, atol=0)
 
 
+def test_a_gradient_too_long_for_one_dot_has_the_same_norm(monkeypatch):
+    ours = learner(tiny.classifier("bert"))
+    expected = ours.optimizer.gradients.normal_().norm()
+    dot = torch.Tensor.dot
+    monkeypatch.setattr("snugfit.engine.optimizer._LONGEST_DOT", 1000)
+    monkeypatch.setattr(torch.Tensor, "dot", lambda a, b: dot(a[:1000], b[:1000]))
+    torch.testing.assert_close(ours.optimizer.step(1e-3), expected)
+
+
 def run_out_of_memory(ours, limit, error):
     """Fail in the backward pass of any micro-batch over `limit`, with gradients half written."""
 
@@ -140,6 +149,7 @@ def run_out_of_memory(ours, limit, error):
     "error",
     [
         torch.OutOfMemoryError("CUDA out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
         RuntimeError("DefaultCPUAllocator: can't allocate memory: you tried to allocate 9 bytes"),
     ],
 )
@@ -226,9 +236,8 @@ def test_schedules(decay, rates):
     assert [schedule.lr(step) for step in range(5)] == pytest.approx(rates)
 
 
-def test_auto_takes_bf16_only_for_training_on_hardware_that_has_it(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+def test_auto_takes_bf16_only_for_training_on_hardware_that_has_it(pretend_gpus):
     for generation, precision in ((6, "fp32"), (7, "fp16"), (8, "bf16")):
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _, g=generation: (g, 0))
+        pretend_gpus("", generation=generation)
         assert str(choose_device("auto", "auto", None, training=True)) == f"cuda:0 in {precision}"
         assert str(choose_device("auto", "auto", None, training=False)) == "cuda:0 in fp32"

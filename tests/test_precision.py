@@ -56,9 +56,8 @@ def test_overflows_count_as_divergence_only_once_the_scale_is_spent():
         state.note_step(19, 0.7, torch.inf, 1)
 
 
-def test_t5_takes_fp16_only_when_forced(monkeypatch, said):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
+def test_t5_takes_fp16_only_when_forced(pretend_gpus, said):
+    pretend_gpus("", generation=7)
 
     def chosen(kind, precision):
         fits = fits_fp16(transformers.AutoConfig.for_model(kind))

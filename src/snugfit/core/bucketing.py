@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -23,19 +24,20 @@ _FEW_GROUPS = Grouping(int.__add__, _GROUP_COST, round_width)
 _ONE_GROUP = Grouping(int.__add__, 1 << 62, round_width)
 
 
-def for_accelerator(batch: Packed | PackedPair, bucket: bool) -> Packed | PackedPair:
-    """Lay attention out in few groups with rounded widths and, if asked, set `batch.bucketed`.
+def regroup(batch: Packed | PackedPair) -> Packed | PackedPair:
+    """Lay attention out again, in few groups with rounded widths."""
+    return _packed(batch, _sides(batch), _FEW_GROUPS)
 
-    That is left out where one long row would make it mostly padding.
-    """
+
+def bucket(batch: Packed | PackedPair) -> Packed | PackedPair:
+    """Set `batch.bucketed`, or else `regroup` a batch that one long row would make all padding."""
     sides = _sides(batch)
-    regrouped, lengths = _packed(batch, sides, _FEW_GROUPS), [side.lengths for side in sides]
-    if not bucket or any(len(x) * x.max() > max(_MOST_SLOTS, 2 * x.sum()) for x in lengths):
-        return regrouped
-    if not all(x.any() for x in lengths):  # nothing is read
-        return regrouped
+    lengths = [side.lengths for side in sides]
+    if not all(0 < len(x) * x.max() <= max(_MOST_SLOTS, 2 * x.sum()) for x in lengths):
+        return regroup(batch)
     rows = max(_filler_rows(x) for x in lengths)
-    return replace(regrouped, bucketed=_packed(batch, [_fill(x, rows) for x in sides], _ONE_GROUP))
+    bucketed: Any = _packed(batch, [_fill(side, rows) for side in sides], _ONE_GROUP)
+    return replace(batch, bucketed=bucketed)
 
 
 def _sides(batch: Packed | PackedPair) -> list[Ragged]:

@@ -4,12 +4,15 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from snugfit.core.examples import Indices
 from snugfit.core.seeds import derive_seed, permute
+
+# Ordering one batch costs nearly as much as ordering this many rows, and as a whole GPU step.
+_PAGE_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,20 @@ class BatchPlan:
         """The rows of step `step`, counted from 0. An epoch's last batch may be short."""
         epoch, index = divmod(step, self.steps_per_epoch)
         start = index * self.batch_size
-        return self._order(np.arange(start, min(start + self.batch_size, self.rows)), epoch)
+        return self._rows_at(start, min(start + self.batch_size, self.rows), epoch)
 
     def stretch(self, start: int, stop: int) -> Iterator[tuple[int, Indices]]:
         """Places [start, stop) of all the epochs end to end, as the rows from each epoch."""
         for epoch in range(start // self.rows, (stop - 1) // self.rows + 1):
             first = epoch * self.rows
-            places = np.arange(max(start - first, 0), min(stop - first, self.rows))
-            yield epoch, self._order(places, epoch)
+            yield epoch, self._rows_at(max(start - first, 0), min(stop - first, self.rows), epoch)
+
+    def _rows_at(self, start: int, stop: int, epoch: int) -> Indices:
+        if stop - start > _PAGE_ROWS:
+            return self._order(np.arange(start, stop), epoch)
+        first = start - start % _PAGE_ROWS
+        pages = [_page(self, at, epoch) for at in range(first, max(stop, first + 1), _PAGE_ROWS)]
+        return np.concatenate(pages)[start - first : stop - first]
 
     def _order(self, places: Indices, epoch: int) -> Indices:
         key, block = partial(derive_seed, self.seed), self.block_rows
@@ -82,6 +91,11 @@ class BatchPlan:
             units, within = np.divmod(places[inside] - start, unit)
             shuffled[inside] = start + permute(units, count, seed_of(index)) * unit + within
         return shuffled
+
+
+@lru_cache(maxsize=2)
+def _page(plan: BatchPlan, start: int, epoch: int) -> Indices:
+    return plan._order(np.arange(start, min(start + _PAGE_ROWS, plan.rows)), epoch)
 
 
 def sample_rows(rows: int, size: int, seed: int) -> Indices:

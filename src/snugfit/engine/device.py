@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from snugfit.core.bucketing import for_accelerator
+from snugfit.core import bucketing
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, quoted
 from snugfit.core.nests import leaves, map_leaves
@@ -29,7 +29,7 @@ class Device:
     where: torch.device
     precision: str  # of matrix products: "fp32", "bf16" or "fp16". Weights are always float32.
     micro_batch_tokens: int  # halved when memory runs out
-    batches: int = 0  # moved here so far
+    batches: int = 0  # moved to MPS so far
 
     def __str__(self) -> str:
         return f"{self.where} in {self.precision}"
@@ -58,12 +58,12 @@ class Device:
         """
         if self.where.type == "cpu":
             return map_leaves(batch, np.ndarray, torch.from_numpy)
-        self.batches += 1
-        if self.where.type == "mps" and self.batches % _MPS_BATCHES_CACHED == 0:
-            empty_cache(self.where)
-        bucket = bucket or self.where.type == "mps"
-        batch = map_leaves(batch, Packed | PackedPair, lambda each: for_accelerator(each, bucket))
-        return in_one_piece(batch, self._copy)
+        if self.where.type == "mps":
+            self.batches += 1
+            if self.batches % _MPS_BATCHES_CACHED == 0:
+                empty_cache(self.where)
+            batch, bucket = repack(batch, bucket=False), True  # stock modules take only the first
+        return in_one_piece(repack(batch, bucket), self._copy)
 
     def _copy(self, buffer: torch.Tensor) -> torch.Tensor:
         if self.where.type == "cuda":
@@ -71,16 +71,23 @@ class Device:
         return buffer.to(self.where)
 
 
+def repack(batch: T, bucket: bool) -> T:
+    """Give the packed sequences in a batch the shapes that suit an accelerator."""
+    return map_leaves(batch, Packed | PackedPair, bucketing.bucket if bucket else bucketing.regroup)
+
+
 def in_one_piece(batch: T, copy: Callable[[torch.Tensor], torch.Tensor]) -> T:
     """Lay a batch's arrays in one buffer of bytes, `copy` that, and view the result as before."""
-    arrays = {id(array): array for array in leaves(batch, np.ndarray)}
+    arrays = {id(array): array for array in leaves(batch, np.ndarray)}.values()
     # Widest first, so that each array starts at a multiple of its item size.
-    ordered = sorted(arrays.values(), key=lambda array: -array.itemsize)
-    buffer = copy(torch.from_numpy(np.concatenate([a.ravel().view(np.uint8) for a in ordered])))
-    moved = {
-        id(array): part.view(getattr(torch, array.dtype.name)).view(array.shape)
-        for array, part in zip(ordered, buffer.split([a.nbytes for a in ordered]), strict=True)
-    }
+    dtypes = sorted({array.dtype for array in arrays}, key=lambda dtype: -dtype.itemsize)
+    groups = [[array for array in arrays if array.dtype == dtype] for dtype in dtypes]
+    flat = [np.concatenate(group, axis=None).view(np.uint8) for group in groups]
+    buffer, moved = copy(torch.from_numpy(np.concatenate(flat))), {}
+    for dtype, group, part in zip(dtypes, groups, buffer.split([*map(len, flat)]), strict=True):
+        pieces = part.view(getattr(torch, dtype.name)).split([array.size for array in group])
+        for array, piece in zip(group, pieces, strict=True):
+            moved[id(array)] = piece if array.ndim == 1 else piece.view(array.shape)
     return map_leaves(batch, np.ndarray, lambda array: moved[id(array)])
 
 

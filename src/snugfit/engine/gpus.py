@@ -24,6 +24,14 @@ def is_usable(index: int, required: bool) -> bool:
     return not fault
 
 
+def has_usable(device: str, index: int = 0) -> bool:
+    """Whether workers can take this machine's GPUs under `--device`, going by one of them."""
+    if device not in ("auto", "cuda"):
+        return False
+    note_missing_cuda()
+    return index < torch.cuda.device_count() and is_usable(index, required=device == "cuda")
+
+
 def note_missing_cuda() -> None:
     """Tell the owner of an NVIDIA card that this torch has no CUDA."""
     if advice := missing_cuda():

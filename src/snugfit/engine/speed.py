@@ -1,19 +1,24 @@
 """How fast a device is, for sizing a plan to a time."""
 
+import math
 import platform
 import time
 from collections.abc import Callable
 from dataclasses import asdict, astuple, dataclass
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 from snugfit.core.cache import cache_folder
 from snugfit.core.files import fingerprint, read_manifest, write_json
 from snugfit.engine.device import Device
+from snugfit.engine.memory import needing_memory
 
 _FORMAT = 1
 _WIDTH = 512
+_SMALL_OPERATORS = 500
+_MEASURING_BYTES = 700_000_000
 _SAME = 1.5  # times; a smaller change is taken for noise
 
 
@@ -21,16 +26,19 @@ _SAME = 1.5  # times; a smaller change is taken for noise
 class Speed:
     products: float  # of a weight with a token's value, in a second of a forward pass
     updates: float  # of a weight by the optimizer, in a second
+    launches: float = math.inf  # of an operator by the host, in a second; no limit on a CPU
+    replays: float = math.inf  # the same within a CUDA graph, or `launches` where there are none
 
 
 def speed_of(device: Device) -> Speed:
     """As it was last time, unless it has clearly changed, so that one command gives one plan."""
     key = fingerprint(platform.node(), str(device), torch.get_num_threads())
-    path, now = cache_folder() / "speeds" / f"{key}.json", _measure(device)
+    with needing_memory(device.where, "timing it", _MEASURING_BYTES):
+        path, now = cache_folder() / "speeds" / f"{key}.json", _measure(device)
     if stored := read_manifest(path, _FORMAT):
         before = Speed(**stored["speed"])
-        ratios = (a / b for a, b in zip(astuple(now), astuple(before), strict=True))
-        if all(1 / _SAME < ratio < _SAME for ratio in ratios):
+        pairs = zip(astuple(now), astuple(before), strict=True)
+        if all(b / _SAME <= a <= b * _SAME for a, b in pairs):
             return before
     write_json(path, {"format": _FORMAT, "speed": asdict(now)})
     return now
@@ -42,22 +50,43 @@ def _measure(device: Device) -> Speed:
     up = torch.full((4 * _WIDTH, _WIDTH), 1e-3, device=device.where)
     moments = torch.ones(3, 4 * tokens.numel(), device=device.where)
 
-    def block() -> float:
+    # An accelerator is waited for only once, since that takes longer than the work.
+    repeats = 1 if tokens.is_cpu else 20
+
+    def block() -> Tensor:
         with device.autocast():
             inner = functional.gelu(functional.linear(tokens, up))
-            return float(functional.layer_norm(tokens + inner @ up, (_WIDTH,))[0, 0])
+            return functional.layer_norm(tokens + inner @ up, (_WIDTH,))
 
-    def update() -> float:
-        return float(moments[0].addcdiv_(moments[1], moments[2])[0])
+    products = 2 * up.numel() * len(tokens) / _time(block, repeats)
+    # AdamW, clipping and zeroing pass over the weights about four times as much as this does.
+    updates = moments.shape[1] / _time(lambda: moments[0].addcdiv_(*moments[1:]), repeats) / 4
+    if tokens.is_cpu:
+        return Speed(products, updates)
+    launches = 1 / _time(up[0].neg, _SMALL_OPERATORS)
+    return Speed(products, updates, launches, _replays(up[0]) if tokens.is_cuda else launches)
 
-    # AdamW, clipping and zeroing pass over the weights about four times as much as `update` does.
-    return Speed(2 * up.numel() * len(tokens) / _time(block), moments.shape[1] / _time(update) / 4)
+
+def _replays(small: Tensor) -> float:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        for _ in range(_SMALL_OPERATORS):
+            small.neg_()
+
+    def replay() -> Tensor:
+        graph.replay()
+        return small
+
+    return _SMALL_OPERATORS / _time(replay, 1)
 
 
-def _time(work: Callable[[], float]) -> float:
+def _time(work: Callable[[], Tensor], repeats: int) -> float:
+    """The seconds that one call takes, at best."""
     times = []
     for _ in range(5):
         started = time.perf_counter()
-        work()
+        for _ in range(repeats):
+            result = work()
+        float(result.flatten()[0])
         times.append(time.perf_counter() - started)
-    return min(times)
+    return min(times) / repeats

@@ -11,11 +11,12 @@ import torch
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted, quoted
-from snugfit.core.examples import Examples, Ragged, positions_in
+from snugfit.core.examples import Examples, Indices, Ragged, positions_in
 from snugfit.data.finding import Data
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
 from snugfit.engine.evaluation import evaluate, infer
+from snugfit.engine.micro_batches import cut_by_tokens
 from snugfit.jobs import defaults
 from snugfit.jobs.material import Text, as_corpus, find_text
 from snugfit.jobs.options import EvaluateOptions, ModelOptions, TextOptions
@@ -31,6 +32,7 @@ from snugfit.tasks.vocabulary import SENTINELS, Vocabulary
 _MASK = re.compile(r"\[MASK\]|<mask>|\{mask\}|<extra_id_\d+>")
 _CANDIDATES = 5
 _TOKENS_IN_A_SPAN = 12  # the most that T5 may write, on average over a text's masks
+_MOST_WRITTEN = 4096  # tokens at once, each of which keeps the logits of the whole vocabulary
 
 
 class Pretrained:
@@ -86,7 +88,7 @@ class Pretrained:
         examples = self._tokenizer.encode([(self._with_masks(texts),) for texts in pieces])
         positions = self._find_masks(examples["tokens"], pieces, chunk.before)
         if self._objective.name == "span":
-            fills = self._write_spans(examples["tokens"], positions.lengths.tolist())
+            fills = self._write_spans(examples["tokens"], positions.lengths)
         else:
             fills = self._choose_tokens(examples, positions)
         filled = [_filled(*row) for row in zip(pieces, fills, strict=True)]
@@ -143,23 +145,33 @@ class Pretrained:
         )
         return Fill(token=best["token"], score=best["score"], others=others)
 
-    def _write_spans(self, tokens: Ragged, counts: list[int]) -> list[list[Fill]]:
-        fills = []
-        for row, count in zip(tokens.rows(), counts, strict=True):
-            vocabulary = self._objective.vocabulary
+    def _write_spans(self, tokens: Ragged, counts: Indices) -> list[list[Fill]]:
+        """Rows with the same number of masks are written together, since they end alike."""
+        vocabulary, fills = self._objective.vocabulary, dict[int, list[Fill]]()
+        for count in np.unique(counts).tolist():
             # The sentinel after the last that the text has ends it as well.
             ends = [vocabulary.separator, *vocabulary.sentinels[count : count + 1]]
-            ids, scores = self._model.write(row.tolist(), count * _TOKENS_IN_A_SPAN + 1, ends)
-            spans: dict[int, list[tuple[int, float]]] = {}
-            current: list[tuple[int, float]] = []
-            for id, score in zip(ids, scores, strict=True):
-                if id in vocabulary.sentinels:
-                    spans.setdefault(id, current := [])
-                elif id not in ends:
-                    current.append((id, score))
-            written = [spans.get(sentinel, []) for sentinel in vocabulary.sentinels[:count]]
-            fills.append([self._span(span) for span in written])
-        return fills
+            most, alike = count * _TOKENS_IN_A_SPAN + 1, np.flatnonzero(counts == count)
+            limit = self._device.micro_batch_tokens
+            for cut in cut_by_tokens(tokens.lengths[alike] + most, min(limit, _MOST_WRITTEN)):
+                written = self._model.write(
+                    [x.tolist() for x in tokens.take(alike[cut]).rows()], most, ends
+                )
+                fills |= zip(
+                    alike[cut].tolist(), (self._spans(x, count) for x in written), strict=True
+                )
+        return [fills[row] for row in range(len(counts))]
+
+    def _spans(self, written: list[tuple[int, float]], count: int) -> list[Fill]:
+        sentinels = self._objective.vocabulary.sentinels
+        spans: dict[int, list[tuple[int, float]]] = {}
+        current: list[tuple[int, float]] = []
+        for id, score in written:
+            if id in sentinels:
+                spans.setdefault(id, current := [])
+            else:
+                current.append((id, score))
+        return [self._span(spans.get(sentinel, [])) for sentinel in sentinels[:count]]
 
     def _span(self, tokens: list[tuple[int, float]]) -> Fill:
         text = self._tokenizer.stock.decode([id for id, _ in tokens]).strip()

@@ -103,18 +103,18 @@ class Handover:
     """Says where workers find something. For other machines, that is a copy in the run's folder."""
 
     def __init__(self, crew: Crew, out: Place) -> None:
-        self._crew, self._copies = crew, out / FOR_WORKERS
+        self.crew, self._copies = crew, out / FOR_WORKERS
 
     def model(self, folder: ModelFolder, weights: bool = True) -> list[str]:
         """Its name and its address."""
-        if not self._crew.is_spread:
+        if not self.crew.is_spread:
             return [folder.name, address(folder.path)]
         files = [folder.path / name for name in folder.needed(weights)]
         return [folder.name, self._copy(folder.path, files, folder.fingerprint(weights))]
 
     def cached(self, folder: Path) -> str:
         """For an entry of this machine's cache, whose name follows from its content."""
-        if not self._crew.is_spread:
+        if not self.crew.is_spread:
             return address(folder)
         return self._copy(folder, (p for p in folder.rglob("[!.]*") if p.is_file()), folder.name)
 
@@ -133,7 +133,7 @@ class Handover:
         return address(copy)
 
     def run(self, order: Order, on_log: OnLog | None) -> TrainResult:
-        result = self._crew.run(carry_out, asdict(order), _harmless(on_log))
+        result = self.crew.run(carry_out, asdict(order), _harmless(on_log))
         with writing(self._copies):
             remove(self._copies)
         return result

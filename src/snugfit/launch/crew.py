@@ -49,6 +49,9 @@ class Crew(Protocol):
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         """Have each machine look for these, and say what it could not see."""
 
+    def ask_one(self, question: Callable[[], Any]) -> Any:
+        """Call `question` on hardware like a worker's, and return its answer."""
+
     def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
         """Have every worker call `work`, and return what the leader's gave."""
 
@@ -60,6 +63,9 @@ class Solo:
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         return []
+
+    def ask_one(self, question: Callable[[], Any]) -> Any:
+        return question()
 
     def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
         from snugfit.engine.team import ALONE

@@ -177,7 +177,9 @@ def _connected(address: str, **settings: Any) -> Iterator[None]:
 def _shape_here(wanted: Wanted) -> Shape:
     from torch.cuda import device_count
 
-    gpus = uses_gpus(wanted.device, device_count() > 0)
+    from snugfit.engine.gpus import has_usable
+
+    gpus = uses_gpus(wanted.device, has_usable(wanted.device))
     places, kind = (device_count(), "GPU") if gpus else (cores(), "core")
     if wanted.least > places * (1 if gpus else _WORKERS_FOR_A_CORE):
         raise _too_many(wanted, f"this machine has {counted(places, kind)}", "--ray-address")

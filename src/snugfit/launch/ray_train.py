@@ -5,7 +5,7 @@ not. So each attempt is a Ray Train run without any, and restarts are counted he
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
@@ -61,6 +61,16 @@ class RayTrain:
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         return self.cluster.unseen(addresses)
+
+    def ask_one(self, question: Callable[[], Any]) -> Any:
+        if not self.is_spread:
+            return question()
+        shape = self.cluster.shape
+        remote = ray.remote(num_cpus=shape.cpus, num_gpus=shape.gpus, max_calls=1)
+        try:
+            return ray.get(remote(lambda: question()).remote())
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
 
     def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
         self.cluster.start()

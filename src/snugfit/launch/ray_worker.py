@@ -15,6 +15,7 @@ from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, LostWorker, UserError
 from snugfit.core.tuning import tune_process
 from snugfit.launch.crew import Json, Seat, Work
+from snugfit.launch.network import GLOO_INTERFACE, interface_of
 
 
 def serve(work: Work, order: Json, mailbox: Any, threads: int) -> None:
@@ -76,7 +77,6 @@ def _take_seat(threads: int, on_log: Callable[[Json], None]) -> Seat:
 
 def _join() -> None:
     """Form the process group on the addresses that Ray itself uses, which may be loopback."""
-    import psutil
     import torch.distributed as dist
     from ray.train.collective import broadcast_from_rank_zero
 
@@ -84,11 +84,10 @@ def _join() -> None:
 
     context, host = ray.train.get_context(), ray.util.get_node_ip_address()
     rank, size = context.get_world_rank(), context.get_world_size()
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(each.address == host for each in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            if host == "127.0.0.1":
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
+    if interface := interface_of(host):
+        os.environ.setdefault(GLOO_INTERFACE, interface)
+        if host == "127.0.0.1":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     where, listening = None, None
     if rank == 0:
         server = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])

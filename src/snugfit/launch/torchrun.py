@@ -6,11 +6,13 @@ with no time limit that this could reach.
 
 import logging
 import os
+import socket
 import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any
 
 import torch
@@ -18,10 +20,12 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from snugfit.core.console import log
-from snugfit.core.errors import Interrupted, UserError
+from snugfit.core.errors import Interrupted, LostWorker, UserError, first_line
 from snugfit.core.pool import cores
+from snugfit.engine.gpus import has_usable
 from snugfit.engine.team import Team
 from snugfit.launch.crew import Json, OnLog, Seat, Work, threads_asked, unseen_here, uses_gpus
+from snugfit.launch.network import GLOO_INTERFACE, address_towards, interface_of
 
 _ENDLESS = timedelta(days=21)
 
@@ -40,6 +44,9 @@ class Torchrun:
         self.lobby.from_leader({"look": list(addresses)})
         return [fault for faults in self.lobby.gather_json([]) for fault in faults]
 
+    def ask_one(self, question: Callable[[], Any]) -> Any:
+        return question()
+
     def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
         self.lobby.from_leader({"order": order})
         self.others_wait = False
@@ -52,8 +59,8 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
     """Lead `job`, or else do `work` for the rank that does. All return the job's result."""
     neighbours, number = (int(os.environ[name]) for name in ("LOCAL_WORLD_SIZE", "LOCAL_RANK"))
     gpus = torch.cuda.device_count()
-    device = f"cuda:{number}" if uses_gpus(device, gpus > 0) else "cpu"
-    if device != "cpu" and neighbours > gpus:
+    on_gpu = uses_gpus(device, has_usable(device, min(number, max(gpus - 1, 0))))
+    if on_gpu and neighbours > gpus:
         raise UserError(
             f"torchrun started {neighbours} workers on a machine with {gpus} GPUs. Pass it "
             "--nproc-per-node gpu."
@@ -62,8 +69,15 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
     if threads_asked() in (None, 1):
         torch.set_num_threads(max(cores() // neighbours, 1))
     if not dist.is_initialized():
-        _join()
-    lobby, team = Team.form("cpu", _ENDLESS), Team.form(device)
+        _join(is_spread=neighbours < int(os.environ["WORLD_SIZE"]))
+    lobby = Team.form("cpu", _ENDLESS)
+    if 0 < (with_gpu := lobby.total([on_gpu])[0]) < lobby.size:
+        raise UserError(
+            f"Only {with_gpu:g} of the {lobby.size} workers can use a GPU. Leave the others' "
+            "machines out, or pass --device cpu."
+        )
+    device = f"cuda:{number}" if on_gpu else "cpu"
+    team = Team.form(device)
     if not team.leads:
         return _follow(lobby, Seat(team, device, lambda _: None), work)
 
@@ -82,7 +96,7 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
     return result
 
 
-def _join() -> None:
+def _join(is_spread: bool) -> None:
     """Form the process group, under keys of this attempt's own.
 
     torchrun's store outlives a restart, with the addresses of dead workers in it, and machines may
@@ -100,7 +114,31 @@ def _join() -> None:
         word = store.get(f"answer/{word}").decode()
         store.add(f"heard/{word}", 1)
     own = dist.PrefixStore(word, store)  # type: ignore[attr-defined]
-    dist.init_process_group("gloo", store=own, rank=rank, world_size=size)
+    if is_spread:
+        _choose_interface(own, rank, size)
+    try:
+        dist.init_process_group("gloo", store=own, rank=rank, world_size=size)
+    except RuntimeError as error:
+        raise LostWorker(
+            f"The workers cannot connect: {first_line(error)}.\nOn each machine, set "
+            f"{GLOO_INTERFACE} to a network interface that the others reach. Here it is "
+            f"{os.environ.get(GLOO_INTERFACE, 'not set')}."
+        ) from error
+
+
+def _choose_interface(store: Any, rank: int, size: int) -> None:
+    """Have gloo listen on the interface that leads to MASTER_ADDR.
+
+    Left alone it takes the address of the host's name, which Debian maps to loopback. On the
+    master that may be true of MASTER_ADDR too, so there we go by what the others call it.
+    """
+    port = int(os.environ["MASTER_PORT"])
+    master = str(socket.getaddrinfo(os.environ["MASTER_ADDR"], port)[0][4][0])
+    store.set(f"master/{rank}", master)
+    known = [x.decode() for x in store.multi_get([f"master/{other}" for other in range(size)])]
+    target = next((x for x in [master, *known] if not ip_address(x).is_loopback), master)
+    if interface := interface_of(address_towards(target)):
+        os.environ.setdefault(GLOO_INTERFACE, interface)
 
 
 def _follow(lobby: Team, seat: Seat, work: Work) -> Any:

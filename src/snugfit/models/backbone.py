@@ -36,17 +36,18 @@ class Backbone:
         return states[: len(batch.reads)]
 
 
-def encoder_of(model: Any) -> Backbone | None:
-    """The packed forward pass of a `transformers` encoder, if there is one for it."""
+def is_packed(config: Any) -> bool:
+    """Whether there is a packed forward pass for this architecture."""
+    if config.model_type in FAMILIES:
+        return not getattr(config, "is_decoder", False)
+    return config.model_type in ("modernbert", *t5.MODEL_TYPES)
+
+
+def backbone_of(model: Any) -> Backbone:
+    """For a `transformers` model that `is_packed`. T5's reads all of its decoder's tokens."""
     kind = model.config.model_type
+    if kind in t5.MODEL_TYPES:
+        return Backbone(partial(t5.decode, model))
     if kind == "modernbert":
         return Backbone(partial(modernbert.encode, model.base_model))
-    if kind in FAMILIES and not getattr(model.config, "is_decoder", False):
-        return Backbone(partial(bert.encode, FAMILIES[kind].encoder(model.base_model)))
-    return None
-
-
-def encoder_decoder_of(model: Any) -> Backbone | None:
-    """The same for an encoder with a decoder, whose tokens are all read."""
-    is_t5 = model.config.model_type in t5.MODEL_TYPES
-    return Backbone(partial(t5.decode, model)) if is_t5 else None
+    return Backbone(partial(bert.encode, FAMILIES[kind].encoder(model.base_model)))

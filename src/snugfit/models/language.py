@@ -1,6 +1,7 @@
 """Models that predict tokens: a stock model, run on packed batches."""
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn import functional
 
 from snugfit.core.packed import Packed, PackedPair
 from snugfit.models import stock, vocabulary_loss
-from snugfit.models.backbone import encoder_decoder_of, encoder_of
+from snugfit.models.backbone import backbone_of, is_packed
 from snugfit.models.families import FAMILIES, PAIR_HEADS, apply_head
 from snugfit.models.ops import linear, rows_of
 
@@ -24,13 +25,13 @@ class LanguageModel(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        packed, kind = encoder_of(model) or encoder_decoder_of(model), model.config.model_type
-        self.stock, self.is_packed = model, packed is not None
-        self.backbone: Callable[[Any, bool], Tensor] = packed or stock.token_states(model)
+        self.stock, self.is_packed, kind = model, is_packed(model.config), model.config.model_type
+        self.backbone: Callable[[Any, bool], Tensor]
+        self.backbone = backbone_of(model) if self.is_packed else stock.token_states(model)
         self._transform: Callable[[Tensor], Tensor] = lambda states: states
         if kind == "modernbert":
             self._transform = model.head.forward
-        elif packed and kind in FAMILIES:
+        elif self.is_packed and kind in FAMILIES:
             self._transform = FAMILIES[kind].token_head(model)
 
     @property
@@ -67,10 +68,15 @@ class LanguageModel(nn.Module):
         ]
         return torch.cat([torch.stack([top.indices.float(), top.values], 1) for top in tops])
 
-    def write(self, source: list[int], most: int, ends: list[int]) -> tuple[list[int], list[float]]:
-        """A decoder's likeliest next token and its probability, until one of `ends` comes."""
+    def write(
+        self, sources: list[list[int]], most: int, ends: list[int]
+    ) -> list[list[tuple[int, float]]]:
+        """For each source, the likeliest tokens and their probabilities, up to one of `ends`."""
+        rows = [torch.tensor(source) for source in sources]
+        tokens = nn.utils.rnn.pad_sequence(rows, True, -1).to(self.stock.device)
         written = self.stock.generate(
-            torch.tensor([source], device=self.stock.device),
+            tokens.clamp_min(0),
+            attention_mask=(tokens >= 0).long(),
             max_new_tokens=most,
             eos_token_id=ends,
             do_sample=False,
@@ -78,8 +84,11 @@ class LanguageModel(nn.Module):
             output_logits=True,
             return_dict_in_generate=True,
         )
-        scores = torch.cat(written.logits).float().softmax(1).amax(1)
-        return written.sequences[0, 1:].tolist(), scores.tolist()
+        scores = torch.stack([logits.float().softmax(1).amax(1) for logits in written.logits], 1)
+        return [
+            list(takewhile(lambda pair: pair[0] not in ends, zip(*row, strict=True)))
+            for row in zip(written.sequences[:, 1:].tolist(), scores.tolist(), strict=True)
+        ]
 
     def pair_scores(self, first_states: Tensor, labels: Tensor) -> Tensor:
         """[sequences, 2]: each one's loss, and 1 if the model chose its label."""

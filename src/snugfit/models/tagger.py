@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.core.packed import Packed
-from snugfit.models import stock
-from snugfit.models.backbone import encoder_of
+from snugfit.models import stock, t5
+from snugfit.models.backbone import backbone_of, is_packed
 from snugfit.models.classifier import Headed
 from snugfit.models.ops import dropout
 
@@ -20,8 +20,8 @@ class Tagger(Headed):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        if backbone := encoder_of(model):
-            self.backbone = backbone
+        if is_packed(model.config) and model.config.model_type not in t5.MODEL_TYPES:
+            self.backbone = backbone_of(model)
         else:
             self.is_packed, self._pads = False, stock.ignores_padding(model)
         drops = [child for child in model.children() if isinstance(child, nn.Dropout)]

@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 from snugfit.core.packed import Packed, PackedPair
 from snugfit.models import stock, vocabulary_loss
-from snugfit.models.backbone import encoder_decoder_of
+from snugfit.models.backbone import backbone_of, is_packed
 from snugfit.models.config import position_limit
 from snugfit.models.grouped_attention import groups_of
 
@@ -26,8 +26,8 @@ class Writer(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.stock, self.backbone = model, encoder_decoder_of(model)
-        self.is_packed = self.backbone is not None
+        self.stock, self.is_packed = model, is_packed(model.config)
+        self.backbone = backbone_of(model) if self.is_packed else None
 
     def summed_loss(self, batch: PackedPair, targets: Tensor) -> Tensor:
         if self.backbone is None:

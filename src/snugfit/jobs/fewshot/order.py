@@ -1,6 +1,7 @@
 """What is done once before any worker starts: making the plan, and sampling the pool."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain, islice
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from snugfit.data.pool import fragments, spread_sample
 from snugfit.data.source import Row
 from snugfit.data.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
-from snugfit.engine.speed import speed_of
+from snugfit.engine.speed import Speed, speed_of
 from snugfit.jobs import defaults, running
 from snugfit.jobs.costs import Cost
 from snugfit.jobs.fewshot import plan as planning
@@ -52,7 +53,8 @@ def write_order(
     prompts, word_sizes = _checked(inputs, options, cloze.tokenizer, glimpse)
 
     shape = _shape(inputs, options, cloze, student, word_sizes)
-    costs = _costs(inputs, options, cloze, student, glimpse)
+    speed = handover.crew.ask_one(partial(_speed, options.device, options.precision))
+    costs = _costs(inputs, speed, cloze, student, glimpse)
     plan = revived(Plan, earlier["plan"]) if earlier else choose_plan(options, shape, costs)
     _announce(inputs, options, plan, shape, estimate(plan, options, shape, costs) / 60)
 
@@ -136,11 +138,11 @@ def _shape(
     )
 
 
-def _costs(
-    inputs: Inputs, options: FewshotOptions, cloze: _Side, student: _Side, glimpse: list[Row]
-) -> Costs:
-    where = "auto" if options.ray_address else options.device
-    speed = speed_of(choose_device(where, options.precision, None, training=True))
+def _speed(device: str, precision: str) -> Speed:
+    return speed_of(choose_device(device, precision, None, training=True))
+
+
+def _costs(inputs: Inputs, speed: Speed, cloze: _Side, student: _Side, glimpse: list[Row]) -> Costs:
     texts, prompts = [row.texts for row in glimpse], inputs.prompts * bool(inputs.models.cloze)
     tokens = student.tokenizer.encode(texts).tokens
     filled = (Pattern(prompt.pattern, inputs.columns.text) for prompt in prompts)

@@ -1,4 +1,4 @@
-"""An output layer with its cross-entropy, in 16 bits, where the logits become their own gradient."""
+"""An output layer with its cross-entropy in 16 bits, which overwrites logits with gradients."""
 
 from typing import Any
 
@@ -42,7 +42,8 @@ class _SummedLoss(torch.autograd.Function):
         from snugfit.models.cuda import kernels
 
         ctx.classes, wide = len(weight), torch.float32
-        weight, bias = (x if x is None else _aligned(x, states.dtype) for x in (weight, bias))
+        weight = _aligned(weight, states.dtype)
+        bias = None if bias is None else _aligned(bias, states.dtype)
         sizes = {"classes": ctx.classes, "width": len(weight), "block": 4096, "num_warps": 8}
         losses, states_grad = states.new_empty(len(states), dtype=wide), []
         weight_grad = torch.zeros_like(weight, dtype=wide) if ctx.needs_input_grad[1] else None

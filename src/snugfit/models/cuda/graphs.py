@@ -74,10 +74,10 @@ class Graphs:
             return encode(batch)
         inputs = leaves(batch, Tensor)
         for dtype in {x.dtype for x in inputs}:  # one launch for each
-            pairs = [
-                (a, b) for a, b in zip(recording.inputs, inputs, strict=True) if a.dtype == dtype
-            ]
-            torch._foreach_copy_(*map(list, zip(*pairs, strict=True)))
+            to, source = (
+                [x for x in side if x.dtype == dtype] for side in (recording.inputs, inputs)
+            )
+            torch._foreach_copy_(to, source)
         self.replays += 1
         return _Replay.apply(self, recording, *self._parameters)
 

@@ -106,7 +106,8 @@ def check(name: str, device: torch.device, dtype: torch.dtype, window: Window, r
     rows = []
     for start, stop in pairwise(edges):
         kept = (fast[start:stop, :, : stop - start] > 0).transpose(0, 1) / (1 - rate)
-        rows.append(plain(*(x[start:stop].float() for x in inputs), 0.125, window, kept))
+        q, k, v = (x[start:stop].float() for x in inputs)
+        rows.append(plain(q, k, v, 0.125, window, kept))
     gate.assert_same(fast, torch.cat(rows), inputs)
     if abs(float(fast.detach().float().sum(2).mean()) - 1) > 0.1:
         raise ArithmeticError("it drops too many weights or too few")
