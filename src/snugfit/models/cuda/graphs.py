@@ -5,6 +5,7 @@ optimizer stay outside, so any task can use them.
 """
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -108,13 +109,27 @@ class Graphs:
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
         """Like `torch.cuda.graph`, which would wait for the device and empty its cache."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        graph, outer = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream.wait_stream(outer)  # a capture resets the random state that replays read
+        with torch.cuda.stream(self._stream), _refusing_to_wait():
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL has threads
             try:
                 yield graph
             finally:
                 graph.capture_end()
+        outer.wait_stream(self._stream)
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """Make a wait for the device a plain error. Within a capture, CUDA's own is hard to undo."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 def shape_of(batch: Batch) -> Hashable:

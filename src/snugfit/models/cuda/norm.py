@@ -43,9 +43,10 @@ class _AddAndNorm(torch.autograd.Function):
         output, normed, rstd = torch.empty_like(x), torch.empty_like(x), weight.new_empty(rows)
         ctx.settings = {"width": width, "block": max(1 << (width - 1).bit_length(), 8)}
         ctx.odds = odds(rate)
-        kernels.norm_forward[(rows,)](
-            x, update, weight, bias, seed, output, normed, rstd, eps, *ctx.odds, **ctx.settings
-        )
+        with torch.cuda.device_of(x):  # each thread that predicts has its own current device
+            kernels.norm_forward[(rows,)](
+                x, update, weight, bias, seed, output, normed, rstd, eps, *ctx.odds, **ctx.settings
+            )
         ctx.save_for_backward(normed, rstd, weight, seed)
         return output
 
