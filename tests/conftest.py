@@ -1,12 +1,16 @@
 import logging
 import multiprocessing
+import os
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import torch
+
+os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))
+
 import texts
 import tiny
-import torch
 from hypothesis import settings
 from typer.testing import CliRunner
 
@@ -93,6 +97,13 @@ def stop_at():
                 yield
 
     return stop
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def where(request, said):
+    """Where the CUDA path runs, and must not fall back: see test_cuda.py."""
+    yield request.param
+    assert "Going on without" not in said()
 
 
 @pytest.fixture

@@ -1,12 +1,16 @@
-"""Plain CPU kernels for torch's CUDA-only operators.
+"""Plain CPU kernels for torch's CUDA-only operators, and a CUDA graph for CPU tensors.
 
 Calls still go through the dispatcher, and so meet the real schemas and derivative formulas.
 """
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from torch.library import _scoped_library
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 
 def attend(q, k, v, queries, keys, longest, rate, seed, scale, before=-1, after=-1):
@@ -76,9 +80,65 @@ KERNELS = {
 }
 
 
+class Graph(TorchDispatchMode):
+    """Like a CUDA graph, it replays the captured operators on the same memory, and no Python.
+
+    Capturing must leave no trace, so what it wrote and drew is undone afterwards.
+    """
+
+    def capture_begin(self, *_, **__):
+        self.calls, self.overwritten, self.random_state = [], [], torch.get_rng_state()
+        self.allocated = set()
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        torch.set_rng_state(self.random_state)
+        for tensor, before in reversed(self.overwritten):
+            tensor.copy_(before)
+
+    def __torch_dispatch__(self, op, _types, args=(), kwargs=None):
+        if torch.Tag.data_dependent_output in op.tags:
+            raise RuntimeError("called a synchronizing CUDA operation")
+        if op._schema.is_mutable:
+            written = tree_leaves((kwargs or {}).get("out", args[0]))
+            older = (x for x in written if x.untyped_storage() not in self.allocated)
+            self.overwritten += [(x.data, x.clone()) for x in older]
+        results = op(*args, **kwargs or {})
+        if not (op.is_view or op._schema.is_mutable):
+            tree_map_only(torch.Tensor, lambda x: self.allocated.add(x.untyped_storage()), results)
+        if not op.is_view and "empty" not in op.name():
+            # Only the memory is kept, and not the autograd graph.
+            self.calls.append(
+                tree_map_only(torch.Tensor, torch.detach, (op, args, kwargs, results))
+            )
+        return results
+
+    def replay(self):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for op, args, kwargs, results in self.calls:
+                again = op(*args, **kwargs or {})
+                for kept, new in zip(tree_leaves(results), tree_leaves(again), strict=True):
+                    if isinstance(kept, torch.Tensor):
+                        kept.data.copy_(new)
+
+
+GRAPHS = {
+    "CUDAGraph": Graph,
+    "Stream": lambda: SimpleNamespace(wait_stream=lambda _: None),
+    "current_stream": lambda: SimpleNamespace(wait_stream=lambda _: None),
+    "stream": nullcontext,
+    "graph_pool_handle": tuple,
+    "mem_get_info": lambda: (1, 1),
+    "max_memory_allocated": int,
+    "get_sync_debug_mode": int,
+    "set_sync_debug_mode": lambda _: None,
+}
+
+
 @contextmanager
 def on_cpu(**changes):
-    with _scoped_library("aten", "IMPL") as library:
+    with _scoped_library("aten", "IMPL") as library, patch.multiple(torch.cuda, **GRAPHS):
         for name, kernel in (KERNELS | changes).items():
             library.impl(name, kernel, "CPU")
         yield

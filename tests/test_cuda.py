@@ -46,12 +46,6 @@ def posing(**kernels):
     gate.passes.cache_clear()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def where(request, said):
-    yield request.param
-    assert "fails its check" not in said()
-
-
 def on(where):
     return posing() if where == "cpu" else nullcontext()
 
@@ -82,15 +76,15 @@ def build(kind, dropout=0.0):
     return model, LanguageModel, task, examples
 
 
-KINDS = ["bert+pair", "roberta", "albert", "mpnet", "modernbert", "mean", "t5", "t5 1.1"]
-KINDS += [*task_models.EACH_TASK, *task_models.STOCK]
+PACKED = ["bert+pair", "roberta", "albert", "mpnet", "modernbert", "mean", "t5", "t5 1.1"]
+PACKED += task_models.EACH_TASK
 
 
 @pytest.mark.parametrize(
     ("precision", "bucket_tokens", "error"),
     [("fp32", 0, 1e-3), ("fp32", 999, 1e-3), ("fp16", 999, 0.1)],
 )
-@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize("kind", PACKED + task_models.STOCK, ids=str)
 def test_gradients_stay_close_to_exact_ones(where, kind, precision, bucket_tokens, error):
     model, wrap, task, examples = build(kind)
     if kind == ("tag", "fnet") and precision == "fp16":

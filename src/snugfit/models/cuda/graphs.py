@@ -97,11 +97,15 @@ class Graphs:
 
     def _record(self, encode: Callable[[Batch], Tensor], batch: Batch) -> _Recording:
         batch = map_leaves(batch, Tensor, Tensor.clone)
-        dtype, is_half = torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda")
+        kind = self._parameters[0].device.type
+        dtype, is_half = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         # A weight that autocast has cached would not be cast again in a replay.
-        with self._capturing() as forward, torch.autocast("cuda", dtype, is_half, False):
+        with (
+            self._capturing() as forward,
+            torch.autocast(kind, dtype, is_half, cache_enabled=False),
+        ):
             states = encode(batch)
-        with self._capturing() as backward, torch.autocast("cuda", enabled=False):
+        with self._capturing() as backward, torch.autocast(kind, enabled=False):
             grad = torch.empty_like(states)
             states.backward(grad)  # into the optimizer's buffer, which stays where it is
         return _Recording(forward, backward, leaves(batch, Tensor), states.detach(), grad)

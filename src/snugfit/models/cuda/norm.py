@@ -65,7 +65,7 @@ class _AddAndNorm(torch.autograd.Function):
 
 
 def _check(device: torch.device, dtype: torch.dtype, width: int) -> None:
-    (x, update), rate = gate.draw(device, dtype, 2, 2000, width), 0.25
+    (x, update), rate = gate.draw(device, dtype, 2, 5 + 30_000 // width, width), 0.25
     weight, bias = gate.draw(device, torch.float32, 2, width)
     fast = _AddAndNorm.apply(x, update, weight, bias, rate, 1e-5)
     # An element was kept if its gradient is not zero.
