@@ -4,7 +4,6 @@ Calls still go through the dispatcher, and so meet the real schemas and derivati
 """
 
 from contextlib import contextmanager, nullcontext
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -123,10 +122,15 @@ class Graph(TorchDispatchMode):
                         kept.data.copy_(new)
 
 
+class Stream:
+    def wait_stream(self, other):
+        pass
+
+
 GRAPHS = {
     "CUDAGraph": Graph,
-    "Stream": lambda: SimpleNamespace(wait_stream=lambda _: None),
-    "current_stream": lambda: SimpleNamespace(wait_stream=lambda _: None),
+    "Stream": Stream,
+    "current_stream": Stream,
     "stream": nullcontext,
     "graph_pool_handle": tuple,
     "mem_get_info": lambda: (1, 1),
