@@ -48,7 +48,7 @@ def _t5(config: Any, batch: PackedPair) -> float:
 
 def rate_of_product(device: torch.device, dtype: torch.dtype, size: int, repeats: int) -> float:
     """FLOPs a second in a square product, by the faster of torch's kernel and snugfit's."""
-    from snugfit.models.ops import product
+    from snugfit.models.ops.primitives import product
 
     a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
     seconds = []

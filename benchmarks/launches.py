@@ -22,13 +22,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from snugfit.core.examples import Examples, Ragged
 from snugfit.engine.device import Device, repack
 from snugfit.engine.learner import Learner
-from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.updates import OptimizerSettings
-from snugfit.models import cuda
-from snugfit.models.classifier import wrap_classifier
-from snugfit.models.cuda import gate, varlen
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.optim.updates import OptimizerSettings
 from snugfit.models.embedding import UsedRows
-from snugfit.tasks.classify import Classify
+from snugfit.models.heads.classifier import wrap_classifier
+from snugfit.models.ops import cuda
+from snugfit.models.ops.cuda import gate, varlen
+from snugfit.tasks.supervised.classify import Classify
 
 LENGTHS = {
     "32 of 128 tokens": [128] * 32,

@@ -17,10 +17,10 @@ from raw_text import paragraphs, write_parts
 import snugfit
 from snugfit.data.corpus.store import MANIFEST, SHARDS, Corpus
 from snugfit.data.corpus.windows import hold_out
-from snugfit.data.plan import BatchPlan
-from snugfit.jobs.tokenizers import open_tokenizer, tokenizer_of
-from snugfit.tasks.objectives import Objective
-from snugfit.tasks.vocabulary import Vocabulary
+from snugfit.data.tokens.plan import BatchPlan
+from snugfit.jobs.preparation.tokenizers import open_tokenizer, tokenizer_of
+from snugfit.tasks.pretraining.objectives import Objective
+from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
 SHARD_MEGABYTES = 36  # of text, which just fits one shard
 STEP, BATCH_SIZE = 1_000_000, 256

@@ -8,7 +8,7 @@ import torch
 from task_data import in_windows
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
-from snugfit.tasks.answer_scores import score_answer
+from snugfit.tasks.metrics.answer_scores import score_answer
 
 BATCH = 16
 

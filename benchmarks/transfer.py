@@ -19,9 +19,9 @@ from raw_text import WIKIPEDIA
 import snugfit
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.corpus.windows import hold_out
-from snugfit.jobs.tokenizers import open_tokenizer, tokenizer_of
-from snugfit.tasks.objectives import Objective
-from snugfit.tasks.vocabulary import Vocabulary
+from snugfit.jobs.preparation.tokenizers import open_tokenizer, tokenizer_of
+from snugfit.tasks.pretraining.objectives import Objective
+from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
 LENGTH, HELD_OUT = 32, 0.02
 

@@ -17,7 +17,7 @@ from snugfit.jobs.run_folder import RunFolder
 # A fork server imports torch and transformers once for all of them.
 _PROCESSES = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
 multiprocessing.set_forkserver_preload(
-    ["snugfit.jobs.fine_tune", "transformers.models.bert.modeling_bert", "pytest"]
+    ["snugfit.jobs.finetune.worker", "transformers.models.bert.modeling_bert", "pytest"]
 )
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree"}  # audit events
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from snugfit.core.examples import Ragged
 from snugfit.core.packed import attention_layout, pack
 from snugfit.engine.device import choose_device
-from snugfit.models.attention import Attention
+from snugfit.models.ops.attention import Attention
 
 CPU = choose_device("cpu", "fp32", None, training=False)
 HEADS, WIDTH = 2, 4

@@ -8,9 +8,9 @@ import torch
 from snugfit.core.examples import Ragged
 from snugfit.core.packed import pack
 from snugfit.engine.device import choose_device
-from snugfit.models.classifier import StockClassifier, wrap_classifier
 from snugfit.models.config import position_limit, set_dropout
-from snugfit.tasks.classify import Classify
+from snugfit.models.heads.classifier import StockClassifier, wrap_classifier
+from snugfit.tasks.supervised.classify import Classify
 
 CPU = choose_device("cpu", "fp32", None, training=False)
 TASK = Classify(("a", "b", "c"))

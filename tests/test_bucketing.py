@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from snugfit.core.bucketing import bucket, round_width
 from snugfit.core.examples import Ragged
 from snugfit.core.packed import pack, pack_pair
-from snugfit.models.cuda.graphs import shape_of
-from snugfit.tasks.sequence import pack_for_first_token
+from snugfit.models.ops.cuda.graphs import shape_of
+from snugfit.tasks.supervised.sequence import pack_for_first_token
 
 ROWS = st.lists(st.tuples(st.integers(1, 500), st.integers(1, 500)), min_size=1, max_size=40)
 

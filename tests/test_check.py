@@ -13,7 +13,7 @@ import tiny
 
 import snugfit
 from snugfit.core import pool
-from snugfit.data import audit
+from snugfit.data.dataset import audit
 
 
 def test_check_counts_what_train_then_uses(base, data, train):
@@ -98,7 +98,7 @@ def test_a_slip_is_told_from_a_rare_class(counts, expected, base):
 )
 def test_other_languages_get_advice(text, is_foreign, base, monkeypatch):
     monkeypatch.setattr(
-        "snugfit.jobs.inputs.locate", lambda *_, **k: snugfit.models.hub.locate(str(base))
+        "snugfit.jobs.finetune.inputs.locate", lambda *_, **k: snugfit.models.hub.locate(str(base))
     )
     rows = [{"text": f"{text} {n}", "label": n % 2} for n in range(20)]
     assert any("multilingual" in each for each in snugfit.check(rows)["warnings"]) == is_foreign

@@ -15,18 +15,18 @@ from hypothesis import strategies as st
 from snugfit import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.seeds import row_keys
-from snugfit.data.source import Row
-from snugfit.data.tokenizer import Tokenizer
+from snugfit.data.dataset.source import Row
+from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
 from snugfit.engine.evaluation import outputs_in_order
+from snugfit.models.heads.language import LanguageModel
 from snugfit.models.hub import locate
-from snugfit.models.language import LanguageModel
 from snugfit.models.loading import load_config, load_language_model, load_tokenizer
-from snugfit.tasks import cloze_rows
-from snugfit.tasks.cloze import MISLEADS, RESTORES, Cloze
-from snugfit.tasks.patterns import Pattern, check_pattern
-from snugfit.tasks.verbalizer import parse_words, spoken
-from snugfit.tasks.vocabulary import Vocabulary
+from snugfit.tasks.fewshot import cloze_rows
+from snugfit.tasks.fewshot.cloze import MISLEADS, RESTORES, Cloze
+from snugfit.tasks.fewshot.patterns import Pattern, check_pattern
+from snugfit.tasks.fewshot.verbalizer import parse_words, spoken
+from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
 CPU = choose_device("cpu", "fp32", None, training=False)
 KINDS = {"wordpiece": "bert", "bpe": "roberta", "unigram": "albert"}

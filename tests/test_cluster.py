@@ -14,7 +14,7 @@ from test_workers import STEADY, assert_same_run
 import snugfit
 from snugfit import UserError
 from snugfit.core.places import place_of
-from snugfit.launch.crew import Wanted
+from snugfit.launch.launcher import Wanted
 from snugfit.launch.ray_cluster import Cluster, on_loopback
 
 ray = pytest.importorskip("ray")

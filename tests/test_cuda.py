@@ -21,15 +21,15 @@ from snugfit.core.examples import Ragged
 from snugfit.core.packed import attention_layout
 from snugfit.engine.device import Device
 from snugfit.engine.learner import Learner
-from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.updates import OptimizerSettings
-from snugfit.models.classifier import wrap_classifier
-from snugfit.models.cuda import gate, varlen
-from snugfit.models.cuda.varlen import Varlen
-from snugfit.models.grouped_attention import Grouped
-from snugfit.models.language import LanguageModel
-from snugfit.models.recompute import recomputing
-from snugfit.tasks.classify import Classify
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.optim.updates import OptimizerSettings
+from snugfit.models.heads.classifier import wrap_classifier
+from snugfit.models.heads.language import LanguageModel
+from snugfit.models.ops.cuda import gate, varlen
+from snugfit.models.ops.cuda.varlen import Varlen
+from snugfit.models.ops.grouped_attention import Grouped
+from snugfit.models.ops.recompute import recomputing
+from snugfit.tasks.supervised.classify import Classify
 
 
 @contextmanager

@@ -11,12 +11,12 @@ import torch
 from test_cuda import PACKED, assert_near, build, learner, on
 from test_learner import LABELS, UNEVEN
 
-from snugfit.engine import exchange
-from snugfit.models.classifier import wrap_classifier
-from snugfit.models.cuda.graphs import use_graphs
+from snugfit.engine import reducer
 from snugfit.models.embedding import training_used_rows
+from snugfit.models.heads.classifier import wrap_classifier
 from snugfit.models.lora import training_adapters
-from snugfit.tasks.classify import Classify
+from snugfit.models.ops.cuda.graphs import use_graphs
+from snugfit.tasks.supervised.classify import Classify
 
 
 def both(model, wrap, task, where, precision):
@@ -83,7 +83,7 @@ def test_micro_batches_add_up_with_adapters_or_only_some_embedding_rows(where, r
 
 
 def test_a_worker_sends_no_gradient_before_the_replay_has_made_it(where, monkeypatch):
-    monkeypatch.setattr(exchange, "BUCKET_VALUES", 1)
+    monkeypatch.setattr(reducer, "BUCKET_VALUES", 1)
     model, wrap, task, examples = build("bert+pair")
     sent = []
 

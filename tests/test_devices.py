@@ -17,12 +17,12 @@ from snugfit.engine import device as devices
 from snugfit.engine import gpus, speed
 from snugfit.engine.device import Device, choose_device
 from snugfit.engine.micro_batches import in_micro_batches
-from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.engine.speed import Speed
-from snugfit.jobs.costs import Cost
+from snugfit.jobs.training.costs import Cost
 from snugfit.launch import network, ray_cluster, torchrun
-from snugfit.launch.crew import Wanted
-from snugfit.tasks.sequence import pack_for_first_token
+from snugfit.launch.launcher import Wanted
+from snugfit.tasks.supervised.sequence import pack_for_first_token
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old"
 without_cuda = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="needs a CPU-only torch")
@@ -90,7 +90,7 @@ def test_running_out_of_memory_outside_a_step_is_explained(train, trained, base,
     monkeypatch.setattr(speed, "_measure", out_of_memory)
     with pytest.raises(UserError, match="Out of memory"):
         snugfit.check(data, model=base)
-    monkeypatch.setattr("snugfit.models.classifier.Headed.to", out_of_memory)
+    monkeypatch.setattr("snugfit.models.heads.classifier.Headed.to", out_of_memory)
     for command in (lambda: snugfit.load(trained), lambda: train(out="other")):
         with pytest.raises(UserError, match="the model needs at least"):
             command()

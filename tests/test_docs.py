@@ -22,7 +22,7 @@ import typer
 import snugfit
 from snugfit.cli.main import app
 from snugfit.models import hub
-from snugfit.tasks.vocabulary import SENTINELS
+from snugfit.tasks.pretraining.vocabulary import SENTINELS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]

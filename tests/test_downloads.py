@@ -14,8 +14,8 @@ import tiny
 
 import snugfit
 from snugfit import UserError
-from snugfit.data import downloads
-from snugfit.data.named import fetch
+from snugfit.data.dataset.named import fetch
+from snugfit.data.files import downloads
 
 COLA = "".join(f"ab\t{n % 2}\t\t{row['text']}\n" for n, row in enumerate(tiny.rows(12)))
 QUESTION = {"id": "a", "question": "b", "answers": [{"text": "c", "answer_start": 0}]}

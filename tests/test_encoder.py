@@ -12,14 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import normalizers, pre_tokenizers
 
-from snugfit.data import word_tokenizer
-from snugfit.data.corpus import word_cache
 from snugfit.data.corpus.encoder import Encoder, Rules
 from snugfit.data.corpus.vocabulary import train_tokenizer
-from snugfit.data.corpus.words import is_word_by_word
-from snugfit.data.tokenizer import Tokenizer
-from snugfit.data.word_tokenizer import WordTokenizer
-from snugfit.jobs.tokenizers import open_tokenizer, rules_of
+from snugfit.data.tokens import word_cache, word_tokenizer
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.data.tokens.word_tokenizer import WordTokenizer
+from snugfit.data.tokens.words import is_word_by_word
+from snugfit.jobs.preparation.tokenizers import open_tokenizer, rules_of
 from snugfit.models.hub import locate
 
 KINDS = "wordpiece", "bpe", "unigram"

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import snugfit
 from snugfit import UserError
-from snugfit.models.classifier import wrap_classifier
-from snugfit.models.onnx_runner import Graph
-from snugfit.models.padded import Padded
+from snugfit.models.heads.classifier import wrap_classifier
+from snugfit.models.onnx.padded import Padded
+from snugfit.models.onnx.runner import Graph
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_threads_may_share_an_export(exported):
 
 
 def test_an_export_that_differs_is_not_written(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("snugfit.models.padded.apply_head", lambda _, x, training: x[:, :3])
+    monkeypatch.setattr("snugfit.models.onnx.padded.apply_head", lambda _, x, training: x[:, :3])
     with pytest.raises(UserError, match="gives other logits than the model"):
         snugfit.export(trained, tmp_path)
     assert not list(tmp_path.glob("*.*n*"))

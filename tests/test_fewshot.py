@@ -12,9 +12,10 @@ import transformers
 import snugfit
 from snugfit import UserError
 from snugfit.engine.speed import Speed
-from snugfit.jobs import heads
-from snugfit.jobs.fewshot import order, stages, student
+from snugfit.jobs.fewshot import spec
+from snugfit.jobs.fewshot.methods import student
 from snugfit.jobs.fewshot.prompts import builtins
+from snugfit.jobs.training import heads, stages
 from snugfit.tasks.warm_start import fit_head
 
 SHOTS, TEST = tiny.rows(48), tiny.rows(60, seed=1)
@@ -34,7 +35,7 @@ BRIEF = {"max_steps": 2, "student_steps": 2, "repetitions": 1}
 
 @pytest.fixture(autouse=True)
 def _steady_machine(monkeypatch):
-    monkeypatch.setattr(order, "speed_of", lambda _: Speed(1e9, 1e8))
+    monkeypatch.setattr(spec, "speed_of", lambda _: Speed(1e9, 1e8))
 
 
 @pytest.fixture
@@ -122,10 +123,10 @@ def test_other_inputs_are_refused_by_name(fewshot):
 
 @pytest.mark.parametrize("options", [PET | BRIEF, {"pool_rows": 1000, "max_steps": 2}])
 def test_memory_is_flat_at_ten_times_the_pool(options, fewshot, monkeypatch, tmp_path):
-    monkeypatch.setattr("snugfit.data.source._CHUNK_ROWS", 512)
-    monkeypatch.setattr("snugfit.data.store._SHARD_TOKENS", 8192)
-    monkeypatch.setattr("snugfit.data.store.write_store.__defaults__", (8192,))
-    monkeypatch.setattr("snugfit.jobs.fewshot.student._SHARD_VALUES", 8192 * 19)
+    monkeypatch.setattr("snugfit.data.dataset.source._CHUNK_ROWS", 512)
+    monkeypatch.setattr("snugfit.data.tokens.store._SHARD_TOKENS", 8192)
+    monkeypatch.setattr("snugfit.data.tokens.store.write_store.__defaults__", (8192,))
+    monkeypatch.setattr("snugfit.jobs.fewshot.methods.student._SHARD_VALUES", 8192 * 19)
     options, peaks = options | ({"pattern": "{mask} of {text}"} if "pattern" in options else {}), []
     for size in (20, 1200, 12_000):
         pool = tiny.write_csv(tmp_path / f"{size}.csv", tiny.rows(size, seed=3))
@@ -138,7 +139,7 @@ def test_memory_is_flat_at_ten_times_the_pool(options, fewshot, monkeypatch, tmp
 
 
 def test_the_plan_shrinks_to_the_budget_and_comes_first(fewshot, said, monkeypatch, tmp_path):
-    monkeypatch.setattr(order, "speed_of", lambda _: Speed(5e6, 1e6))
+    monkeypatch.setattr(spec, "speed_of", lambda _: Speed(5e6, 1e6))
     for budget in (10, 0.3, 0.01):
         fewshot(out=str(budget), budget=budget)
     plans = [manifest(tmp_path / name)["plan"] for name in ("10", "0.3", "0.01")]

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.schedule import Phases, Schedule
-from snugfit.engine.updates import OptimizerSettings
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.optim.schedule import Phases, Schedule
+from snugfit.engine.optim.updates import OptimizerSettings
 
 LR, DECAY, EPSILON, BETA1, BETA2 = 0.01, 0.05, 1e-6, 0.9, 0.98
 

@@ -16,13 +16,13 @@ from snugfit.core.seeds import row_keys
 from snugfit.engine.device import Device
 from snugfit.engine.evaluation import evaluate, forward
 from snugfit.engine.learner import Learner
-from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.updates import OptimizerSettings
-from snugfit.models import sparse_relu, vocabulary_loss
-from snugfit.models.language import LanguageModel
-from snugfit.tasks.language import HiddenTokens
-from snugfit.tasks.masking import Masking
-from snugfit.tasks.vocabulary import Vocabulary
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.optim.updates import OptimizerSettings
+from snugfit.models.heads.language import LanguageModel
+from snugfit.models.ops import sparse_relu, vocabulary_loss
+from snugfit.tasks.pretraining.denoising import HiddenTokens
+from snugfit.tasks.pretraining.masking import Masking
+from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
 VOCABULARY = Vocabulary.of(texts.tokenizer(texts.WORDS[: len(tiny.WORDS) - 26]))
 LENGTHS, TARGET_LENGTHS = [150, 9, 9, 8, 3, 70, 2], [4, 30, 1, 7, 7, 140, 2]

@@ -16,12 +16,12 @@ from snugfit.engine.device import Device, choose_device, in_one_piece
 from snugfit.engine.evaluation import forward
 from snugfit.engine.learner import Learner
 from snugfit.engine.micro_batches import cut_by_tokens
-from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.schedule import Schedule
-from snugfit.engine.updates import OptimizerSettings
-from snugfit.models.classifier import wrap_classifier
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.optim.schedule import Schedule
+from snugfit.engine.optim.updates import OptimizerSettings
 from snugfit.models.embedding import UsedRows, training_used_rows
-from snugfit.tasks.classify import Classify
+from snugfit.models.heads.classifier import wrap_classifier
+from snugfit.tasks.supervised.classify import Classify
 
 LABELS = ("a", "b", "c")
 UNEVEN = [2, 60, 5, 31] * 8
@@ -127,7 +127,7 @@ def test_a_gradient_too_long_for_one_dot_has_the_same_norm(monkeypatch):
     ours = learner(tiny.classifier("bert"))
     expected = ours.optimizer.gradients.normal_().norm()
     dot = torch.Tensor.dot
-    monkeypatch.setattr("snugfit.engine.optimizer._LONGEST_DOT", 1000)
+    monkeypatch.setattr("snugfit.engine.optim.optimizer._LONGEST_DOT", 1000)
     monkeypatch.setattr(torch.Tensor, "dot", lambda a, b: dot(a[:1000], b[:1000]))
     torch.testing.assert_close(ours.optimizer.step(1e-3), expected)
 

@@ -15,16 +15,16 @@ from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 
 from snugfit.core.examples import Ragged
-from snugfit.data.source import Row
-from snugfit.data.tokenizer import Tokenizer
-from snugfit.tasks import regress
-from snugfit.tasks.answer_scores import score_answer
-from snugfit.tasks.classify import Classify, balanced_weights
-from snugfit.tasks.multilabel import Multilabel
-from snugfit.tasks.regress import Regress
-from snugfit.tasks.tag import Tag
+from snugfit.data.dataset.source import Row
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.tasks.metrics.answer_scores import score_answer
+from snugfit.tasks.metrics.text_scores import tally_texts, text_metrics
+from snugfit.tasks.supervised import regress
+from snugfit.tasks.supervised.classify import Classify, balanced_weights
+from snugfit.tasks.supervised.multilabel import Multilabel
+from snugfit.tasks.supervised.regress import Regress
+from snugfit.tasks.supervised.tag import Tag
 from snugfit.tasks.task import merged
-from snugfit.tasks.text_scores import tally_texts, text_metrics
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 SEEDS, ROWS = st.integers(0, 999), st.integers(1, 40)

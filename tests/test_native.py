@@ -19,13 +19,13 @@ from torch.nn import functional
 from snugfit.core.packed import attention_layout
 from snugfit.engine.device import Device
 from snugfit.engine.learner import Learner
-from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.updates import OptimizerSettings
-from snugfit.models import ops
-from snugfit.models.attention import Attention
-from snugfit.models.language import LanguageModel
-from snugfit.models.native import gate
-from snugfit.models.recompute import recomputing
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.optim.updates import OptimizerSettings
+from snugfit.models.heads.language import LanguageModel
+from snugfit.models.ops import primitives
+from snugfit.models.ops.attention import Attention
+from snugfit.models.ops.native import gate
+from snugfit.models.ops.recompute import recomputing
 
 VECTORS = torch.backends.cpu.get_cpu_capability()
 pytestmark = pytest.mark.skipif(
@@ -73,10 +73,10 @@ def test_products(rows, depth, columns, turned, start):
     ]
     before = {"none": None, "row": wider[0, :-1], "in place": wider[:, :-1]}[start]
     if start == "in place":
-        ours = ops.product(*factors, out := (kept := wider.float())[:, :-1], out=out)
+        ours = primitives.product(*factors, out := (kept := wider.float())[:, :-1], out=out)
         assert torch.equal(kept[:, -1], wider[:, -1].float())
     else:
-        ours = ops.product(*factors, before if before is None else before.float())
+        ours = primitives.product(*factors, before if before is None else before.float())
     exact = a @ b + (0 if before is None else before)
     torch.testing.assert_close(ours.double(), exact, rtol=0, atol=1e-5 + 4e-7 * depth)
 
@@ -84,7 +84,7 @@ def test_products(rows, depth, columns, turned, start):
 @pytest.mark.parametrize("size", [1, 17, 40_001])
 def test_gelu(size):
     x = torch.linspace(-12, 12, size).double().requires_grad_()
-    assert_same(ops.activate(functional.gelu, x.float()), functional.gelu(x), [x], 1e-6)
+    assert_same(primitives.activate(functional.gelu, x.float()), functional.gelu(x), [x], 1e-6)
 
 
 def norm_of(width):
@@ -95,7 +95,7 @@ def norm_of(width):
 @given(rows=st.integers(1, 70), width=st.integers(2, 70), offset=st.sampled_from([0, 30]))
 def test_add_and_norm(rows, width, offset):
     (x, update), norm = drawn((rows, width), (rows, width)), norm_of(width)
-    ours = ops.add_and_norm(x.float() + offset, update.float(), 0, norm)
+    ours = primitives.add_and_norm(x.float() + offset, update.float(), 0, norm)
     weights = norm.weight.double(), norm.bias.double()
     exact = functional.layer_norm(x + update, [width], *weights, norm.eps)
     assert_same(ours, exact, [x, update, *norm.parameters()], 3e-3 if offset else 1e-4)
@@ -106,7 +106,9 @@ def mask_of_norm(rows, width, rate, seed):
     x, update = (x.float() for x in drawn((rows, width), (rows, width)))
     norm = norm_of(width)
     torch.manual_seed(seed)
-    grads = torch.autograd.grad(ops.add_and_norm(x, update, rate, norm).sin().sum(), [x, update])
+    grads = torch.autograd.grad(
+        primitives.add_and_norm(x, update, rate, norm).sin().sum(), [x, update]
+    )
     return grads[1] / grads[0]
 
 
@@ -114,7 +116,7 @@ def test_add_and_norm_drops_the_same_elements_in_both_passes():
     mask = mask_of_norm(40, 37, 0.25, seed=1).double()
     (x, update), norm = drawn((40, 37), (40, 37)), norm_of(37)
     torch.manual_seed(1)
-    ours = ops.add_and_norm(x.float(), update.float(), 0.25, norm)
+    ours = primitives.add_and_norm(x.float(), update.float(), 0.25, norm)
     assert_same(ours, copy.deepcopy(norm).double()(x + update * mask), [x, update])
 
 
@@ -182,8 +184,8 @@ def test_an_overflow_is_carried_on_so_that_its_step_is_skipped(bad):
         .isfinite()
         .all()
     )
-    assert not ops.activate(functional.gelu, x).isfinite().all()
-    assert not ops.add_and_norm(x[:, 0], x[:, 0], 0, norm_of(4)).isfinite().all()
+    assert not primitives.activate(functional.gelu, x).isfinite().all()
+    assert not primitives.add_and_norm(x[:, 0], x[:, 0], 0, norm_of(4)).isfinite().all()
 
 
 def gradients(kind, dtype, dropout=0.0, recomputes=False):
@@ -213,9 +215,9 @@ def test_no_bit_depends_on_the_threads():
         layout = CPU.put(attention_layout(*[positions([200, 150, 99, 1])] * 2))
         q, norm = q.view(450, 2, 40), torch.nn.LayerNorm(80)
         seen = Attention(layout, q, lambda d: table.view(400, 2)[d + 199])(q, q, q, 0.1).flatten(1)
-        out = ops.add_and_norm(ops.activate(functional.gelu, seen), seen, 0, norm)
+        out = primitives.add_and_norm(primitives.activate(functional.gelu, seen), seen, 0, norm)
         grads = torch.autograd.grad(out, [q, table, norm.weight], seen.detach())
-        return [*grads, ops.product(out.detach(), seen.detach().t())]
+        return [*grads, primitives.product(out.detach(), seen.detach().t())]
 
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(run, [1, 2, 3, 5])
@@ -225,7 +227,7 @@ def test_no_bit_depends_on_the_threads():
 
 
 def test_a_failed_check_is_said_and_torch_takes_over(monkeypatch, said):
-    monkeypatch.setattr("snugfit.models.native.gelu.gelu", torch.relu)
+    monkeypatch.setattr("snugfit.models.ops.native.gelu.gelu", torch.relu)
     assert not gate.works.__wrapped__()
     assert "The CPU kernels fail their check" in said()
     monkeypatch.undo()

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from snugfit.core.examples import Examples, Ragged
 from snugfit.core.seeds import row_keys
 from snugfit.data.corpus.windows import Windows, hold_out
-from snugfit.data.plan import BatchPlan
-from snugfit.tasks.masking import Masking
-from snugfit.tasks.objectives import Objective
-from snugfit.tasks.spans import Corruption
-from snugfit.tasks.vocabulary import Vocabulary
+from snugfit.data.tokens.plan import BatchPlan
+from snugfit.tasks.pretraining.masking import Masking
+from snugfit.tasks.pretraining.objectives import Objective
+from snugfit.tasks.pretraining.spans import Corruption
+from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
 TOKENIZER = texts.tokenizer(sentinels=True)
 VOCABULARY = Vocabulary.of(TOKENIZER)

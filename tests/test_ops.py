@@ -4,8 +4,8 @@ import pytest
 import tiny
 import torch
 
-from snugfit.models import ops, sparse_relu
-from snugfit.models.ops import dropout, linear
+from snugfit.models.ops import primitives, sparse_relu
+from snugfit.models.ops.primitives import dropout, linear
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5, 0.93])
@@ -53,7 +53,9 @@ def assert_same(ours, plain, inputs):
 
 def test_rms_norm_equals_torchs():
     x, weight = (torch.randn(size, dtype=torch.float64, requires_grad=True) for size in ((9, 7), 7))
-    assert_same(ops.rms_norm(x, weight, 0.1), torch.rms_norm(x, [7], weight, 0.1), [x, weight])
+    assert_same(
+        primitives.rms_norm(x, weight, 0.1), torch.rms_norm(x, [7], weight, 0.1), [x, weight]
+    )
 
 
 @pytest.mark.parametrize(("shift", "sparse"), [(0, False), (-1, True), (-99, True)])

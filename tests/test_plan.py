@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit.core.seeds import permute
-from snugfit.data.plan import BatchPlan, sample_rows
+from snugfit.data.tokens.plan import BatchPlan, sample_rows
 
 
 def epoch_order(plan, epoch):

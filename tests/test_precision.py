@@ -7,8 +7,8 @@ import transformers
 from test_learner import UNEVEN, learner, without_dropout
 
 from snugfit import UserError
-from snugfit.engine import loss_scale
 from snugfit.engine.device import choose_device
+from snugfit.engine.optim import loss_scale
 from snugfit.engine.state import State
 from snugfit.models.config import fits_fp16
 

@@ -13,7 +13,7 @@ import snugfit
 from snugfit import UserError
 from snugfit.jobs.options import PretrainOptions
 from snugfit.jobs.parsing import RECIPES, parse, with_config
-from snugfit.jobs.phases import phase_options
+from snugfit.jobs.pretrain.phases import phase_options
 
 QUICK = {"device": "cpu", "precision": "fp32", "batch_size": 4}
 NEW = {"arch": "bert", "size": "tiny"}

@@ -3,7 +3,7 @@
 import pytest
 
 import snugfit
-from snugfit.data.labels import read_classes
+from snugfit.data.dataset.labels import read_classes
 
 pytestmark = pytest.mark.real
 

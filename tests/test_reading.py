@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit import UserError, read_table
-from snugfit.data.columns import Columns
-from snugfit.data.labelled import held_out_counts
-from snugfit.data.source import open_source
-from snugfit.jobs.inputs import labelled_for
+from snugfit.data.dataset.labelled import held_out_counts
+from snugfit.data.dataset.source import open_source
+from snugfit.data.schema.columns import Columns
+from snugfit.jobs.finetune.inputs import labelled_for
 from snugfit.jobs.options import EvaluateOptions
 
 

@@ -7,13 +7,13 @@ import torch
 import transformers
 
 import snugfit
-from snugfit.data.columns import Columns
-from snugfit.data.source import open_source
-from snugfit.data.tokenizer import Tokenizer
+from snugfit.data.dataset.source import open_source
+from snugfit.data.schema.columns import Columns
+from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
 from snugfit.models.hub import locate
 from snugfit.models.loading import load_config, load_for_task, load_tokenizer
-from snugfit.tasks.classify import Classify
+from snugfit.tasks.supervised.classify import Classify
 
 pytestmark = pytest.mark.real
 

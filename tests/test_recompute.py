@@ -10,10 +10,10 @@ from test_learner import UNEVEN, learner
 
 from snugfit.engine.device import Device
 from snugfit.engine.learner import Learner
-from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.updates import OptimizerSettings
-from snugfit.models.language import LanguageModel
-from snugfit.models.recompute import recomputing
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.optim.updates import OptimizerSettings
+from snugfit.models.heads.language import LanguageModel
+from snugfit.models.ops.recompute import recomputing
 
 
 def build(kind):

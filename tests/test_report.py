@@ -18,8 +18,8 @@ from sklearn.metrics import log_loss
 import snugfit
 from snugfit.jobs.report.card import write_card
 from snugfit.jobs.report.charts import Axis
-from snugfit.tasks import calibration
-from snugfit.tasks.ensemble import softmax
+from snugfit.tasks.fewshot.ensemble import softmax
+from snugfit.tasks.metrics import calibration
 
 HOSTILE = "</title></svg><script>document.title='x'</script><img/src=x>"
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")

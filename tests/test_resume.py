@@ -14,10 +14,11 @@ from safetensors import SafetensorError
 
 import snugfit
 from snugfit import UserError
-from snugfit.data.store import Store
+from snugfit.data.tokens.store import Store
 from snugfit.engine import checkpoints
-from snugfit.jobs import fine_tune, running
+from snugfit.jobs.finetune import worker
 from snugfit.jobs.run_folder import RunFolder
+from snugfit.jobs.training import setup
 
 # 90 rows make 6 steps an epoch, the last of them short. Dropout is on.
 OPTIONS = {"epochs": 4, "lr": 5e-3, "checkpoint_every": 2, "eval_share": 0.1, "device": "cpu"}
@@ -113,7 +114,7 @@ def test_a_torn_checkpoint_falls_back(run, stopped, assert_unbroken, said, file,
     ("module", "writer", "error", "resumed_from"),
     [
         (checkpoints, "save_file", SafetensorError("No space left on device (os error 28)"), 14),
-        (running, "save_model", OSError(errno.ENOSPC, "No space left on device"), 24),
+        (setup, "save_model", OSError(errno.ENOSPC, "No space left on device"), 24),
     ],
 )
 def test_a_full_disk_is_explained_and_loses_nothing(
@@ -137,7 +138,7 @@ def test_checkpoints_are_also_saved_by_time(run, tmp_path):
 
 def test_a_finished_run_gives_the_same_result_without_training(run, tmp_path, monkeypatch):
     first = run(tmp_path)
-    monkeypatch.delattr(fine_tune, "work")
+    monkeypatch.delattr(worker, "work")
     assert run(tmp_path) == first
     assert run(tmp_path, batch_size=16, micro_batch_tokens=50, checkpoint_every=7) == first
 

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit import UserError, read_table
-from snugfit.jobs.convert import convert
+from snugfit.jobs.api.convert import convert
 from snugfit.jobs.options import ConvertOptions
 
 ROWS = [
@@ -192,8 +192,8 @@ def test_stray_cells_are_counted(save, said):
 
 
 def test_what_is_far_past_real_use_is_refused(save, monkeypatch):
-    monkeypatch.setattr("snugfit.data.text_file._MOST_UNPACKED", 1 << 20)
-    monkeypatch.setattr("snugfit.data.text_file.LONGEST_LINE", 1 << 16)
+    monkeypatch.setattr("snugfit.data.files.text_file._MOST_UNPACKED", 1 << 20)
+    monkeypatch.setattr("snugfit.data.files.text_file.LONGEST_LINE", 1 << 16)
     for packed in (gzip.compress(b"a,b\n" * 2**20), zipped(a="a,b\n" * 2**20)):
         with pytest.raises(UserError, match="over 500 times its size"):
             read(save(packed))

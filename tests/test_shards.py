@@ -17,7 +17,7 @@ from snugfit import UserError
 from snugfit.data.instances.builder import _fitted
 from snugfit.data.instances.importing import import_instances
 from snugfit.data.raw.sources import find_sources
-from snugfit.jobs import shard_writer
+from snugfit.jobs.preparation import shard_writer
 
 CLS, SEP, MASK = 2, 3, 4
 TYPES = {

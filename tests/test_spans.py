@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 from snugfit import UserError
 from snugfit.core.examples import Ragged
-from snugfit.data.source import Row
-from snugfit.data.tokenizer import Tokenizer
+from snugfit.data.dataset.source import Row
+from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.models.hub import locate
 from snugfit.models.loading import load_tokenizer
-from snugfit.tasks.qa import QuestionAnswering
-from snugfit.tasks.tag import Tag, word_spans
-from snugfit.tasks.windows import borders, windows
+from snugfit.tasks.supervised.qa import QuestionAnswering
+from snugfit.tasks.supervised.tag import Tag, word_spans
+from snugfit.tasks.supervised.windows import borders, windows
 
 REAL = ("fast", "distilbert/distilroberta-base", "google-t5/t5-small")
 FAMILIES = ["wordpiece", "bpe", "unigram", *(pytest.param(n, marks=pytest.mark.real) for n in REAL)]

@@ -14,14 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit import UserError
-from snugfit.data.columns import Columns
-from snugfit.data.source import open_source
-from snugfit.data.store import Store, write_store
-from snugfit.data.tokenizer import Tokenizer
-from snugfit.jobs import stores
-from snugfit.jobs.inputs import labelled_for
+from snugfit.data.dataset.source import open_source
+from snugfit.data.schema.columns import Columns
+from snugfit.data.tokens.store import Store, write_store
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.jobs.finetune.inputs import labelled_for
 from snugfit.jobs.options import EvaluateOptions
-from snugfit.tasks.classify import Classify
+from snugfit.jobs.preparation import stores
+from snugfit.tasks.supervised.classify import Classify
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +146,7 @@ def test_of_four_processes_at_once_one_builds_and_all_get_the_same(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_rows(tmp_path, stock, monkeypatch):
-    monkeypatch.setattr("snugfit.data.source._CHUNK_ROWS", 200)
+    monkeypatch.setattr("snugfit.data.dataset.source._CHUNK_ROWS", 200)
     monkeypatch.setattr(write_store, "__defaults__", (20_000,))
 
     def peak(count):

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit import UserError, read_table
-from snugfit.data.cells import answer_start
-from snugfit.data.columns import Columns
-from snugfit.data.source import open_source
-from snugfit.data.splits import scoring_split, training_split
-from snugfit.jobs.inputs import labelled_for
+from snugfit.data.dataset.source import open_source
+from snugfit.data.dataset.splits import scoring_split, training_split
+from snugfit.data.schema.cells import answer_start
+from snugfit.data.schema.columns import Columns
+from snugfit.jobs.finetune.inputs import labelled_for
 from snugfit.jobs.options import EvaluateOptions
 
 

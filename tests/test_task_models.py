@@ -15,13 +15,13 @@ from snugfit.core.examples import Examples, Ragged
 from snugfit.engine.device import Device
 from snugfit.engine.evaluation import forward, outputs_in_order
 from snugfit.engine.learner import Learner
-from snugfit.engine.optimizer import Optimizer
-from snugfit.engine.updates import OptimizerSettings
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.optim.updates import OptimizerSettings
 from snugfit.jobs.tasks import new_task
-from snugfit.models.classifier import wrap_classifier
+from snugfit.models.heads.classifier import wrap_classifier
+from snugfit.models.heads.seq2seq import Writer
+from snugfit.models.heads.tagger import Tagger
 from snugfit.models.lora import training_adapters
-from snugfit.models.tagger import Tagger
-from snugfit.models.writer import Writer
 
 LENGTHS = [150, 9, 9, 8, 3, 70, 2]
 CPU = Device(torch.device("cpu"), "fp32", 10_000)

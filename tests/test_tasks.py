@@ -247,7 +247,7 @@ def test_all_references_of_an_input_count_wherever_they_are(learnt):
 
 @pytest.mark.parametrize("name", ["multilabel", "tag", "qa"])
 def test_scoring_takes_no_more_memory_for_more_rows(learnt, name, tmp_path, monkeypatch, said):
-    monkeypatch.setattr("snugfit.data.source._CHUNK_ROWS", 400)
+    monkeypatch.setattr("snugfit.data.dataset.source._CHUNK_ROWS", 400)
 
     def peak(count):
         path, rows = tmp_path / f"{count}.json", made_up.rows(name, count)

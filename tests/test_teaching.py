@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from sklearn.linear_model import Ridge
 
 from snugfit.core.examples import Examples, Ragged
-from snugfit.data.pool import spread_sample
+from snugfit.data.dataset.pool import spread_sample
 from snugfit.engine.device import choose_device
-from snugfit.models.classifier import wrap_classifier
-from snugfit.models.pooling import mean_pooled
-from snugfit.tasks import ensemble, experts
-from snugfit.tasks.classify import Classify
-from snugfit.tasks.contrast import Contrast, Pairs, paired
-from snugfit.tasks.distil import Distil
-from snugfit.tasks.label_words import best_words, word_sums
+from snugfit.models.heads.classifier import wrap_classifier
+from snugfit.models.heads.pooling import mean_pooled
+from snugfit.tasks.fewshot import ensemble, experts
+from snugfit.tasks.fewshot.contrast import Contrast, Pairs, paired
+from snugfit.tasks.fewshot.label_words import best_words, word_sums
+from snugfit.tasks.supervised.classify import Classify
+from snugfit.tasks.supervised.distil import Distil
 
 CPU = choose_device("cpu", "fp32", None, training=False)
 LABELS = tuple("abc")

@@ -15,7 +15,7 @@ from snugfit import UserError
 from snugfit.engine.learner import Learner
 from snugfit.jobs import defaults
 from snugfit.jobs.options import TrainOptions
-from snugfit.tasks.classify import Classify
+from snugfit.tasks.supervised.classify import Classify
 
 UNSEEN = tiny.rows(60, seed=1)
 TEXTS = [row["text"] for row in UNSEEN] + ["rare3 rare7 unknown", "", "iron " * 300]

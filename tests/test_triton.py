@@ -7,8 +7,8 @@ import torch
 from test_cuda import assert_near, exact_gradients, learner, on
 from torch.nn import functional
 
-from snugfit.models.cuda import cross_entropy, gate, norm
-from snugfit.models.language import LanguageModel
+from snugfit.models.heads.language import LanguageModel
+from snugfit.models.ops.cuda import cross_entropy, gate, norm
 
 pytest.importorskip("triton")
 

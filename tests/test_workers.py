@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
-from snugfit.engine.team import Team
+from snugfit.engine.communicator import Team
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 

@@ -8,7 +8,7 @@ import transformers
 
 import snugfit
 from snugfit.data.corpus.store import Corpus
-from snugfit.tasks.vocabulary import SENTINELS
+from snugfit.tasks.pretraining.vocabulary import SENTINELS
 
 _SYLLABLES = ["ka", "lo", "mi", "nu", "pe", "ra", "si", "tu", "vo", "we"]
 WORDS = ["".join(parts) for size in (2, 3) for parts in itertools.product(_SYLLABLES, repeat=size)]

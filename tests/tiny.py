@@ -9,8 +9,8 @@ import transformers
 from safetensors.torch import load_file
 
 from snugfit.core.examples import Examples, Ragged
-from snugfit.models import attention_kernels, ops, sparse_relu
-from snugfit.models.native import gate
+from snugfit.models.ops import attention_kernels, primitives, sparse_relu
+from snugfit.models.ops.native import gate
 
 TOPICS = {
     "fruit": ["apple", "pear", "plum", "fig"],
@@ -135,7 +135,7 @@ def scale_instead_of_dropping(monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "dropout", scale)
     monkeypatch.setattr(gate, "works", lambda: False)
-    for module in (ops, attention_kernels, sparse_relu):
+    for module in (primitives, attention_kernels, sparse_relu):
         monkeypatch.setattr(module, "dropout_mask", lambda rate, out: out.fill_(1 - rate))
 
 

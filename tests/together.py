@@ -15,12 +15,12 @@ import torch.distributed as dist
 
 import snugfit
 from snugfit.core.errors import Interrupted
-from snugfit.engine import exchange, team
+from snugfit.engine import communicator, reducer
 from snugfit.engine.learner import Learner
-from snugfit.jobs import tune_order
-from snugfit.models import bert
+from snugfit.jobs.finetune import spec
+from snugfit.models.backbones import bert
 
-exchange.BUCKET_VALUES = 500  # several, even for a tiny model
+reducer.BUCKET_VALUES = 500  # several, even for a tiny model
 seen = []
 
 
@@ -60,7 +60,7 @@ def watch_overlap():
     def note(self):
         seen.append([len(self._waits), len(self._buckets)])
 
-    return patched(exchange.Exchange, "finish", note)
+    return patched(reducer.Exchange, "finish", note)
 
 
 def watch_moments():
@@ -68,9 +68,11 @@ def watch_moments():
 
 
 def prepare_slowly():
-    impatient = mock.patch.object(team.Team.form.__func__, "__defaults__", (timedelta(seconds=3),))
+    impatient = mock.patch.object(
+        communicator.Team.form.__func__, "__defaults__", (timedelta(seconds=3),)
+    )
     impatient.start()
-    return patched(tune_order, "write_order", lambda *_: (time.sleep(4), impatient.stop()))
+    return patched(spec, "write_order", lambda *_: (time.sleep(4), impatient.stop()))
 
 
 path, outcomes = Path(sys.argv[1]), {}

@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from snugfit.core.errors import UserError
-    from snugfit.data.tables import read_table
-    from snugfit.jobs.check import check
-    from snugfit.jobs.evaluate import evaluate
-    from snugfit.jobs.export import export
-    from snugfit.jobs.fewshot.command import fewshot
-    from snugfit.jobs.glue import glue
-    from snugfit.jobs.predict import load
-    from snugfit.jobs.prepare import prepare
-    from snugfit.jobs.pretrain import pretrain
-    from snugfit.jobs.shards import shards
-    from snugfit.jobs.train import train
+    from snugfit.data.readers.tables import read_table
+    from snugfit.jobs.api.check import check
+    from snugfit.jobs.api.evaluate import evaluate
+    from snugfit.jobs.api.export import export
+    from snugfit.jobs.api.fewshot import fewshot
+    from snugfit.jobs.api.glue import glue
+    from snugfit.jobs.api.predict import load
+    from snugfit.jobs.api.prepare import prepare
+    from snugfit.jobs.api.pretrain import pretrain
+    from snugfit.jobs.api.shards import shards
+    from snugfit.jobs.api.train import train
 
 __all__ = [
     "UserError",
@@ -35,17 +35,17 @@ __all__ = [
 # Imported on first use, so that `import snugfit` and `snugfit --help` do not wait for torch.
 _HOMES = {
     "UserError": "core.errors",
-    "check": "jobs.check",
-    "evaluate": "jobs.evaluate",
-    "export": "jobs.export",
-    "fewshot": "jobs.fewshot.command",
-    "glue": "jobs.glue",
-    "load": "jobs.predict",
-    "prepare": "jobs.prepare",
-    "pretrain": "jobs.pretrain",
-    "read_table": "data.tables",
-    "shards": "jobs.shards",
-    "train": "jobs.train",
+    "check": "jobs.api.check",
+    "evaluate": "jobs.api.evaluate",
+    "export": "jobs.api.export",
+    "fewshot": "jobs.api.fewshot",
+    "glue": "jobs.api.glue",
+    "load": "jobs.api.predict",
+    "prepare": "jobs.api.prepare",
+    "pretrain": "jobs.api.pretrain",
+    "read_table": "data.readers.tables",
+    "shards": "jobs.api.shards",
+    "train": "jobs.api.train",
 }
 
 

@@ -155,8 +155,8 @@ def convert(
     **options: Any,
 ) -> None:
     """Write the labelled rows as they were understood: one JSON line for each."""
-    from snugfit.data.writers import write_json_lines, write_rows
-    from snugfit.jobs.convert import convert as job
+    from snugfit.jobs.api.convert import convert as job
+    from snugfit.jobs.inference.writers import write_json_lines, write_rows
 
     with exit_codes(), with_stdin(data) as files:
         chunks = job(files, parse(ConvertOptions, with_config(options, config)))
@@ -217,9 +217,9 @@ def predict(
     **options: Any,
 ) -> None:
     """Label, tag, answer, write or fill each [MASK]: one JSON line for each row, in order."""
-    from snugfit.data.writers import write_json_lines, write_rows, write_squad_files
-    from snugfit.jobs.predict import is_squad_file
-    from snugfit.jobs.predict import predict as job
+    from snugfit.jobs.api.predict import is_squad_file
+    from snugfit.jobs.api.predict import predict as job
+    from snugfit.jobs.inference.writers import write_json_lines, write_rows, write_squad_files
 
     with exit_codes(), with_stdin(data or []) as files:
         if bool(data) == bool(inputs):
@@ -268,7 +268,7 @@ def glue(
     **options: Any,
 ) -> None:
     """Train and score GLUE tasks over several seeds, and write the submission zip."""
-    from snugfit.jobs.glue import table
+    from snugfit.jobs.api.glue import table
 
     with exit_codes():
         result = snugfit.glue(data, out, config=config, **options)

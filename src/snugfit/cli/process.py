@@ -60,8 +60,8 @@ def hush_all_but_first() -> None:
 
 
 def apart_from(files: list[str], target: str) -> Path:
-    from snugfit.data.finding import list_files
-    from snugfit.data.named import fetch
+    from snugfit.data.dataset.named import fetch
+    from snugfit.data.files.finding import list_files
 
     out = place_of(target)
     if out.exists() and not is_remote(out):

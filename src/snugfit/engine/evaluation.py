@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
+from snugfit.engine.communicator import ALONE, Team
 from snugfit.engine.device import Device
 from snugfit.engine.micro_batches import in_micro_batches
-from snugfit.engine.team import ALONE, Team
 from snugfit.tasks.task import SelfSupervised, Supervised, Tally, Task, merged
 
 

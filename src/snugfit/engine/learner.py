@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from snugfit.core.examples import Examples, Indices
 from snugfit.engine.device import Device
-from snugfit.engine.exchange import Exchange
 from snugfit.engine.micro_batches import in_micro_batches
-from snugfit.engine.optimizer import Optimizer
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.reducer import Exchange
 from snugfit.tasks.task import Task
 
 

@@ -15,7 +15,7 @@ from snugfit.core.examples import Examples
 from snugfit.core.seeds import derive_seed
 from snugfit.core.signals import STOPS, deferred_signals
 from snugfit.engine.learner import Learner
-from snugfit.engine.schedule import Phases
+from snugfit.engine.optim.schedule import Phases
 from snugfit.engine.state import State, diverged
 
 _LOG_EVERY = 10  # steps; the host waits for the device no more often than this

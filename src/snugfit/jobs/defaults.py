@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from snugfit.core.errors import UserError
-from snugfit.data.labelled import Labelled
-from snugfit.data.source import Row
-from snugfit.data.tokenizer import as_pair
+from snugfit.data.dataset.labelled import Labelled
+from snugfit.data.dataset.source import Row
+from snugfit.data.tokens.tokenizer import as_pair
 from snugfit.jobs.options import TrainOptions
 from snugfit.models.config import position_limit
 

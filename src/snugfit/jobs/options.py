@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-from snugfit.data.hints import Hints
+from snugfit.data.files.hints import Hints
 
 
 def _option(

@@ -21,7 +21,7 @@ from snugfit.core.files import (
     writing,
 )
 from snugfit.core.places import Place, is_remote, scratch, upload
-from snugfit.data.columns import Columns
+from snugfit.data.schema.columns import Columns
 from snugfit.jobs.options import LoopOptions, Options
 from snugfit.jobs.parsing import flag
 from snugfit.jobs.run_log import BOARD, LOG

@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from snugfit.core.errors import UserError
-from snugfit.data.tags import mark_entities
+from snugfit.data.schema.tags import mark_entities
 from snugfit.jobs.options import TaskOptions
 from snugfit.jobs.parsing import flag
-from snugfit.tasks.classify import Classify
-from snugfit.tasks.multilabel import Multilabel
-from snugfit.tasks.qa import QuestionAnswering
-from snugfit.tasks.regress import Regress
-from snugfit.tasks.seq2seq import Seq2Seq
-from snugfit.tasks.tag import Tag
+from snugfit.tasks.supervised.classify import Classify
+from snugfit.tasks.supervised.multilabel import Multilabel
+from snugfit.tasks.supervised.qa import QuestionAnswering
+from snugfit.tasks.supervised.regress import Regress
+from snugfit.tasks.supervised.seq2seq import Seq2Seq
+from snugfit.tasks.supervised.tag import Tag
 from snugfit.tasks.task import Supervised
 
 T = TypeVar("T", bound=Supervised)

@@ -16,7 +16,7 @@ from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, UserError, counted, first_line
 from snugfit.core.pool import cores
 from snugfit.core.signals import deferred_signals
-from snugfit.launch.crew import Wanted, threads_asked, unseen_here, uses_gpus
+from snugfit.launch.launcher import Wanted, threads_asked, unseen_here, uses_gpus
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _OBJECT_STORE_BYTES = 1 << 29  # Ray would take 30% of the memory, and little passes through it

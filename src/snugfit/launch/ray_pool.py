@@ -10,7 +10,7 @@ from typing import Any
 from snugfit.core.errors import UserError, first_line
 from snugfit.core.pool import Submit
 from snugfit.core.tuning import tune_process
-from snugfit.launch.crew import Wanted
+from snugfit.launch.launcher import Wanted
 from snugfit.launch.ray_cluster import Cluster
 
 Make = Callable[[], Callable[[Any], Any]]

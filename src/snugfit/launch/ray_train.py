@@ -20,7 +20,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, UserError, counted
 from snugfit.core.signals import deferred_signals
-from snugfit.launch.crew import Json, OnLog, Work
+from snugfit.launch.launcher import Json, OnLog, Work
 from snugfit.launch.mailbox import Mailbox
 from snugfit.launch.ray_cluster import Cluster, on_node
 from snugfit.launch.ray_worker import serve

@@ -14,7 +14,7 @@ import ray.train
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, LostWorker, UserError
 from snugfit.core.tuning import tune_process
-from snugfit.launch.crew import Json, Seat, Work
+from snugfit.launch.launcher import Json, Seat, Work
 from snugfit.launch.network import GLOO_INTERFACE, interface_of
 
 
@@ -65,7 +65,7 @@ def _listen(mailbox: Any, signals: list[int]) -> None:
 def _take_seat(threads: int, on_log: Callable[[Json], None]) -> Seat:
     import torch
 
-    from snugfit.engine.team import Team
+    from snugfit.engine.communicator import Team
 
     torch.set_num_threads(threads)
     _join()
@@ -80,7 +80,7 @@ def _join() -> None:
     import torch.distributed as dist
     from ray.train.collective import broadcast_from_rank_zero
 
-    from snugfit.engine.team import PATIENCE
+    from snugfit.engine.communicator import PATIENCE
 
     context, host = ray.train.get_context(), ray.util.get_node_ip_address()
     rank, size = context.get_world_rank(), context.get_world_size()

@@ -22,9 +22,9 @@ from torch.distributed.rendezvous import rendezvous
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, LostWorker, UserError, first_line
 from snugfit.core.pool import cores
+from snugfit.engine.communicator import Team
 from snugfit.engine.gpus import has_usable
-from snugfit.engine.team import Team
-from snugfit.launch.crew import Json, OnLog, Seat, Work, threads_asked, unseen_here, uses_gpus
+from snugfit.launch.launcher import Json, OnLog, Seat, Work, threads_asked, unseen_here, uses_gpus
 from snugfit.launch.network import GLOO_INTERFACE, address_towards, interface_of
 
 _ENDLESS = timedelta(days=21)

@@ -13,12 +13,12 @@ from transformers.utils import logging
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, first_line, listed
-from snugfit.models.classifier import wrap_classifier
 from snugfit.models.config import trained_task
+from snugfit.models.heads.classifier import wrap_classifier
+from snugfit.models.heads.language import LanguageModel
+from snugfit.models.heads.seq2seq import Writer
+from snugfit.models.heads.tagger import Tagger
 from snugfit.models.hub import ModelFolder
-from snugfit.models.language import LanguageModel
-from snugfit.models.tagger import Tagger
-from snugfit.models.writer import Writer
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _SEQUENCE = "AutoModelForSequenceClassification", wrap_classifier

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Indices, Ragged
-from snugfit.data.source import Row
-from snugfit.data.survey import Survey
-from snugfit.data.tokenizer import Tokenizer
+from snugfit.data.dataset.source import Row
+from snugfit.data.dataset.survey import Survey
+from snugfit.data.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from snugfit.models.classifier import Classifier
+from snugfit.models.heads.classifier import Classifier
 
 # From strong to weak, each fit starting from the last. They apply to a summed loss, on features
 # of unit variance.

@@ -17,9 +17,9 @@ from snugfit.data.corpus.duplicates import Seen
 from snugfit.data.corpus.gatherer import Gatherer
 from snugfit.data.corpus.ledger import Counts, Ledger, Receipt
 from snugfit.data.corpus.worker import keep_rows
+from snugfit.data.files.text_file import TextFile
 from snugfit.data.raw.blocks import Reading, open_raw
 from snugfit.data.raw.records import DUPLICATE, FAULTS, Block
-from snugfit.data.text_file import TextFile
 
 _PART_BYTES = 1 << 24  # small files share a lane, and so shards, up to this
 _TASK_BYTES = 1 << 19  # and share a trip to a worker, up to this

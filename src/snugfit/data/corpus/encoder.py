@@ -8,9 +8,9 @@ import numpy as np
 import tokenizers
 
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
-from snugfit.data.corpus.sentences import UNSPACED_STOPS, starts_sentence
-from snugfit.data.corpus.word_cache import WordCache, in_batches
-from snugfit.data.corpus.words import is_word_by_word, word_starts
+from snugfit.data.tokens.sentences import UNSPACED_STOPS, starts_sentence
+from snugfit.data.tokens.word_cache import WordCache, in_batches
+from snugfit.data.tokens.words import is_word_by_word, word_starts
 
 _BATCH_BYTES = 1 << 17  # the library's result takes a hundred times the memory of its input
 

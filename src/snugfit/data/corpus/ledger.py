@@ -16,9 +16,9 @@ import numpy as np
 from snugfit.core.examples import Examples
 from snugfit.core.files import PARTIAL, fingerprint, published, remove, write_json, writing
 from snugfit.core.places import Place, file_sizes
-from snugfit.data.arrow import map_shard, read_note, write_shard
 from snugfit.data.corpus.store import FORMAT, MANIFEST, SHARDS
-from snugfit.data.shard_cache import local_shard
+from snugfit.data.tokens.arrow import map_shard, read_note, write_shard
+from snugfit.data.tokens.shard_cache import local_shard
 
 
 @dataclass(frozen=True)

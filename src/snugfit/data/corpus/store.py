@@ -9,7 +9,7 @@ from snugfit.core.errors import UserError
 from snugfit.core.examples import Indices
 from snugfit.core.files import read_manifest
 from snugfit.core.places import Place, file_sizes
-from snugfit.data.shard_cache import local_shard, shard_opener
+from snugfit.data.tokens.shard_cache import local_shard, shard_opener
 
 FORMAT = 1
 MANIFEST, SHARDS = "corpus.json", "shards"

@@ -19,8 +19,8 @@ from tokenizers import (
 
 from snugfit.core.errors import UserError, first_line
 from snugfit.data.corpus.worker import documents_of
+from snugfit.data.files.text_file import TextFile
 from snugfit.data.raw.blocks import Reading, open_raw
-from snugfit.data.text_file import TextFile
 
 SAMPLE_BYTES = 1 << 26
 _ROLES = "pad_token", "unk_token", "cls_token", "sep_token", "mask_token"

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from snugfit.core.errors import UserError, listed
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
-from snugfit.data.text_file import TextFile
+from snugfit.data.files.text_file import TextFile
 
 _TYPES = {
     "input_ids": "i4",

@@ -13,10 +13,10 @@ from snugfit.core.console import progress
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.files import fingerprint
+from snugfit.data.files.text_file import TextFile
 from snugfit.data.instances import hdf5, lddl
 from snugfit.data.raw.sources import stamp
-from snugfit.data.store import FORMAT, Store, write_store
-from snugfit.data.text_file import TextFile
+from snugfit.data.tokens.store import FORMAT, Store, write_store
 
 _HDF5, _PARQUET = re.compile(r"\.(hdf5|h5)$"), re.compile(r"\.parquet(_\d+)?$")
 

@@ -12,7 +12,7 @@ from pyarrow import parquet
 
 from snugfit.core.errors import UserError, first_line, quoted
 from snugfit.core.examples import Examples, Ragged
-from snugfit.data.text_file import TextFile
+from snugfit.data.files.text_file import TextFile
 
 _SCHEMA = pa.schema(
     {

@@ -9,15 +9,15 @@ from itertools import chain, islice
 from typing import Any
 
 from snugfit.core.errors import UserError, first_line
-from snugfit.data.columns import Columns, Sample, choose_columns
-from snugfit.data.delimited import open_delimited
-from snugfit.data.file_table import sound_records
-from snugfit.data.hints import Hints
+from snugfit.data.files.file_table import sound_records
+from snugfit.data.files.hints import Hints
+from snugfit.data.files.text_file import TextFile
 from snugfit.data.raw import wiki
 from snugfit.data.raw.detect import detect_format
 from snugfit.data.raw.formats import FORMATS
 from snugfit.data.raw.records import Block
-from snugfit.data.text_file import TextFile
+from snugfit.data.readers.delimited import open_delimited
+from snugfit.data.schema.columns import Columns, Sample, choose_columns
 
 BLOCK_BYTES = 1 << 21
 _LONGEST_RECORD = 1 << 26  # of a kind that cannot be divided

@@ -13,9 +13,9 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.files import fingerprint
 from snugfit.core.places import Place, address, is_remote, version
-from snugfit.data.finding import Data, as_paths, list_files
-from snugfit.data.in_memory import python_rows
-from snugfit.data.text_file import TextFile
+from snugfit.data.files.finding import Data, as_paths, list_files
+from snugfit.data.files.text_file import TextFile
+from snugfit.data.readers.in_memory import python_rows
 
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 

@@ -1,6 +1,5 @@
 """How long a plan will take, and so the richest one that fits in a budget."""
 
-from snugfit.jobs.costs import Cost
 from snugfit.jobs.fewshot.plan import (
     ADAPT_BATCH,
     MOST_SHOTS,
@@ -10,6 +9,7 @@ from snugfit.jobs.fewshot.plan import (
     candidates,
 )
 from snugfit.jobs.options import FewshotOptions
+from snugfit.jobs.training.costs import Cost
 
 _START_SECONDS, _MODEL_SECONDS = 8.0, 1.5  # importing, and loading or saving a model
 _MARGIN = 0.85  # of the budget, since an estimate is rough

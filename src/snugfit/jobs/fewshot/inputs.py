@@ -5,22 +5,22 @@ from dataclasses import dataclass, fields
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed
 from snugfit.core.files import fingerprint
-from snugfit.data.columns import Columns
-from snugfit.data.finding import Data
-from snugfit.data.labelled import Labelled
-from snugfit.data.pool import Pool
-from snugfit.data.source import open_source
-from snugfit.data.splits import scoring_split, training_split
+from snugfit.data.dataset.labelled import Labelled
+from snugfit.data.dataset.pool import Pool
+from snugfit.data.dataset.source import open_source
+from snugfit.data.dataset.splits import scoring_split, training_split
+from snugfit.data.files.finding import Data
+from snugfit.data.schema.columns import Columns
 from snugfit.jobs.fewshot import names, prompts, reading
 from snugfit.jobs.fewshot.names import Meanings
 from snugfit.jobs.fewshot.prompts import Prompt
-from snugfit.jobs.inputs import labelled_for
+from snugfit.jobs.finetune.inputs import labelled_for
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.parsing import flag
 from snugfit.jobs.run_folder import RunFolder
 from snugfit.models.config import fills_masks
 from snugfit.models.hub import ModelFolder, locate
-from snugfit.tasks.patterns import check_pattern
+from snugfit.tasks.fewshot.patterns import check_pattern
 
 MASKED_LM = "distilbert/distilroberta-base"
 WITH_PATTERNS = ("pet", "ipet", "adapet")

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
-from snugfit.data.labels import find_labels, label_key
-from snugfit.data.source import Source
-from snugfit.data.survey import survey
-from snugfit.jobs.inputs import names_for
+from snugfit.data.dataset.labels import find_labels, label_key
+from snugfit.data.dataset.source import Source
+from snugfit.data.dataset.survey import survey
+from snugfit.jobs.finetune.inputs import names_for
 from snugfit.jobs.options import FewshotOptions
-from snugfit.tasks.verbalizer import spoken
+from snugfit.tasks.fewshot.verbalizer import spoken
 
 Meanings = dict[str, str]  # by label, in the model's order; a label may only mean its own name
 

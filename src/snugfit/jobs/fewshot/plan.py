@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from snugfit.core.errors import counted
 from snugfit.jobs.options import FewshotOptions
-from snugfit.tasks.ensemble import quotas
+from snugfit.tasks.fewshot.ensemble import quotas
 
 MOST_SHOTS = 10_000  # labelled rows that a regression or a sampler of pairs holds in memory
 WARM_START_ROWS = 2048

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, did_you_mean, quoted
-from snugfit.data.columns import Sample
+from snugfit.data.schema.columns import Sample
 from snugfit.jobs.fewshot.names import Meanings
 from snugfit.jobs.options import FewshotOptions
-from snugfit.tasks.patterns import Pattern, resolved
-from snugfit.tasks.verbalizer import Words, parse_words, spoken
+from snugfit.tasks.fewshot.patterns import Pattern, resolved
+from snugfit.tasks.fewshot.verbalizer import Words, parse_words, spoken
 
 # By the number of texts in a row. The first of each suits topics, and the second opinions.
 _GENERAL = {

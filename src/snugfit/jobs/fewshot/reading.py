@@ -6,18 +6,18 @@ from typing import Any
 
 from snugfit.core.errors import UserError
 from snugfit.core.places import place_of
-from snugfit.data.columns import Columns, Sample
 from snugfit.data.corpus.store import read_corpus_manifest
-from snugfit.data.finding import Data, as_paths
-from snugfit.data.in_memory import InMemory
-from snugfit.data.pool import Pool
-from snugfit.data.source import open_source, sample_of
-from snugfit.data.survey import report_bad_rows
-from snugfit.data.tables import open_tables
-from snugfit.data.task_columns import choose_task
+from snugfit.data.dataset.pool import Pool
+from snugfit.data.dataset.source import open_source, sample_of
+from snugfit.data.dataset.survey import report_bad_rows
+from snugfit.data.files.finding import Data, as_paths
+from snugfit.data.readers.in_memory import InMemory
+from snugfit.data.readers.tables import open_tables
+from snugfit.data.schema.columns import Columns, Sample
+from snugfit.data.schema.task_columns import choose_task
 from snugfit.jobs.fewshot.prompts import Builtin
 from snugfit.jobs.options import FewshotOptions
-from snugfit.tasks.patterns import is_alias, text_fields, unknown_field
+from snugfit.tasks.fewshot.patterns import is_alias, text_fields, unknown_field
 
 _ONE_TEXT = ("text",)
 

@@ -7,8 +7,8 @@ import numpy as np
 from snugfit.engine.device import Device
 from snugfit.engine.evaluation import forward
 from snugfit.jobs.report.findings import Example, Findings, Piece
-from snugfit.tasks.language import HiddenTokens
-from snugfit.tasks.objectives import Feed
+from snugfit.tasks.pretraining.denoising import HiddenTokens
+from snugfit.tasks.pretraining.objectives import Feed
 
 _ROWS, _TOKENS = 4, 160
 

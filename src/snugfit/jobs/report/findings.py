@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.cells import answer_start
-from snugfit.data.source import Row
-from snugfit.data.tags import entities, mark_entities
-from snugfit.jobs.scoring import Chunk, Scorer
-from snugfit.tasks import calibration
-from snugfit.tasks.ensemble import softmax
+from snugfit.data.dataset.source import Row
+from snugfit.data.schema.cells import answer_start
+from snugfit.data.schema.tags import entities, mark_entities
+from snugfit.jobs.inference.scoring import Chunk, Scorer
+from snugfit.tasks.fewshot.ensemble import softmax
+from snugfit.tasks.metrics import calibration
 from snugfit.tasks.task import Prediction, Tally
 
 Findings = dict[str, Any]

@@ -1,0 +1,1 @@
+"""Tables as a task's rows: labelled, counted, audited and split."""

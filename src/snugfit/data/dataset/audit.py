@@ -1,0 +1,156 @@
+"""Faults that show only across rows: repeats, conflicts, leaks, and an unexpected language."""
+
+import hashlib
+import re
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from functools import lru_cache, partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from snugfit.core.cache import cache_folder, cached
+from snugfit.core.console import Advance, log, progress
+from snugfit.core.errors import counted, listed, quoted
+from snugfit.core.files import fingerprint, read_manifest, write_json
+from snugfit.core.pool import meanwhile
+from snugfit.data.dataset.labelled import Labelled
+from snugfit.data.files.file_table import FileTable
+
+_FORMAT = 1
+_MANY_ROWS = 100_000  # enough to repay the start of a process
+_SKEW = 20  # times as many rows in the largest class as in the smallest
+_USUAL_ROWS = 10  # in the other classes, on average, for a class of one row to look like a slip
+# Common words that belong to English alone, and to its neighbours alone.
+_ENGLISH = set("the and of to is my that for with this it you are have not be what how".split())  # noqa: SIM905
+_OTHERS = set(
+    "de que el los las una por para der das und ist nicht ich les des est une pas je che il "  # noqa: SIM905
+    "het een och att não nie się ve bir yang ja ei".split()
+)
+# Only these few rows need sorting again.
+_ALIKE = (
+    "CREATE TABLE alike AS SELECT * FROM rows "
+    "WHERE text IN (SELECT text FROM rows GROUP BY text HAVING count(*) > 1)"
+)
+# Each gives how many rows have the fault, and the place of the first.
+_QUERIES = {
+    "repeated": "SELECT sum(n - 1), min(last) FROM (SELECT count(*) n, max(place) last FROM alike "
+    "WHERE NOT held GROUP BY text, label) WHERE n > 1",
+    "conflicting": "SELECT sum(n), min(first) FROM (SELECT count(*) n, min(place) first FROM alike "
+    "WHERE NOT held GROUP BY text HAVING min(label) < max(label))",
+    "leaked": "SELECT count(*), min(place) FROM alike WHERE held AND text IN (SELECT text FROM "
+    "alike WHERE NOT held AND text IN (SELECT text FROM alike WHERE held))",
+    "summed": "SELECT count(*), min(place) FROM rows WHERE text = :total",
+}
+_WARNINGS = {
+    "repeated": "{name} has {rows} with the text and label of another, such as {place}.",
+    "conflicting": "{name} has {rows} whose text also comes with another label, such as {place}.",
+    "leaked": "The training data also has the text of {rows} to validate on, such as {place}. That "
+    "flatters the scores.",
+    "summed": '{place} has the text "Total". If it is the sum of the column, remove it.',
+}
+_TABLE = 1 << 40  # a place is a table's index times this, plus the row's number
+
+
+@contextmanager
+def auditing(rows: Labelled, held: Labelled, is_english: bool) -> Iterator[None]:
+    """Warn of each fault: at once or, if the rows are many, when the block ends.
+
+    `held` are the rows to validate on; `is_english` is of the model.
+    """
+    in_files = all(isinstance(t, FileTable) for t, _ in rows.source.tables + held.source.tables)
+    if len(rows) < _MANY_ROWS or not in_files or _load(cache_folder() / _entry(rows, held)):
+        _warn(rows, held, is_english)
+        yield
+        return
+    with meanwhile(partial(_findings, rows, held)):
+        yield
+        _warn(rows, held, is_english)
+
+
+def _entry(rows: Labelled, held: Labelled) -> str:
+    return f"audits/{_FORMAT}-{fingerprint(rows.fingerprint, held.fingerprint)}"
+
+
+def _load(path: Path) -> dict[str, Any] | None:
+    return read_manifest(path / "audit.json", _FORMAT)
+
+
+def _findings(rows: Labelled, held: Labelled) -> dict[str, Any]:
+    def build(path: Path) -> None:
+        write_json(path / "audit.json", {"format": _FORMAT, **_examine(rows, held)})
+        rows.source.check_unchanged()
+
+    return cached(_entry(rows, held), _load, build)
+
+
+def _warn(rows: Labelled, held: Labelled, is_english: bool) -> None:
+    found = _findings(rows, held)
+    for fault, message in _WARNINGS.items():
+        count, place = found[fault]
+        # One input may well have several answers or translations.
+        if count and not (fault == "conflicting" and rows.source.task in ("qa", "seq2seq")):
+            source = held.source if fault == "leaked" else rows.source
+            where = source.place(*divmod(place, _TABLE))
+            log.warning(message.format(name=source.name, rows=counted(count, "row"), place=where))
+    if found["is_foreign"] and is_english and rows.source.task != "seq2seq":
+        log.warning("Much of the text is not English. --model multilingual should suit it better.")
+    if rows.source.task == "classify":
+        _warn_of_skew(rows)
+
+
+def _examine(rows: Labelled, held: Labelled) -> dict[str, Any]:
+    """Hashes are sorted on disk, so that memory does not grow with the rows."""
+    words, stride = Counter[str](), len(rows) // 2000 + 1
+    hash_label = lru_cache(1024)(_hash)
+    apart = () if held.held_side else ((row, True) for row in held)
+
+    def entries(advance: Advance) -> Iterator[tuple[int, int, int, int]]:
+        for index, (row, is_held) in enumerate(chain(rows.both_sides(), apart)):
+            if index % stride == 0:
+                words.update(re.findall(r"[^\W\d_]+", row.texts[0][:500].casefold()))
+                advance(stride)
+            text = " ".join(" \0 ".join(row.texts).casefold().split())
+            place = row.table * _TABLE + row.number
+            # sqlite3 looks for an adapter for every bool, which takes longer than the insertion.
+            yield _hash(text), hash_label(str(row.label)), place, int(is_held)
+
+    with closing(sqlite3.connect("")) as scratch, progress("Comparing", None, "rows") as advance:
+        scratch.execute("CREATE TABLE rows (text, label, place, held)")
+        scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(advance))
+        scratch.execute(_ALIKE)
+        total = {"total": _hash("total") if rows.source.task == "regress" else None}
+        found = {
+            fault: scratch.execute(query, total).fetchone() for fault, query in _QUERIES.items()
+        }
+    return found | {"is_foreign": _is_foreign(words)}
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
+
+
+def _is_foreign(words: Counter[str]) -> bool:
+    english, others = (sum(words[word] for word in some) for some in (_ENGLISH, _OTHERS))
+    accented = sum(count for word, count in words.items() if not word.isascii())
+    return others + accented > max(english / 2, words.total() / 25, 5)
+
+
+def _warn_of_skew(rows: Labelled) -> None:
+    counts = {label: total for label, total in zip(rows.labels, rows.totals, strict=False) if total}
+    lone = [label for label, count in counts.items() if count == 1]
+    others = [count for count in counts.values() if count > 1]
+    if lone and others and sum(others) >= _USUAL_ROWS * len(others):
+        log.warning(
+            f"Only one row has {'each of ' * (len(lone) > 1)}{listed(lone)}. A slip, a placeholder "
+            "or a total becomes a class too, so fix or empty any such label."
+        )
+        counts = {label: count for label, count in counts.items() if count > 1}
+    least, most = min(counts, key=counts.__getitem__), max(counts, key=counts.__getitem__)
+    if counts[most] >= _SKEW * counts[least]:
+        log.warning(
+            f"{quoted(least)} has {counted(counts[least], 'row')}, and {quoted(most)} "
+            f"{counts[most]:,}. If rare classes matter, pass --class-weights balanced."
+        )

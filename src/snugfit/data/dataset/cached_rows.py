@@ -1,0 +1,69 @@
+"""Rows copied to the cache, so that they need not be sifted from the data again."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+from snugfit.core.cache import cache_folder, cached
+from snugfit.core.files import file_digest, read_manifest, write_json
+from snugfit.data.dataset.labelled import Labelled
+from snugfit.data.dataset.source import Row
+
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Kept:
+    folder: Path
+
+    def __iter__(self) -> Iterator[Row]:
+        with (self.folder / "rows.jsonl").open(encoding="utf-8") as file:
+            for line in file:
+                yield row_from_json(json.loads(line))
+
+
+def row_from_json(cells: Sequence[Any]) -> Row:
+    return Row(tuple(cells[0]), *cells[1:])
+
+
+def keep(rows: Labelled) -> Kept:
+    def checked() -> Iterator[Row]:
+        yield from rows
+        rows.source.check_unchanged()
+
+    return keep_as(rows.fingerprint, checked())
+
+
+def keeping_the_rest(rows: Labelled) -> Iterator[Row]:
+    """The rows to train on. Those held out are kept on the way, which saves `keep` a pass."""
+    with TemporaryFile("w+", encoding="utf-8", dir=cache_folder()) as rest:
+        for row, is_held in rows.both_sides():
+            if is_held:
+                rest.write(json.dumps(row) + "\n")
+            else:
+                yield row
+        rows.source.check_unchanged()
+        rest.seek(0)
+        held = replace(rows, held_side=True)
+        keep_as(held.fingerprint, map(row_from_json, map(json.loads, rest)))
+
+
+def keep_as(key: str, rows: Iterable[Row]) -> Kept:
+    """`key` follows from the rows, which are read only if the cache lacks them."""
+
+    def load(folder: Path) -> Kept | None:
+        manifest, path = read_manifest(folder / "rows.json", _FORMAT), folder / "rows.jsonl"
+        whole = manifest and path.is_file() and file_digest(path) == manifest["sha256"]
+        return Kept(folder) if whole else None
+
+    def build(folder: Path) -> None:
+        folder.mkdir()
+        with (folder / "rows.jsonl").open("w", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
+        digest = file_digest(folder / "rows.jsonl")
+        write_json(folder / "rows.json", {"format": _FORMAT, "sha256": digest})
+
+    return cached(f"rows/{_FORMAT}-{key}", load, build)

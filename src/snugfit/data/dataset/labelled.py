@@ -1,0 +1,131 @@
+"""The labelled rows of a source under a model's label names, and holding some of them out."""
+
+import json
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Self
+
+from snugfit.core.files import fingerprint
+from snugfit.data.dataset.source import Row, Source
+from snugfit.data.dataset.survey import Survey, bucket
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """The labelled rows of a source, or one side of a split of them.
+
+    A split works on groups of rows. For "classify" those are the classes, and each gives up its
+    share. For other tasks they are hash buckets, which go whole to one side.
+
+    Attributes:
+        names: The model's name for each spelling of a label.
+        totals: Rows of each group in the source.
+        held: How many of those are held out. They are spread evenly through the group's rows.
+        held_side: Whether these are the held-out rows or the others.
+    """
+
+    source: Source
+    found: Survey
+    labels: tuple[str, ...]
+    names: dict[str, str]
+    totals: Sequence[int]
+    held: Sequence[int]
+    held_side: bool = False
+
+    @classmethod
+    def of(
+        cls, source: Source, found: Survey, labels: tuple[str, ...], names: dict[str, str]
+    ) -> Self:
+        totals = found.buckets
+        if source.task == "classify":
+            by_label = dict.fromkeys(labels, 0)
+            for spelling, count in found.counts.items():
+                by_label[names[spelling]] += count
+            totals = list(by_label.values())
+        return cls(source, found, labels, names, totals, [0] * len(totals))
+
+    @property
+    def counts(self) -> list[int]:
+        """Of the rows in each group."""
+        pairs = zip(self.totals, self.held, strict=True)
+        return [held if self.held_side else total - held for total, held in pairs]
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.source.fingerprint, self.names, self.held, self.held_side)
+
+    def __len__(self) -> int:
+        return sum(self.counts)
+
+    def __iter__(self) -> Iterator[Row]:
+        return (row for row, is_held in self.both_sides() if is_held == self.held_side)
+
+    def both_sides(self) -> Iterator[tuple[Row, bool]]:
+        """Every labelled row of the source, and whether it is held out."""
+        task, seen = self.source.task, [0] * len(self.totals)
+        classes = {label: index for index, label in enumerate(dict.fromkeys(self.labels))}
+        for row in self.source.rows():
+            if row.label is None:
+                continue
+            try:
+                row = self._renamed(row)
+                group = classes[row.label] if task == "classify" else bucket(row, task)
+                seen[group] += 1
+                is_held = seen[group] * self.held[group] % self.totals[group] < self.held[group]
+            except (KeyError, ZeroDivisionError):  # a row that the survey did not see
+                self.source.check_unchanged()
+                raise
+            yield row, is_held
+
+    def _renamed(self, row: Row) -> Row:
+        if self.source.task == "classify":
+            name = self.names[row.label]
+            return row if name == row.label else row._replace(label=name)
+        if self.source.task in ("multilabel", "tag"):
+            return row._replace(label=tuple(self.names[label] for label in row.label))
+        return row
+
+    def split(self, share: float) -> tuple[Self, Self]:
+        """The rows to train on, and those held out."""
+        choose = held_out_counts if self.source.task == "classify" else _whole_groups
+        held = choose(self.totals, share)
+        return replace(self, held=held), replace(self, held=held, held_side=True)
+
+
+def held_out_counts(counts: Sequence[int], share: float) -> list[int]:
+    """How many rows of each class to hold out. Each class keeps at least one for training."""
+    wanted = max(1, round(sum(counts) * share)) if share else 0
+    held = [int(count * share) for count in counts]
+    by_remainder = sorted(range(len(counts)), key=lambda index: held[index] - counts[index] * share)
+    able = [index for index in by_remainder if held[index] + 1 < counts[index]]
+    for index in able[: wanted - sum(held)]:
+        held[index] += 1
+    return held
+
+
+def _whole_groups(counts: Sequence[int], share: float) -> list[int]:
+    """Take each group that still fits in the share. If none does, one that nearly does."""
+    total, held = sum(counts), []
+    room = wanted = min(max(1, round(total * share)), total - 1) if share else 0
+    for count in counts:
+        held.append(count if count <= room else 0)
+        room -= held[-1]
+    least = min(filter(None, counts))
+    if room == wanted and least <= min(2 * wanted, total - 1):
+        held[counts.index(least)] = least
+    return held
+
+
+def with_all_references(rows: Iterable[Row]) -> Iterator[Row]:
+    """One row for each different input, wherever its references are. They are sorted on disk."""
+    with closing(sqlite3.connect("")) as scratch:
+        scratch.execute("CREATE TABLE rows (texts, label)")
+        cells = ((json.dumps(row.texts), json.dumps(row.label)) for row in rows)
+        scratch.executemany("INSERT INTO rows VALUES (?, ?)", cells)
+        ordered = scratch.execute("SELECT texts, label FROM rows ORDER BY texts, rowid")
+        for number, (texts, group) in enumerate(groupby(ordered, lambda cells: cells[0]), 1):
+            references = tuple(text for _, label in group for text in json.loads(label))
+            yield Row(tuple(json.loads(texts)), references, 0, number)

@@ -1,0 +1,136 @@
+"""Unlabelled rows: counted once, and then sampled as they stream by."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from snugfit.core.cache import cached
+from snugfit.core.console import log, progress
+from snugfit.core.errors import UserError, counted
+from snugfit.core.files import read_manifest, write_json
+from snugfit.core.places import Place, at_hand
+from snugfit.data.corpus.store import Corpus
+from snugfit.data.dataset.cached_rows import row_from_json
+from snugfit.data.dataset.source import Row, Source, in_chunks
+
+_FORMAT = 1
+_GLIMPSE_ROWS, _GLIMPSE_CHARACTERS = 200, 20_000
+_DOCUMENT_TOKENS = 1 << 14  # more than any model here reads
+
+
+@dataclass(frozen=True)
+class Pool:
+    """
+    Attributes:
+        pick: Gives the rows at these places, which ascend.
+        glimpse: A few rows from all over it, which show how long its texts are.
+        check: Raises if the rows are no longer those of the fingerprint.
+    """
+
+    pick: Callable[[Iterator[int]], Iterator[Row]]
+    count: int
+    fingerprint: str
+    glimpse: list[Row]
+    check: Callable[[], None] = lambda: None
+
+    @classmethod
+    def of(cls, source: Source) -> Self:
+        def load(path: Path) -> dict[str, Any] | None:
+            return read_manifest(path / "pool.json", _FORMAT)
+
+        def build(path: Path) -> None:
+            write_json(path / "pool.json", {"format": _FORMAT, **_count(source)})
+            source.check_unchanged()
+
+        found = cached(f"pools/{_FORMAT}-{source.fingerprint}", load, build)
+        if not found["rows"]:
+            raise UserError(f"{source.name} has no text. Add some, or leave --unlabeled out.")
+        if found["empty"]:
+            log.warning(f"Left out {counted(found['empty'], 'empty row')} of {source.name}.")
+        return cls(
+            lambda places: _picked(filter(_has_text, source.rows()), places),
+            found["rows"],
+            source.fingerprint,
+            list(map(row_from_json, found["glimpse"])),
+            source.check_unchanged,
+        )
+
+    @classmethod
+    def of_store(cls, folder: Place) -> Self:
+        """A row for each document of a store from `prepare`, as its tokenizer spells it out."""
+        corpus = Corpus(folder)
+        with at_hand(folder / "tokenizer" / "tokenizer.json") as path:
+            tokenizer = tokenizers.Tokenizer.from_file(str(path))
+
+        def pick(places: Iterator[int]) -> Iterator[Row]:
+            shard = before = 0
+            for place in places:
+                while place >= before + len(documents := corpus.shard(shard)["tokens"]):
+                    shard, before = shard + 1, before + len(documents)
+                start, end = documents.offsets[place - before : place - before + 2].tolist()
+                ids = documents.values[start : min(end, start + _DOCUMENT_TOKENS)]
+                yield Row((tokenizer.decode(ids.tolist()),), None, 0, place + 1)
+
+        glimpse = list(pick(_places(corpus.documents, _GLIMPSE_ROWS, 0)))
+        return cls(pick, corpus.documents, corpus.fingerprint, glimpse)
+
+    def sample(self, size: int, seed: int) -> Iterator[Row]:
+        yield from self.pick(_places(self.count, size, seed))
+        self.check()
+
+
+def spread_sample(rows: Iterable[Row], count: int, size: int, seed: int) -> Iterator[Row]:
+    """One row at random from each of `size` equal stretches, so a sorted file is covered evenly."""
+    return _picked(rows, _places(count, size, seed))
+
+
+def _places(count: int, size: int, seed: int) -> Iterator[int]:
+    rng, size = random.Random(seed), min(size, count)
+    return (rng.randrange(n * count // size, (n + 1) * count // size) for n in range(size))
+
+
+def _picked(rows: Iterable[Row], places: Iterator[int]) -> Iterator[Row]:
+    wanted = next(places, None)
+    for place, row in enumerate(rows):
+        if place == wanted:
+            yield row
+            wanted = next(places, None)
+
+
+def fragments(rows: list[Row], count: int, seed: int) -> Iterator[Row]:
+    """In place of a pool: these rows without their labels, and then random stretches of them."""
+    rng = random.Random(seed)
+
+    def stretch(text: str) -> str:
+        pieces, glue = (text.split(), " ") if " " in text or text.isascii() else (list(text), "")
+        size = max(round(len(pieces) * rng.uniform(0.2, 0.9)), 3)
+        start = rng.randint(0, max(len(pieces) - size, 0))
+        return glue.join(pieces[start : start + size])
+
+    for number in range(count):
+        texts = rows[number % len(rows)].texts
+        yield Row(texts if number < len(rows) else tuple(map(stretch, texts)), None, 0, number)
+
+
+def _has_text(row: Row) -> bool:
+    return any(map(str.strip, row.texts))
+
+
+def _count(source: Source) -> dict[str, Any]:
+    rng, rows, empty, glimpse = random.Random(0), 0, 0, list[Row]()
+    with progress("Reading", None, "rows") as advance:
+        for chunk in in_chunks(source.rows()):
+            filled = list(filter(_has_text, chunk))
+            empty += len(chunk) - len(filled)
+            for row in filled:
+                place = rows if rows < _GLIMPSE_ROWS else rng.randrange(rows + 1)
+                rows += 1
+                if place < _GLIMPSE_ROWS:
+                    texts = tuple(text[:_GLIMPSE_CHARACTERS] for text in row.texts)
+                    glimpse[place : place + 1] = [row._replace(texts=texts)]
+            advance(len(chunk))
+    return {"rows": rows, "empty": empty, "glimpse": glimpse}

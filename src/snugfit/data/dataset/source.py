@@ -1,0 +1,283 @@
+"""A data set as a task sees it: rows of text and label, from one table or many."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, counted, listed, quoted
+from snugfit.core.files import fingerprint
+from snugfit.data.files.file_table import Malformed, Record
+from snugfit.data.files.finding import Data
+from snugfit.data.files.hints import Hints
+from snugfit.data.readers.delimited import Delimited
+from snugfit.data.readers.tables import Table, open_tables
+from snugfit.data.schema import glue, superglue
+from snugfit.data.schema.cells import LABEL_READERS, cell_text, words_of
+from snugfit.data.schema.columns import Columns, Sample, known_names, plain_name
+from snugfit.data.schema.label_kinds import has_decimal_commas
+from snugfit.data.schema.task_columns import choose_task
+
+_SAMPLE_ROWS = 1000
+_DEEPEST = 100
+_TRANSLATION = "translation"
+_CHUNK_ROWS = 4096
+_CHUNK_CHARACTERS = 1 << 21
+
+
+class Row(NamedTuple):
+    """What a user would count: a text, a pair, a tagged sentence, a question.
+
+    Attributes:
+        label: As `LABEL_READERS` gives it for the task; None if the row has none.
+        id: A question's own.
+        words: Of a sentence that came cut into words. Its text has a space between them.
+    """
+
+    texts: tuple[str, ...]
+    label: Any
+    table: int
+    number: int
+    id: str = ""
+    words: tuple[str, ...] | None = None
+
+
+@dataclass(frozen=True)
+class Source:
+    tables: tuple[tuple[Table, Columns], ...]
+    task: str
+    metric: str | None = None  # that of the benchmark which the data is laid out for
+    skips: bool = False  # whether malformed rows are passed over
+
+    @property
+    def halves(self) -> list[str]:
+        """The name of each table, if they are MNLI's two, which are scored apart as well."""
+        found = [re.search(r"_((mis)?matched)\b[^/]*$", table.name) for table, _ in self.tables]
+        names = [match[1] for match in found if match]
+        return names if len(set(names)) == 2 and len(names) == len(found) else []
+
+    @property
+    def name(self) -> str:
+        more = len(self.tables) - 1
+        return self.tables[0][0].name + (f" and {counted(more, 'more file')}" if more else "")
+
+    @property
+    def columns(self) -> Columns:
+        return self.tables[0][1]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Follows the content and the columns read, not the files' names or dates."""
+        return self._hash()
+
+    def check_unchanged(self) -> None:
+        """Call before caching anything under the fingerprint."""
+        if self._hash() != self.fingerprint:
+            raise UserError(f"{self.name} changed while it was read. Run the command again.")
+
+    def _hash(self) -> str:
+        tables = [(table.digest(), astuple(columns)) for table, columns in self.tables]
+        return fingerprint(self.task, tables, self.skips)
+
+    def place(self, table: int, number: int) -> str:
+        return self.tables[table][0].place(number)
+
+    def rows(self) -> Iterator[Row]:
+        for index, number, row in self.entries():
+            if not isinstance(row, Malformed):
+                yield row
+            elif not self.skips:
+                raise row.error(self.place(index, number), may_skip=bool(self.columns.label))
+
+    def cells(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """These cells of each of `rows`, under the first table's spelling of their columns."""
+        spelt = [list(map(sample_of(table).require, names)) for table, _ in self.tables]
+        return (
+            {name: record.get(own) for name, own in zip(spelt[0], columns, strict=True)}
+            for (table, _), columns in zip(self.tables, spelt, strict=True)
+            for _, record in _records(table)
+        )
+
+    def entries(self) -> Iterator[tuple[int, int, Row | Malformed]]:
+        """Each row, or what is wrong with it, after its table's index and its number."""
+        for index, (table, columns) in enumerate(self.tables):
+            read_label = LABEL_READERS[self.task] if columns.label else lambda *_: None
+            for number, record in _records(table):
+                row: Any = record
+                try:
+                    if not isinstance(record, Malformed):
+                        row = _row(self.task, record, columns, read_label, index, number)
+                except KeyError as error:
+                    lack = f"there is no {quoted(error.args[0])}, only {listed(record)}"
+                    row = Malformed(f"{lack}. Give every row the same keys.", record)
+                except ValueError as error:
+                    row = Malformed(str(error), record)
+                yield index, number, row
+
+
+def _records(table: Table) -> Iterator[tuple[int, Record]]:
+    """With nested cells made flat: SuperGLUE's, and the Hub's one text for each language."""
+    for number, record in table.records():
+        if isinstance(texts := record.get(_TRANSLATION), dict):
+            record = {key: cell for key, cell in record.items() if key != _TRANSLATION} | texts
+        if "idx" not in record:
+            yield number, record
+            continue
+        try:
+            rows = superglue.flattened(record)
+        except ValueError as error:
+            rows = [Malformed(str(error), record)]
+        for row in rows:
+            yield number, row
+
+
+def sample_of(table: Table, skips: bool = False, may_skip: bool = False) -> Sample:
+    first = list(islice(_records(table), _SAMPLE_ROWS))
+    records = [record for _, record in first if not isinstance(record, Malformed)]
+    for number, record in first:
+        if isinstance(record, Malformed) and not (skips and records):
+            raise record.error(table.place(number), may_skip and not skips)
+        if _is_too_deep(record):
+            raise UserError(f"{table.place(number)}: this is nested too deeply to be a row.")
+    if not records:
+        raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
+    is_reshaped = (
+        records[0].keys() != next(filter(None, (r for _, r in table.records())), {}).keys()
+    )
+    return Sample(table.name, tuple(records[0]) if is_reshaped else table.columns, records)
+
+
+def _is_too_deep(value: Any, room: int = _DEEPEST) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return room < 0 or any(_is_too_deep(x, room - 1) for x in inner if isinstance(x, dict | list))
+
+
+def _row(
+    task: str, record: Record, columns: Columns, read_label: Any, table: int, number: int
+) -> Row:
+    if task == "tag":
+        cell, tags = record[columns.text[0]], read_label(record, columns)
+        words = words_of(cell) if tags or columns.is_cut else None
+        words = tuple(cell_text(cell).split()) if words is None and tags else words
+        text = cell_text(cell) if words is None else " ".join(words)
+        return Row((text,), tags, table, number, words=words)
+    texts = [cell_text(record[column]) for column in columns.text]
+    if columns.about is not None:
+        texts[0] = f"{cell_text(record[columns.about])}: {texts[0]}"
+    id = cell_text(record.get("id")) if task == "qa" else ""
+    return Row(tuple(texts), read_label(record, columns), table, number, id)
+
+
+def open_source(
+    data: Data,
+    given: Columns,
+    earlier: Columns | None = None,
+    *,
+    task: str = "auto",
+    hints: Hints | None = None,
+    labelled: bool = True,
+) -> Source:
+    """Open data, settle its task and columns (see `choose_task`) and say which they are."""
+    earlier, hints = earlier or Columns(), hints or Hints()
+    expected = given.text or earlier.text
+    if labelled:
+        expected = (*given.names, *earlier.names)
+    tables: list[tuple[Table, Columns]] = []
+    lines, metric, names = not labelled and not given.text, None, tuple[str, ...]()
+    for table in open_tables(data, hints, expected, lines, task):
+        sample = sample_of(table, hints.skip_bad_rows, may_skip=labelled)
+        names = names or sample.columns
+        if _TRANSLATION in table.columns and _TRANSLATION not in sample.columns:
+            task = "seq2seq" if task == "auto" else task
+        if tables:  # later files must have the first one's columns, in any order
+            given = tables[0][1]
+            _check_alike(tables[0][0], table)
+        task, columns = choose_task(sample, task, given, earlier, labelled)
+        if task == "regress" and columns.label:
+            has_commas = has_decimal_commas(sample.values(columns.label))
+            has_commas = hints.decimal == "comma" if hints.decimal else has_commas
+            columns = replace(columns, separator="," * has_commas)
+        tables.append((table, columns))
+        _warn_of_strays(table, columns)
+        if (known := glue.recognise(sample)) and (known.task, known.columns) == (task, columns):
+            metric = known.metrics[0]
+        if isinstance(table, Delimited) and not labelled:
+            _warn_of_shifts(table, hints.header is None, expected)
+            _warn_of_cut_sentences(table, sample, columns)
+    source, first = Source(tuple(tables), task, metric, hints.skip_bad_rows), tables[0][0]
+    unused = [name for name in names if name not in source.columns.names]
+    log.info(
+        f"Reading {source.name} ({first.format}): {source.columns}"
+        + (f"; not using {listed(unused, 6)}" if unused else "")
+    )
+    return source
+
+
+def _warn_of_strays(table: Table, columns: Columns) -> None:
+    """A cell beyond the last named column is often the end of a text that was cut in two."""
+    heading = getattr(table, "heading", None)
+    beyond = heading.columns[heading.named :] if heading else ()
+    unnamed = [name for name in beyond if name not in columns.names]
+    records = table.records() if unnamed else ()
+    cells = (
+        (n, " ".join(record.get(name, "") for name in unnamed).strip()) for n, record in records
+    )
+    strays = ((number, text) for number, text in cells if text)
+    if first := next(strays, None):
+        log.warning(
+            f"{table.name} has {counted(1 + sum(1 for _ in strays), 'row')} with a cell under no "
+            f"column name, which is not read; the first is {quoted(first[1])}, in "
+            f"{table.place(first[0])}. Check that no separator in a text has shifted the row."
+        )
+
+
+def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) -> None:
+    """Predictions are matched to rows by their order alone, so say what could upset that."""
+    known = known_names(expected)
+    if (
+        guessed
+        and table.heading.header
+        and not any(plain_name(name) in known for name in table.columns)
+    ):
+        log.warning(f"Taking the first line of {table.name} as a header; if not, pass --no-header.")
+    if empty := table.empty_rows():
+        log.warning(
+            f"{table.name} has {counted(empty, 'empty row')}, for which nothing is written."
+        )
+
+
+def _warn_of_cut_sentences(table: Delimited, sample: Sample, columns: Columns) -> None:
+    """Lines of prose pass for a table if each has as many commas. Theirs have a space after."""
+    later = [cell for name in sample.columns[1:] for cell in sample.values(name)]
+    is_prose = later and all(cell.startswith(" ") for cell in later)
+    if is_prose and not table.heading.header and len(columns.text) < len(sample.columns):
+        log.warning(
+            f"Each line of {table.name} is cut at {quoted(table.dialect.separator)}, and only "
+            f"column {listed(columns.text)} is read. If a line is one text, name the file .txt."
+        )
+
+
+def _check_alike(first: Table, other: Table) -> None:
+    numbered = [all(name.isdecimal() for name in table.columns) for table in (first, other)]
+    if numbered[0] != numbered[1]:
+        raise UserError(
+            f"Only one of {first.name} and {other.name} seems to start with column names. "
+            "Give all the files a header or none, and say which with --header or --no-header."
+        )
+
+
+def in_chunks(rows: Iterable[Row], share: float = 1) -> Iterator[list[Row]]:
+    """Enough rows at a time to keep a tokenizer busy, or a share of that, however long they are."""
+    chunk: list[Row] = []
+    characters = 0
+    for row in rows:
+        chunk.append(row)
+        characters += sum(map(len, row.texts))
+        if len(chunk) >= _CHUNK_ROWS * share or characters >= _CHUNK_CHARACTERS * share:
+            yield chunk
+            chunk, characters = [], 0
+    if chunk:
+        yield chunk

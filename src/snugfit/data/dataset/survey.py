@@ -1,0 +1,153 @@
+"""One pass over labelled data, so that a bad row is found before any model is loaded."""
+
+import json
+import zlib
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from snugfit.core.cache import cached
+from snugfit.core.console import log, progress
+from snugfit.core.errors import UserError, counted, quoted
+from snugfit.core.files import fingerprint, read_manifest, write_json
+from snugfit.data.dataset.source import Row, Source, in_chunks
+from snugfit.data.files.file_table import Malformed
+
+_FORMAT = 2
+_MOST_LABELS = 50_000
+BUCKETS = 4096
+_WARNINGS = {
+    "unlabelled": "Left out {rows} with no label; the first is {place}.",
+    "empty": "{name} has {rows} with an empty text; the first is {place}.",
+    "moved": "In {rows} the answer is not at its answer_start, so the nearest place that holds it "
+    "is used; the first is {place}.",
+}
+
+
+@dataclass
+class Survey:
+    """Places are (table, number), as in a Row.
+
+    Attributes:
+        rows: Those that have a label.
+        counts: Of each class or tag, as it is spelt.
+        notes: How many rows are "unlabelled", "empty", "moved" or "unanswerable".
+        buckets: How many rows are in each; see `bucket`.
+        mean, squares: Of labels that are numbers; the second sums their squared deviations.
+    """
+
+    rows: int = 0
+    counts: dict[str, int] = field(default_factory=dict)
+    first_places: dict[str, tuple[int, int]] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)
+    note_places: dict[str, tuple[int, int]] = field(default_factory=dict)
+    buckets: list[int] = field(default_factory=lambda: [0] * BUCKETS)
+    mean: float = 0.0
+    squares: float = 0.0
+
+
+def bucket(row: Row, task: str) -> int:
+    """The same for rows that must stay on one side of a split: one input's, or one context's."""
+    texts = row.texts[1:] if task == "qa" else row.texts
+    return zlib.crc32("\t".join(texts).encode()) % BUCKETS
+
+
+def survey(source: Source) -> Survey:
+    def load(path: Path) -> Survey | None:
+        stored = read_manifest(path / "survey.json", _FORMAT)
+        return None if stored is None else Survey(**stored["survey"])
+
+    def build(path: Path) -> None:
+        write_json(path / "survey.json", {"format": _FORMAT, "survey": asdict(_count(source))})
+        source.check_unchanged()
+
+    found = cached(f"surveys/{_FORMAT}-{source.fingerprint}", load, build)
+    if not found.rows:
+        raise UserError(
+            f"{source.name}: the column {quoted(source.columns.label)} is empty in every row. "
+            "Fill it in, or choose another with --label."
+        )
+    return found
+
+
+def report(source: Source, found: Survey) -> None:
+    report_bad_rows(source)
+    for note, message in _WARNINGS.items():
+        if note in found.notes:
+            rows, place = counted(found.notes[note], "row"), source.place(*found.note_places[note])
+            log.warning(message.format(rows=rows, place=place, name=source.name))
+
+
+def report_bad_rows(source: Source) -> None:
+    """Of those that are skipped, say how many there are and where a copy of them is."""
+    if not source.skips:
+        return
+
+    def load(folder: Path) -> tuple[Path, int] | None:
+        stored, path = read_manifest(folder / "bad.json", _FORMAT), folder / "bad-rows.jsonl"
+        return (path, stored["rows"]) if stored and path.is_file() else None
+
+    def build(folder: Path) -> None:
+        folder.mkdir()
+        count = 0
+        with (folder / "bad-rows.jsonl").open("w", encoding="utf-8") as file:
+            for table, number, row in source.entries():
+                if isinstance(row, Malformed):
+                    content = row.content if isinstance(row.content, str) else repr(row.content)
+                    entry = {"place": source.place(table, number), "problem": row.message}
+                    file.write(json.dumps(entry | {"row": content}) + "\n")
+                    count += 1
+        write_json(folder / "bad.json", {"format": _FORMAT, "rows": count})
+
+    path, count = cached(f"bad-rows/{fingerprint(source.fingerprint, source.name)}", load, build)
+    if count:
+        log.warning(f"Skipped {counted(count, 'bad row')} of {source.name}. They are in {path}")
+
+
+def _count(source: Source) -> Survey:
+    found, task = Survey(), source.task
+    counts: Counter[str] = Counter()
+    with progress("Reading", None, "rows") as advance:
+        for chunk in in_chunks(source.rows()):
+            for row in chunk:
+                for note in _notes(row, task):
+                    found.notes[note] = found.notes.get(note, 0) + 1
+                    found.note_places.setdefault(note, (row.table, row.number))
+                if row.label is None:
+                    continue
+                found.rows += 1
+                if task != "classify":
+                    found.buckets[bucket(row, task)] += 1
+                if task == "regress":  # Welford's update
+                    change = row.label - found.mean
+                    found.mean += change / found.rows
+                    found.squares += change * (row.label - found.mean)
+                elif task in ("classify", "multilabel", "tag"):
+                    for label in (row.label,) if task == "classify" else row.label:
+                        counts[label] += 1
+                        found.first_places.setdefault(label, (row.table, row.number))
+            if len(counts) > _MOST_LABELS:
+                raise not_classes(source, f"over {_MOST_LABELS:,} different values")
+            advance(len(chunk))
+    found.counts = dict(counts)
+    return found
+
+
+def _notes(row: Row, task: str) -> list[str]:
+    if row.label is None:
+        return ["unlabelled"]
+    notes = [] if all(map(str.strip, row.texts)) else ["empty"]
+    if task == "qa" and not row.label:
+        notes.append("unanswerable")
+    elif task == "qa":
+        text, start = row.label[0]
+        notes += ["moved"] * (start >= 0 and not row.texts[1].startswith(text, start))
+    return notes
+
+
+def not_classes(source: Source, what: str) -> UserError:
+    return UserError(
+        f"{source.name}: the column {quoted(source.columns.label)} holds {what}, so it does not "
+        "look like classes.\nChoose another with --label, or pass --task regress for numbers or "
+        "--task seq2seq for texts."
+    )

@@ -1,0 +1,1 @@
+"""Finding, fetching and decoding the user's files."""

@@ -1,0 +1,66 @@
+"""Parquet and Arrow files as tables, which is how Hugging Face's libraries keep data sets."""
+
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, BinaryIO
+
+from snugfit.core.errors import UserError, first_line
+from snugfit.data.files.file_table import FileTable, Record, keys_of, with_class_names
+
+
+class Parquet(FileTable):
+    format = "Parquet"
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return keys_of(self.records())
+
+    def place(self, number: int) -> str:
+        return f"{self.name}, row {number}"
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        from pyarrow import ArrowException
+
+        try:
+            with self.file.opened() as stored:
+                schema, batches = self._read(stored)
+                names = _class_names(schema.metadata or {})
+                parts = (b.slice(at, 1024) for b in batches for at in range(0, len(b), 1024))
+                rows = (row for part in parts for row in part.to_pylist())
+                for number, row in enumerate(rows, 1):
+                    yield number, with_class_names(row, names)
+        except (ArrowException, ValueError, IndexError) as error:
+            raise UserError(
+                f"Cannot read {self.name}: {first_line(error)}.\nCheck that the file is whole."
+            ) from error
+
+    def _read(self, stored: BinaryIO) -> tuple[Any, Iterator[Any]]:
+        from pyarrow import parquet
+
+        reader = parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
+        return reader.schema_arrow, reader.iter_batches(1024)
+
+
+class Arrow(Parquet):
+    format = "Arrow"
+
+    def _read(self, stored: BinaryIO) -> tuple[Any, Iterator[Any]]:
+        from pyarrow import ipc
+
+        stored.seek(8 if stored.read(6) == b"ARROW1" else 0)  # a file is a stream with a frame
+        reader = ipc.open_stream(stored)
+        return reader.schema, iter(reader)
+
+
+def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:
+    def names(feature: Any) -> Any:
+        if isinstance(feature, list):
+            return names(feature[0])
+        if not isinstance(feature, dict):
+            return None
+        is_classes = feature.get("_type") == "ClassLabel"
+        return feature.get("names") if is_classes else names(feature.get("feature"))
+
+    features = json.loads(metadata.get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    return {key: found for key, feature in features.items() if (found := names(feature))}

@@ -1,0 +1,187 @@
+"""From a table's cells to a row's texts and label. A bad cell raises a ValueError."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from snugfit.core.errors import quoted
+from snugfit.data.files.file_table import Record
+from snugfit.data.schema.columns import Columns, as_number
+
+_ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+\w.]+"""
+_NUMPY_LIST = re.compile(rf"\[\s*({_ITEM})(\s+({_ITEM}))*\s*\]")
+_NUMPY_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s+dtype=[^)]+)?\)", re.DOTALL)
+FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_SWAPPED = str.maketrans(",.", ".,")
+VECTOR = "vector"  # as a separator: a cell has a 0 or a 1 for each label
+
+
+def cell_text(value: Any) -> str:
+    """A cell as text. JSON and Python data may also hold numbers, booleans and nothing."""
+    if isinstance(value, str):
+        try:
+            value.isascii() or value.encode()
+        except UnicodeEncodeError:
+            raise ValueError("the text holds half of a surrogate pair. Remove it.") from None
+        return value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if _is_missing(value):
+        return ""
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    raise ValueError(
+        f"expected one text or label, found the {type(value).__name__} {quoted(value)}. "
+        "Choose other columns with --text and --label, or another --task."
+    )
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def structured(value: Any) -> Any:
+    """A list or dict as such, also where a CSV file has spelt it out. Anything else unchanged."""
+    if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            pass
+        try:
+            return ast.literal_eval(_with_commas(_NUMPY_ARRAY.sub(r"\1", value)))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return value
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _with_commas(text: str) -> str:
+    """numpy prints none, and that is how pandas and `datasets` write an array in a CSV file."""
+    return f"[{', '.join(re.findall(_ITEM, text))}]" if _NUMPY_LIST.fullmatch(text) else text
+
+
+def words_of(value: Any) -> tuple[str, ...] | None:
+    """None if the cell is not a list."""
+    value = structured(value)
+    return tuple(map(cell_text, value)) if isinstance(value, list) else None
+
+
+def _class(record: Record, columns: Columns) -> str | None:
+    return cell_text(record.get(columns.labels[0])).strip() or None
+
+
+def _number(record: Record, columns: Columns) -> float | None:
+    if (text := _class(record, columns)) is None:
+        return None
+    has_commas = columns.separator == ","
+    if (number := as_number(text.translate(_SWAPPED) if has_commas else text)) is None:
+        usual, other = ("3,5", "point") if has_commas else ("3.5", "comma")
+        raise ValueError(
+            f"{quoted(text)} is not a number like {usual}. Fix it or leave it empty or, if they "
+            f"are all so, pass --decimal {other}."
+        )
+    return number
+
+
+def _classes(record: Record, columns: Columns) -> tuple[str, ...] | None:
+    """An empty cell is a row to which no label applies; null is a row that has yet to get any."""
+    if columns.more:
+        cells = {name: cell_text(record.get(name)).strip() for name in columns.labels}
+        return _flagged(cells) if any(cells.values()) else None
+    value = record.get(columns.labels[0])
+    if _is_missing(value):
+        return None
+    names = words_of(value)
+    if columns.separator == VECTOR:
+        return _flagged({str(index): cell for index, cell in enumerate(names or [value])})
+    if names is None:
+        names = tuple(re.split(f"[{columns.separator or ',;|'}]", cell_text(value)))
+    return tuple(dict.fromkeys(filter(None, map(str.strip, names))))
+
+
+def _flagged(cells: Mapping[str, Any]) -> tuple[str, ...]:
+    for name, cell in cells.items():
+        if str(cell).lower() not in FLAGS:
+            raise ValueError(f"the label {quoted(name)} is {quoted(cell)}. Make it 0 or 1.")
+    return tuple(name for name, cell in cells.items() if FLAGS[str(cell).lower()])
+
+
+def _tags(record: Record, columns: Columns) -> tuple[str, ...] | None:
+    value, text = record.get(columns.labels[0]), record[columns.text[0]]
+    tags, words = words_of(value), words_of(text)
+    tags = tuple(cell_text(value).split()) if tags is None else tuple(map(str.strip, tags))
+    count = len(cell_text(text).split() if words is None else words)
+    if tags and (len(tags) != count or not all(tags)):
+        found = sum(map(bool, tags))
+        raise ValueError(f"there are {count} words and {found} tags. Give each word one tag.")
+    return tags or None
+
+
+def _references(record: Record, columns: Columns) -> tuple[str, ...] | None:
+    texts = (text for name in columns.labels for text in _one_or_many(record.get(name)))
+    return tuple(text for text in texts if text.strip()) or None
+
+
+def _one_or_many(value: Any) -> tuple[str, ...]:
+    """A text stays one, even if it reads like a list."""
+    many = None if isinstance(value, str) else words_of(value)
+    return (cell_text(value),) if many is None else many
+
+
+def _answers(record: Record, columns: Columns) -> tuple[tuple[str, int], ...] | None:
+    """Each answer and where it is said to start, or -1. None at all means that there is none."""
+    if cell_text(record.get("is_impossible")).lower() in ("true", "1"):
+        return ()
+    value, context = record.get(columns.labels[0]), cell_text(record[columns.text[1]])
+    if _is_missing(value):
+        return None
+    if not (isinstance(value, str) and value in context):
+        value = structured(value)
+    texts: Any
+    starts: Any
+    if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
+        texts, starts = ([each.get(key) for each in value] for key in ("text", "answer_start"))
+    elif isinstance(value, Mapping):
+        texts, starts = value["text"], value.get("answer_start")
+    else:
+        texts, starts = value, record.get("answer_start")
+    texts, places = _one_or_many(texts), list(map(as_number, _one_or_many(starts)))
+    places += [None] * (len(texts) - len(places))
+    answers = [
+        (text, -1 if place is None else int(place))
+        for text, place in zip(texts, places, strict=False)
+        if text.strip()
+    ]
+    answers.sort(key=lambda answer: answer[0] not in context)
+    if answers and answers[0][0] not in context:
+        raise ValueError(
+            f"the answer {quoted(answers[0][0])} is not in the context. Copy it from there "
+            "exactly or, to learn answers in free words, pass --task seq2seq."
+        )
+    return tuple(answers)
+
+
+def answer_start(context: str, text: str, stated: int) -> int:
+    """Where the answer is: the nearest place to the one stated that holds its text."""
+    if stated >= 0 and context.startswith(text, stated):
+        return stated
+    places = (match.start() for match in re.finditer(f"(?={re.escape(text)})", context))
+
+    def rank(place: int) -> tuple[bool, int]:
+        edges = context[place - 1 : place], context[place + len(text) : place + len(text) + 1]
+        return stated < 0 and any(map(str.isalnum, edges)), abs(place - stated)
+
+    return min(places, key=rank)
+
+
+# By task. None means that the row has no label.
+LABEL_READERS: dict[str, Callable[[Record, Columns], Any]] = {
+    "classify": _class,
+    "multilabel": _classes,
+    "regress": _number,
+    "tag": _tags,
+    "qa": _answers,
+    "seq2seq": _references,
+}

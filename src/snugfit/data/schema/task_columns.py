@@ -1,0 +1,149 @@
+"""Which task a table poses, and which of its columns that task reads."""
+
+from dataclasses import replace
+from typing import Any
+
+from snugfit.core.errors import quoted
+from snugfit.data.schema import glue, superglue
+from snugfit.data.schema.cells import structured
+from snugfit.data.schema.columns import (
+    LABEL_NAMES,
+    TARGET_NAMES,
+    Columns,
+    Sample,
+    as_number,
+    choose_columns,
+    doubt,
+    is_prose,
+    named,
+    plain_name,
+    repeats,
+    reused,
+)
+from snugfit.data.schema.label_kinds import FORMATTED, are_flags, kind_of_labels, separator_of
+from snugfit.data.schema.tag_columns import find_tags, find_words
+
+_QUESTION_NAMES = ({"question"}, {"query"})
+_CONTEXT_NAMES = ({"context"}, {"passage", "paragraph", "document", "text"})
+_ANSWER_NAMES = ({"answers", "answer", "answertext"},)
+
+
+def choose_task(
+    sample: Sample, task: str, given: Columns, earlier: Columns, labelled: bool
+) -> tuple[str, Columns]:
+    """Settle a `task` of "auto", and the columns. The other arguments are `choose_columns`'."""
+    if given.label and "," in given.label and sample.find(given.label) is None:
+        first, *more = (sample.require(name.strip()) for name in given.label.split(","))
+        given = replace(given, label=first, more=tuple(more))
+    if (known := glue.recognise(sample)) and not given.names:
+        given, task = known.columns, known.task if task == "auto" else task
+    given = replace(given, text=given.text or superglue.text_columns(sample.columns))
+    if not given.text and _is_laid_out_as(sample, earlier):
+        given = replace(given, text=earlier.text)
+    wanted = _wanted(sample, given, earlier)
+    if task in ("auto", "qa") and (found := _questions(sample, task, wanted, labelled)):
+        return "qa", found
+    if task == "tag" and len(given.text) > 1:
+        raise doubt(sample, f"tagging takes one column of words, not {len(given.text)}", "--text")
+    if task in ("auto", "tag"):
+        found = find_tags(sample, wanted, task == "tag") if labelled else find_words(sample, wanted)
+        if found:
+            return "tag", found
+        if task == "tag" and labelled:
+            raise doubt(sample, "found no words with a tag for each", "--text and --label")
+    if not labelled:
+        return task, choose_columns(sample, given, earlier, labelled)
+
+    if given.label is None and (labels := _label_columns(sample, task, given, earlier)):
+        given = replace(given, label=labels[0], more=tuple(labels[1:]))
+    columns = choose_columns(sample, given, earlier, labelled, numeric=task == "regress")
+    values = sample.values(columns.labels[0])
+    task = _kind(sample, columns, values) if task == "auto" else task
+    if columns.more and task not in ("multilabel", "seq2seq"):
+        raise doubt(sample, f"{task} takes one label column, not {len(columns.labels)}", "--label")
+    if task == "multilabel" and not columns.more:
+        columns = replace(columns, separator=given.separator or separator_of(values))
+    return task, columns
+
+
+def _is_laid_out_as(sample: Sample, earlier: Columns) -> bool:
+    """Whether it has no header either, several texts in the same places, and no other column."""
+    same = len(earlier.text) > 1 and set(sample.columns) == set(earlier.names)
+    is_numbered = same and all(name.isdecimal() for name in sample.columns)
+    return is_numbered and not is_prose(sample.values(earlier.label or ""))
+
+
+def _wanted(sample: Sample, given: Columns, earlier: Columns) -> Columns:
+    """What the user named or else, if they are all here, the columns that the model knows."""
+    known = Columns(reused(sample, earlier.text), next(iter(reused(sample, earlier.labels)), None))
+    text = tuple(map(sample.require, given.text)) or known.text
+    return Columns(text, known.label if given.label is None else sample.require(given.label))
+
+
+def _questions(sample: Sample, task: str, wanted: Columns, labelled: bool) -> Columns | None:
+    """Unless that is the task, only if the answers are found in the contexts."""
+    columns = list(sample.columns)
+    text = wanted.text or (*named(columns, _QUESTION_NAMES), *named(columns, _CONTEXT_NAMES))
+    label = wanted.label or next(iter(named(columns, _ANSWER_NAMES)), None)
+    if len(text) != 2 or (labelled and label is None):
+        if task == "qa":
+            needs = "a question, a context and answers" if labelled else "a question and a context"
+            flags = "--text QUESTION --text CONTEXT" + " --label ANSWERS" * labelled
+            raise doubt(sample, f"each row needs {needs}", flags)
+        return None
+    if task == "auto" and label is not None:
+        cells = [(structured(row.get(label)), str(row.get(text[1]))) for row in sample.records]
+        spans = [_is_span(answer, context) for answer, context in cells if answer]
+        # A class such as "1" or "yes" is in many a text by chance.
+        is_named = plain_name(label) in _ANSWER_NAMES[0]
+        if sum(spans) <= len(spans) / 2 or not (
+            is_named or (all(spans) and not repeats(sample.values(label)))
+        ):
+            return None
+    return Columns(text, label if labelled else None)
+
+
+def _is_span(answer: Any, context: str) -> bool:
+    if isinstance(answer, list):
+        return not answer or _is_span(answer[0], context)
+    return "text" in answer if isinstance(answer, dict) else str(answer) in context
+
+
+def _label_columns(sample: Sample, task: str, given: Columns, earlier: Columns) -> list[str]:
+    """Those of a target text, or a 0 or 1 for each label. Empty if the usual rules apply."""
+    if earlier.more and all(name in sample.columns for name in earlier.labels):
+        return list(earlier.labels)
+    taken = set(map(sample.require, given.text))
+    columns = [name for name in sample.columns if name not in taken]
+    if earlier.label and not earlier.label.isdecimal() and sample.find(earlier.label):
+        return []
+    has_label = bool(named(columns, LABEL_NAMES))
+    if task == "seq2seq" or (task == "auto" and not has_label):
+        stems = {name: plain_name(name).rstrip("0123456789") for name in columns}
+        for stem in (plain_name(earlier.label or "").rstrip("0123456789"), *TARGET_NAMES):
+            if found := [name for name in columns if stem and stems[name] == stem]:
+                return found if len(found) < len(sample.columns) else []
+        if task == "seq2seq" and not has_label and len(sample.columns) == 2:
+            return columns[-1:]
+    if task == "multilabel" or (task == "auto" and not has_label):
+        flags = [name for name in columns if are_flags(sample.values(name))]
+        return flags if len(flags) >= (2 if task == "multilabel" else 3) else []
+    return []
+
+
+def _kind(sample: Sample, columns: Columns, values: list[Any]) -> str:
+    name = plain_name(columns.labels[0]).rstrip("0123456789")
+    if columns.more:
+        return "multilabel" if are_flags(values) else "seq2seq"
+    texts = [str(value).strip() for value in values]
+    numbers = all(as_number(text) is not None or FORMATTED.fullmatch(text) for text in texts)
+    if name in TARGET_NAMES and not numbers:
+        # These names are also given to classes.
+        unsure = name in ("target", "answer", "output", "response")
+        if not unsure or (not repeats(values) and (is_prose(values) or len(set(texts)) > 20)):
+            return "seq2seq"
+    if values and all(isinstance(structured(value), list) for value in values):
+        return "multilabel"
+    kind = kind_of_labels(set(texts), f"{sample.name}: the column {quoted(columns.label)}")
+    is_long = is_prose(values) and sum(map(len, texts)) > 40 * len(texts)
+    return "seq2seq" if kind == "classify" and is_long and len(set(texts)) > 20 else kind

@@ -1,0 +1,1 @@
+"""Tokenizers, the token store, and the order in which its rows are batched."""

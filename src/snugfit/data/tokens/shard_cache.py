@@ -1,0 +1,71 @@
+"""Opening a store's shards. Those of a remote store pass through a cache of bounded size."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from snugfit.core.cache import cache_folder
+from snugfit.core.errors import UserError, quoted
+from snugfit.core.examples import Examples
+from snugfit.core.files import fingerprint, locked, published
+from snugfit.core.places import Place, download, is_remote
+from snugfit.data.tokens.arrow import map_shard
+
+_OPEN_SHARDS = 4096  # a mapping holds no file descriptor, but a process may have only so many
+_LIMIT, _USUAL_GIGABYTES = "SNUGFIT_SHARD_CACHE_GB", "20"
+
+
+def shard_opener(folder: Place, shard_path: Callable[[int], Path]) -> Callable[[int], Examples]:
+    """From a shard's number to its rows, which stay mapped for the next time."""
+    if not is_remote(folder):
+        return lru_cache(_OPEN_SHARDS)(lambda index: map_shard(shard_path(index)))
+    mapped: dict[int, tuple[Path, Examples]] = {}
+
+    def open_shard(index: int) -> Examples:
+        while index not in mapped:
+            path = shard_path(index)
+            # A file that has left the cache takes up its space for as long as it is mapped.
+            for gone in [other for other, (file, _) in mapped.items() if not file.exists()]:
+                del mapped[gone]
+            with suppress(FileNotFoundError):  # another process has just pushed it out
+                mapped[index] = path, map_shard(path)
+        return mapped[index][1]
+
+    return open_shard
+
+
+def local_shard(shard: Place, size: int) -> Path:
+    """This machine's copy of a shard, whose name must follow from its content."""
+    if not is_remote(shard):
+        return shard
+    path = cache_folder() / "shards" / f"{fingerprint(str(shard), size)}.arrow"
+    with locked(path.parent, wait=True):  # so that a machine's workers fetch it once
+        if not path.is_file() or path.stat().st_size != size:
+            _make_room(path.parent, _limit() - size)
+            with published(path) as aside:
+                download(shard, aside)
+                if aside.stat().st_size != size:
+                    raise UserError(f"{shard} is damaged. Copy the store there again.")
+        path.touch()
+    return path
+
+
+def _limit() -> float:
+    text = os.environ.get(_LIMIT) or _USUAL_GIGABYTES
+    try:
+        return float(text) * 1e9
+    except ValueError:
+        raise UserError(f"{_LIMIT} is {quoted(text)}. Set it to a number, such as 20.") from None
+
+
+def _make_room(folder: Path, most: float) -> None:
+    files = sorted((p.stat().st_mtime, p.stat().st_size, p) for p in folder.glob("*.arrow*"))
+    used = sum(size for _, size, _ in files)
+    for _, size, path in files:
+        if used <= most:
+            return
+        with suppress(PermissionError):  # on Windows, while it is mapped
+            path.unlink()
+            used -= size

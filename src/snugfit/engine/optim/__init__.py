@@ -1,0 +1,1 @@
+"""The optimizer, its update rules, learning-rate schedules and loss scaling."""

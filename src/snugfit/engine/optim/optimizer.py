@@ -1,0 +1,163 @@
+"""The owner of the weights, gradients and moments, which it keeps in flat buffers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.engine.communicator import ALONE, Team
+from snugfit.engine.optim.loss_scale import LossScale
+from snugfit.engine.optim.updates import RULES, Group, OptimizerSettings, Step
+
+_LINE = 16  # values. Each parameter starts on a cache line, which the matrix kernels count on.
+_LONGEST_DOT = 1 << 30  # cuBLAS counts elements in 32 bits
+
+
+def _room(shape: torch.Size) -> int:
+    return shape.numel() + -shape.numel() % _LINE
+
+
+class Optimizer:
+    """Clips as `clip_grad_norm_` does, updates by its rule, and never waits for the device.
+
+    It moves a model's parameters into one buffer, `weights`, and makes their `.grad` views of
+    another, `gradients`. Matrices come first and are decayed; biases and norms follow and are not.
+
+    If it is sharded, each worker has the moments of one stretch of the buffer, updates that
+    stretch, and hands the new weights to the others.
+    """
+
+    def __init__(self, model: nn.Module, settings: OptimizerSettings, team: Team = ALONE) -> None:
+        self.settings, self.team = settings, team
+        trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+        self._parameters = dict(sorted(trained, key=lambda entry: entry[1].ndim < 2))
+        self._edges = [0, *accumulate(_room(p.shape) for p in self._parameters.values())]
+        self._matrices = sum(parameter.ndim >= 2 for _, parameter in trained)
+
+        self.weights = trained[0][1].new_zeros(self._edges[-1])
+        self.gradients = torch.zeros_like(self.weights)
+        weights, gradients = self.by_name(self.weights), self.by_name(self.gradients)
+        for name, parameter in trained:
+            parameter.data = weights[name].copy_(parameter.detach())
+            parameter.grad = gradients[name]
+
+        self._shards = self._cut() if settings.sharded and team.size > 1 else []
+        own = self._shards[team.rank] if self._shards else slice(0, len(self.weights))
+        self._moments = {kind: torch.zeros_like(self.weights[own]) for kind in ("mean", "square")}
+        self._updates = torch.zeros((), device=self.weights.device)  # steps that were not skipped
+        self.loss_scale = LossScale(self.weights.device) if settings.scales_loss else None
+        self._groups = list(self._groups_in(own))
+
+    def _cut(self) -> list[slice]:
+        """Equal stretches or, since LAMB needs the norm of each tensor, the nearest whole ones."""
+        lines, workers = len(self.weights) // _LINE, self.team.size
+        cuts = [rank * lines // workers * _LINE for rank in range(workers + 1)]
+        if self.settings.rule != "adamw":
+            cuts = [min((abs(edge - cut), edge) for edge in self._edges)[1] for cut in cuts]
+        return [slice(*ends) for ends in pairwise(cuts)]
+
+    def _groups_in(self, own: slice) -> Iterator[Group]:
+        for is_matrices in (True, False):
+            edges = (
+                self._edges[: self._matrices + 1] if is_matrices else self._edges[self._matrices :]
+            )
+            edges = sorted({min(max(edge, own.start), own.stop) for edge in edges})
+            if sizes := [stop - start for start, stop in pairwise(edges)]:
+                part = slice(edges[0], edges[-1])
+                mean, square = (
+                    x[part.start - own.start :][: sum(sizes)] for x in self._moments.values()
+                )
+                yield Group(
+                    self.weights[part], self.gradients[part], mean, square, sizes, is_matrices
+                )
+
+    def by_name(self, flat: Tensor) -> dict[str, Tensor]:
+        """Views of a buffer that is laid out like `weights`."""
+        return {
+            name: flat[start : start + parameter.numel()].view(parameter.shape)
+            for (name, parameter), start in zip(self._parameters.items(), self._edges, strict=False)
+        }
+
+    def buckets(self, size: int) -> list[tuple[Tensor, list[nn.Parameter]]]:
+        """Stretches of `gradients` with their parameters, as a backward pass finishes them."""
+        parameters, cuts = list(self._parameters.values()), [self._matrices]
+        for index in reversed(range(self._matrices)):
+            if index == 0 or self._edges[cuts[-1]] - self._edges[index] >= size:
+                cuts.append(index)
+        # Every layer has biases or norms, so theirs is the last.
+        spans = [*zip(cuts[1:], cuts, strict=False), (self._matrices, len(parameters))]
+        return [
+            (self.gradients[self._edges[first] : self._edges[stop]], parameters[first:stop])
+            for first, stop in spans
+            if first < stop
+        ]
+
+    @torch.no_grad()
+    def step(self, lr: float) -> Tensor:
+        """Update the weights, unless the gradient's norm, which is returned, is not finite."""
+        scale = self.loss_scale.factor if self.loss_scale else 1
+        first, *others = (part.dot(part) for part in self.gradients.split(_LONGEST_DOT))
+        norm = sum(others, first).sqrt() / scale
+        limit = self.settings.max_grad_norm or float("inf")
+        divisor = ((norm + 1e-6) / limit).clamp_min(1).float() * scale
+        step = Step(lr, divisor, (~norm.isfinite()).float(), self._updates)
+        for group in self._groups:
+            RULES[self.settings.rule](group, step, self.settings)
+        for rank, shard in enumerate(self._shards):
+            self.team.broadcast(self.weights[shard], rank)
+        self._updates += 1 - step.skip
+        if self.loss_scale:
+            self.loss_scale.update(step.skip)
+        return norm
+
+    def state(self) -> dict[str, Tensor]:
+        """For the leader, all that a checkpoint must hold, under names that no layout affects."""
+        return self._named({kind: self._collected(own) for kind, own in self._moments.items()})
+
+    @contextmanager
+    def restoring(self) -> Iterator[dict[str, Tensor]]:
+        """Give the leader a `state` to fill, and afterwards hand that out."""
+        moments = {kind: self._collected(own) for kind, own in self._moments.items()}
+        yield self._named(moments)
+        for tensor in (self.weights, *self._scalars().values()):
+            self.team.broadcast(tensor)
+        for kind, own in self._moments.items():
+            self._hand_out(moments[kind], own)
+
+    def _scalars(self) -> dict[str, Tensor]:
+        return {"updates": self._updates} | (self.loss_scale.state() if self.loss_scale else {})
+
+    def _named(self, moments: dict[str, Tensor]) -> dict[str, Tensor]:
+        buffers = {"weights": self.weights} | moments if self.team.leads else {}
+        return self._scalars() | {
+            f"{kind}/{name}": view
+            for kind, flat in buffers.items()
+            for name, view in self.by_name(flat).items()
+        }
+
+    def _collected(self, own: Tensor) -> Tensor:
+        """For the leader, the whole of a moment. If it is sharded, that is a copy on the host."""
+        if not self._shards:
+            return own
+        if not self.team.leads:
+            self.team.send(own.cpu(), self.team.rank, 0)
+            return own
+        whole = torch.empty_like(self.weights, device="cpu")
+        whole[self._shards[0]] = own
+        for rank, shard in enumerate(self._shards[1:], 1):
+            self.team.send(whole[shard], rank, 0)
+        return whole
+
+    def _hand_out(self, whole: Tensor, own: Tensor) -> None:
+        if not self._shards:
+            self.team.broadcast(own)
+        elif self.team.leads:
+            own.copy_(whole[self._shards[0]])
+            for rank, shard in enumerate(self._shards[1:], 1):
+                self.team.send(whole[shard], 0, rank)
+        else:
+            received = torch.empty_like(own, device="cpu")
+            self.team.send(received, 0, self.team.rank)
+            own.copy_(received)

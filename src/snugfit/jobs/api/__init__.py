@@ -1,0 +1,1 @@
+"""The commands, one in each file. They are also the Python API."""

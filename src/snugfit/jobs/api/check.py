@@ -1,0 +1,92 @@
+"""`snugfit check`: what `train` would make of some data, without training."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from snugfit.core.console import noting_warnings
+from snugfit.data.dataset.labelled import Labelled
+from snugfit.data.dataset.pool import spread_sample
+from snugfit.data.files.finding import Data
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.jobs import defaults
+from snugfit.jobs.finetune.inputs import Inputs, check_inputs
+from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.parsing import PathLike, parse_with_eval
+from snugfit.jobs.preparation.stores import report_cut
+from snugfit.jobs.results import CheckResult, Sizes
+from snugfit.jobs.tasks import new_task, with_settings
+
+_SAMPLE_ROWS = 2000
+
+
+def check(
+    data: Data, *, eval: Data | None = None, config: PathLike | None = None, **options: Any
+) -> CheckResult:
+    """Read data as `train` would, and say what was understood and what is wrong with it.
+
+    The arguments are those of `train`, without `out`.
+
+    Raises:
+        UserError: For whatever would stop `train` before its first step.
+    """
+    settings, eval = parse_with_eval(TrainOptions, {"eval": eval, **options}, config)
+    with noting_warnings() as warnings:
+        inputs = check_inputs(data, eval, settings, None)
+        with inputs.audited():
+            sizes = _sizes(inputs, settings)
+    source, found = inputs.rows.source, inputs.rows.found
+    return CheckResult(
+        task=source.task,
+        format=source.tables[0][0].format,
+        text=list(source.columns.text),
+        label=list(source.columns.labels),
+        rows=found.rows,
+        eval_rows=len(inputs.eval_rows),
+        labels=_counts(inputs.rows),
+        **sizes,
+        warnings=warnings,
+    )
+
+
+def _counts(rows: Labelled) -> dict[str, int]:
+    counts = Counter(dict.fromkeys(rows.labels if rows.found.counts else (), 0))
+    for spelling, count in rows.found.counts.items():
+        counts[rows.names[spelling]] += count
+    return dict(counts)
+
+
+def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
+    """The lengths in tokens and the time to train, from a sample of the rows."""
+    from snugfit.engine.device import choose_device
+    from snugfit.engine.speed import speed_of
+    from snugfit.jobs.training.costs import Cost
+    from snugfit.models.loading import load_config, load_tokenizer
+
+    rows, config = inputs.rows, load_config(inputs.model)
+    stock = load_tokenizer(inputs.tokenizer, config, for_words=inputs.task == "tag")
+    length = defaults.training_length(options, config, stock, rows)
+    sample = list(spread_sample(rows, len(rows), _SAMPLE_ROWS, seed=0))
+    task = with_settings(new_task(inputs.task, rows.labels, config), vars(options))
+    examples = task.encode(sample, Tokenizer(stock, length))
+    whole = Tokenizer(stock, 1 << 20).encode([row.texts for row in sample])["tokens"].lengths
+    cut = int(examples["cut"].values.sum()) if "cut" in examples.columns else 0
+    report_cut(cut, len(sample), length, "sampled rows", task.name)
+
+    count = round(len(rows) * len(examples) / len(sample))
+    pairs = len(rows.source.columns.text) > 1
+    shape = defaults.Shape(count, len(rows.labels), pairs, task=inputs.task)
+    recipe = defaults.choose_recipe(options, config, length, shape, not inputs.continued)
+    written = len(examples["targets"].values) if "targets" in examples.columns else 0
+    speed = speed_of(choose_device(options.device, options.precision, None, training=True))
+    cost = Cost.of(config, (examples.tokens + written) / len(examples), speed)
+    seconds = cost.training(recipe.steps, min(recipe.batch_size, count), written / len(examples))
+    shown = {"median": 0.5, "p95": 0.95, "longest": 1}
+    return {
+        "tokens": {name: round(float(np.quantile(whole, q))) for name, q in shown.items()},
+        "max_length": length,
+        "cut_share": cut / len(sample),
+        "steps": recipe.steps,
+        "minutes": round((seconds + recipe.warm_start_rows * cost.row) / 60, 1),
+    }

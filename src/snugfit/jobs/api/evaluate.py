@@ -1,0 +1,75 @@
+"""`snugfit evaluate`."""
+
+from typing import Any
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError
+from snugfit.core.files import published
+from snugfit.core.places import place_of
+from snugfit.data.dataset.source import open_source
+from snugfit.data.dataset.splits import scoring_split
+from snugfit.data.files.finding import Data, as_paths
+from snugfit.data.schema.columns import Columns
+from snugfit.jobs.finetune.inputs import labelled_for
+from snugfit.jobs.inference.model_info import Trained, find_trained
+from snugfit.jobs.inference.spread import scorer_for
+from snugfit.jobs.options import EvaluateOptions
+from snugfit.jobs.parsing import PathLike, parse, with_config
+from snugfit.jobs.report.findings import Findings, findings_of
+from snugfit.jobs.report.page import write_page
+from snugfit.jobs.results import EvaluateResult
+from snugfit.jobs.run_folder import defining
+from snugfit.jobs.scaling import wanted_from_ray
+
+
+def evaluate(
+    model: PathLike,
+    data: Data,
+    *,
+    report: PathLike | None = None,
+    config: PathLike | None = None,
+    **options: Any,
+) -> EvaluateResult:
+    """Score a fine-tuned model on labelled data, or a `pretrain` run on text.
+
+    Args:
+        model: A run's folder, or the folder or hub name of any stock fine-tuned model.
+        data: As for `train`; of a folder or a named data set, the dev part. For a pre-trained
+            model, as for `prepare`, or a token store.
+        report: An .html file to write, as a run's own report is.
+        options: The flags of `snugfit evaluate`.
+    """
+    values = with_config({"report": report, **options}, config)
+    page = place_of(name) if (name := values.pop("report", None)) else None
+    settings = parse(EvaluateOptions, values)
+    if page and (page.suffix.lower() not in (".html", ".htm") or page.is_dir()):
+        raise UserError(f"--report {page} must name a file that ends in .html.")
+    result, findings = _score(find_trained(model, settings), data, settings, page is not None)
+    if page:
+        shown = {"model": str(model), "data": as_paths(data)} | defining(settings)
+        with published(page) as aside:
+            write_page(aside, page.stem, result, shown, findings)
+        log.info(f"The report is {page}")
+    return result
+
+
+def _score(
+    trained: Trained, data: Data, settings: EvaluateOptions, is_reported: bool
+) -> tuple[EvaluateResult, Findings]:
+    if trained.task is None:
+        if wanted_from_ray(settings):
+            log.warning("A pre-trained model is scored by this process alone, not by workers.")
+        return trained.load_pretrained(settings).evaluate(data, settings), {}
+    data, given = scoring_split(data, "dev", "test"), Columns(settings.text, settings.label)
+    source = open_source(data, given, trained.columns, task=trained.task, hints=settings.hints)
+    advice = "Fix the label, rename it with --label-map, or choose another column with --label."
+    whose = "the model's labels"
+    rows = labelled_for(source, trained.labels, settings, whose, advice, trained)
+
+    with scorer_for(trained, settings, may_abstain="unanswerable" in rows.found.notes) as scorer:
+        task, tallies = scorer.about.task, scorer.tally(rows, len(rows), source.halves)
+        findings = findings_of(scorer, tallies.total, rows) if is_reported else {}
+    if collapse := task.collapse(tallies.total):
+        log.warning(collapse)
+    metrics = tallies.metrics(task)
+    return EvaluateResult(task=trained.task, rows=len(rows), metrics=metrics), findings

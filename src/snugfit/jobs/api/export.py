@@ -1,0 +1,119 @@
+"""`snugfit export`."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, listed
+from snugfit.core.extras import require
+from snugfit.core.files import locked, out_folder, published, remove, strangers, write_json
+from snugfit.core.places import Place, scratch
+from snugfit.data.files.finding import Data
+from snugfit.jobs.api.evaluate import evaluate
+from snugfit.jobs.inference.exported import FORMAT, read_export
+from snugfit.jobs.inference.model_info import Trained, find_trained
+from snugfit.jobs.options import ExportOptions, LoadOptions
+from snugfit.jobs.parsing import PathLike, parse_with_eval
+from snugfit.jobs.results import ExportResult
+from snugfit.models.hub import EXPORT_MANIFEST
+
+_TASKS = "classify", "multilabel", "regress", "tag", "qa"
+
+
+def export(
+    model: PathLike,
+    out: PathLike,
+    *,
+    eval: Data | None = None,
+    config: PathLike | None = None,
+    **options: Any,
+) -> ExportResult:
+    """Write a fine-tuned model as ONNX, and check it against the model.
+
+    `load`, `predict` and `evaluate` take the result, and then need neither torch nor transformers.
+
+    Args:
+        model: A run's folder, or the folder or hub name of any stock fine-tuned model.
+        eval: Labelled data to score both the model and the export on.
+        options: The flags of `snugfit export`, such as `int8=True`.
+    """
+    settings, eval = parse_with_eval(ExportOptions, {"eval": eval, **options}, config)
+    require("Exporting", "onnx", "onnx", "onnxruntime", "onnxscript")
+    of_model: dict[str, Any] = {"task": settings.task, "allow_pickle": settings.allow_pickle}
+    trained, place = find_trained(model, LoadOptions(**of_model), to_fill=True), out_folder(out)
+    _refuse_unfit(trained)
+    manifest = {
+        "format": FORMAT,
+        "task": trained.task,
+        "columns": asdict(trained.columns),
+        "decoding": trained.decoding,
+        "spellings": trained.spellings,
+        "int8": settings.int8,
+        "source": trained.folder.fingerprint(),
+    }
+    _earlier(place, manifest, settings.overwrite)  # before the lock makes the folder
+    scores = {} if eval is None else evaluate(model, eval, **of_model)["metrics"]
+    with locked(place):
+        if (result := _earlier(place, manifest, settings.overwrite)) is None:
+            from snugfit.jobs.inference.export_files import (
+                write_files,
+            )  # importing torch takes seconds
+
+            with scratch("export") as folder:
+                manifest |= write_files(folder, trained, settings.int8)
+                _publish(folder, place, manifest)
+            result = manifest["result"]
+    if eval is None and settings.int8:
+        log.info("To see what int8 costs on your data, run this again with --eval FILE.")
+    metrics = {} if eval is None else evaluate(out, eval)["metrics"]
+    return ExportResult(**result, metrics=metrics, source_metrics=scores)  # type: ignore[typeddict-item]
+
+
+def _refuse_unfit(trained: Trained) -> None:
+    name = trained.folder.name
+    if trained.export:
+        raise UserError(f"{name} is an export already. Name the model that it was made from.")
+    if trained.is_cloze:
+        raise UserError(
+            f"{name} classifies through a pattern, which an export cannot. Run fewshot with "
+            "--unlabeled and without --no-distill, and export that model."
+        )
+    if trained.task not in _TASKS:
+        raise UserError(
+            f"{name} is trained for {trained.task or 'no task'}, and export takes "
+            f"{', '.join(_TASKS)}. Use the folder as it is: it is a stock model."
+        )
+
+
+def _earlier(place: Place, manifest: dict[str, Any], overwrite: bool) -> Any:
+    """The result of this very export, if it is there and whole. Anything else is refused."""
+    earlier = read_export(place)
+    if earlier is None and (found := strangers(place, EXPORT_MANIFEST)):
+        raise UserError(
+            f"{place} holds files that are not an export: {listed(found, 4)}.\n"
+            "Give --out a folder that is new or empty. Even --overwrite only replaces an export."
+        )
+    if overwrite or earlier is None or "result" not in earlier:
+        return None
+    if any(earlier[key] != manifest[key] for key in ("source", "task", "decoding", "int8")):
+        raise UserError(
+            f"{place} holds an export of another model, or with other options. Choose another "
+            "--out, or pass --overwrite."
+        )
+    return earlier["result"] if all((place / x).exists() for x in earlier["files"]) else None
+
+
+def _publish(folder: Path, place: Place, manifest: dict[str, Any]) -> None:
+    """The manifest lacks its result until every file is in place."""
+    names = sorted(entry.name for entry in folder.iterdir())
+    old = set((read_export(place) or {}).get("files", ()))
+    write_json(place / EXPORT_MANIFEST, {"format": FORMAT, "files": sorted(old | set(names))})
+    for entry in list(place.iterdir()):
+        if entry.name in old:
+            remove(entry)
+    for name in names:
+        with published(place / name) as aside:
+            shutil.move(folder / name, aside)
+    write_json(place / EXPORT_MANIFEST, manifest | {"files": names})

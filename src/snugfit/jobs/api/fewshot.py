@@ -1,0 +1,57 @@
+"""`snugfit fewshot`: checks all that can be checked quickly, then hands over to its workers."""
+
+from typing import Any
+
+from snugfit.core.files import out_folder
+from snugfit.data.files.finding import Data
+from snugfit.jobs.fewshot.inputs import check_inputs
+from snugfit.jobs.options import FewshotOptions
+from snugfit.jobs.parsing import PathLike, parse_with_eval, with_config
+from snugfit.jobs.results import TrainResult
+from snugfit.jobs.run_folder import RunFolder
+from snugfit.jobs.training.launching import Handover, require_in_view, with_crew
+from snugfit.launch.launcher import Crew, OnLog
+
+
+def fewshot(
+    data: Data | None,
+    out: PathLike,
+    *,
+    unlabeled: Data | None = None,
+    eval: Data | None = None,
+    config: PathLike | None = None,
+    on_log: OnLog | None = None,
+    **options: Any,
+) -> TrainResult:
+    """Make a classifier from a few labelled rows, and save a stock Hugging Face model in `out`.
+
+    The same call resumes an unfinished run, and returns the result of a finished one.
+
+    Args:
+        data: The labelled rows, in any form that `train` takes; or None, given `labels`.
+        unlabeled: The pool, in any of those forms, as a text on each line, or as a token store.
+        eval: Rows to score the final model on. They decide nothing.
+        config: A TOML file of options.
+        on_log: Called in this process with each line of metrics.jsonl, as a dict.
+        options: The flags of `snugfit fewshot`, such as `budget=2` or `labels=["sport", "art"]`.
+
+    Raises:
+        UserError: For anything that the caller can put right.
+    """
+    values = with_config({"unlabeled": unlabeled, "eval": eval, **options}, config)
+    pool = values.pop("unlabeled", None)
+    settings, held = parse_with_eval(FewshotOptions, values, None)
+
+    def job(crew: Crew, options: FewshotOptions) -> TrainResult:
+        folder = RunFolder(out_folder(out))
+        require_in_view(crew, folder.path)
+        inputs = check_inputs(data, pool, held, options, folder)
+        with folder.locked():
+            if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
+                return folder.result
+            from snugfit.jobs.fewshot.spec import write_order  # importing torch takes seconds
+
+            handover = Handover(crew, folder.path)
+            return handover.run(write_order(inputs, options, folder, handover), on_log)
+
+    return with_crew(settings, job)

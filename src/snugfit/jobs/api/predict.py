@@ -1,0 +1,158 @@
+"""`snugfit predict` and `snugfit.load`."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from snugfit.core.console import progress
+from snugfit.core.errors import UserError, counted, listed, quoted
+from snugfit.data.dataset.source import Row, open_source
+from snugfit.data.dataset.splits import scoring_split
+from snugfit.data.files.finding import Data, as_paths
+from snugfit.data.schema.cells import cell_text
+from snugfit.data.schema.columns import Columns
+from snugfit.jobs.inference.model_info import Trained, find_trained
+from snugfit.jobs.inference.scoring import Scorer
+from snugfit.jobs.inference.spread import scorer_for
+from snugfit.jobs.options import LoadOptions, PredictOptions
+from snugfit.jobs.parsing import PathLike, parse, with_config
+
+# One text; the two of a pair; a sentence's words; or {"question": ..., "context": ...}.
+Text = str | Sequence[str] | Mapping[str, str]
+
+
+class Predictor:
+    """A model, loaded once. Several threads may use it at the same time.
+
+    Attributes:
+        task: What it is trained for; None if it only fills masks.
+        labels: Its labels, in the order of its logits, if it has any.
+    """
+
+    def __init__(self, trained: Trained, options: LoadOptions) -> None:
+        self.task, self.labels = trained.task, trained.labels
+        self._trained, self._predict = trained, Scorer.here(trained.load(options)).predict
+
+    def predict(self, texts: str | Iterable[Text]) -> list[Any]:
+        """A dict for each input, in order; docs/tasks.md lists the keys.
+
+        An input is a text or a (first, second) pair. A tagger also takes a list of words, and a
+        question answerer takes (question, context) or a dict with those keys.
+        """
+        rows = _rows([texts] if isinstance(texts, str) else texts, self._trained)
+        return [prediction for chunk in self._predict(rows) for prediction in chunk]
+
+
+def load(path: PathLike, **options: Any) -> Predictor:
+    """Load a run's folder, or the folder or hub name of any stock fine-tuned model or masked LM.
+
+    Args:
+        options: The flags of `snugfit predict` that are not about its data, such as `device`,
+            `max_length` or `beams`.
+    """
+    settings = parse(LoadOptions, with_config(options, None))
+    return Predictor(find_trained(path, settings, to_fill=True), settings)
+
+
+def predict(
+    model: PathLike,
+    data: Data | None,
+    inputs: Sequence[str],
+    options: PredictOptions,
+    out: Path | None = None,
+) -> Iterator[list[Any]]:
+    """Stream predictions for the rows of `data`, or else for texts from the command line.
+
+    `out` is the file that they are for, if any.
+    """
+    trained, extra = find_trained(model, options, to_fill=True), {}
+    if is_squad_file(out):
+        if trained.task != "qa":
+            raise UserError(f"--out {out}: only answers are written as .json. Use .jsonl.")
+        extra["with_candidates"] = True
+    rows: Iterable[Row]
+    kept: Iterator[dict[str, Any]] | None = None
+    if options.keep and (data is None or is_squad_file(out)):
+        raise UserError("--keep copies a file's columns into .csv, .jsonl or .parquet. Drop it.")
+    if data is not None:
+        _refuse_a_text(data)
+        source = open_source(
+            scoring_split(data, "test", "dev"),
+            Columns(options.text),
+            trained.columns,
+            task=trained.task or "classify",
+            hints=options.hints,
+            labelled=False,
+        )
+        rows, kept = source.rows(), source.cells(options.keep) if options.keep else None
+        if trained.task == "qa":
+            extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
+    else:
+        size = trained.texts
+        groups = [inputs[at : at + size] for at in range(0, len(inputs), size)] if size > 1 else ()
+        rows = list(_rows(groups or inputs, trained))
+    with (
+        scorer_for(trained, options, **extra) as scorer,
+        progress("Predicting", None, "rows") as advance,
+    ):
+        for chunk in scorer.predict(rows):
+            yield chunk if kept is None else [_beside(next(kept), each) for each in chunk]
+            advance(len(chunk))
+
+
+def _beside(cells: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
+    """Cells become text, so that a column has one type all through."""
+    texts = {
+        f"input_{name}" if name in prediction else name: (
+            json.dumps(cell, ensure_ascii=False, default=str)
+            if isinstance(cell, list | dict)
+            else str("" if cell is None else cell)
+        )
+        for name, cell in cells.items()
+    }
+    return texts | prediction
+
+
+def _refuse_a_text(data: Data) -> None:
+    for path in as_paths(data) or ():
+        if " " in path and not re.search(r"[/\\*]|\.\w+$", path) and not os.path.exists(path):  # noqa: PTH110
+            raise UserError(f"{quoted(path)} is not a file. To give a text, put --input before it.")
+
+
+def is_squad_file(out: Path | None) -> bool:
+    return out is not None and out.suffix.lower() == ".json"
+
+
+def _rows(texts: Iterable[Text], trained: Trained) -> Iterator[Row]:
+    if hasattr(texts, "keys") and not hasattr(texts, "tolist"):  # would give its column names
+        raise UserError('Pass a list of the texts themselves, such as data["text"], not a table.')
+    for number, item in enumerate(texts, 1):
+        try:
+            yield _row(item, number, trained)
+        except ValueError as error:
+            raise UserError(f"Input {number}: {error}") from None
+
+
+def _row(item: Any, number: int, trained: Trained) -> Row:
+    id, size = "", trained.texts
+    if trained.task == "qa" and isinstance(item, Mapping):
+        id, item = (
+            cell_text(item.get("id")),
+            [item[k] for k in ("question", "context") if k in item],
+        )
+    item = item.tolist() if hasattr(item, "tolist") else item
+    parts = tuple(map(cell_text, item if isinstance(item, list | tuple) else [item]))
+    if trained.task == "tag" and isinstance(item, list | tuple):
+        return Row((" ".join(parts),), None, 0, number, words=parts)
+    if len(parts) not in ((size,) if size else (1, 2)):
+        pair = "(question, context)" if trained.task == "qa" else "(first, second)"
+        how = f"Give a {pair} pair, or --input twice." if size != 1 else "Give only one."
+        how = how if size <= 2 else f"Give {listed(trained.columns.text)}, each after an --input."
+        takes = counted(size, "text") if size else "one text or two"
+        raise ValueError(
+            f"it has {counted(len(parts), 'text')}, but the model takes {takes}. {how}"
+        )
+    return Row(parts, None, 0, number, id)

@@ -1,0 +1,215 @@
+"""What a worker has at hand for any few-shot method."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from snugfit.core.cache import local_copy
+from snugfit.core.examples import Examples, Indices
+from snugfit.core.files import fingerprint
+from snugfit.core.places import place_of
+from snugfit.core.seeds import derive_seed
+from snugfit.data.dataset.cached_rows import Kept
+from snugfit.data.dataset.source import Row
+from snugfit.data.tokens.plan import BatchPlan
+from snugfit.data.tokens.store import Store
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.engine.evaluation import outputs_in_order
+from snugfit.engine.loop import Loop
+from snugfit.engine.optim.schedule import Phases
+from snugfit.jobs import defaults
+from snugfit.jobs.fewshot.plan import Plan
+from snugfit.jobs.inference.runner import Loaded
+from snugfit.jobs.inference.scoring import Scorer, judged
+from snugfit.jobs.options import FewshotOptions
+from snugfit.jobs.preparation.stores import encoded, report_cut
+from snugfit.jobs.report.findings import findings_of
+from snugfit.jobs.results import TrainResult
+from snugfit.jobs.training import setup
+from snugfit.jobs.training.setup import Leg
+from snugfit.jobs.training.spec import Order, model_at, revived
+from snugfit.jobs.training.stages import Stages
+from snugfit.launch.launcher import Seat
+from snugfit.models.config import set_dropout
+from snugfit.models.heads.classifier import Classifier
+from snugfit.models.heads.language import LanguageModel
+from snugfit.models.heads.pooling import mean_pooled
+from snugfit.models.hub import ModelFolder
+from snugfit.models.loading import load_config, load_for_task, load_language_model, load_tokenizer
+from snugfit.tasks.task import Run, Supervised, Task
+
+_CHECK_ROWS = 128
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What the job has found out and made ready.
+
+    Attributes:
+        student, cloze: The name and address of the model, those of its tokenizer, and its length.
+        kept: The address and number of the labelled "rows", and those of "eval", "pool", "adapt".
+        shots: How many labelled rows the pool begins with.
+        prompts: Each pattern, with its words unless they are yet to be found.
+    """
+
+    student: Sequence[Any]
+    cloze: Sequence[Any] | None
+    kept: dict[str, Sequence[Any]]
+    meanings: dict[str, str]
+    counts: Sequence[int]
+    shots: int
+    has_pool: bool
+    prompts: Sequence[Any]
+
+
+class Start(NamedTuple):
+    """A model that training starts from."""
+
+    folder: ModelFolder
+    tokenizer: Tokenizer
+
+    @classmethod
+    def of(cls, model: Sequence[str], tokenizer: Sequence[str], length: int) -> Self:
+        folder = model_at(*model)
+        stock = load_tokenizer(model_at(*tokenizer), load_config(folder))
+        return cls(folder, Tokenizer(stock, length))
+
+
+@dataclass(frozen=True)
+class Kit:
+    """`cloze` is the student again if the method has no masked LM."""
+
+    method: str
+    columns: tuple[str, ...]
+    options: FewshotOptions
+    brief: Brief
+    plan: Plan
+    seat: Seat
+    stages: Stages
+    student: Start
+    cloze: Start
+
+    @classmethod
+    def of(cls, order: Order, seat: Seat) -> Self:
+        brief, options = revived(Brief, order.brief), revived(FewshotOptions, order.options)
+        student = Start.of(*brief.student)
+        cloze = Start.of(*brief.cloze) if brief.cloze and brief.cloze != brief.student else student
+        settings, plan = order.manifest["settings"], revived(Plan, order.manifest["plan"])
+        known = settings["method"], tuple(settings["text"]), options, brief, plan
+        return cls(*known, seat, Stages(order, options, seat), student, cloze)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return tuple(self.brief.meanings)
+
+    def seed(self, *purpose: int | str) -> int:
+        return derive_seed(self.options.seed, *purpose)
+
+    def count(self, name: str) -> int:
+        return self.brief.kept[name][1] if name in self.brief.kept else 0
+
+    def rows(self, name: str) -> Kept:
+        return Kept(local_copy(place_of(self.brief.kept[name][0])))
+
+    def store(
+        self, name: str, tokenizer: Tokenizer, encode: Callable[..., Examples], *key: Any
+    ) -> Store:
+        """Kept rows as `encode(rows, tokenizer)` has them. `key` must tell it from any other."""
+        rows = self.rows(name)
+        digest = fingerprint(rows.folder.name, tokenizer.fingerprint, self.labels, key)
+        return encoded(digest, rows, self.count(name), lambda chunk: encode(chunk, tokenizer))
+
+    def texts(self, name: str, start: Start) -> Store:
+        """Kept rows without a pattern or a label."""
+        return self.store(name, start.tokenizer, _encode_texts, "texts")
+
+    def report_cut(self, store: Store, start: Start, what: str) -> None:
+        report_cut(store.cut_rows, len(store), start.tokenizer.max_length, what)
+
+    def new_student(self) -> Classifier:
+        torch.manual_seed(self.seed("head"))
+        folder = self.student.folder
+        model = load_for_task(folder, self._config(folder), "classify", self.labels)
+        is_plain = self.plan.is_published and self.method != "setfit"
+        return model if is_plain else mean_pooled(model)
+
+    def masked_lm(self, folder: ModelFolder | None = None) -> LanguageModel:
+        folder = folder or self.cloze.folder
+        return load_language_model(folder, self._config(folder), pairs=False, trained=True)
+
+    def _config(self, folder: ModelFolder) -> Any:
+        config = load_config(folder)
+        set_dropout(config, self.options.dropout, self.options.attention_dropout)
+        return config
+
+    def runner(self, model: Any, task: Supervised) -> Run:
+        """Runs a model as a team, in the precision that it would train in."""
+        device = setup.placed(model, self.options, self.seat)
+        return partial(outputs_in_order, model, task, device, team=self.seat.team)
+
+    def fit(
+        self,
+        leg: Leg,
+        task: Task,
+        batches: Callable[[int], Examples],
+        steps: int,
+        lr: float,
+        seed: int,
+    ) -> None:
+        """Train on the global batches of so many steps."""
+
+        def share_at(step: int) -> Examples:
+            examples = batches(step)
+            return examples.take(leg.team.share(examples["tokens"].lengths))
+
+        warmup = defaults.warmup_steps(self.plan.warmup, steps)
+        schedule = Phases((setup.schedule(self.options, lr, steps, warmup),))
+        Loop(leg.learner(task), share_at, schedule, seed, None, leg.keeper, leg.state).run()
+
+    def finish(
+        self, leg: Leg, task: Supervised, start: Start, warnings: list[str], **entries: Any
+    ) -> TrainResult:
+        """Score the last model, on --eval or else just enough to see that it works, and save it."""
+        scorer = Scorer.here(Loaded.of(leg.model, task, start.tokenizer, leg.scoring, leg.team))
+        metrics, advice = {}, "Try more labelled rows, clearer --labels or a larger --budget."
+        findings = {}
+        if count := self.count("eval"):
+            tallies = scorer.tally(self.rows("eval"), count)
+            findings = findings_of(scorer, tallies.total, ())
+            metrics, warnings = tallies.metrics(task), warnings + judged(task, tallies, advice)
+        elif sample := list(self._some_rows()):
+            warnings = warnings + judged(
+                task, scorer.tally(sample, len(sample), quiet=True), advice
+            )
+        return self.stages.finish(
+            leg,
+            start.tokenizer.stock,
+            start.tokenizer.max_length,
+            task="classify",
+            rows=self.count("rows"),
+            eval_rows=count,
+            metrics=metrics,
+            warnings=warnings,
+            findings=findings,
+            **entries,
+        )
+
+    def _some_rows(self) -> Iterator[Row]:
+        if count := self.count("rows"):
+            yield from islice(self.rows("rows"), 0, None, -(-count // _CHECK_ROWS))
+
+
+def rows_at(step: int, rows: int, size: int, seed: int) -> Indices:
+    """A batch that is always full: it runs on into the next epoch, but is no larger than one."""
+    size = min(size, rows)
+    parts = BatchPlan(rows, size, seed).stretch(step * size, (step + 1) * size)
+    return np.concatenate([part for _, part in parts])
+
+
+def _encode_texts(rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
+    return tokenizer.encode([row.texts for row in rows])

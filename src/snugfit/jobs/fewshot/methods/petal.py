@@ -1,0 +1,66 @@
+"""Finding label words for the patterns that have none."""
+
+from typing import Any
+
+import numpy as np
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, quoted
+from snugfit.core.examples import Indices
+from snugfit.data.dataset.pool import spread_sample
+from snugfit.data.dataset.source import in_chunks
+from snugfit.jobs.fewshot.context import Kit
+from snugfit.tasks.fewshot.label_words import best_words, candidates, word_sums
+from snugfit.tasks.fewshot.patterns import Pattern
+from snugfit.tasks.fewshot.probe import Probe
+from snugfit.tasks.fewshot.verbalizer import Words
+
+_WORDS, _ROWS_EACH = 10, 50  # for a label
+
+
+def with_words(kit: Kit) -> list[tuple[str, Words]]:
+    """Each pattern and its words. Those that are found are the same for all."""
+    bare = [Pattern(pattern, kit.columns) for pattern, words in kit.brief.prompts if not words]
+    found: Any = kit.stages.once("words", lambda: _find(kit, bare)) if bare else None
+    return [(pattern, tuple(map(tuple, words or found))) for pattern, words in kit.brief.prompts]
+
+
+def _find(kit: Kit, patterns: list[Pattern]) -> list[list[str]]:
+    tokenizer, labels, model = kit.cloze.tokenizer, kit.labels, kit.masked_lm()
+    spacings = [pattern.has_space_before_mask for pattern in patterns]
+    words, ids = candidates(tokenizer, spacings, _uses(kit))
+    if len(words) < len(labels):
+        words, ids = candidates(tokenizer, spacings, None)
+    if len(words) < len(labels):
+        raise UserError("The model knows too few whole words to choose from. Pass --verbalizer.")
+
+    rows = [
+        row
+        for label, count in zip(labels, kit.brief.counts, strict=True)
+        for row in spread_sample(
+            (row for row in kit.rows("rows") if row.label == label), count, _ROWS_EACH, 0
+        )
+    ]
+    run = kit.runner(model, Probe(compute=lambda batch: model.log_probabilities(model(batch))))
+    sums: Any = 0.0
+    for chunk in in_chunks(rows, 1 / 16):
+        classes = np.array([labels.index(row.label) for row in chunk])
+        for pattern, spacing in zip(patterns, spacings, strict=True):
+            logs = run(pattern.encode([row.texts for row in chunk], tokenizer, [1] * len(chunk)))
+            sums = sums + word_sums(logs.values[:, ids[spacing]], classes, len(labels))
+    counts = np.minimum(kit.brief.counts, _ROWS_EACH)
+    best = best_words(sums, counts, kit.options.find_words or _WORDS)
+    found = [[words[index] for index in own] for own in best]
+    for label, own in zip(labels, found, strict=True):
+        log.info(f"PETAL's words for {quoted(label)}: {', '.join(own)}")
+    return found
+
+
+def _uses(kit: Kit) -> Indices | None:
+    """How often the pool has each token."""
+    if not kit.brief.has_pool:
+        return None
+    uses = np.zeros(len(kit.cloze.tokenizer.stock), np.int64)
+    for chunk in kit.texts("pool", kit.cloze).chunks():
+        uses += np.bincount(chunk["tokens"].values, minlength=len(uses))
+    return uses

@@ -1,0 +1,202 @@
+"""What is done once before any worker starts: making the plan, and sampling the pool."""
+
+from dataclasses import asdict, replace
+from functools import partial
+from itertools import chain, islice
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, listed
+from snugfit.core.files import fingerprint
+from snugfit.core.places import address
+from snugfit.data.dataset.cached_rows import Kept, keep, keep_as
+from snugfit.data.dataset.pool import fragments, spread_sample
+from snugfit.data.dataset.source import Row
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.engine.device import choose_device
+from snugfit.engine.speed import Speed, speed_of
+from snugfit.jobs import defaults
+from snugfit.jobs.fewshot import plan as planning
+from snugfit.jobs.fewshot.budget import Costs, choose_plan, estimate
+from snugfit.jobs.fewshot.context import Brief
+from snugfit.jobs.fewshot.inputs import WITH_PATTERNS, Inputs
+from snugfit.jobs.fewshot.plan import Plan, Shape
+from snugfit.jobs.fewshot.prompts import Prompt
+from snugfit.jobs.options import FewshotOptions
+from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
+from snugfit.jobs.training import setup
+from snugfit.jobs.training.costs import Cost
+from snugfit.jobs.training.launching import Handover
+from snugfit.jobs.training.spec import Order, plain, revived
+from snugfit.models.loading import load_config, load_tokenizer
+from snugfit.tasks.fewshot.cloze import Cloze
+from snugfit.tasks.fewshot.patterns import Pattern
+
+_PAPER_LENGTH = 256
+
+
+class _Side(NamedTuple):
+    """The masked LM, or the student."""
+
+    config: Any
+    tokenizer: Tokenizer
+
+
+def write_order(
+    inputs: Inputs, options: FewshotOptions, folder: RunFolder, handover: Handover
+) -> Order:
+    setup.check_device(options)
+    models, earlier = inputs.models, folder.earlier(options)
+    glimpse = inputs.pool.glimpse if inputs.pool else list(islice(inputs.rows or (), 200))
+    sides = {o: _side(o, inputs, options, glimpse) for o in {models.student, models.cloze} if o}
+    student, cloze = sides[models.student], sides[models.cloze or models.student]
+    prompts, word_sizes = _checked(inputs, options, cloze.tokenizer, glimpse)
+
+    shape = _shape(inputs, options, cloze, student, word_sizes)
+    speed = handover.crew.ask_one(partial(_speed, options.device, options.precision))
+    costs = _costs(inputs, speed, cloze, student, glimpse)
+    plan = revived(Plan, earlier["plan"]) if earlier else choose_plan(options, shape, costs)
+    _announce(inputs, options, plan, shape, estimate(plan, options, shape, costs) / 60)
+
+    def handed(option: str) -> list[Any]:
+        model, tokenizer = models.found[option], models.tokenizer_of(option)
+        places = [handover.model(model)]
+        places += [handover.model(tokenizer, weights=False)] if tokenizer != model else places
+        return [*places, sides[option].tokenizer.max_length]
+
+    shots = min(len(inputs.rows or ()), planning.MOST_SHOTS) * (inputs.method == "auto")
+    adapted = min(options.adapt * planning.ADAPT_BATCH, inputs.pool.count) if inputs.pool else 0
+    kept = {
+        "rows": inputs.rows and (keep(inputs.rows), len(inputs.rows)),
+        "eval": inputs.eval_rows and (keep(inputs.eval_rows), len(inputs.eval_rows)),
+        "pool": plan.pool_rows and _sample(inputs, shots, plan.pool_rows, options.seed),
+        "adapt": adapted and _sample(inputs, 0, adapted, options.seed),
+    }
+    brief = Brief(
+        student=handed(models.student),
+        cloze=handed(models.cloze) if models.cloze else None,
+        kept={name: [handover.cached(x[0].folder), x[1]] for name, x in kept.items() if x},
+        meanings=inputs.meanings,
+        counts=inputs.counts,
+        shots=shots,
+        has_pool=inputs.pool is not None,
+        prompts=[(prompt.pattern, prompt.words) for prompt in prompts[: plan.patterns]],
+    )
+    manifest = earlier or _manifest(inputs, options, plan)
+    return Order("fewshot.worker", address(folder.path), plain(options), manifest, plain(brief))
+
+
+def _side(option: str, inputs: Inputs, options: FewshotOptions, glimpse: list[Row]) -> _Side:
+    config = load_config(inputs.models.found[option])
+    stock = load_tokenizer(inputs.models.tokenizer_of(option), config)
+    if option == inputs.models.cloze and (stock.mask_token is None or not stock.is_fast):
+        raise UserError(
+            f"The tokenizer of {inputs.models.tokenizer_of(option).name} lacks a mask token or a "
+            "tokenizer.json. Use a masked LM that has both."
+        )
+    texts = len(inputs.columns.text)
+    length = defaults.max_length(options.max_length, config, stock, texts, glimpse)
+    is_short = options.preset and not options.max_length
+    return _Side(config, Tokenizer(stock, min(length, _PAPER_LENGTH) if is_short else length))
+
+
+def _checked(
+    inputs: Inputs, options: FewshotOptions, tokenizer: Tokenizer, glimpse: list[Row]
+) -> tuple[list[Prompt], list[int]]:
+    """The prompts, less any names that will not do as words, and the sizes of their words."""
+    prompts, sizes, labels = list(inputs.prompts), set[int](), tuple(inputs.meanings)
+    bare = [label for label, count in zip(labels, inputs.counts, strict=True) if not count]
+    for index, (pattern, words, are_names) in enumerate(prompts * (inputs.method != "auto")):
+        try:
+            task = words and Cloze.of(labels, inputs.columns.text, pattern, words, tokenizer)
+        except UserError as error:
+            if not are_names or bare:
+                raise
+            if index == 0:
+                log.warning(f"{error} For now, PETAL finds words.")
+            prompts[index], task = Prompt(pattern, None), None
+        if task:
+            sizes |= set(task.verbalizer.table(task.encode(glimpse, tokenizer))[1].max(0).tolist())
+        elif bare:
+            raise UserError(
+                f"There is no word for {listed(bare)}, and no labelled row to find one from. Give "
+                "each label its words, as in --verbalizer LABEL=WORD."
+            )
+    return prompts, sorted(sizes or {1})
+
+
+def _shape(
+    inputs: Inputs, options: FewshotOptions, cloze: _Side, student: _Side, word_sizes: list[int]
+) -> Shape:
+    return Shape(
+        method=inputs.method,
+        counts=inputs.counts,
+        pool=inputs.pool.count if inputs.pool else 0,
+        patterns=len(inputs.prompts) * (options.cloze_model != "none"),
+        word_sizes=word_sizes,
+        lrs=(defaults.fine_tuning_lr(cloze.config), defaults.fine_tuning_lr(student.config)),
+    )
+
+
+def _speed(device: str, precision: str) -> Speed:
+    return speed_of(choose_device(device, precision, None, training=True))
+
+
+def _costs(inputs: Inputs, speed: Speed, cloze: _Side, student: _Side, glimpse: list[Row]) -> Costs:
+    texts, prompts = [row.texts for row in glimpse], inputs.prompts * bool(inputs.models.cloze)
+    tokens = student.tokenizer.encode(texts).tokens
+    filled = (Pattern(prompt.pattern, inputs.columns.text) for prompt in prompts)
+    asked = [each.encode(texts, cloze.tokenizer, [1] * len(texts)).tokens for each in filled]
+    return (
+        Cost.of(cloze.config, fmean(asked or [tokens]) / len(texts), speed),
+        Cost.of(student.config, tokens / len(texts), speed),
+    )
+
+
+def _announce(
+    inputs: Inputs, options: FewshotOptions, plan: Plan, shape: Shape, minutes: float
+) -> None:
+    models = inputs.models
+    names = models.found[models.cloze or models.student].name, models.found[models.student].name
+    log.info(f"Plan for {inputs.method}, about {minutes:,.1f} minutes here:")
+    log.info(planning.described(plan, options, shape, names))
+    if minutes > options.budget and not options.preset:
+        log.warning(f"No plan with these settings fits in --budget {options.budget:g} minutes.")
+    if inputs.method in WITH_PATTERNS and options.distill and not inputs.pool:
+        log.warning(
+            "With no --unlabeled texts the classifier can learn only a part of what the patterns "
+            "know. Add some, or keep the pattern's own model with --no-distill."
+        )
+    if shape.shots > planning.MOST_SHOTS and inputs.method not in WITH_PATTERNS:
+        log.warning(
+            f"{inputs.method} learns from {planning.MOST_SHOTS:,} of the {shape.shots:,} labelled "
+            "rows. With so many, `snugfit train` will do better."
+        )
+
+
+def _sample(inputs: Inputs, shots: int, size: int, seed: int) -> tuple[Kept, int]:
+    """So many labelled rows, and then so many of the pool or of fragments."""
+    rows, pool = inputs.rows, inputs.pool
+
+    def labelled(count: int) -> list[Row]:
+        return list(spread_sample(rows or (), len(rows or ()), count, seed))
+
+    others = pool.sample(size, seed) if pool else fragments(labelled(size), size, seed)
+    sources = rows and rows.fingerprint, pool and pool.fingerprint
+    key = fingerprint("sample", sources, shots, size, seed)
+    return keep_as(key, chain(labelled(shots) if shots else (), others)), shots + size
+
+
+def _manifest(inputs: Inputs, options: FewshotOptions, plan: Plan) -> dict[str, Any]:
+    models, names = inputs.models, inputs.rows.names if inputs.rows else {}
+    given = defining(replace(options, **models.names))  # type: ignore[arg-type]
+    return new_manifest(
+        task="classify",
+        options=given,
+        settings=given | {"method": inputs.method} | asdict(inputs.columns),
+        plan=asdict(plan),
+        spellings={old: new for old, new in names.items() if old != new},
+        fingerprints=inputs.fingerprints,
+        **{f"{option}_revision": model.revision for option, model in models.found.items()},
+    )

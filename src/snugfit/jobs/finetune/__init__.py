@@ -1,0 +1,1 @@
+"""The job of `train`: its inputs, the spec that they become, and the worker that runs it."""

@@ -1,0 +1,210 @@
+"""What a fine-tuning run learns from: all that can be checked without importing torch."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, counted, listed, quoted
+from snugfit.core.files import fingerprint
+from snugfit.core.places import place_of
+from snugfit.data.dataset.audit import auditing
+from snugfit.data.dataset.labelled import Labelled
+from snugfit.data.dataset.labels import (
+    find_labels,
+    match_labels,
+    numbered,
+    parse_label_map,
+    read_classes,
+    renamed,
+)
+from snugfit.data.dataset.source import Source, open_source
+from snugfit.data.dataset.splits import scoring_split, training_split
+from snugfit.data.dataset.survey import Survey, report, survey
+from snugfit.data.files.finding import Data
+from snugfit.data.schema.columns import Columns
+from snugfit.data.schema.label_kinds import kind_of_labels
+from snugfit.jobs import defaults
+from snugfit.jobs.inference.model_info import Trained
+from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
+from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns
+from snugfit.jobs.tasks import KINDS, refuse_foreign_options
+from snugfit.models.hub import PRESETS, ModelFolder, locate
+
+_DOING = {
+    "classify": "Classifying into {labels}",
+    "multilabel": "Choosing any of {labels}",
+    "regress": "Predicting a number",
+    "tag": "Tagging words with {labels}",
+    "qa": "Finding answers in contexts",
+    "seq2seq": "Writing a text for each input",
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What a run learns from, checked but not yet loaded.
+
+    Attributes:
+        model_name: As it was given, or the default for the task.
+        continued: The starting model, if its head is kept.
+        eval_rows: May be empty.
+    """
+
+    model_name: str
+    model: ModelFolder
+    tokenizer: ModelFolder
+    continued: Trained | None
+    rows: Labelled
+    eval_rows: Labelled
+    eval_share: float
+    fingerprints: dict[str, str | None]
+
+    @property
+    def task(self) -> str:
+        return self.rows.source.task
+
+    def audited(self) -> AbstractContextManager[None]:
+        return auditing(self.rows, self.eval_rows, is_english=self.model_name in ("fast", "best"))
+
+
+def check_inputs(
+    data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder | None
+) -> Inputs:
+    """`folder` is that of the run, if there is to be one."""
+    data, dev = training_split(data)
+    if eval is not None:
+        eval = scoring_split(eval, "dev", "test")
+    elif options.eval_share is None:
+        eval = dev
+    start = None if options.new_head else options.model
+    source = open_training_data(data, options, start)
+    task, name = source.task, options.model or defaults.model(source.task)
+    refuse_foreign_options(task, options)
+    # No preset has labels, so bad ones need not wait for a download.
+    rows = labelled_for(source, None, options) if name in PRESETS else None
+
+    if folder:
+        model = folder.starting_model(name, options)
+    else:
+        model = locate(name, allow_pickle=options.allow_pickle)
+    tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else model
+    continued = _continued(model, task, options)
+    if continued:
+        advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
+        whose = f"those of {model.name}"
+        rows = labelled_for(source, continued.labels, options, whose, advice, continued)
+    elif rows is None:
+        rows = labelled_for(source, None, options)
+    _check_metric(rows, options)
+
+    share = options.eval_share or 0.0
+    if eval is None:
+        earlier = folder and folder.earlier(options)
+        if options.eval_share is None:
+            share = earlier["settings"]["eval_share"] if earlier else defaults.eval_share(len(rows))
+        rows, eval_rows = rows.split(share)
+    else:
+        eval_rows = _validation_rows(eval, rows, options, continued)
+    labels = f"{len(rows.labels)} labels ({listed(rows.labels, 4)})"
+    log.info(
+        f"{_DOING[task].format(labels=labels)} (--task {task}): {counted(len(rows), 'row')} to "
+        f"train on, {len(eval_rows):,} {'held out' if eval is None else 'more'} to validate on"
+    )
+    fingerprints = {
+        "data": source.fingerprint,
+        "eval": None if eval is None else eval_rows.source.fingerprint,
+        "classes": options.classes and fingerprint(rows.names),
+        "model": model.fingerprint(),
+        "tokenizer": tokenizer.fingerprint(weights=False),
+    }
+    return Inputs(name, model, tokenizer, continued, rows, eval_rows, share, fingerprints)
+
+
+def labelled_for(
+    source: Source,
+    labels: tuple[str, ...] | None,
+    options: LabelOptions,
+    whose: str = "",
+    advice: str = "",
+    model: Trained | None = None,
+    is_few: bool = False,
+) -> Labelled:
+    """Check every row, and match its labels to these; or, given None, find the labels first.
+
+    `model` is the one that the labels are from, which may know them under other names too.
+    Unless the rows may be few, a label for nearly each is taken for a wrong column.
+    """
+    found = survey(source)
+    report(source, found)
+    names = names_for(source, found, options)
+    if model and not options.label_map and not options.classes:
+        names = {spelling: model.spellings.get(spelling, spelling) for spelling in names}
+    if labels is None:
+        labels = find_labels(source, found, names, also=() if is_few else None)
+    names = match_labels(source, found, names, labels, whose, advice, bool(model and model.has_ids))
+    return Labelled.of(source, found, labels, names)
+
+
+def names_for(source: Source, found: Survey, options: LabelOptions) -> dict[str, str]:
+    """Each spelling of a label, after --classes and --label-map."""
+    named = numbered(source, found, read_classes(options.classes)) if options.classes else {}
+    return renamed(source, found, named | parse_label_map(options.label_map))
+
+
+def open_training_data(
+    data: Data, options: TrainOptions | ConvertOptions, start: str | None = None
+) -> Source:
+    """`start` is the model whose head is kept, and whose columns are looked for first."""
+    given, earlier, task = Columns(options.text, options.label), Columns(), str(options.task)
+    earlier_task = None
+    if start:
+        path = place_of(start)
+        earlier, earlier_task = trained_columns(path), (read_run(path) or {}).get("task")
+    source = open_source(data, given, earlier, task=task, hints=options.hints)
+    if task != "auto" or source.task != "classify":
+        return source
+    # The task was chosen by the first rows. Now all the labels are known.
+    counts, column = survey(source).counts, quoted(source.columns.label)
+    task = kind_of_labels(counts, f"{source.name}: the column {column}")
+    # A part of multi-label data, or of scores, may by itself look like classes.
+    if earlier.label == source.columns.label and earlier_task in ("multilabel", "regress"):
+        task = earlier_task
+    if task == "classify":
+        return source
+    return open_source(data, given, earlier, task=task, hints=options.hints)
+
+
+def _continued(model: ModelFolder, task: str, options: TrainOptions) -> Trained | None:
+    if task == "seq2seq" and not model.config().get("is_encoder_decoder"):
+        raise UserError(
+            f"{model.name} has no decoder, so it cannot write texts. Use a model such as "
+            f"{defaults.model(task)}, or another --task."
+        )
+    trained = Trained.read(model)
+    if options.new_head or trained.task is None or trained.is_cloze:
+        return None
+    if trained.task != task:
+        log.info(f"The head of {model.name} is for {trained.task}, so it gets a new one.")
+    return trained if trained.task == task else None
+
+
+def _check_metric(rows: Labelled, options: TrainOptions) -> None:
+    task, choices = rows.source.task, list(KINDS[rows.source.task].choices)
+    if task == "classify" and len(rows.labels) != 2:
+        choices.remove("f1")
+    if options.metric not in (None, *choices):
+        raise UserError(
+            f"--metric {options.metric} is not one that {task} has here. Choose one of "
+            f"{', '.join(choices)}."
+        )
+
+
+def _validation_rows(
+    data: Data, rows: Labelled, options: TrainOptions, model: Trained | None
+) -> Labelled:
+    given, source = Columns(options.text, options.label), rows.source
+    other = open_source(data, given, source.columns, task=source.task, hints=options.hints)
+    if other.fingerprint == source.fingerprint:
+        log.warning("The --eval data is the training data, so its scores will flatter the model.")
+    advice = "Fix the label, or add training rows that have it."
+    return labelled_for(other, rows.labels, options, "the training labels", advice, model)

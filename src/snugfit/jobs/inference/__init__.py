@@ -1,0 +1,1 @@
+"""Loading a trained model or an export, and scoring or predicting rows with it."""

@@ -1,0 +1,87 @@
+"""Making an export's files, and holding its graph against the model."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError
+from snugfit.core.examples import Ragged
+from snugfit.core.files import writing
+from snugfit.core.packed import Packed, pack
+from snugfit.core.places import scratch
+from snugfit.data.tokens.bare_tokenizer import BareTokenizer
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.jobs.inference.model_info import Trained
+from snugfit.models.backbones import stock
+from snugfit.models.hub import GRAPH
+from snugfit.models.loading import load_config, load_for_task, load_tokenizer
+from snugfit.models.onnx.runner import Graph
+from snugfit.models.onnx.writer import quantise, write_graph
+
+_TOLERANCE = 1e-3  # of the largest logit; float32 alone stays a hundred times below it
+
+
+def write_files(folder: Path, trained: Trained, int8: bool) -> dict[str, Any]:
+    """Returns what the manifest needs to know of them."""
+    name, task, config = trained.folder.name, str(trained.task), load_config(trained.folder)
+    tokenizer = trained.tokenizer(load_tokenizer(trained.folder, config, task == "tag"), config)
+    if not tokenizer.stock.is_fast:
+        raise UserError(f"{name} has no tokenizer.json, which an export needs. Use another model.")
+    model = load_for_task(trained.folder, config, task)
+    pad = config.pad_token_id if stock.ignores_padding(model.stock) else None
+    probes = [(batch, _logits(model.stock, batch)) for batch in _probes(tokenizer, pad is not None)]
+
+    def difference(path: Path) -> float:
+        graph = Graph(path, pad)
+        return float(np.max([np.abs(graph(batch) - logits).max() for batch, logits in probes]))
+
+    log.info(f"Exporting {name}")
+    largest = max(float(np.abs(logits).max()) for _, logits in probes)
+    with scratch(GRAPH) as apart, writing(folder):
+        folder.mkdir()
+        exact = apart if int8 else folder / GRAPH
+        write_graph(exact, model, tokenizer.has_segments, is_answerer=task == "qa")
+        if not (gap := difference(exact)) <= _TOLERANCE * max(largest, 1):
+            raise UserError(
+                f"The export of {name} gives other logits than the model, by up to {gap:.2g}, so "
+                "nothing was written. Predict with the model itself."
+            )
+        if int8:
+            quantise(exact, folder / GRAPH)
+            gap = difference(folder / GRAPH)
+        tokenizer.stock.model_max_length = tokenizer.max_length
+        tokenizer.stock.save_pretrained(folder)
+        config.save_pretrained(folder)
+    size = sum(entry.stat().st_size for entry in folder.iterdir())
+    result = {"task": task, "int8": int8, "megabytes": round(size / 1e6, 1)}
+    result |= {"difference": gap, "largest_logit": largest}
+    return {"pad": pad, "tokenizer": BareTokenizer.facts_of(tokenizer.stock), "result": result}
+
+
+def _probes(tokenizer: Tokenizer, uneven: bool) -> list[Packed]:
+    """Batches of other sizes and lengths than the graph was traced with, up to the limit."""
+    rng, longest = np.random.default_rng(0), min(tokenizer.max_length, 512)
+    before, after = tokenizer.frame
+    ordinary = np.setdiff1d(np.arange(len(tokenizer.stock)), tokenizer.stock.all_special_ids)
+    batches = []
+    for lengths in [3], [40, 33, 17, 17, 6], [longest, longest // 2, 5]:
+        sizes = np.minimum(lengths if uneven else lengths[:1] * len(lengths), longest)
+        inner = np.maximum(sizes - len(before) - len(after), 1)
+        rows = [[*before, *rng.choice(ordinary, size), *after] for size in inner]
+        halves = [[place > len(row) // 2 for place in range(len(row))] for row in rows]
+        is_pair = tokenizer.has_segments and tokenizer.encode([("a", "a")])["segments"].values.any()
+        segments = Ragged.from_rows(halves, np.int64) if is_pair else None
+        batches.append(pack(Ragged.from_rows(rows, np.int64), segments))
+    return batches
+
+
+@torch.no_grad()
+def _logits(model: Any, batch: Packed) -> Any:
+    """Of the stock model, on one row at a time."""
+    named = {"input_ids": batch.tokens, "token_type_ids": batch.segments}
+    rows = {k: torch.from_numpy(v).split(batch.lengths) for k, v in named.items() if v is not None}
+    calls = ({k: v[row][None] for k, v in rows.items()} for row in range(len(batch.lengths)))
+    return torch.cat([stock.logits_of(model(**call)).flatten(0, -2) for call in calls]).numpy()

@@ -1,0 +1,47 @@
+"""An export in memory. Nothing here imports torch or transformers."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from snugfit.core.errors import UserError
+from snugfit.core.examples import Examples, Ragged, offsets_of
+from snugfit.core.extras import require
+from snugfit.core.files import read_manifest
+from snugfit.core.places import Place
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.jobs.inference.runner import Loaded
+from snugfit.jobs.options import LoadOptions
+from snugfit.models.hub import EXPORT_MANIFEST, GRAPH
+from snugfit.models.onnx.runner import BATCH_TOKENS, Graph
+from snugfit.tasks.task import Supervised
+
+FORMAT = 1
+
+
+def read_export(path: Place) -> dict[str, Any] | None:
+    return read_manifest(path / EXPORT_MANIFEST, FORMAT)
+
+
+def load_export(
+    path: Path, task: Supervised, tokenizer: Tokenizer, options: LoadOptions, export: dict[str, Any]
+) -> Loaded:
+    require("Running an export", "onnx", "onnxruntime")
+    if options.device not in ("auto", "cpu") or options.precision != "auto":
+        raise UserError(
+            "snugfit runs an export on the CPU, in the precision that it was written in. Leave "
+            "--device and --precision out, or use the model that it was made from."
+        )
+    graph, tokens = Graph(path / GRAPH, export["pad"]), options.micro_batch_tokens or BATCH_TOKENS
+    where = f"cpu in {'int8' if export['int8'] else 'fp32'}, with ONNX Runtime"
+    return Loaded(task, tokenizer, partial(outputs_of, graph, task, tokens=tokens), where)
+
+
+def outputs_of(graph: Any, task: Supervised, examples: Examples, tokens: int) -> Ragged:
+    batches = graph.batches(examples["tokens"].lengths, tokens)
+    parts: list[Any] = [task.outputs(graph, task.collate(examples.take(rows))) for rows in batches]
+    order = np.concatenate(batches)
+    outputs = Ragged(np.concatenate(parts), offsets_of(task.sizes(examples)[order]))
+    return outputs.take(np.argsort(order))

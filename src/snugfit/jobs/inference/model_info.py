@@ -1,0 +1,165 @@
+"""A trained model: first found, which is quick, and then loaded, which is not."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+from snugfit.core.errors import UserError
+from snugfit.data.schema.columns import Columns
+from snugfit.data.tokens.bare_tokenizer import BareTokenizer
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.jobs import defaults
+from snugfit.jobs.inference.exported import load_export, read_export
+from snugfit.jobs.inference.runner import Loaded
+from snugfit.jobs.options import LoadOptions
+from snugfit.jobs.parsing import PathLike
+from snugfit.jobs.run_folder import read_run, trained_columns
+from snugfit.jobs.tasks import changed, new_task, refuse_foreign_options, with_settings
+from snugfit.models.config import fills_masks, fits_fp16, trained_labels, trained_task
+from snugfit.models.hub import EXPORT_MANIFEST, ModelFolder, locate
+from snugfit.tasks.fewshot.cloze import Cloze
+from snugfit.tasks.task import Supervised
+
+if TYPE_CHECKING:
+    from snugfit.jobs.inference.pretrained import Pretrained
+    from snugfit.jobs.inference.scoring import Model
+
+
+@dataclass(frozen=True)
+class Trained:
+    """
+    Attributes:
+        task: None if the model is only pre-trained.
+        columns, decoding: Empty unless snugfit trained it.
+        spellings: Likewise. What its training data called the labels, where that was different.
+        export: The manifest, if it is one.
+    """
+
+    folder: ModelFolder
+    task: str | None
+    labels: tuple[str, ...]
+    columns: Columns
+    decoding: dict[str, Any]
+    spellings: dict[str, str]
+    export: dict[str, Any] | None = None
+
+    @classmethod
+    def read(cls, folder: ModelFolder) -> Trained:
+        if EXPORT_MANIFEST in folder.files():
+            return cls._read_export(folder)
+        config, run = folder.config(), read_run(folder.path) or {}
+        task = None if "objective" in run.get("settings", {}) else trained_task(config)
+        task = "classify" if "pattern" in run.get("decoding", {}) else task
+        labels = () if task in (None, "qa", "seq2seq") else trained_labels(config)
+        kept = run.get("decoding", {}), run.get("spellings", {})
+        return cls(folder, task, labels, trained_columns(folder.path), *kept)
+
+    @classmethod
+    def _read_export(cls, folder: ModelFolder) -> Trained:
+        if "result" not in (export := read_export(folder.path) or {}):
+            raise UserError(f"The export in {folder.name} is not whole. Run export again.")
+        labels = () if export["task"] == "qa" else trained_labels(folder.config())
+        text, label, more = (export["columns"][key] for key in ("text", "label", "more"))
+        kept = Columns(tuple(text), label, tuple(more)), export["decoding"], export["spellings"]
+        return cls(folder, export["task"], labels, *kept, export)
+
+    @property
+    def texts(self) -> int:
+        """How many texts a row has; 0 if it may be one or two."""
+        return {"qa": 2, "tag": 1}.get(self.task or "", len(self.columns.text))
+
+    @property
+    def is_cloze(self) -> bool:
+        """Whether it is a masked LM that classifies through a pattern."""
+        return "pattern" in self.decoding
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether a file's numbers can mean its labels' places. Ours are merely sorted by name."""
+        return not self.columns.text
+
+    def load_pretrained(self, options: LoadOptions) -> Pretrained:
+        from snugfit.jobs.inference.pretrained import Pretrained
+
+        return Pretrained(self.folder, options)
+
+    def load(self, options: LoadOptions, may_abstain: bool = False, **fields: Any) -> Model:
+        """
+        Args:
+            may_abstain: Whether the data has questions without an answer.
+            fields: Of the task.
+        """
+        if self.task is None:
+            return self.load_pretrained(options)
+        stated = fields | {"no_answer_threshold": 0.0 if may_abstain else None}
+        if self.export is None:
+            return self._load_stock(options, stated)
+        config = SimpleNamespace(**self.folder.config())
+        bare = BareTokenizer.read(self.folder.path, self.export["tokenizer"])
+        task = self._task(config, options, stated)
+        tokenizer = self.tokenizer(bare, config, options.max_length)
+        return load_export(self.folder.path, task, tokenizer, options, self.export)
+
+    def tokenizer(self, stock: Any, config: Any, max_length: int | None = None) -> Tokenizer:
+        length = defaults.max_length(max_length, config, stock, self.texts or 1)
+        if self.task == "qa" and not (max_length or self.decoding):
+            length = min(length, defaults.QUESTION_LENGTH)
+        return Tokenizer(stock, length)
+
+    def _task(self, config: Any, options: LoadOptions, stated: dict[str, Any]) -> Supervised:
+        """The user's settings win over the run's, and those over what is `stated`."""
+        task = new_task(str(self.task), self.labels, config)
+        task = changed(
+            task, **{k: v for k, v in stated.items() if v is not None and hasattr(task, k)}
+        )
+        return with_settings(with_settings(task, self.decoding), vars(options))
+
+    def _load_stock(self, options: LoadOptions, stated: dict[str, Any]) -> Loaded:
+        from snugfit.engine.communicator import ALONE
+        from snugfit.engine.device import choose_device
+        from snugfit.models import loading
+
+        config = loading.load_config(self.folder)
+        where = options.device, options.precision, options.micro_batch_tokens
+        device = choose_device(*where, training=False, fits_fp16=fits_fp16(config))
+        stock = loading.load_tokenizer(self.folder, config, for_words=self.task == "tag")
+        tokenizer = self.tokenizer(stock, config, options.max_length)
+        task: Supervised
+        if self.is_cloze:
+            task = Cloze.of(self.labels, self.columns.text, tokenizer=tokenizer, **self.decoding)
+            model = loading.load_language_model(self.folder, config, pairs=False, trained=True)
+        else:
+            model = loading.load_for_task(self.folder, config, str(self.task))
+            limit = {"max_new_tokens": getattr(model, "stated_limit", None)}
+            task = self._task(config, options, stated | limit)
+        device.place(model)
+        return Loaded.of(model, task, tokenizer, device, ALONE)
+
+
+def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> Trained:
+    """A fine-tuned model or a `pretrain` run; or, `to_fill` masks, any masked language model."""
+    if not isinstance(name, str | os.PathLike):
+        raise UserError(
+            f"Give the model as a folder or a hub name, not as a {type(name).__name__}."
+        )
+    folder = locate(os.fspath(name), allow_pickle=options.allow_pickle, allow_export=True)
+    trained = Trained.read(folder)
+    is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
+    if trained.task is None and not (is_pretrained or (to_fill and fills_masks(folder.config()))):
+        raise UserError(
+            f"{folder.name} has no trained head. Train one first: "
+            f"snugfit train DATA --model {name} --out FOLDER"
+        )
+    # Older checkpoints do not say that their logits are independent.
+    if options.task == "multilabel" and trained.task in ("classify", "regress"):
+        trained = replace(trained, task="multilabel")
+    if options.task not in ("auto", trained.task):
+        raise UserError(
+            f"{folder.name} is trained for {trained.task or 'no task'}, not {options.task}. "
+            "Leave --task out, or use another model."
+        )
+    refuse_foreign_options(trained.task or "filling masks", options)
+    return trained

@@ -1,0 +1,185 @@
+"""A pre-trained model at work: filling masks, and scoring text."""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.core.console import log, progress
+from snugfit.core.errors import UserError, counted, quoted
+from snugfit.core.examples import Examples, Indices, Ragged, positions_in
+from snugfit.data.files.finding import Data
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.engine.device import choose_device
+from snugfit.engine.evaluation import evaluate, infer
+from snugfit.engine.micro_batches import cut_by_tokens
+from snugfit.jobs import defaults
+from snugfit.jobs.inference.scoring import About, Chunk
+from snugfit.jobs.options import EvaluateOptions, ModelOptions, TextOptions
+from snugfit.jobs.preparation.pretrain_data import Text, as_corpus, find_text
+from snugfit.jobs.preparation.tokenizers import open_tokenizer
+from snugfit.jobs.results import EvaluateResult, Fill, Filled
+from snugfit.jobs.run_folder import read_run
+from snugfit.models.hub import ModelFolder
+from snugfit.models.loading import load_config, load_language_model
+from snugfit.tasks.pretraining.objectives import Objective
+from snugfit.tasks.pretraining.vocabulary import SENTINELS, Vocabulary
+
+_MASK = re.compile(r"\[MASK\]|<mask>|\{mask\}|<extra_id_\d+>")
+_CANDIDATES = 5
+_TOKENS_IN_A_SPAN = 12  # the most that T5 may write, on average over a text's masks
+_MOST_WRITTEN = 4096  # tokens at once, each of which keeps the logits of the whole vocabulary
+
+
+class Pretrained:
+    def __init__(self, folder: ModelFolder, options: ModelOptions) -> None:
+        where = options.device, options.precision, options.micro_batch_tokens
+        self._folder, self._device = folder, choose_device(*where, training=False)
+        config = load_config(folder)
+        stock = open_tokenizer(folder, config)
+        self._tokenizer = Tokenizer(
+            stock, defaults.max_length(options.max_length, config, stock, 1)
+        )
+        self._settings = (read_run(folder.path) or {}).get("settings", {})
+        name = self._settings.get("objective", "mlm")
+        amounts = {
+            key: self._settings[key]
+            for key in ("mask_rate", "whole_word", "span_length")
+            if key in self._settings
+        }
+        self._objective = Objective(name, Vocabulary.of(stock), **amounts)
+        self._task = self._objective.task(config)
+        self._model = load_language_model(folder, config, self._objective.has_pairs, trained=True)
+        self._device.place(self._model)
+
+    def evaluate(self, data: Data, options: EvaluateOptions) -> EvaluateResult:
+        """Score all of a store or of some raw text as the run scored its own, with fixed masks."""
+        reading = TextOptions(text=options.text, header=options.header)
+        corpus = as_corpus(find_text(data), reading, self._tokenizer.stock, self._folder)
+        length = options.max_length or self._settings["phases"][-1]["max_length"]
+        feed, _ = Text(corpus).feeds(self._objective, max(length, 8), eval_share=0)
+
+        def chunks() -> Iterator[Examples]:
+            with progress("Evaluating", feed.rows, "rows") as advance:
+                for chunk in feed.chunks():
+                    yield chunk
+                    advance(len(chunk))
+
+        started = time.perf_counter()
+        tally = evaluate(self._model, self._task, chunks(), self._device)
+        speed = corpus.tokens / (time.perf_counter() - started)
+        log.info(
+            f"Scored {counted(feed.rows, 'row')} on {self._device}, {speed:,.0f} tokens a second"
+        )
+        metrics = self._task.metrics(tally)
+        return EvaluateResult(task=self._objective.name, rows=feed.rows, metrics=metrics)
+
+    @property
+    def about(self) -> About:
+        return About(None, self._tokenizer.max_length, str(self._device))
+
+    def __call__(self, chunk: Chunk) -> tuple[list[Filled], Counter[str]]:
+        """Each row with its masks filled."""
+        pieces = [_MASK.split(" ".join(row.texts)) for row in chunk.rows]
+        examples = self._tokenizer.encode([(self._with_masks(texts),) for texts in pieces])
+        positions = self._find_masks(examples["tokens"], pieces, chunk.before)
+        if self._objective.name == "span":
+            fills = self._write_spans(examples["tokens"], positions.lengths)
+        else:
+            fills = self._choose_tokens(examples, positions)
+        filled = [_filled(*row) for row in zip(pieces, fills, strict=True)]
+        return filled, Counter(cut=int(examples["cut"].values.sum()))
+
+    def _with_masks(self, pieces: Sequence[str]) -> str:
+        """A mask takes in the space before it, as the token that it stands for does."""
+        span = self._objective.name == "span"
+        masks = SENTINELS if span else [self._tokenizer.stock.mask_token] * len(pieces)
+        hidden = zip(pieces[:-1], masks, strict=False)
+        return "".join(text.rstrip(" ") + mask for text, mask in hidden) + pieces[-1]
+
+    def _find_masks(self, tokens: Ragged, pieces: list[list[str]], before: int) -> Ragged:
+        vocabulary = self._objective.vocabulary
+        masks = vocabulary.sentinels if self._objective.name == "span" else [vocabulary.mask or 0]
+        places = np.flatnonzero(np.isin(tokens.values, masks))
+        found = Ragged(
+            positions_in(tokens.offsets)[places], np.searchsorted(places, tokens.offsets)
+        )
+        for number, (texts, count) in enumerate(
+            zip(pieces, found.lengths, strict=True), before + 1
+        ):
+            if len(texts) == 1:
+                raise UserError(
+                    f"Row {number}, {quoted(texts[0])}, has no [MASK] to fill, which is all that a "
+                    "pre-trained model can do.\nTo label texts it needs a trained head: "
+                    f"snugfit train DATA --model {self._folder.name} --out FOLDER"
+                )
+            if count != len(texts) - 1:
+                raise UserError(
+                    f"Row {number} has a mask past the model's limit of "
+                    f"{self._tokenizer.max_length} tokens. Shorten it, or raise --max-length."
+                )
+        return found
+
+    def _choose_tokens(self, examples: Examples, positions: Ragged) -> list[list[Fill]]:
+        tokenizer, model = self._tokenizer.stock, self._model
+        examples = Examples(examples.columns | {"positions": positions, "targets": positions})
+
+        def compute(batch: Any) -> torch.Tensor:
+            return model.likeliest(model(batch.inputs), len(tokenizer), _CANDIDATES)
+
+        fills: dict[int, list[Fill]] = {}
+        for rows, outputs in infer(compute, self._task, examples, self._device):
+            tops = Ragged(outputs, positions.take(rows).offsets).rows()
+            for row, masks in zip(rows.tolist(), tops, strict=True):
+                fills[row] = [self._fill(*mask) for mask in masks.tolist()]
+        return [fills[row] for row in range(len(examples))]
+
+    def _fill(self, ids: list[float], scores: list[float]) -> Fill:
+        tokens = [self._tokenizer.stock.decode([int(id)]).strip() for id in ids]
+        best, *others = (
+            {"token": t, "score": round(s, 7)} for t, s in zip(tokens, scores, strict=True)
+        )
+        return Fill(token=best["token"], score=best["score"], others=others)
+
+    def _write_spans(self, tokens: Ragged, counts: Indices) -> list[list[Fill]]:
+        """Rows with the same number of masks are written together, since they end alike."""
+        vocabulary, fills = self._objective.vocabulary, dict[int, list[Fill]]()
+        for count in np.unique(counts).tolist():
+            # The sentinel after the last that the text has ends it as well.
+            ends = [vocabulary.separator, *vocabulary.sentinels[count : count + 1]]
+            most, alike = count * _TOKENS_IN_A_SPAN + 1, np.flatnonzero(counts == count)
+            limit = self._device.micro_batch_tokens
+            for cut in cut_by_tokens(tokens.lengths[alike] + most, min(limit, _MOST_WRITTEN)):
+                written = self._model.write(
+                    [x.tolist() for x in tokens.take(alike[cut]).rows()], most, ends
+                )
+                fills |= zip(
+                    alike[cut].tolist(), (self._spans(x, count) for x in written), strict=True
+                )
+        return [fills[row] for row in range(len(counts))]
+
+    def _spans(self, written: list[tuple[int, float]], count: int) -> list[Fill]:
+        sentinels = self._objective.vocabulary.sentinels
+        spans: dict[int, list[tuple[int, float]]] = {}
+        current: list[tuple[int, float]] = []
+        for id, score in written:
+            if id in sentinels:
+                spans.setdefault(id, current := [])
+            else:
+                current.append((id, score))
+        return [self._span(spans.get(sentinel, [])) for sentinel in sentinels[:count]]
+
+    def _span(self, tokens: list[tuple[int, float]]) -> Fill:
+        text = self._tokenizer.stock.decode([id for id, _ in tokens]).strip()
+        score = float(np.prod([score for _, score in tokens])) if tokens else 0.0
+        return Fill(token=text, score=round(score, 7), others=[])
+
+
+def _filled(pieces: list[str], fills: list[Fill]) -> Filled:
+    tokens = [fill["token"] for fill in fills] + [""]
+    text = "".join(piece + token for piece, token in zip(pieces, tokens, strict=True))
+    return Filled(text=text, masks=fills)

@@ -1,0 +1,57 @@
+"""A fine-tuned model in memory, at work on one chunk of rows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from snugfit.core.examples import Examples, Ragged
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.jobs.inference.scoring import About, Chunk
+from snugfit.tasks.task import Run, Supervised
+
+if TYPE_CHECKING:
+    from snugfit.engine.communicator import Team
+    from snugfit.engine.device import Device
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """Holds no state between calls, so threads may share it."""
+
+    task: Supervised
+    tokenizer: Tokenizer
+    run: Run
+    where: str
+
+    @classmethod
+    def of(
+        cls, model: Any, task: Supervised, tokenizer: Tokenizer, device: Device, team: Team
+    ) -> Self:
+        """A torch model. The team shares each chunk."""
+        from snugfit.engine.evaluation import outputs_in_order
+
+        run = partial(outputs_in_order, model, task, device, team=team)
+        return cls(task, tokenizer, run, str(device) + f" by {team.size} workers" * (team.size > 1))
+
+    @property
+    def about(self) -> About:
+        return About(self.task, self.tokenizer.max_length, self.where)
+
+    def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
+        seen: Counter[str] = Counter()
+
+        def run(examples: Examples) -> Ragged:
+            if "cut" in examples.columns:
+                seen["cut"] += int(examples["cut"].values.sum())
+            return self.run(examples)
+
+        if chunk.to_score:
+            tally = self.task.tally(chunk.rows, self.tokenizer, run)
+            return tally, seen + Counter(truncated=tally.get("truncated", 0))
+        predictions = self.task.predict(chunk.rows, self.tokenizer, run)
+        return predictions, seen + Counter(
+            truncated=sum(p.get("truncated", 0) for p in predictions)
+        )

@@ -1,0 +1,129 @@
+"""Predicting and scoring a stream of rows, a chunk at a time, here or on other workers."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol, Self
+
+from snugfit.core.console import log, progress
+from snugfit.core.errors import counted
+from snugfit.data.dataset.labelled import with_all_references
+from snugfit.data.dataset.source import Row, in_chunks
+from snugfit.engine.state import diverged
+from snugfit.jobs.preparation.stores import report_cut
+from snugfit.tasks.task import Prediction, Supervised, Tally, merged
+
+_CHUNK_SHARE = 0.25  # enough to sort into even micro-batches, and little enough to show progress
+
+
+@dataclass(frozen=True)
+class Tallies:
+    """Of all the rows and, for MNLI, of each half."""
+
+    total: Tally
+    halves: dict[str, Tally]
+
+    def metrics(self, task: Supervised) -> dict[str, float]:
+        by_half = {f"accuracy_{k}": task.metrics(x)["accuracy"] for k, x in self.halves.items()}
+        return task.metrics(self.total) | by_half
+
+
+class Chunk(NamedTuple):
+    rows: list[Row]
+    before: int  # rows in the chunks before it
+    to_score: bool = False  # or else to predict
+
+
+class About(NamedTuple):
+    task: Any  # None for a model that fills masks
+    max_length: int
+    where: str
+
+
+class Model(Protocol):
+    @property
+    def about(self) -> About: ...
+
+    def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
+        """A tally or the predictions, and how many rows were "cut" or "truncated"."""
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Chunks are the same wherever they are worked on, and so are the results.
+
+    Attributes:
+        each: Gives every chunk with what a `Model` makes of it, in order.
+    """
+
+    about: About
+    each: Callable[[Iterable[Chunk]], Iterable[tuple[Chunk, tuple[Any, Counter[str]]]]]
+
+    @classmethod
+    def here(cls, model: Model) -> Self:
+        return cls(model.about, lambda chunks: ((chunk, model(chunk)) for chunk in chunks))
+
+    def predict(self, rows: Iterable[Row]) -> Iterator[list[Prediction]]:
+        """One prediction for each row, in order."""
+        seen: Counter[str] = Counter()
+        for chunk, (predictions, noted) in self.each(_chunks(rows, to_score=False)):
+            seen.update(noted, rows=len(chunk.rows))
+            yield predictions
+        self._report(seen)
+
+    def tally(
+        self, rows: Iterable[Row], count: int, halves: Sequence[str] = (), quiet: bool = False
+    ) -> Tallies:
+        """Score `count` labelled rows. `halves` names each of their tables, to score them apart."""
+        seen: Counter[str] = Counter()
+        halves = halves if self.about.task.name == "classify" else ()
+        grouped, started = self.about.task.name == "seq2seq", time.perf_counter()
+        rows = with_all_references(rows) if grouped else rows
+
+        def half_of(row: Row) -> str:
+            return halves[row.table] if halves else ""
+
+        chunks = (c for _, part in groupby(rows, half_of) for c in _chunks(part, to_score=True))
+        tallies: dict[str, Tally] = {}
+        with progress("Scoring", None if grouped else count, "rows") as advance:
+            for chunk, (tally, noted) in self.each(chunks):
+                half = half_of(chunk.rows[0])
+                tallies[half] = merged(tallies.get(half, {}), tally)
+                seen.update(noted, rows=len(chunk.rows))
+                advance(len(chunk.rows))
+        if not quiet:
+            self._report(seen)
+            inputs = f" ({counted(seen['rows'], 'different input')})" if grouped else ""
+            speed = f"{count / (time.perf_counter() - started):,.0f} a second"
+            log.info(f"Scored {counted(count, 'row')}{inputs} on {self.about.where}, {speed}")
+        return Tallies(reduce(merged, tallies.values()), tallies if halves else {})
+
+    def _report(self, seen: Counter[str]) -> None:
+        task = self.about.task.name if self.about.task else ""
+        report_cut(seen["cut"], seen["rows"], self.about.max_length, task=task)
+        if seen["truncated"]:
+            log.warning(
+                f"{seen['truncated']:,} of {counted(seen['rows'], 'text')} reached the limit "
+                "before the model had ended them. --max-new-tokens sets it."
+            )
+
+
+def judged(task: Supervised, tallies: Tallies, advice: str) -> list[str]:
+    """Refuse a broken model, and warn of a useless one."""
+    if not math.isfinite(tallies.total["loss"]):
+        raise diverged("the model's outputs are not finite")
+    if (collapse := task.collapse(tallies.total)) is None:
+        return []
+    log.warning(f"{collapse} {advice}")
+    return [collapse]
+
+
+def _chunks(rows: Iterable[Row], to_score: bool) -> Iterator[Chunk]:
+    before = 0
+    for chunk in in_chunks(rows, _CHUNK_SHARE):
+        yield Chunk(chunk, before, to_score)
+        before += len(chunk)

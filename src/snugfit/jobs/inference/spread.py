@@ -1,0 +1,52 @@
+"""A scorer for `predict` and `evaluate`: in this process, or with a model in each of Ray's."""
+
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from snugfit.core.errors import UserError
+from snugfit.core.places import address
+from snugfit.core.pool import in_order
+from snugfit.jobs.inference.model_info import Trained
+from snugfit.jobs.inference.scoring import Chunk, Scorer
+from snugfit.jobs.options import ScoringOptions
+from snugfit.jobs.scaling import wanted_from_ray
+from snugfit.launch.ray_pool import ray_pool
+from snugfit.models.hub import locate
+
+
+@contextmanager
+def scorer_for(trained: Trained, options: ScoringOptions, **extra: Any) -> Iterator[Scorer]:
+    """`extra` is for `Trained.load`."""
+    if (wanted := wanted_from_ray(options)) is None:
+        yield Scorer.here(trained.load(options, **extra))
+        return
+    folder = trained.folder
+    name = folder.name if folder.revision or "://" in folder.name else address(folder.path)
+    with ray_pool(wanted, partial(_load, name, trained, options, extra)) as (submit, workers):
+        # One for each, so that all have found the model before any row is read.
+        about, *_ = [answer.result() for answer in [submit(None) for _ in range(workers)]]
+        about = about._replace(where=f"{about.where} by {workers} workers")
+        yield Scorer(about, partial(in_order, submit, ahead=2 * workers))
+
+
+def _load(
+    name: str, trained: Trained, options: ScoringOptions, extra: dict[str, Any]
+) -> Callable[[Chunk | None], Any]:
+    try:
+        found = locate(
+            name,
+            allow_pickle=options.allow_pickle,
+            allow_export=True,
+            revision=trained.folder.revision,
+        )
+    except UserError as error:
+        raise UserError(
+            f"On {socket.gethostname()}: {error}\nWith several machines, the model must be on the "
+            "Hub, in a shared folder or at a URL."
+        ) from error
+    model = replace(trained, folder=found).load(options, **extra)
+    return lambda chunk: model.about if chunk is None else model(chunk)

@@ -1,0 +1,1 @@
+"""From the user's text or rows to token stores and shards."""

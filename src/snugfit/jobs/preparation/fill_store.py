@@ -1,0 +1,189 @@
+"""Tokenizing raw files into a token store, keeping what that already holds."""
+
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from threading import Lock
+from typing import Any
+
+from snugfit.core.console import log, progress
+from snugfit.core.errors import Interrupted, UserError, counted
+from snugfit.core.files import fingerprint, remove, writing
+from snugfit.core.places import Place, is_remote, scratch
+from snugfit.core.pool import Submit, cores, pool
+from snugfit.data.corpus.build import Builder, Job, in_parts
+from snugfit.data.corpus.duplicates import Seen, scratch_index
+from snugfit.data.corpus.encoder import Rules
+from snugfit.data.corpus.ledger import Ledger, Receipt
+from snugfit.data.corpus.store import SHARDS, Corpus, read_corpus_manifest
+from snugfit.data.corpus.worker import make_worker
+from snugfit.data.files.text_file import TextFile
+from snugfit.data.raw.blocks import Reading
+from snugfit.data.raw.sources import opening, stamp
+from snugfit.jobs.options import PrepareOptions
+from snugfit.jobs.parsing import flag
+from snugfit.jobs.preparation.source_report import report, warn_of_unknown
+from snugfit.jobs.preparation.tokenizers import (
+    keep_tokenizer,
+    kept_tokenizer,
+    new_tokenizer,
+    own_tokenizer,
+    rules_of,
+)
+from snugfit.jobs.results import PrepareResult
+from snugfit.launch.launcher import Wanted
+from snugfit.launch.ray_pool import ray_pool
+from snugfit.models.hub import TOKENIZER_FOLDER
+
+_SETTINGS = "deduplicate", "vocab_size", "tokenizer_type", "lowercase"  # fixed for a store's life
+_SMALL_BYTES = 1 << 20  # less than this is done before more processes would have started
+_START_AGAIN = "choose another --out, or pass --overwrite to start the store again"
+
+
+def fill_store(folder: Place, files: Sequence[TextFile], options: PrepareOptions) -> PrepareResult:
+    """The caller holds the folder's lock."""
+    reading = Reading(options.format, options.text, options.header)
+    earlier = None if options.overwrite else read_corpus_manifest(folder)
+    holds_text = any((folder / SHARDS).glob("*.arrow"))
+    if earlier and not holds_text and not earlier["settings"]["vocab_size"]:
+        earlier = None  # nothing was made that is worth keeping to
+    settings = _settings(folder, options, earlier)
+    if earlier and (kept_tokenizer(folder) or holds_text):
+        tokenizer = own_tokenizer(folder, options.tokenizer)
+    else:
+        tokenizer = new_tokenizer(options, files, reading)
+        # Only now, so that --overwrite discards nothing for a start that fails.
+        with writing(folder):
+            remove(folder / SHARDS)
+            remove(folder / TOKENIZER_FOLDER)
+        Ledger(folder, settings).publish()
+        keep_tokenizer(folder, tokenizer)
+    ledger = Ledger(folder, settings)
+    jobs = _plan(folder, ledger, files, reading, settings["deduplicate"])
+    parts = [[jobs[f.address] for f in part if f.address in jobs] for part in in_parts(files)]
+    # A file that was begun goes first, since which of two duplicates stays depends on the order.
+    parts = sorted(filter(None, parts), key=lambda part: not any(j.receipt.start for j in part))
+
+    failures: list[str] = []
+    try:
+        if parts:
+            log.info(f"Preparing {counted(len(jobs), 'file')} of {len(files):,}")
+            with _duplicates(folder, ledger, settings["deduplicate"]) as seen:
+                failures = _build(ledger, parts, reading, rules_of(tokenizer), seen, options)
+    except KeyboardInterrupt:
+        log.info("Stopped. The finished shards are kept; run the same command to carry on.")
+        raise Interrupted(signal.SIGINT) from None
+    ledger.publish()
+    result = report(ledger.sources())
+    if failures:
+        shown = "\n".join(failures[:10])
+        raise UserError(
+            f"{shown}\n{counted(len(failures), 'file')} could not be prepared. The finished work "
+            "is kept: mend or leave out what is named above, and run the command again."
+        )
+    warn_of_unknown(Corpus(folder), tokenizer.unk_token_id)
+    return result
+
+
+def _settings(folder: Place, options: PrepareOptions, earlier: Any) -> dict[str, Any]:
+    given = {name: getattr(options, name) for name in _SETTINGS}
+    if earlier is None:
+        return given
+    kept = earlier["settings"]
+    if changed := [flag(name) for name in given if given[name] not in (None, kept[name])]:
+        raise UserError(
+            f"The store {folder} was begun with another {' and '.join(changed)}. "
+            f"Leave that out to add to it, or {_START_AGAIN}."
+        )
+    return kept
+
+
+def _plan(
+    folder: Place, ledger: Ledger, files: Sequence[TextFile], reading: Reading, deduplicate: bool
+) -> dict[str, Job]:
+    """By address, the files that are still to do. What is out of date is dropped."""
+    held = ledger.sources()
+    unnamed = held.keys() - {file.address for file in files}
+    moved = {held[address].opening: address for address in unnamed if held[address].last}
+    stale = {address for address in unnamed if deduplicate and not held[address].last}
+    jobs = {}
+    for file in files:
+        now, before = fingerprint(stamp(file), repr(reading)), held.get(file.address)
+        if before and before.stamp == now:
+            if not before.last:
+                rest = Receipt(file.address, now, before.opening, "", before.stop, before.stop)
+                jobs[file.address] = Job(file, rest)
+            continue
+        receipt = Receipt(file.address, now, opening(file), "")
+        if not before and receipt.opening in moved:
+            log.info(f"{file.name} is in the store already, as {moved[receipt.opening]}.")
+            continue
+        if before and before.last and deduplicate and len(held) > 1:
+            raise UserError(
+                f"{file.name}, or how it is read, has changed since it went into {folder}, and "
+                f"other files' documents may have been left out as copies of its own.\n"
+                f"Leave it out to keep its old text, or {_START_AGAIN}."
+            )
+        if before:
+            log.info(f"{file.name}, or how it is read, has changed, so it is prepared again.")
+            stale.add(file.address)
+        jobs[file.address] = Job(file, receipt)
+    if stale:
+        ledger.drop(stale)
+        ledger.publish()
+    return jobs
+
+
+@contextmanager
+def _duplicates(folder: Place, ledger: Ledger, wanted: bool) -> Iterator[Seen | None]:
+    if not wanted:
+        yield None
+        return
+    index = scratch(".seen") if is_remote(folder) else nullcontext(folder / ".seen")
+    with index as path, writing(path.parent), scratch_index(path) as seen:
+        for shard in ledger.shards:
+            seen.add(ledger.rows(shard))
+        yield seen
+
+
+@contextmanager
+def _pool(options: PrepareOptions, is_small: bool, make: Any) -> Iterator[tuple[Submit, int]]:
+    if options.ray_address:
+        wanted = Wanted(options.workers or 1, options.workers, "cpu", options.ray_address)
+        with ray_pool(wanted, make, one_core_each=True) as spread:
+            yield spread
+    else:
+        workers = options.workers or (1 if is_small else cores())
+        with pool(workers, make) as submit:
+            yield submit, workers
+
+
+def _build(
+    ledger: Ledger,
+    parts: list[list[Job]],
+    reading: Reading,
+    rules: Rules,
+    seen: Seen | None,
+    options: PrepareOptions,
+) -> list[str]:
+    sizes = [job.file.size for part in parts for job in part]
+    is_small = all(sizes) and sum(sizes) < _SMALL_BYTES
+    with (
+        _pool(options, is_small, partial(make_worker, rules, seen is not None)) as (
+            submit,
+            workers,
+        ),
+        progress("Preparing", sum(sizes) >> 20, "MB") as advance,
+    ):
+        lock, done = Lock(), 0
+
+        def advance_bytes(size: int) -> None:
+            nonlocal done
+            with lock:
+                advance(((done + size) >> 20) - (done >> 20))
+                done += size
+
+        builder = Builder(ledger, reading, submit, workers, seen, advance_bytes)
+        builder.run(parts)
+    return sorted(builder.failures.values())

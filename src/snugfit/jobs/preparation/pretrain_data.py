@@ -1,0 +1,188 @@
+"""What a pre-training run reads: a token store, raw text that becomes one, or existing shards."""
+
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Protocol, Self, TypeAlias
+
+from snugfit.core.cache import cache_folder
+from snugfit.core.console import log
+from snugfit.core.errors import UserError
+from snugfit.core.files import fingerprint, locked
+from snugfit.core.places import Place, place_of
+from snugfit.data.corpus.store import FORMAT, Corpus, read_corpus_manifest
+from snugfit.data.corpus.windows import hold_out
+from snugfit.data.files.finding import Data, as_paths
+from snugfit.data.files.text_file import TextFile
+from snugfit.data.instances import importing
+from snugfit.data.raw.sources import find_sources, stamp
+from snugfit.data.tokens.store import Store
+from snugfit.jobs.options import PrepareOptions, TextOptions
+from snugfit.jobs.preparation.fill_store import fill_store
+from snugfit.jobs.preparation.tokenizers import check_store
+from snugfit.models.hub import ModelFolder
+from snugfit.tasks.pretraining.objectives import Feed, Objective
+
+Source: TypeAlias = Corpus | Sequence[TextFile]
+
+_USUAL_LENGTH = 128
+
+
+class Material(Protocol):
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def tokens(self) -> int: ...
+
+    @property
+    def usual_length(self) -> int: ...
+
+    def feeds(self, objective: Objective, length: int, eval_share: float) -> tuple[Feed, Feed]:
+        """The rows to train on, and those held out, of which there may be none."""
+
+    def addresses(self, address_of: Callable[[Place], str]) -> dict[str, Any]:
+        """Where its stores are, for `material_at`."""
+
+
+def find_text(data: Data, skipping: Place | None = None) -> Source:
+    return _named_store(data) or find_sources(data, skipping)
+
+
+def as_corpus(source: Source, options: TextOptions, tokenizer: Any, folder: ModelFolder) -> Corpus:
+    """A store that `tokenizer`, which is from `folder`, can read."""
+    if not isinstance(source, Corpus):
+        return prepared(source, options, folder)
+    check_store(source, tokenizer, folder)
+    return source
+
+
+def _named_store(data: Data) -> Corpus | None:
+    """The token store that `data` is, if it is one."""
+    folders = [place_of(path) for path in as_paths(data) or () if _may_be_folder(path)]
+    stores = [folder for folder in folders if folder.is_dir() and read_corpus_manifest(folder)]
+    if stores and len(folders) > 1:
+        raise UserError(
+            f"{stores[0]} is a token store, which must be the only data. To add text to it: "
+            f"snugfit prepare TEXT --out {stores[0]}"
+        )
+    return Corpus(stores[0]) if stores else None
+
+
+def _may_be_folder(path: str) -> bool:
+    return not re.search(r"^(https?|hf)://|::|://.*[*?]", path)
+
+
+def prepared(
+    files: Sequence[TextFile], options: TextOptions, tokenizer: ModelFolder | None
+) -> Corpus:
+    """A store of these files in the cache. Without a tokenizer, `options` train one."""
+    given = {option.name: getattr(options, option.name) for option in fields(TextOptions)}
+    given["tokenizer"] = tokenizer and tokenizer.fingerprint(weights=False)
+    key = fingerprint([(file.address, stamp(file)) for file in files], given)
+    folder = cache_folder() / "corpora" / f"{FORMAT}-{key}"
+    log.info(f"The text's token store is {folder}")
+    given["tokenizer"] = tokenizer and str(tokenizer.path)
+    with locked(folder, wait=True):
+        fill_store(folder, files, PrepareOptions(**given))
+    return Corpus(folder)
+
+
+@dataclass(frozen=True)
+class Text:
+    corpus: Corpus
+    held: Corpus | None = None  # to validate on, instead of a share of `corpus`
+    usual_length = _USUAL_LENGTH
+
+    @property
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint
+
+    @property
+    def tokens(self) -> int:
+        return self.corpus.tokens
+
+    def feeds(self, objective: Objective, length: int, eval_share: float) -> tuple[Feed, Feed]:
+        train, held = hold_out(self.corpus, 0 if self.held else eval_share)
+        if self.held:
+            held, _ = hold_out(self.held, 0)
+        return objective.over(self.corpus, train, length), objective.over(
+            self.held or self.corpus, held, length
+        )
+
+    def addresses(self, address_of: Callable[[Place], str]) -> dict[str, Any]:
+        held = self.held and address_of(self.held.folder)
+        return {"corpus": address_of(self.corpus.folder), "held": held}
+
+
+@dataclass(frozen=True)
+class Instances:
+    """Imported shards, by the length of their rows. `tests` are those that came held out."""
+
+    stores: dict[int, Store]
+    tests: dict[int, Store]
+    usual_length: int
+
+    @classmethod
+    def imported(
+        cls, files: dict[int, list[TextFile]], tokenizer: Any, lengths: Sequence[int | None]
+    ) -> Self:
+        """Only those that phases of these lengths need; None is the shortest."""
+        stores, tests = dict[int, Store](), dict[int, Store]()
+        for size in dict.fromkeys(_fitting(files, length or min(files)) for length in lengths):
+            for side, held in ((stores, False), (tests, True)):
+                if chosen := [file for file in files[size] if importing.is_held_out(file) == held]:
+                    side[size] = importing.import_instances(chosen, tokenizer)
+            if not stores.get(size):
+                raise UserError(
+                    "The shards hold no rows to train on, or only test files. Check them."
+                )
+        return cls(stores, tests, min(files))
+
+    @property
+    def fingerprint(self) -> str:
+        stores = *self.stores.values(), *self.tests.values()
+        return fingerprint(sorted({store.fingerprint for store in stores if store}))
+
+    @property
+    def tokens(self) -> int:
+        """Of the first phase."""
+        return next(iter(self.stores.values())).tokens
+
+    def feeds(self, objective: Objective, length: int, eval_share: float) -> tuple[Feed, Feed]:
+        size = _fitting(self.stores, length)
+        train, test = self.stores[size], self.tests.get(size)
+        kept = len(train) if test else len(train) - round(eval_share * len(train))
+        held = (
+            range(min(len(test), round(eval_share * len(train))))
+            if test
+            else range(kept, len(train))
+        )
+        return objective.stored(train, range(kept)), objective.stored(test or train, held)
+
+    def addresses(self, address_of: Callable[[Place], str]) -> dict[str, Any]:
+        return {
+            side: {str(size): address_of(store.folder) for size, store in stores.items()}
+            for side, stores in (("stores", self.stores), ("tests", self.tests))
+        }
+
+
+def _fitting(sizes: Collection[int], length: int) -> int:
+    if not (fitting := [size for size in sizes if size <= length]):
+        raise UserError(
+            f"The shards hold rows of {' and '.join(map(str, sizes))} tokens, which cannot be cut "
+            f"to {length}. Choose such a length, or pre-train from a token store."
+        )
+    return max(fitting)
+
+
+def material_at(addresses: dict[str, Any]) -> Material:
+    """What `Material.addresses` described, opened by a worker."""
+    if "corpus" in addresses:
+        held = addresses["held"]
+        return Text(Corpus(place_of(addresses["corpus"])), held and Corpus(place_of(held)))
+    stores, tests = (
+        {int(size): Store.at(place_of(address)) for size, address in addresses[side].items()}
+        for side in ("stores", "tests")
+    )
+    return Instances(stores, tests, min(stores))

@@ -1,0 +1,95 @@
+"""What a store holds of each source, in words and as a result."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from snugfit.core.console import log
+from snugfit.core.errors import counted
+from snugfit.data.corpus.ledger import Counts, Receipt
+from snugfit.data.corpus.store import Corpus
+from snugfit.data.raw.records import FAULTS
+from snugfit.data.tokens.plan import sample_rows
+from snugfit.jobs.results import PrepareResult, SourceResult
+
+_MOST_LINES = 100
+_MOST_UNKNOWN = 0.02
+
+
+def report(sources: Mapping[str, Receipt]) -> PrepareResult:
+    """Log the sources that were read to their end, and sum them up."""
+    here = Path.cwd().as_posix() + "/"
+    whole = {name.removeprefix(here): source for name, source in sources.items() if source.last}
+    # Those with something amiss come first, in case not all are shown.
+    shown = sorted(whole, key=lambda name: not _is_amiss(whole[name].counts))[:_MOST_LINES]
+    for name in shown:
+        say = log.warning if _is_amiss(whole[name].counts) else log.info
+        say(f"{name} ({whole[name].format}): {_described(whole[name].counts)}")
+    if len(whole) > len(shown):
+        log.info(f"... and {counted(len(whole) - len(shown), 'more source')}, which --json lists.")
+
+    _warn_of_copies(whole)
+
+    total = sum((source.counts for source in whole.values()), Counts())
+    entries = [
+        SourceResult(
+            source=name,
+            format=source.format,
+            documents=source.counts.documents,
+            tokens=source.counts.tokens,
+            skipped=sum(source.counts.skipped.values()),
+            skipped_by_reason=source.counts.skipped,
+        )
+        for name, source in whole.items()
+    ]
+    skipped = sum(total.skipped.values())
+    return PrepareResult(
+        documents=total.documents, tokens=total.tokens, skipped=skipped, sources=entries
+    )
+
+
+def _warn_of_copies(sources: Mapping[str, Receipt]) -> None:
+    """A part that was renamed or compressed since it was prepared comes in a second time."""
+    first: dict[tuple[int, int], str] = {}
+    sizes = {name: (x.counts.documents, x.counts.tokens) for name, x in sources.items()}
+    for name, size in sizes.items():
+        # Among many parts, some are of one size by chance, so one must have gone as well.
+        other = first.setdefault(size, name)
+        gone = ("://" not in path and not Path(path).exists() for path in (name, other))
+        if other != name and size[1] and any(gone):
+            log.warning(
+                f"{name} has as many documents and tokens as {other}, and one of them is no longer "
+                "there. If it was only renamed, its text is now in the store twice; --overwrite "
+                "starts the store again."
+            )
+
+
+def warn_of_unknown(corpus: Corpus, unknown: int | None) -> None:
+    """Judged by the start of a few shards from all over the store."""
+    shards = sample_rows(len(corpus.sizes), 16, seed=0).tolist()
+    tokens = np.concatenate([corpus.read(shard, 0, 1 << 18) for shard in shards])
+    if (share := np.mean(tokens == unknown)) > _MOST_UNKNOWN:
+        log.warning(
+            f"About {share:.0%} of the tokens are the unknown one, from which a model learns "
+            "nothing. Use a --tokenizer that suits this text, or a larger --vocab-size."
+        )
+
+
+def _is_amiss(counts: Counts) -> bool:
+    return any(fault.reason in counts.skipped for fault in FAULTS)
+
+
+def _described(counts: Counts) -> str:
+    text = f"{counted(counts.documents, 'document')}, {counted(counts.tokens, 'token')}"
+    faults = {fault.reason for fault in FAULTS}
+    reasons = [
+        f"{number:,} {reason}"
+        + (f" (first at line {counts.first_skipped[reason]})" if reason in faults else "")
+        for reason, number in counts.skipped.items()
+    ]
+    if reasons:
+        text += f"; skipped {', '.join(reasons)}"
+    if counts.divided:
+        text += f"; documents over 6 MB were divided in {counted(counts.divided, 'place')}"
+    return text

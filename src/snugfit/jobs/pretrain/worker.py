@@ -1,0 +1,156 @@
+"""A worker's part in pre-training: it builds the parts, runs the loop, and saves the model."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.core.console import log
+from snugfit.core.errors import counted
+from snugfit.core.examples import Examples
+from snugfit.core.seeds import derive_seed
+from snugfit.data.corpus.gatherer import SHARD_TOKENS
+from snugfit.data.tokens.plan import BatchPlan
+from snugfit.engine.communicator import Team
+from snugfit.engine.evaluation import evaluate
+from snugfit.engine.loop import Loop, Validation
+from snugfit.engine.optim.schedule import Phases
+from snugfit.engine.state import diverged
+from snugfit.jobs.options import PretrainOptions
+from snugfit.jobs.preparation.pretrain_data import material_at
+from snugfit.jobs.pretrain.inputs import config_from_scratch, open_objective
+from snugfit.jobs.pretrain.phases import Phase
+from snugfit.jobs.report.fills import fills_of
+from snugfit.jobs.results import TrainResult
+from snugfit.jobs.training import setup
+from snugfit.jobs.training.setup import Leg
+from snugfit.jobs.training.spec import Order, model_at, revived
+from snugfit.launch.launcher import Seat
+from snugfit.models.config import set_dropout
+from snugfit.models.loading import load_config, load_language_model, new_language_model
+from snugfit.tasks.pretraining.denoising import HiddenTokens
+from snugfit.tasks.pretraining.objectives import Feed
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """A phase with its rows."""
+
+    phase: Phase
+    train: Feed
+    held: Feed
+    seed: int
+
+    def batch(self, step: int, team: Team) -> Examples:
+        """Batches run on from one epoch into the next, and masks change with the epoch.
+
+        A worker makes only its own rows, since a batch may have tens of thousands.
+        """
+        size, run = self.phase.batch_size, SHARD_TOKENS // self.phase.max_length
+        plan = BatchPlan(
+            self.train.rows, size, self.seed, run_blocks=-(-run // BatchPlan.block_rows)
+        )
+        parts = list(plan.stretch(step * size, min((step + 1) * size, self.phase.examples)))
+        rows = np.concatenate([rows for _, rows in parts])
+        epochs = np.concatenate([np.full(len(rows), epoch) for epoch, rows in parts])
+        own = team.share(self.train.lengths(rows))
+        if not len(own):
+            return self.train.take(rows[:1], 0).take(own)
+        return Examples.join(
+            [
+                self.train.take(rows[own][epochs[own] == n], derive_seed(self.seed, "masks", n))
+                for n in np.unique(epochs[own]).tolist()
+            ]
+        )
+
+
+def work(order: Order, seat: Seat) -> TrainResult:
+    options, settings = revived(PretrainOptions, order.options), order.manifest["settings"]
+    start = order.brief["model"] and model_at(*order.brief["model"])
+    config, name = start and load_config(start), order.manifest["task"]
+    tokenizer, objective = open_objective(
+        name, model_at(*order.brief["tokenizer"]), config, options
+    )
+    material, stages = material_at(order.brief["material"]), []
+    for index, phase in enumerate(Phase(**each) for each in settings["phases"]):
+        feeds = material.feeds(objective, phase.max_length, settings["eval_share"])
+        stages.append(_Stage(phase, *feeds, derive_seed(options.seed, "phase", index)))
+    longest = max(stage.phase.max_length for stage in stages)
+
+    config = config or config_from_scratch(options, tokenizer, objective, longest)
+    set_dropout(config, options.dropout, options.attention_dropout)
+    torch.manual_seed(derive_seed(options.seed, "weights"))
+    kind = config, objective.has_pairs
+    model = load_language_model(start, *kind) if start else new_language_model(*kind)
+    with setup.leg_of(order, options, seat, model) as leg:
+        path = "packed" if model.is_packed else "stock module"
+        title = start.name if start else f"new {options.arch}, {options.size}"
+        size = sum(parameter.numel() for parameter in model.parameters())
+        log.info(f"Model {title} ({size / 1e6:.1f}M parameters, {path}), on {leg.where}")
+        _announce(stages, settings)
+        task = objective.task(config)
+        metrics = _fit(leg, task, stages, settings)
+        if not math.isfinite(metrics.get("loss", 0)):
+            raise diverged("the model's outputs are not finite")
+        shown = stages[-1].held if stages[-1].held.rows else stages[-1].train
+        return leg.finish(
+            tokenizer,
+            # A new model has learnt no position past its longest phase.
+            max(longest, tokenizer.model_max_length) if start else longest,
+            task=name,
+            rows=stages[0].train.rows,
+            eval_rows=stages[-1].held.rows,
+            metrics=metrics,
+            warnings=[],
+            findings=fills_of(model, task, shown, tokenizer, leg.scoring) if leg.keeper else {},
+        )
+
+
+def _fit(
+    leg: Leg, task: HiddenTokens, stages: list[_Stage], settings: dict[str, Any]
+) -> dict[str, float]:
+    """Run the loop, and return the metrics of the model that it leaves."""
+    team, phases = leg.team, [stage.phase for stage in stages]
+    schedule = Phases(
+        tuple(setup.schedule(leg.options, p.lr, p.steps, p.warmup_steps) for p in phases)
+    )
+    latest: dict[int, dict[str, float]] = {}  # by step; saves scoring the final model twice
+
+    def batch_at(step: int) -> Examples:
+        phase, own_step = schedule.locate(step)
+        return stages[phase].batch(own_step, team)
+
+    def validate() -> dict[str, float]:
+        """At the length of the phase that the model has last been through."""
+        own = stages[schedule.locate(leg.state.step - 1)[0]].held.chunks(team.rank, team.size)
+        latest.clear()
+        latest[leg.state.step] = task.metrics(evaluate(leg.model, task, own, leg.scoring, team))
+        return latest[leg.state.step]
+
+    validates = all(stage.held.rows for stage in stages)
+    rule = "adamw" if settings["optimizer"] == "adamw" else f"lamb-{settings['lamb_variant']}"
+    validation = Validation(validate, settings["eval_every"], patience=0, keeps_best=False)
+    Loop(
+        learner=leg.learner(task, rule),
+        batch_at=batch_at,
+        schedule=schedule,
+        seed=leg.options.seed,
+        validation=validation if validates else None,
+        keeper=leg.keeper,
+        state=leg.state,
+    ).run()
+    return (latest.get(leg.state.step) or validate()) if validates else {}
+
+
+def _announce(stages: list[_Stage], settings: dict[str, Any]) -> None:
+    for number, stage in enumerate(stages, 1):
+        phase, title = stage.phase, f"Phase {number}" if len(stages) > 1 else "Plan"
+        log.info(
+            f"{title}: {settings['objective']}, {counted(phase.steps, 'step')} of "
+            f"{phase.batch_size:,} rows of {phase.max_length} tokens "
+            f"({phase.examples / stage.train.rows:.3g} epochs of "
+            f"{stage.train.rows:,} rows, {stage.held.rows:,} more held out), "
+            f"{settings['optimizer']} at {phase.lr:g}"
+        )

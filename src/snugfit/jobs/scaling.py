@@ -1,0 +1,25 @@
+"""Reading --workers and --ray-address."""
+
+import re
+
+from snugfit.core.errors import UserError
+from snugfit.jobs.options import WorkerOptions
+from snugfit.launch.launcher import Wanted
+
+
+def wanted_from_ray(options: WorkerOptions) -> Wanted | None:
+    """None if this process is to do the work."""
+    least, most = _counts(options.workers) if options.workers else (1, None)
+    if not options.ray_address and most in (None, 1):
+        return None
+    return Wanted(least, most, options.device, options.ray_address, options.max_restarts)
+
+
+def _counts(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"(\d+)(?::(\d+))?", text)
+    least, most = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+    if not 0 < least <= most:
+        raise UserError(
+            f"--workers must be a number such as 4, or a range such as 2:8, not {text}."
+        )
+    return least, most

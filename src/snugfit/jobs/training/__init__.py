@@ -1,0 +1,1 @@
+"""What every job that writes a run has in common."""

@@ -1,0 +1,43 @@
+"""Roughly how long a model takes on a device."""
+
+from typing import Any, NamedTuple, Self
+
+from snugfit.engine.speed import Speed
+from snugfit.models.backbones.backbone import is_packed
+
+_OTHER_WORK = 1.3  # a real layer, against the bare products that `Speed` is timed on
+# On an accelerator, in units of the smallest operator. They are fitted to an H100's steps.
+_STEP_LAUNCHES = 600  # the host's part of any step: the batch, the head and the optimizer
+_LAYER_LAUNCHES = 400  # a layer forward and backward, launched from Python
+_LAYER_REPLAYS = 150  # the same in a CUDA graph
+_STEPS_TO_RECORD = 50  # that go by before the common shapes have their graphs
+
+
+class Cost(NamedTuple):
+    """Of one model, in seconds."""
+
+    row: float  # a forward pass
+    update: float  # the optimizer's part of a step
+    word: float  # the logits of the whole vocabulary, at one place
+    tokens: float  # in a row
+    launched: float  # the least that a step takes, however few its rows
+    replayed: float  # the same once it has a CUDA graph
+
+    @classmethod
+    def of(cls, config: Any, tokens: float, speed: Speed) -> Self:
+        width, depth = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
+        body = depth * width * (4 * width + 2 * getattr(config, "intermediate_size", 4 * width))
+        table = width * getattr(config, "vocab_size", 0)
+        row = _OTHER_WORK * tokens * (body + 4 * depth * width * tokens) / speed.products
+        layers = depth * (3 if getattr(config, "is_encoder_decoder", False) else 1)
+        launched = replayed = (_STEP_LAUNCHES + layers * _LAYER_LAUNCHES) / speed.launches
+        if is_packed(config) and speed.replays > speed.launches:
+            replayed = max(_STEP_LAUNCHES / speed.launches, layers * _LAYER_REPLAYS / speed.replays)
+        update, word = (body + table) / speed.updates, table / speed.products
+        return cls(row, update, word, tokens, launched, replayed)
+
+    def training(self, steps: int, rows: float, words: float = 0) -> float:
+        """The device and the host work side by side, so a step takes the longer of their times."""
+        step = 3.5 * rows * (self.row + words * self.word) + self.update
+        early = min(steps, _STEPS_TO_RECORD)
+        return early * max(step, self.launched) + (steps - early) * max(step, self.replayed)

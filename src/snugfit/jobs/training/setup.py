@@ -1,0 +1,227 @@
+"""What every worker does before and after the loop, whatever the job."""
+
+import json
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, counted, first_line
+from snugfit.core.places import at_hand, place_of
+from snugfit.engine.checkpoints import Checkpoints
+from snugfit.engine.communicator import Team
+from snugfit.engine.device import Device, choose_device
+from snugfit.engine.learner import Learner
+from snugfit.engine.memory import needing_memory
+from snugfit.engine.optim.optimizer import Optimizer
+from snugfit.engine.optim.schedule import Schedule
+from snugfit.engine.optim.updates import OptimizerSettings
+from snugfit.engine.state import State
+from snugfit.jobs.options import LoopOptions
+from snugfit.jobs.report.card import write_card
+from snugfit.jobs.report.findings import Findings
+from snugfit.jobs.report.page import write_page
+from snugfit.jobs.results import TrainResult
+from snugfit.jobs.run_folder import CARD, REPORT, STAGE, RunFolder
+from snugfit.jobs.run_log import LOG, RunLog
+from snugfit.jobs.training.spec import Order
+from snugfit.launch.launcher import OnLog, Seat
+from snugfit.models.config import fits_fp16
+from snugfit.models.loading import save_model
+from snugfit.models.ops.cuda.graphs import use_graphs
+from snugfit.models.ops.recompute import recomputing
+from snugfit.tasks.task import Task
+
+
+def check_device(options: LoopOptions) -> None:
+    """Before the data is tokenized, unless the workers are elsewhere."""
+    if not options.ray_address:
+        choose_device(options.device, "fp32", None, training=False)
+
+
+def schedule(options: LoopOptions, lr: float, steps: int, warmup_steps: int) -> Schedule:
+    shape = options.schedule, options.decay_power, options.decay_share
+    return Schedule(lr, steps, warmup_steps, *shape)
+
+
+class Stage(NamedTuple):
+    """One of several models that a run trains in turn. The log counts their steps as one series."""
+
+    name: str
+    steps_before: int
+
+
+@dataclass(frozen=True)
+class _Keeper:
+    folder: RunFolder
+    checkpoints: Checkpoints
+    log: RunLog
+    on_log: OnLog
+    stage: Stage | None
+
+    def record(self, line: dict[str, Any]) -> None:
+        if self.stage:
+            line = line | {"step": self.stage.steps_before + line["step"], "stage": self.stage.name}
+        self.log.record(line)
+        self.on_log(line)
+
+    def due(self, step: int) -> bool:
+        return self.checkpoints.due(step)
+
+    def save(self, state: State, tensors: dict[str, Tensor]) -> None:
+        self.log.flush()
+        self.checkpoints.save(state, tensors)
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        self.checkpoints.restore(tensors)
+
+
+@dataclass(frozen=True)
+class Leg:
+    """A worker's part of a run, from the newest checkpoint on.
+
+    Attributes:
+        scoring: The same device, in the precision that `evaluate` uses.
+        keeper: The leader's alone.
+    """
+
+    options: LoopOptions
+    team: Team
+    model: Any
+    device: Device
+    scoring: Device
+    keeper: _Keeper | None
+    state: State
+    resumed_from: int
+
+    @property
+    def where(self) -> str:
+        if self.team.size == 1:
+            return str(self.device)
+        workers = counted(self.team.size, "worker")
+        return f"{workers}, each on {self.device.where.type} in {self.device.precision}"
+
+    def learner(self, task: Task, rule: str = "adamw") -> Learner:
+        options = self.options
+        settings = OptimizerSettings(
+            options.weight_decay,
+            options.adam_epsilon,
+            options.max_grad_norm,
+            (options.adam_beta1, options.adam_beta2),
+            rule,
+            sharded=options.shard_optimizer,
+            scales_loss=self.device.precision == "fp16",
+        )
+        optimizer, bucket_tokens = Optimizer(self.model.stock, settings, self.team), 0
+        # Recomputing a layer reads the random state, which cannot be done inside a graph.
+        if self.device.where.type == "cuda" and not options.activation_checkpointing:
+            bucket_tokens = use_graphs(self.model, at_any_size=options.compile)
+        if options.compile and not bucket_tokens:
+            log.warning("Not compiling: CUDA graphs are for packed models on a GPU.")
+        return Learner(self.model, task, optimizer, self.device, bucket_tokens)
+
+    def finish(
+        self,
+        tokenizer: Any,
+        max_length: int,
+        *,
+        task: str,
+        rows: int,
+        eval_rows: int,
+        metrics: dict[str, float],
+        warnings: list[str],
+        findings: Findings,
+        **entries: Any,
+    ) -> TrainResult:
+        """Save the model, and then `entries` and the result, which marks the run as finished."""
+        result = TrainResult(
+            task=task,
+            steps=self.state.step,
+            rows=rows,
+            eval_rows=eval_rows,
+            train_tokens=self.state.tokens,
+            train_seconds=round(self.state.seconds, 3),
+            resumed_from_step=self.resumed_from,
+            workers=self.team.size,
+            metrics=metrics,
+            warnings=warnings,
+        )
+        if keeper := self.keeper:
+            keeper.log.flush()
+            with keeper.folder.model_files(**entries) as place:
+                save_model(place, self.model.stock, tokenizer, max_length)
+                _describe(place, keeper.folder, entries, result, findings)
+            keeper.folder.update(result=result)
+            keeper.checkpoints.prune(keep=1)
+        return result
+
+
+def _describe(
+    place: Path, folder: RunFolder, entries: dict[str, Any], result: TrainResult, findings: Findings
+) -> None:
+    manifest = (folder.manifest or {}) | entries
+    settings = manifest["settings"] | manifest.get("decoding", {}) | manifest["versions"]
+    settings |= {f"plan: {name}": value for name, value in manifest.get("plan", {}).items()}
+    try:
+        write_card(place / CARD, manifest, result)
+        with at_hand(folder.path / LOG) as path, path.open("rb") as lines:
+            title = folder.path.absolute().name
+            write_page(place / REPORT, title, result, settings, findings, map(json.loads, lines))
+    except Exception as error:  # which must not cost the model
+        log.warning(
+            f"The report could not be written: {type(error).__name__}: {first_line(error)}."
+        )
+
+
+def placed(model: Any, options: LoopOptions, seat: Seat) -> Device:
+    """Move a model to the device that it would train on, and give that."""
+    device = _device(options, seat, training=True, fits_fp16=fits_fp16(model.stock.config))
+    device.place(model)
+    return device
+
+
+def _device(options: LoopOptions, seat: Seat, **use: bool) -> Device:
+    return choose_device(seat.device, options.precision, options.micro_batch_tokens, **use)
+
+
+def _needing_memory(
+    model: Any, options: LoopOptions, device: Device
+) -> AbstractContextManager[None]:
+    """Each trained weight also has a gradient and two moments."""
+    has_lora = getattr(options, "lora", None)
+    size = sum(parameter.nbytes for parameter in model.parameters()) * (1 if has_lora else 4)
+    ways = ["train adapters with --lora"] * (hasattr(options, "lora") and not has_lora)
+    ways += ["spread it over --workers with --shard-optimizer"] * (not options.shard_optimizer)
+    return needing_memory(device.where, "training", size, "".join(f", {way}" for way in ways))
+
+
+@contextmanager
+def leg_of(
+    order: Order, options: LoopOptions, seat: Seat, model: Any, stage: Stage | None = None
+) -> Iterator[Leg]:
+    """Only with the model loaded does a new run begin, so a failed start overwrites nothing."""
+    device, scoring = placed(model, options, seat), _device(options, seat, training=False)
+    if options.compile and options.activation_checkpointing:
+        raise UserError("--compile does not go with --activation-checkpointing. Leave one out.")
+    with ExitStack() as stack:
+        stack.enter_context(_needing_memory(model, options, device))
+        if options.activation_checkpointing:
+            stack.enter_context(recomputing(model))
+        seat.team.wait_for_all()
+        keeper, state = None, State()
+        if seat.team.leads:
+            folder = RunFolder(place_of(order.out))
+            folder.start(order.manifest)
+            every = options.checkpoint_every, options.checkpoint_minutes
+            place = folder.checkpoints / f"{STAGE}{stage.name}" if stage else folder.checkpoints
+            checkpoints = Checkpoints(place, *every)
+            state = checkpoints.newest() or state
+            logged = state.step + (stage.steps_before if stage else 0)
+            run_log = RunLog(folder.path, logged, options.tensorboard, stack)
+            keeper = _Keeper(folder, checkpoints, run_log, seat.on_log, stage)
+        state = State(**seat.team.from_leader(asdict(state)))
+        yield Leg(options, seat.team, model, device, scoring, keeper, state, state.step)

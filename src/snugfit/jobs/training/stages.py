@@ -1,0 +1,148 @@
+"""A run as a series of stages, each of which is done once however often the run is started.
+
+A stage keeps what it made in OUT/checkpoints/stage-NAME. Every worker makes the same calls.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.core.console import log, progress
+from snugfit.core.errors import Interrupted
+from snugfit.core.examples import Indices
+from snugfit.core.files import published, read_manifest, remove, write_json, writing
+from snugfit.core.places import Place, address, at_hand, place_of
+from snugfit.engine.state import State, diverged
+from snugfit.jobs.options import LoopOptions
+from snugfit.jobs.run_folder import STAGE, RunFolder
+from snugfit.jobs.training import setup
+from snugfit.jobs.training.setup import Leg
+from snugfit.jobs.training.spec import Order, model_at
+from snugfit.launch.launcher import Seat
+from snugfit.models.hub import ModelFolder
+from snugfit.models.loading import save_model
+
+FORMAT = 1
+PART_ROWS = 1024
+Scoring = Callable[[Indices], NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Some numbers for each of many rows, on disk."""
+
+    folder: Place
+    rows: int
+
+    @property
+    def files(self) -> list[Place]:
+        return [self.folder / f"{start}.npy" for start in range(0, self.rows, PART_ROWS)]
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        for file in self.files:
+            with at_hand(file) as path:
+                yield np.load(path, allow_pickle=False)
+
+    def whole(self) -> NDArray[Any]:
+        return np.concatenate(list(self))
+
+
+class Stages:
+    def __init__(self, order: Order, options: LoopOptions, seat: Seat) -> None:
+        """Begins the run, unless it is there already."""
+        self._order, self._options, self._seat, self.team = order, options, seat, seat.team
+        self._folder = place_of(order.out) / "checkpoints"
+        self._total, self._resumed_from = State(), 0
+        if self.team.leads:
+            RunFolder(place_of(order.out)).start(order.manifest)
+
+    def once(self, name: str, make: Callable[[], Any]) -> Any:
+        """What `make` gave the leader, which must be something that JSON can hold."""
+        path = self._folder / f"{STAGE}{name}" / "stage.json"
+        stored = self.team.from_leader(self.team.leads and read_manifest(path, FORMAT))
+        if stored is None:
+            stored = {"format": FORMAT, "made": make()}
+            if self.team.leads:
+                write_json(path, stored)
+            stored = self.team.from_leader(stored)
+        return stored["made"]
+
+    def leg(self, name: str, model: Any) -> AbstractContextManager[Leg]:
+        stage = setup.Stage(name, self._total.step)
+        return setup.leg_of(self._order, self._options, self._seat, model, stage)
+
+    def trained(
+        self, name: str, load: Callable[[], Any], fit: Callable[[Leg], None], tokenizer: Any
+    ) -> Callable[[], ModelFolder]:
+        """Train a model and save it. Gives a way to it, which holds until `discard`."""
+        place, resumed_from = self._folder / f"{STAGE}{name}" / "model", []
+
+        def make() -> list[float]:
+            with self.leg(name, load()) as leg:
+                fit(leg)
+                if leg.keeper:
+                    leg.keeper.log.flush()
+                    with published(place) as aside:
+                        save_model(aside, leg.model.stock, tokenizer, tokenizer.model_max_length)
+            resumed_from.append(leg.resumed_from)
+            return [leg.state.step, leg.state.tokens, leg.state.seconds]
+
+        steps, tokens, seconds = self.once(name, make)
+        self._count(State(steps, tokens, seconds), *resumed_from or [steps])
+        self._remove(*(place.parent.glob("step-*") if self.team.leads else ()))
+        return lambda: model_at(name, address(place))
+
+    def discard(self, name: str) -> None:
+        """Of a trained stage, the model."""
+        self._remove(self._folder / f"{STAGE}{name}" / "model")
+
+    def scored(self, name: str, title: str, count: int, start: Callable[[], Scoring]) -> Scores:
+        """Score the rows that have yet to be. Only if there are any is `start` called."""
+        scores = Scores(self._folder / f"{STAGE}{name}" / "scores", count)
+        files = scores.files
+        done = sum(file.exists() for file in files) if self.team.leads else 0
+        if (done := self.team.from_leader(done)) == len(files):
+            return scores
+        score = start()
+        with progress(title, count, "rows", done=done * PART_ROWS) as advance:
+            for index in range(done, len(files)):
+                rows = np.arange(index * PART_ROWS, min((index + 1) * PART_ROWS, count))
+                part = score(rows).astype(np.float32)
+                if not np.isfinite(part).all():
+                    raise diverged("a model's outputs are not finite")
+                if self.team.leads:
+                    with published(files[index]) as aside, aside.open("wb") as file:
+                        np.save(file, part)
+                self._stop_if_asked()
+                advance(len(rows))
+        return scores
+
+    def finish(self, leg: Leg, tokenizer: Any, max_length: int, **result: Any) -> Any:
+        """`Leg.finish` for the last stage, with the whole run's totals. The stages then go."""
+        self._count(leg.state, leg.resumed_from)
+        whole = replace(leg, state=self._total, resumed_from=self._resumed_from)
+        finished = whole.finish(tokenizer, max_length, **result)
+        self._remove(self._folder)
+        return finished
+
+    def _count(self, state: State, resumed_from: int) -> None:
+        self._total.step += state.step
+        self._total.tokens += state.tokens
+        self._total.seconds += state.seconds
+        self._resumed_from += resumed_from
+
+    def _stop_if_asked(self) -> None:
+        """Also keeps the others from reading a part before it is written."""
+        if signal := max(self.team.gather_json(max(self.team.signals, default=0))):
+            log.info("Saved the scores so far. Run the same command to carry on.")
+            self.team.wait_for_all()
+            raise Interrupted(signal)
+
+    def _remove(self, *places: Place) -> None:
+        for place in places if self.team.leads else ():
+            with writing(place):
+                remove(place)

@@ -1,0 +1,100 @@
+"""What a job asks of whatever runs its workers, and the simplest answer: this process."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from snugfit.core.errors import UserError, first_line
+from snugfit.core.places import place_of
+
+if TYPE_CHECKING:
+    from snugfit.engine.communicator import Team
+
+Json: TypeAlias = dict[str, Any]
+OnLog: TypeAlias = Callable[[Json], None]
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """`most` is None for as many workers as there are places for."""
+
+    least: int
+    most: int | None
+    device: str = "auto"
+    ray_address: str | None = None
+    max_restarts: int = 3
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What a worker is told about itself. `on_log` reaches the process that made the call."""
+
+    team: Team
+    device: str
+    on_log: OnLog
+
+
+Work: TypeAlias = Callable[[Json, Seat], Any]  # only the leader's result counts
+
+
+class Crew(Protocol):
+    @property
+    def is_spread(self) -> bool:
+        """Whether a worker may be on another machine."""
+
+    def unseen(self, addresses: Sequence[str]) -> list[str]:
+        """Have each machine look for these, and say what it could not see."""
+
+    def ask_one(self, question: Callable[[], Any]) -> Any:
+        """Call `question` on hardware like a worker's, and return its answer."""
+
+    def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
+        """Have every worker call `work`, and return what the leader's gave."""
+
+
+@dataclass(frozen=True)
+class Solo:
+    device: str
+    is_spread = False
+
+    def unseen(self, addresses: Sequence[str]) -> list[str]:
+        return []
+
+    def ask_one(self, question: Callable[[], Any]) -> Any:
+        return question()
+
+    def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
+        from snugfit.engine.communicator import ALONE
+
+        return work(order, Seat(ALONE, self.device, on_log))
+
+
+def unseen_here(addresses: Sequence[str]) -> list[str]:
+    faults = []
+    for address in addresses:
+        try:
+            if not place_of(address).exists():
+                faults.append(f"{socket.gethostname()} cannot see {address}")
+        except (UserError, OSError) as error:
+            faults.append(f"{socket.gethostname()}: {first_line(error)}")
+    return faults
+
+
+def uses_gpus(device: str, has_gpus: bool) -> bool:
+    if device not in ("auto", "cpu", "cuda"):
+        raise UserError(
+            f"--device {device} cannot be shared between workers. Pass cpu, or cuda for a GPU "
+            "each; CUDA_VISIBLE_DEVICES chooses which."
+        )
+    if device == "cuda" and not has_gpus:
+        raise UserError("--device cuda, but the workers have no GPU. Leave --device out.")
+    return has_gpus and device != "cpu"
+
+
+def threads_asked() -> int | None:
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return int(text) or None if text.isdecimal() else None

@@ -1,0 +1,1 @@
+"""The packed forward pass of each architecture."""

@@ -1,0 +1,53 @@
+"""The one way in to a packed forward pass, whatever the architecture and the head."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from snugfit.core.packed import Packed, PackedPair
+from snugfit.models.backbones import bert, modernbert, t5
+from snugfit.models.backbones.families import FAMILIES
+from snugfit.models.ops.cuda.graphs import Graphs
+
+
+@dataclass
+class Backbone:
+    """Maps a batch to the final states of the tokens that it reads, [reads, width].
+
+    Attributes:
+        encode: Does the same for a batch as it is, given whether dropout is on.
+        graphs: Set while the model trains with CUDA graphs.
+    """
+
+    encode: Callable[[Any, bool], Tensor]
+    graphs: Graphs | None = None
+
+    def __call__(self, batch: Packed | PackedPair, training: bool) -> Tensor:
+        if batch.bucketed is None:
+            return self.encode(batch, training)
+        if self.graphs and training and torch.is_grad_enabled():
+            states = self.graphs.run(lambda inputs: self.encode(inputs, True), batch.bucketed)
+        else:
+            states = self.encode(batch.bucketed, training)
+        return states[: len(batch.reads)]
+
+
+def is_packed(config: Any) -> bool:
+    """Whether there is a packed forward pass for this architecture."""
+    if config.model_type in FAMILIES:
+        return not getattr(config, "is_decoder", False)
+    return config.model_type in ("modernbert", *t5.MODEL_TYPES)
+
+
+def backbone_of(model: Any) -> Backbone:
+    """For a `transformers` model that `is_packed`. T5's reads all of its decoder's tokens."""
+    kind = model.config.model_type
+    if kind in t5.MODEL_TYPES:
+        return Backbone(partial(t5.decode, model))
+    if kind == "modernbert":
+        return Backbone(partial(modernbert.encode, model.base_model))
+    return Backbone(partial(bert.encode, FAMILIES[kind].encoder(model.base_model)))

@@ -1,0 +1,110 @@
+"""The packed forward pass of the BERT family."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snugfit.core.packed import Packed
+from snugfit.models.backbones.families import Encoder, Layer
+from snugfit.models.ops.attention import Attention, project
+from snugfit.models.ops.primitives import (
+    activate,
+    add_and_norm,
+    as_residual,
+    dropout,
+    embed,
+    is_plain,
+    linear,
+    round_rows,
+)
+from snugfit.models.ops.recompute import run_layer
+
+
+def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
+    """The final states of the tokens in `batch.reads`, as [outputs, width]."""
+    hidden = _embed(encoder.embeddings, batch)
+    hidden = dropout(hidden, encoder.embeddings.dropout.p * training)
+    hidden = round_rows(hidden)
+    if encoder.widen is not None:
+        hidden = linear(hidden, encoder.widen)
+
+    (*layers, last), heads = encoder.layers, encoder.heads
+    hidden = as_residual(hidden)
+    attention = Attention(batch.layout, hidden, encoder.bias)
+    for layer in layers:
+        hidden = run_layer(_layer, _attend, layer, hidden, hidden, attention, heads, training)
+    # Nothing reads the last layer's other outputs, so there they are only keys and values.
+    attention = Attention(batch.read_layout, hidden, encoder.bias)
+    read = round_rows(hidden.index_select(0, batch.reads))
+    few = hidden.is_cpu and len(batch.reads) <= len(batch.lengths) and is_plain(last.key)
+    # Its backward pass comes at once, so nothing would be saved by running it twice.
+    states = _layer(_attend_few if few else _attend, last, read, hidden, attention, heads, training)
+    return states[: len(batch.reads)] if states.is_cpu else states.to(last.up.weight.dtype)
+
+
+def _embed(embeddings: Any, batch: Packed) -> Tensor:
+    hidden = embed(batch.tokens, embeddings.word_embeddings)
+    if hasattr(embeddings, "token_type_embeddings"):
+        table = embeddings.token_type_embeddings
+        hidden = hidden + (table.weight[0] if batch.segments is None else table(batch.segments))
+    positions = batch.positions
+    if hasattr(embeddings, "padding_idx"):
+        positions = _positions_after_padding(batch, embeddings.padding_idx)
+    return embeddings.LayerNorm(hidden + embeddings.position_embeddings(positions))
+
+
+def _positions_after_padding(batch: Packed, pad: int) -> Tensor:
+    """RoBERTa's numbering, which passes over a "<pad>" that the text itself holds."""
+    counted = (batch.tokens != pad).long()
+    so_far = counted.cumsum(0)
+    starts = torch.arange(len(counted), device=counted.device) - batch.positions
+    return (so_far - (so_far - counted)[starts]) * counted + pad
+
+
+def _attend(
+    layer: Layer, hidden: Tensor, context: Tensor, attention: Attention, heads: int, training: bool
+) -> Tensor:
+    """What `hidden`, [queries, width], sees in `context`, [keys, width]."""
+    query, key, value = project(hidden, context, (layer.query, layer.key, layer.value), heads)
+    rate = layer.attention_dropout if training else 0.0
+    return attention(query, key, value, query.shape[2] ** -0.5, rate)
+
+
+def _attend_few(
+    layer: Layer, hidden: Tensor, context: Tensor, attention: Attention, heads: int, training: bool
+) -> Tensor:
+    """The same, with the key and value layers applied to the few queries instead of every token.
+
+    q . (K x) is (K' q) . x, and a weighted sum of V x is V times the weighted sum of x. A column
+    of ones carries the biases.
+    """
+    keys, values = (
+        torch.cat([part.weight, part.bias[:, None]], 1).unflatten(0, (heads, -1))
+        for part in (layer.key, layer.value)
+    )
+    query = linear(hidden, layer.query).unflatten(1, (heads, -1))
+    tokens = functional.pad(context, (0, 1), value=1.0)[:, None]
+    probes = (query.transpose(0, 1) @ keys).transpose(0, 1)
+    rate = layer.attention_dropout * training
+    means = attention(probes, tokens, tokens, query.shape[2] ** -0.5, rate)
+    return (means.transpose(0, 1) @ values.mT).transpose(0, 1)
+
+
+def _layer(
+    attend: Callable[..., Tensor],
+    layer: Layer,
+    hidden: Tensor,
+    context: Tensor,
+    attention: Attention,
+    heads: int,
+    training: bool,
+) -> Tensor:
+    merge_rate, down_rate = (layer.merge_dropout, layer.down_dropout) if training else (0.0, 0.0)
+    seen = attend(layer, hidden, context, attention, heads, training)
+    update = linear(seen.flatten(1), layer.merge)
+    hidden = add_and_norm(hidden, update, merge_rate, layer.attention_norm)
+    update = linear(activate(layer.activation, linear(hidden, layer.up)), layer.down)
+    return add_and_norm(hidden, update, down_rate, layer.output_norm)

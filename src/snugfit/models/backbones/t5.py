@@ -1,0 +1,85 @@
+"""The packed forward pass of T5, in its first form and the gated one of T5 1.1, mT5 and Flan."""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from snugfit.core.packed import Packed, PackedPair
+from snugfit.models.ops import sparse_relu
+from snugfit.models.ops.attention import Attention, project
+from snugfit.models.ops.primitives import dropout, embed, is_plain, linear, rms_norm, round_rows
+from snugfit.models.ops.recompute import run_layer
+
+MODEL_TYPES = ("t5", "mt5")
+
+
+def decode(model: Any, batch: PackedPair, training: bool) -> Tensor:
+    """What the output layer receives for each of the decoder's tokens, as [tokens, width]."""
+    config = model.config
+    rate = config.dropout_rate * training
+    memory = _stack(model.encoder, batch.source, rate)
+    states = _stack(
+        model.decoder, batch.target, rate, (memory, Attention(batch.cross_layout, memory))
+    )
+    states = states[: len(batch.target.tokens)]
+    scaled = getattr(
+        config, "scale_decoder_outputs", config.model_type == "t5" and config.tie_word_embeddings
+    )
+    return states * config.d_model**-0.5 if scaled else states
+
+
+def _stack(
+    stack: Any, batch: Packed, rate: float, source: tuple[Tensor, Attention] | None = None
+) -> Tensor:
+    """The encoder or, given the encoder's states and how to attend to them, the decoder."""
+    bias = partial(_position_bias, stack.block[0].layer[0].SelfAttention, source is None)
+    hidden = round_rows(dropout(embed(batch.tokens, stack.embed_tokens), rate))
+    attention = Attention(batch.layout, hidden, bias, causal=source is not None)
+    for block in stack.block:
+        hidden = run_layer(_block, block, hidden, attention, source, rate)
+    return dropout(_norm(hidden, stack.final_layer_norm), rate)
+
+
+def _block(
+    block: Any,
+    hidden: Tensor,
+    attention: Attention,
+    source: tuple[Tensor, Attention] | None,
+    rate: float,
+) -> Tensor:
+    own, *others, last = block.layer
+    normed = _norm(hidden, own.layer_norm)
+    hidden = hidden + _attend(own.SelfAttention, normed, normed, attention, rate)
+    if source is not None:
+        normed = _norm(hidden, others[0].layer_norm)
+        hidden = hidden + _attend(others[0].EncDecAttention, normed, *source, rate)
+    return hidden + _feed_forward(last.DenseReluDense, _norm(hidden, last.layer_norm), rate)
+
+
+def _norm(hidden: Tensor, layer: Any) -> Tensor:
+    return rms_norm(hidden, layer.weight, layer.variance_epsilon)
+
+
+def _position_bias(layer: Any, both_ways: bool, distance: Tensor) -> Tensor:
+    sizes = layer.relative_attention_num_buckets, layer.relative_attention_max_distance
+    return layer.relative_attention_bias(
+        layer._relative_position_bucket(distance, both_ways, *sizes)
+    )
+
+
+def _attend(
+    layer: Any, hidden: Tensor, context: Tensor, attention: Attention, rate: float
+) -> Tensor:
+    query, key, value = project(hidden, context, (layer.q, layer.k, layer.v), layer.n_heads)
+    return dropout(linear(attention(query, key, value, 1.0, rate).flatten(1), layer.o), rate)
+
+
+def _feed_forward(layer: Any, hidden: Tensor, rate: float) -> Tensor:
+    if not hasattr(layer, "wi"):
+        inner = layer.act(linear(hidden, layer.wi_0)) * linear(hidden, layer.wi_1)
+    elif isinstance(layer.act, nn.ReLU) and is_plain(layer.wi):
+        return dropout(sparse_relu.feed_forward(hidden, layer.wi, layer.wo, rate), rate)
+    else:
+        inner = layer.act(linear(hidden, layer.wi))
+    return dropout(linear(dropout(inner, rate), layer.wo), rate)

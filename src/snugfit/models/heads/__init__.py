@@ -1,0 +1,1 @@
+"""A `transformers` model with a task's head, run on packed batches."""

@@ -1,0 +1,129 @@
+"""Sequence classifiers: a stock model, run on packed batches."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.core.packed import Packed
+from snugfit.models.backbones import bert, modernbert, stock
+from snugfit.models.backbones.backbone import Backbone
+from snugfit.models.backbones.families import FAMILIES, apply_head
+from snugfit.models.ops.primitives import dropout
+
+
+class Headed(nn.Module):
+    """A model with a head that gives a logit for each label.
+
+    Attributes:
+        stock: The `transformers` model that owns every parameter.
+        is_packed: Whether the forward pass is ours, and so there is a `backbone`.
+    """
+
+    is_packed = True
+    backbone: Backbone
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.stock = model
+
+    @property
+    def output(self) -> nn.Linear | None:
+        """The layer that gives the logits, if it is a linear one."""
+        base = set(self.stock.base_model.modules())
+        head = [x for x in self.stock.modules() if isinstance(x, nn.Linear) and x not in base]
+        return head[-1] if head and head[-1].out_features == self.stock.config.num_labels else None
+
+
+class Classifier(Headed):
+    """Maps a batch that reads each sequence's first token to logits, [sequences, labels].
+
+    Attributes:
+        can_warm_start: Whether the logits are `output` applied to one vector for each sequence.
+    """
+
+    can_warm_start = True
+
+    def features(self, batch: Packed) -> Tensor:
+        """What the head starts from, [sequences, width]."""
+        raise NotImplementedError
+
+    def adapt_head(self, features: Tensor) -> Tensor:
+        """Set the head's inner layer, if we know it, to suit these features.
+
+        Returns:
+            What the output layer then receives for them.
+        """
+        return features
+
+
+class PackedClassifier(Classifier):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        family = FAMILIES[model.config.model_type]
+        self.encoder, self.head = family.encoder(model.base_model), family.head(model)
+        self.backbone = Backbone(partial(bert.encode, self.encoder))
+
+    def features(self, batch: Packed) -> Tensor:
+        return self.backbone(batch, self.training)
+
+    def forward(self, batch: Packed) -> Tensor:
+        return apply_head(self.head, self.features(batch), self.training)
+
+    @torch.no_grad()
+    def adapt_head(self, features: Tensor) -> Tensor:
+        # Centre each feature and scale it into the range where tanh is nearly linear. Dropout
+        # before the dense layer adds to the spread that it will see.
+        dense, rate = self.head.dense, self.head.input_dropout
+        variance = features.var(0, correction=0) + features.square().mean(0) * rate / (1 - rate)
+        gain = 0.3 * variance.clamp_min(1e-2 * float(variance.mean()) + 1e-12).rsqrt()
+        shift = -gain * features.mean(0)
+        dense.weight.copy_(gain.diag())
+        dense.bias.copy_(shift)
+        return self.head.activation(features * gain + shift)
+
+
+class ModernBertClassifier(Classifier):
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        is_first = model.config.classifier_pooling == "cls"
+        encode = modernbert.encode if is_first else modernbert.encode_mean
+        self.backbone = Backbone(partial(encode, model.base_model))
+
+    def features(self, batch: Packed) -> Tensor:
+        return self.stock.head(self.backbone(batch, self.training))
+
+    def forward(self, batch: Packed) -> Tensor:
+        return self.stock.classifier(
+            dropout(self.features(batch), self.stock.drop.p * self.training)
+        )
+
+
+class StockClassifier(Classifier):
+    is_packed = False
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.pads = stock.ignores_padding(model)
+        self.can_warm_start = self.output is not None and stock.gives_logits(model, self.output)
+
+    def forward(self, batch: Packed) -> Tensor:
+        config = self.stock.config
+        calls = stock.padded_inputs(batch, config) if self.pads else stock.unpadded_inputs(batch)
+        return torch.cat([self.stock(**inputs).logits for inputs in calls])
+
+    def features(self, batch: Packed) -> Tensor:
+        assert self.output is not None
+        received: list[Tensor] = []
+        with self.output.register_forward_pre_hook(lambda _, inputs: received.append(inputs[0])):
+            self(batch)
+        return torch.cat(received)
+
+
+def wrap_classifier(model: Any) -> Classifier:
+    """Use our forward pass where we have one, and the stock module otherwise."""
+    if model.config.model_type == "modernbert":
+        return ModernBertClassifier(model).eval()
+    packed = model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False)
+    return (PackedClassifier if packed else StockClassifier)(model).eval()

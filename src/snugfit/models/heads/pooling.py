@@ -1,0 +1,45 @@
+"""Giving a stock classifier the mean of its tokens' states, where it would read the first alone.
+
+Sentence encoders are trained through that mean, and from a few rows it classifies about five
+points better. No stock BERT head takes a mean, but a stock layer can: with no queries or keys it
+attends to every token alike.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+from snugfit.models.heads.classifier import Classifier, PackedClassifier, wrap_classifier
+
+_GAIN = 128.0  # so that the mean drowns the first token's own state; exact in half precision
+# MPNet adds a bias for distance to all its attention, and ALBERT shares its layers.
+_UNFIT = ("mpnet", "albert")
+
+
+def mean_pooled(model: Classifier) -> Classifier:
+    """The same model with a frozen last layer that averages, if its architecture allows one."""
+    stock, config = model.stock, model.stock.config
+    if config.model_type == "modernbert":
+        config.classifier_pooling = "mean"
+        return wrap_classifier(stock)
+    if not isinstance(model, PackedClassifier) or config.model_type in _UNFIT:
+        return model
+    base = stock.base_model
+    layers = (base.transformer if config.model_type == "distilbert" else base.encoder).layer
+    if model.encoder.layers[-1].query.weight.any():  # or else it has one already
+        layers.append(copy.deepcopy(layers[-1], {id(config): config}))
+        config.num_hidden_layers = len(layers)
+    for module in layers[-1].requires_grad_(False).modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    pooled: Any = wrap_classifier(stock)
+    last = pooled.encoder.layers[-1]
+    for parameter in layers[-1].parameters():
+        parameter.zero_()
+    for norm in (last.attention_norm, last.output_norm):
+        norm.weight.fill_(1.0)
+    last.value.weight.copy_(torch.eye(len(last.value.weight)))
+    last.merge.weight.copy_(_GAIN * last.value.weight)
+    return pooled

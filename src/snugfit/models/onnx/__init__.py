@@ -1,0 +1,1 @@
+"""Writing a model as an ONNX graph, and running one."""

@@ -1,0 +1,66 @@
+"""A trained model as a function of padded rows, which is the form that an export has."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from snugfit.models.backbones.families import FAMILIES, Encoder, Layer, apply_head
+from snugfit.models.heads.classifier import Headed, PackedClassifier
+
+
+class Padded(nn.Module):
+    """Takes and gives what the stock model does, with the padding on the right.
+
+    The BERT family gets a plain graph that runtimes fuse well, and in which a classifier's last
+    layer computes only the first token.
+    """
+
+    def __init__(self, model: Headed) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
+        model, stock = self.model, self.model.stock
+        ids = {"input_ids": input_ids}
+        if token_type_ids is not None:
+            ids["token_type_ids"] = token_type_ids
+        if not (model.is_packed and stock.config.model_type in FAMILIES):
+            output = stock(**ids, attention_mask=attention_mask)
+            return tuple(value for name, value in output.items() if name.endswith("logits"))
+        encoder = FAMILIES[stock.config.model_type].encoder(stock.base_model)
+        if isinstance(model, PackedClassifier):
+            first = _encode(encoder, ids, attention_mask, slice(1))[:, 0]
+            return (apply_head(model.head, first, training=False),)
+        states = _encode(encoder, ids, attention_mask, slice(None))
+        if hasattr(stock, "qa_outputs"):
+            return stock.qa_outputs(states).unbind(-1)
+        return (stock.classifier(states),)
+
+
+def _encode(encoder: Encoder, ids: dict[str, Any], mask: Tensor, reads: slice) -> Tensor:
+    """The final states at `reads`, [rows, those positions, width]."""
+    hidden = encoder.embeddings(**ids)
+    if encoder.widen is not None:
+        hidden = encoder.widen(hidden)
+    bias = (1 - mask[:, None, None].to(hidden.dtype)) * -3e4
+    if encoder.bias is not None:
+        positions = torch.arange(mask.shape[1])
+        bias = bias + encoder.bias(positions - positions[:, None]).permute(2, 0, 1)
+    *layers, last = encoder.layers
+    for layer in layers:
+        hidden = _layer(layer, hidden, hidden, bias, encoder.heads)
+    return _layer(last, hidden[:, reads], hidden, bias[:, :, reads], encoder.heads)
+
+
+def _layer(layer: Layer, hidden: Tensor, context: Tensor, bias: Tensor, heads: int) -> Tensor:
+    query, key, value = (
+        x.unflatten(2, (heads, -1)).transpose(1, 2)
+        for x in (layer.query(hidden), layer.key(context), layer.value(context))
+    )
+    weights = (query @ key.mT * query.shape[3] ** -0.5 + bias).softmax(-1)
+    seen = (weights @ value).transpose(1, 2).flatten(2)
+    hidden = layer.attention_norm(hidden + layer.merge(seen))
+    return layer.output_norm(hidden + layer.down(layer.activation(layer.up(hidden))))

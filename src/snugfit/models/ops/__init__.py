@@ -1,0 +1,1 @@
+"""The operations that backbones are built from, and their kernels for each device."""

@@ -1,0 +1,49 @@
+"""When the native kernels run. Elsewhere torch's own operations give the same results."""
+
+import os
+import sys
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from snugfit.core.console import log
+from snugfit.core.errors import first_line
+
+_FEWEST = 12_288  # elements: a text or two would never repay the second that compiling takes
+
+
+def suits(x: Tensor) -> bool:
+    """For a kernel that makes its inputs float32."""
+    eager = x.is_cpu and not torch.compiler.is_compiling()
+    return eager and x.element_size() <= 4 and x.numel() >= _FEWEST and works()
+
+
+def suits_product(a: Tensor, b: Tensor) -> bool:
+    return _beats_mkl() and a.dtype == b.dtype == torch.float32 and suits(a)
+
+
+@cache
+def _beats_mkl() -> bool:
+    """torch's library for products leaves AVX-512 unused on AMD's processors."""
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return "AMD" in cpu.get("cpu_name", "") and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+@cache
+def works() -> bool:
+    """Whether code can be compiled and run here, and a first kernel agrees with torch."""
+    vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if sys.platform != "linux" or not vectors or os.environ.get("SNUGFIT_NATIVE") == "0":
+        return False
+    try:
+        from snugfit.models.ops.native.gelu import gelu
+
+        x = torch.linspace(-6, 6, 101, dtype=torch.float32, device="cpu")
+        torch.testing.assert_close(gelu(x), functional.gelu(x))
+    except Exception as error:  # another LLVM, torch without OpenMP, or a ban on generated code
+        log.warning(f"The CPU kernels fail their check ({first_line(error)}). Using torch's.")
+        return False
+    return True

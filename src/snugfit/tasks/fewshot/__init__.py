@@ -1,0 +1,1 @@
+"""The losses, patterns and ensembles of `fewshot`."""

@@ -1,0 +1,53 @@
+"""The rows with hidden tokens that are trained on beside a cloze's questions."""
+
+import numpy as np
+
+from snugfit.core.examples import Examples, Indices, Ragged, offsets_of, positions_in
+from snugfit.core.seeds import Keys, draw, shuffled_within_rows
+from snugfit.tasks.fewshot.cloze import MISLEADS, RESTORES, Cloze
+from snugfit.tasks.fewshot.verbalizer import written_in
+from snugfit.tasks.pretraining.masking import Masking
+from snugfit.tasks.pretraining.vocabulary import Vocabulary
+
+_MOST_HIDDEN = 0.105  # of a row, in ADAPET
+
+
+def masked(examples: Examples, vocabulary: Vocabulary, keys: Keys) -> Examples:
+    """PET's: unlabelled rows in their pattern, with BERT's masks."""
+    return _marked(Masking(vocabulary).apply(examples, keys), np.full(len(examples), RESTORES))
+
+
+def conditioned(examples: Examples, task: Cloze, vocabulary: Vocabulary, keys: Keys) -> Examples:
+    """ADAPET's: labelled rows with any label's word written in, and a few other tokens masked."""
+    verbalizer, rows, ones = task.verbalizer, np.arange(len(examples)), np.ones(len(examples), int)
+    ids, sizes = verbalizer.table(examples)
+    words = draw(keys, "word", ones) % len(verbalizer.words)
+    if verbalizer.other is not None:
+        words[:] = 1 - verbalizer.other
+    ids, sizes = ids[rows, words], sizes[rows, words]
+    fills = Ragged(ids[np.arange(ids.shape[1]) < sizes[:, None]], offsets_of(sizes))
+    written = written_in(examples, fills)
+
+    tokens = written["tokens"]
+    may_hide = ~vocabulary.is_special[tokens.values]
+    may_hide[np.repeat(tokens.offsets[:-1], sizes) + written["positions"].values] = False
+    counts = np.diff(offsets_of(may_hide)[tokens.offsets])
+    shares = draw(keys, "share", ones) / 2.0**63 * _MOST_HIDDEN
+    wanted = np.maximum((shares * tokens.lengths).astype(int), 2) - 1
+    order = np.flatnonzero(may_hide)[shuffled_within_rows(keys, "choice", counts)]
+    places = np.sort(order[positions_in(offsets_of(counts)) < np.repeat(wanted, counts)])
+
+    hidden, offsets = tokens.values.copy(), np.searchsorted(places, tokens.offsets)
+    hidden[places] = task.mask
+    changed = {
+        "tokens": Ragged(hidden, tokens.offsets),
+        "positions": Ragged(positions_in(tokens.offsets)[places], offsets),
+        "targets": Ragged(tokens.values[places], offsets),
+    }
+    is_true = np.array(verbalizer.owners)[words] == examples["class"].values
+    return _marked(Examples(written.columns | changed), np.where(is_true, RESTORES, MISLEADS))
+
+
+def _marked(examples: Examples, classes: Indices) -> Examples:
+    marked = Examples(examples.columns | {"class": Ragged.from_scalars(classes.astype(np.int32))})
+    return marked.take(np.flatnonzero(examples["targets"].lengths))

@@ -1,0 +1,159 @@
+"""The automatic teacher: several weak opinions on a pool, weighed and then spread through it.
+
+A view is one vector for each row. A hint is a score for each row and label that comes from the
+labels' names. In both, the labelled rows come first. docs/fewshot.md gives the reasons.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.core.examples import Indices
+from snugfit.tasks.fewshot.ensemble import softmax
+
+Matrix = NDArray[Any]
+
+_RIDGE = 1.0  # on rows of unit length
+_TOTAL_WEIGHT, _PULL = 2.0, 10.0  # weights are drawn to equal parts of the first, this strongly
+_SHARPNESS = 3.0  # the spread of the logits that rows pass on to each other
+_BALANCE = 0.3  # how far the pool's classes are evened out, from 0 to 1
+_LABELLED_WEIGHT, _ANCHOR, _POOL_RIDGE = 3.0, 0.3, 0.003
+_ROWS_FOR_A_ROUND, _MOST_ROUNDS = 50, 8  # rows of the pool for each label
+_NEIGHBOURS, _CLOSENESS, _HOPS, _HEARSAY = 7, 8.0, 6, 0.7
+_BLOCK_ROWS = 256
+
+
+class Opinion(NamedTuple):
+    scores: Matrix  # [rows, labels]
+    weights: dict[str, float]  # of each view and hint, as shares
+    accuracy: float | None  # on the labelled rows, each left out in turn
+
+
+def unit(vectors: Matrix) -> Matrix:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+
+
+def centred(vectors: Matrix) -> Matrix:
+    return vectors - vectors.mean(0)
+
+
+def weighed(
+    views: Mapping[str, Matrix], hints: Mapping[str, Matrix], classes: Indices, labels: int
+) -> Opinion:
+    """Add up the hints and a regression on each view, trusting each as it does on unseen rows."""
+    experts = {name: _standard(centred(hint)) for name, hint in hints.items()}
+    if len(classes):
+        experts |= {name: _standard(_regressed(x, classes, labels)) for name, x in views.items()}
+    scores = np.stack(list(experts.values()), -1)
+    # A label's only row cannot be told from the others.
+    fair = np.flatnonzero(np.bincount(classes, minlength=labels)[classes] > 1)
+    weights = stacked(scores[fair], classes[fair])
+    total = scores @ weights.astype(scores.dtype)
+    accuracy = float((total[fair].argmax(1) == classes[fair]).mean()) if len(fair) else None
+    shares = dict(zip(experts, (weights / weights.sum()).tolist(), strict=True))
+    return Opinion(_standard(total), shares, accuracy)
+
+
+def stacked(scores: Matrix, classes: Indices) -> Matrix:
+    """The weights, none negative, under which [rows, labels, experts] best give the classes."""
+    weights = equal = np.full(scores.shape[2], _TOTAL_WEIGHT / scores.shape[2])
+    right = scores[np.arange(len(classes)), classes].sum(0)
+    for turn in range(40 * len(equal)):  # Newton's steps, on one weight at a time
+        index, chances = turn % len(equal), softmax(scores @ weights)
+        own = scores[..., index]
+        means = (chances * own).sum(1)
+        slope = means.sum() - right[index] + _PULL * (weights[index] - equal[index])
+        curve = (chances * own**2).sum() - means @ means + _PULL
+        weights = weights.copy()
+        weights[index] = max(weights[index] - np.clip(slope / curve, -0.25, 0.25), 0)
+    return weights if weights.any() else equal
+
+
+def self_trained(view: Matrix, scores: Matrix, classes: Indices) -> Matrix:
+    """Let each row be scored by a regression on all the others' scores, several times over."""
+    (rows, labels), shots = scores.shape, len(classes)
+    rounds = min((rows - shots) // (labels * _ROWS_FOR_A_ROUND), _MOST_ROUNDS)
+    if not rounds:
+        return scores
+    first, smooth = scores, _Ridge(view, _trust(rows, shots), _POOL_RIDGE * rows / labels)
+    for _ in range(rounds):
+        guessed = _standard(smooth.left_out(centred(chances_of(scores, classes))))
+        scores = _standard((1 - _ANCHOR) * guessed + _ANCHOR * first)
+    return scores
+
+
+def chances_of(scores: Matrix, classes: Indices) -> Matrix:
+    """Each row's probability of each label, which for a labelled row is certain."""
+    counts = np.bincount(classes, minlength=scores.shape[1]) + 1
+    chances = softmax(_balanced(_SHARPNESS * scores, counts / counts.sum()))
+    chances[: len(classes)] = np.eye(len(counts))[classes]
+    return chances
+
+
+def propagated(view: Matrix, chances: Matrix, shots: int) -> Matrix:
+    """Draw each row's chances towards those of its nearest rows, and theirs in turn."""
+    if len(view) <= 4 * _NEIGHBOURS:
+        return chances
+    found = [_nearest(view, start) for start in range(0, len(view), _BLOCK_ROWS)]
+    near, cosines = map(np.concatenate, zip(*found, strict=True))
+    votes = softmax(_CLOSENESS * cosines + np.log(_trust(len(view), shots))[near])
+    first = chances
+    for _ in range(_HOPS):
+        heard = sum(votes[:, [n]] * chances[near[:, n]] for n in range(_NEIGHBOURS))
+        chances = (1 - _HEARSAY) * first + _HEARSAY * heard
+        chances[:shots] = first[:shots]
+    return chances
+
+
+def _nearest(view: Matrix, start: int) -> tuple[Indices, Matrix]:
+    cosines = view[start : start + _BLOCK_ROWS] @ view.T
+    np.fill_diagonal(cosines[:, start:], -1)
+    near = np.argpartition(cosines, -_NEIGHBOURS, 1)[:, -_NEIGHBOURS:].copy()
+    return near, np.take_along_axis(cosines, near, 1)
+
+
+def _trust(rows: int, shots: int) -> Matrix:
+    return np.where(np.arange(rows) < shots, _LABELLED_WEIGHT, 1).astype(np.float32)
+
+
+class _Ridge:
+    """Weighted least squares with a penalty, which can leave each row out without a new fit."""
+
+    def __init__(self, inputs: Matrix, weights: Matrix, penalty: float) -> None:
+        gram = (inputs.T * weights) @ inputs + penalty * np.eye(inputs.shape[1])
+        self._inputs = inputs
+        self._solver = np.linalg.inv(gram).astype(inputs.dtype) @ inputs.T * weights
+        self._leverage = np.einsum("rw,wr->r", inputs, self._solver)[:, None]
+
+    def slopes(self, targets: Matrix) -> Matrix:
+        return self._solver @ targets.astype(self._inputs.dtype)
+
+    def left_out(self, targets: Matrix) -> Matrix:
+        """What each row would be given, had it not been among those fitted."""
+        fitted = self._inputs @ self.slopes(targets)
+        return (fitted - self._leverage * targets) / (1 - self._leverage)
+
+
+def _regressed(view: Matrix, classes: Indices, labels: int) -> Matrix:
+    """Every class weighs the same. A label with no row scores 0, neither for nor against."""
+    counts, shots = np.bincount(classes, minlength=labels), len(classes)
+    present = int(np.count_nonzero(counts))
+    targets = (np.eye(labels)[classes] - 1 / max(present, 2)) * (counts > 0)
+    weights = (shots / present / counts[classes]).astype(view.dtype)
+    ridge = _Ridge(view[:shots], weights, _RIDGE)
+    return np.concatenate([ridge.left_out(targets), view[shots:] @ ridge.slopes(targets)])
+
+
+def _standard(scores: Matrix) -> Matrix:
+    scores = scores - scores.mean(1, keepdims=True)
+    return (scores / max(scores.std(), 1e-12)).astype(np.float32)
+
+
+def _balanced(logits: Matrix, shares: Matrix) -> Matrix:
+    """Shifted part of the way to where the labels have these shares (Sinkhorn's scaling)."""
+    shift = np.zeros(logits.shape[1])
+    for _ in range(30):
+        shift += np.log(shares / (softmax(logits + shift).mean(0) + 1e-12))
+    return logits + _BALANCE * shift

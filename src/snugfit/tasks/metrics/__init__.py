@@ -1,0 +1,1 @@
+"""Scores that take more than a few lines."""

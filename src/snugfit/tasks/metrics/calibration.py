@@ -1,0 +1,66 @@
+"""Whether a classifier's scores are probabilities, and the temperature that best makes them so.
+
+Guo et al. 2017. Every temperature on a grid is tallied, so that no logits need be kept.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.core.examples import Indices
+from snugfit.data.dataset.source import Row
+from snugfit.tasks.task import Tally
+
+TEMPERATURES = 2 ** (np.arange(-12, 21) / 8)
+_BINS, _KEPT = 10, 25
+_FEWEST_ROWS, _FEWEST_ERRORS = 100, 5
+
+
+class Bin(NamedTuple):
+    rows: int
+    score: float  # their mean
+    accuracy: float
+
+
+def tally_of(logs: NDArray[Any], true: Indices) -> NDArray[Any]:
+    """[temperatures, bins of the score, 4]: the sums of 1, score, being right and loss."""
+    gaps, right = logs - logs.max(1, keepdims=True), logs.argmax(1) == true
+    sums = np.zeros((len(TEMPERATURES), _BINS, 4))
+    for index, temperature in enumerate(TEMPERATURES):
+        totals = np.exp(gaps / temperature).sum(1)
+        losses = np.log(totals) - gaps[np.arange(len(true)), true] / temperature
+        bins = np.minimum(np.nan_to_num(_BINS / totals), _BINS - 1).astype(int)
+        np.add.at(sums[index], bins, np.c_[np.ones(len(true)), 1 / totals, right, losses])
+    return sums
+
+
+def tempered(tally: Tally) -> Tally:
+    """With the "temperature" of the lowest loss, and that loss; unless too few rows say so."""
+    rows, _, right, losses = tally["tempered"].sum(1).T
+    if rows[0] < _FEWEST_ROWS or rows[0] - right[0] < _FEWEST_ERRORS:
+        return tally
+    return tally | {"temperature": float(TEMPERATURES[losses.argmin()]), "loss": losses.min()}
+
+
+def bins_of(tally: Tally) -> list[Bin]:
+    sums = tally["tempered"][np.abs(TEMPERATURES - tally.get("temperature", 1)).argmin()]
+    return [Bin(int(n), score / n, right / n) for n, score, right, _ in sums.tolist() if n]
+
+
+@dataclass(frozen=True)
+class Mistakes:
+    """The rows whose label the model most firmly denies: each one's loss, the row and its logs."""
+
+    worst: list[tuple[float, Row, NDArray[Any]]]
+
+    @classmethod
+    def of(cls, rows: Any, logs: NDArray[Any], true: Indices) -> Self:
+        losses = -logs[np.arange(len(true)), true]
+        wrong = np.flatnonzero(logs.argmax(1) != true)
+        kept = wrong[np.argsort(-losses[wrong], kind="stable")[:_KEPT]].tolist()
+        return cls([(float(losses[n]), rows[n], logs[n].copy()) for n in kept])
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(sorted(self.worst + other.worst, key=lambda each: -each[0])[:_KEPT])

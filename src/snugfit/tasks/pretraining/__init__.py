@@ -1,0 +1,1 @@
+"""The objectives of `pretrain`, and how their examples are made from text."""

@@ -1,0 +1,89 @@
+"""Predicting hidden tokens: masked LM, with or without a pair label, and span corruption."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.core.examples import Examples, side_by_side
+from snugfit.core.packed import Array, Packed, PackedPair, pack, pack_pair
+from snugfit.tasks.pretraining.vocabulary import Vocabulary
+from snugfit.tasks.task import Tally
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The model gives a state for each target and, with pair labels, for each first token too."""
+
+    inputs: Packed | PackedPair
+    targets: Array  # [targets]
+    pairs: Array | None = None  # [sequences]
+    target_states: Array | None = None  # [targets]. Which of the states they are.
+    first_states: Array | None = None  # [sequences]
+
+
+@dataclass(frozen=True)
+class HiddenTokens:
+    """Learns the "targets" of examples: at their "positions", or else as a decoder's output."""
+
+    vocabulary: Vocabulary
+    decoder_start: int | None = None
+    metric = "token_accuracy"
+
+    def collate(self, examples: Examples) -> Batch:
+        tokens, targets = examples["tokens"], examples["targets"]
+        wanted = targets.values.astype(np.int64)
+        if self.decoder_start is not None:
+            return Batch(pack_pair(tokens, targets, self.decoder_start), wanted)
+        segments, reads = examples.columns.get("segments"), examples["positions"]
+        if "pair" not in examples.columns:
+            return Batch(pack(tokens, segments, reads), wanted)
+        reads = side_by_side((0,), reads)
+        firsts = np.ascontiguousarray(reads.offsets[:-1])
+        others = np.delete(np.arange(len(reads.values)), firsts)
+        pairs = examples["pair"].values.astype(np.int64)
+        return Batch(pack(tokens, segments, reads), wanted, pairs, others, firsts)
+
+    def counts(self, examples: Examples) -> dict[str, float]:
+        return {"token": len(examples["targets"].values), "pair": len(examples)}
+
+    def losses(self, model: Any, batch: Any) -> dict[str, Tensor]:
+        states = model(batch.inputs)
+        if batch.pairs is None:
+            return {"token": model.token_loss(states, batch.targets)}
+        return {
+            "token": model.token_loss(states[batch.target_states], batch.targets),
+            "pair": model.pair_scores(states[batch.first_states], batch.pairs)[:, 0].sum(),
+        }
+
+    def outputs(self, model: Any, batch: Any) -> Tensor:
+        """[targets + pairs, 2]: the loss of each, and 1 if it was the model's first choice."""
+        states = model(batch.inputs)
+        if batch.pairs is None:
+            return model.token_scores(states, batch.targets)
+        scores = states.new_empty(len(states), 2).float()
+        count = len(batch.targets)
+        scores[:count] = model.token_scores(states[batch.target_states], batch.targets)
+        scores[count:] = model.pair_scores(states[batch.first_states], batch.pairs)
+        return scores
+
+    def tally(self, outputs: NDArray[Any], examples: Examples) -> Tally:
+        """For each kind of target: its loss, how many were right, and how many there were."""
+        targets = examples["targets"].values
+        tokens, pairs = np.split(np.c_[outputs, np.ones(len(outputs))], [len(targets)])
+        text = tokens[~self.vocabulary.is_special[targets]]
+        return {"token": tokens.sum(0), "text": text.sum(0), "pair": pairs.sum(0)}
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        """Here "loss" is what training lowers, and the "token" scores are of hidden text alone."""
+        token, text, pair = (tally[k][:2] / max(tally[k][2], 1) for k in ("token", "text", "pair"))
+        metrics = {"loss": token[0] + pair[0], "token_loss": text[0], "token_accuracy": text[1]}
+        if tally["pair"][2]:
+            metrics["pair_accuracy"] = pair[1]
+        return {name: float(value) for name, value in metrics.items()}

@@ -1,0 +1,64 @@
+"""T5's span corruption (Raffel et al. 2020). A row's spans follow from its key alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from snugfit.core.examples import Examples, Indices, Ragged, offsets_of, positions_in, side_by_side
+from snugfit.core.seeds import Keys, shuffled_within_rows
+from snugfit.tasks.pretraining.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Corruption:
+    vocabulary: Vocabulary
+    rate: float = 0.15
+    span_length: float = 3.0
+
+    def text_tokens(self, length: int) -> int:
+        """The most tokens of text whose input, once corrupted, is at most `length` long."""
+        sizes = np.arange(1, int(length / (1 - self.rate)) + 4)
+        hidden, spans = self._amounts(sizes)
+        too_long = sizes - hidden + spans + self.vocabulary.frame_tokens > length
+        return int(np.argmax(too_long)) if too_long.any() else len(sizes)
+
+    def apply(self, texts: Ragged, keys: Keys) -> Examples:
+        """In "tokens" a sentinel stands for each span; in "targets" it comes before that span."""
+        hidden, spans = self._amounts(texts.lengths)
+        kept_runs = _cut(texts.lengths - hidden, spans, keys, "kept")
+        hidden_runs = _cut(hidden, spans, keys, "hidden")
+        # Kept and hidden runs take turns, so every row ends with a hidden one.
+        runs = np.stack([kept_runs, hidden_runs], 1).ravel()
+        is_hidden = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+        sentinels = np.array(self.vocabulary.sentinels)[positions_in(offsets_of(spans))]
+
+        inputs = np.insert(texts.values[~is_hidden], np.cumsum(kept_runs), sentinels)
+        targets = np.insert(texts.values[is_hidden], offsets_of(hidden_runs)[:-1], sentinels)
+        end = (self.vocabulary.separator,)
+        columns = {
+            "tokens": self.vocabulary.frame(
+                Ragged(inputs, offsets_of(texts.lengths - hidden + spans))
+            ),
+            "targets": side_by_side(Ragged(targets, offsets_of(hidden + spans)), end),
+        }
+        return Examples(columns)
+
+    def _amounts(self, lengths: Indices) -> tuple[Indices, Indices]:
+        """How many tokens of each row are hidden, and in how many spans."""
+        hidden = np.clip(np.round(self.rate * lengths), 1, np.maximum(lengths - 1, 1))
+        most = np.clip(lengths - hidden, 1, len(self.vocabulary.sentinels))
+        spans = np.clip(np.round(hidden / self.span_length), 1, most)
+        return hidden.astype(np.int64), spans.astype(np.int64)
+
+
+def _cut(totals: Indices, parts: Indices, keys: Keys, purpose: str) -> Indices:
+    """The lengths, row after row, of `parts` runs that add up to each total.
+
+    Every way to cut is as likely. No run is empty, unless its total is 0.
+    """
+    gaps = np.maximum(totals - 1, 0)
+    order = shuffled_within_rows(keys, purpose, gaps)
+    chosen = np.sort(order[positions_in(offsets_of(gaps)) < np.repeat(parts - 1, gaps)])
+    ends = offsets_of(totals)
+    cuts = chosen + 1 + np.repeat(ends[:-1] - offsets_of(gaps)[:-1], parts - 1)
+    return np.diff(np.sort(np.concatenate([ends, cuts])))

@@ -1,0 +1,1 @@
+"""The tasks of `train`, one in each file."""

@@ -1,0 +1,140 @@
+"""One label for each text, or pair of texts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from snugfit.core.errors import quoted
+from snugfit.core.examples import Examples, Indices, Ragged
+from snugfit.data.dataset.source import Row
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.tasks.metrics import calibration
+from snugfit.tasks.supervised.sequence import (
+    Batch,
+    encode_texts,
+    f1_scores,
+    outputs_of,
+    pack_for_first_token,
+)
+from snugfit.tasks.task import (
+    Prediction,
+    Run,
+    Supervised,
+    Tally,
+    counts_by_name,
+    log_softmax,
+    rounded,
+)
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+def balanced_weights(counts: Sequence[int]) -> NDArray[np.float32]:
+    """Weights that give each class that occurs the same total."""
+    present = np.count_nonzero(counts)
+    return (sum(counts) / (present * np.maximum(counts, 1))).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class Classify(Supervised):
+    labels: tuple[str, ...]
+    class_weights: ArrayLike | None = None  # for training; scores are never weighted
+    metric: str = "accuracy"
+
+    name = "classify"
+    choices = ("accuracy", "macro_f1", "f1", "matthews", "loss")
+
+    def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
+        classes = Ragged.from_scalars(self._classes(rows).astype(np.int32))
+        return encode_texts(rows, tokenizer, **{"class": classes})
+
+    def _classes(self, rows: Sequence[Row]) -> Indices:
+        ids = {label: index for index, label in enumerate(self.labels)}
+        return np.array([ids[row.label] for row in rows], np.int64)
+
+    def weights(self, examples: Examples) -> NDArray[np.float32]:
+        if self.class_weights is None:
+            return np.ones(len(examples), np.float32)
+        return np.asarray(self.class_weights, np.float32)[examples["class"].values]
+
+    def collate(self, examples: Examples) -> Batch:
+        inputs = pack_for_first_token(examples)
+        if "class" not in examples.columns:
+            return Batch(inputs)
+        return Batch(inputs, examples["class"].values.astype(np.int64), self.weights(examples))
+
+    def counts(self, examples: Examples) -> dict[str, float]:
+        # Rows, not their weights: dividing by those would undo the weighting in every batch that
+        # happens to hold no rare row.
+        return {"class": len(examples)}
+
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        chosen = self.outputs(model, batch).gather(1, batch.targets[:, None])[:, 0]
+        return {"class": -(chosen * batch.weights).sum()}
+
+    def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Log-probabilities, [sequences, labels]."""
+        return log_softmax(model(batch.inputs))
+
+    def log_probabilities(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Any:
+        return outputs_of(rows, tokenizer, run)
+
+    def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
+        outputs = self.log_probabilities(rows, tokenizer, run)
+        best, scores = outputs.argmax(1).tolist(), np.exp(outputs.max(1)).tolist()
+        return [
+            {"label": self.labels[index], "score": rounded(score)}
+            for index, score in zip(best, scores, strict=True)
+        ]
+
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+        outputs = self.log_probabilities(rows, tokenizer, run)
+        true, predicted, size = self._classes(rows), outputs.argmax(1), len(self.labels)
+        return {
+            "loss": -outputs[np.arange(len(true)), true].sum(),
+            "true": np.bincount(true, minlength=size),
+            "predicted": np.bincount(predicted, minlength=size),
+            "right": np.bincount(true[true == predicted], minlength=size),
+            "confusion": Counter(zip(true.tolist(), predicted.tolist(), strict=True)),
+            "tempered": calibration.tally_of(outputs, true),
+            "mistakes": calibration.Mistakes.of(rows, outputs, true),
+        }
+
+    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+        return counts_by_name(self.labels, tally["true"], tally["predicted"], tally["right"])
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        """As scikit-learn defines them. With two classes, "f1" is that of the second."""
+        true, predicted, right = (
+            tally[key].astype(float) for key in ("true", "predicted", "right")
+        )
+        rows, f1 = true.sum(), f1_scores(right, true, predicted)
+        spread = np.sqrt((rows**2 - predicted @ predicted) * (rows**2 - true @ true))
+        metrics = {
+            "loss": tally["loss"] / rows,
+            "accuracy": right.sum() / rows,
+            "macro_f1": f1[true + predicted > 0].mean(),
+            "matthews": (rows * right.sum() - true @ predicted) / spread if spread else 0,
+        }
+        if len(self.labels) == 2:
+            metrics["f1"] = f1[1]
+        return {name: float(value) for name, value in metrics.items()}
+
+    def collapse(self, tally: Tally) -> str | None:
+        true, predicted = tally["true"], tally["predicted"]
+        if np.count_nonzero(true) < 2:
+            return None
+        if np.count_nonzero(predicted) == 1:
+            label = quoted(self.labels[predicted.argmax()])
+            return f"The model has collapsed to one class: it predicts {label} for every row."
+        if self.class_weights is None and tally["right"].sum() <= true.max():
+            label = quoted(self.labels[true.argmax()])
+            return f"The model is no more accurate than always answering {label}."
+        return None

@@ -1,0 +1,34 @@
+"""An ordinary classifier that learns a teacher's scores."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from snugfit.core.examples import Examples
+from snugfit.tasks.supervised.classify import Classify
+from snugfit.tasks.supervised.sequence import Batch, pack_for_first_token
+from snugfit.tasks.task import widened
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Distil(Classify):
+    """Examples have the teacher's "logits", one for each label."""
+
+    temperature: float = 2.0
+
+    def collate(self, examples: Examples) -> Batch:
+        logits = examples["logits"].values.astype(np.float32).reshape(len(examples), -1)
+        return Batch(pack_for_first_token(examples), logits)
+
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        logits = widened(model(batch.inputs))
+        own, taught = (
+            (each / self.temperature).log_softmax(1) for each in (logits, batch.targets.to(logits))
+        )
+        return {"class": self.temperature**2 * (taught.exp() * (taught - own)).sum()}

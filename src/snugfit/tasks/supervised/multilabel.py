@@ -1,0 +1,146 @@
+"""Any number of labels for each text, each with a threshold of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.core.examples import Examples, Ragged
+from snugfit.data.dataset.source import Row
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.tasks.supervised.sequence import (
+    Batch,
+    encode_texts,
+    f1_scores,
+    outputs_of,
+    pack_for_first_token,
+)
+from snugfit.tasks.task import Prediction, Run, Supervised, Tally, counts_by_name, rounded, widened
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+# The thresholds that can be chosen. A tally counts the rows at or above each, so it can be scored
+# for any of them and does not grow with the rows.
+_GRID = np.arange(1, 100) / 100
+_FEWEST_ROWS = 20  # of a label, for a threshold of its own; the rarer ones share one
+
+
+@dataclass(frozen=True)
+class Multilabel(Supervised):
+    labels: tuple[str, ...]
+    thresholds: Sequence[float] = ()  # the least probability of each label; 0.5 until tuned
+    metric: str = "macro_f1"
+
+    name = "multilabel"
+    choices = ("macro_f1", "f1", "loss")
+    saved = ("thresholds",)
+
+    def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
+        return encode_texts(rows, tokenizer, classes=self._classes(rows))
+
+    def _classes(self, rows: Sequence[Row]) -> Ragged:
+        ids = {label: index for index, label in enumerate(self.labels)}
+        return Ragged.from_rows([[ids[label] for label in row.label] for row in rows], np.int32)
+
+    def _flags(self, classes: Ragged) -> NDArray[np.float32]:
+        flags = np.zeros((len(classes), len(self.labels)), np.float32)
+        flags[np.repeat(np.arange(len(classes)), classes.lengths), classes.values] = 1
+        return flags
+
+    def collate(self, examples: Examples) -> Batch:
+        flags = self._flags(examples["classes"]) if "classes" in examples.columns else None
+        return Batch(pack_for_first_token(examples), flags)
+
+    def counts(self, examples: Examples) -> dict[str, float]:
+        return {"labels": len(examples) * len(self.labels)}
+
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        logits = self.outputs(model, batch)
+        return {"labels": (logits.logaddexp(logits.new_zeros(())) - logits * batch.targets).sum()}
+
+    def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Logits, [sequences, labels]."""
+        return widened(model(batch.inputs))
+
+    @property
+    def _limits(self) -> NDArray[Any]:
+        return np.array(self.thresholds or [0.5] * len(self.labels))
+
+    def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
+        limits = self._limits
+        return [
+            {
+                "labels": [self.labels[i] for i in np.argsort(-row) if row[i] >= limits[i]],
+                "scores": dict(zip(self.labels, map(rounded, row), strict=True)),
+            }
+            for row in _sigmoid(outputs_of(rows, tokenizer, run))
+        ]
+
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+        logits, flags = outputs_of(rows, tokenizer, run), self._flags(self._classes(rows))
+        passed = np.searchsorted(_GRID, _sigmoid(logits), side="right")  # thresholds, by each score
+        cells = (passed * len(self.labels) + np.arange(len(self.labels))).ravel()
+
+        def at_or_above(weights: NDArray[Any] | None) -> NDArray[Any]:
+            counts = np.bincount(cells, weights, (len(_GRID) + 1) * len(self.labels))
+            return counts.reshape(-1, len(self.labels))[::-1].cumsum(0)[::-1][1:]
+
+        return {
+            "rows": len(rows),
+            "loss": (np.logaddexp(logits, 0) - logits * flags).mean(1).sum(),
+            "true": flags.sum(0, dtype=np.float64),
+            "predicted": at_or_above(None),  # [thresholds, labels]
+            "right": at_or_above(flags.ravel()),
+        }
+
+    def tuned(self, tally: Tally) -> Self:
+        f1 = f1_scores(tally["right"], tally["true"], tally["predicted"])
+        shared = _best(f1.mean(1))
+        own = (tally["true"] >= _FEWEST_ROWS).tolist()
+        return replace(
+            self, thresholds=[_best(f) if own[n] else shared for n, f in enumerate(f1.T)]
+        )
+
+    def _at_thresholds(self, counts: NDArray[Any]) -> NDArray[Any]:
+        nearest = np.abs(_GRID[:, None] - self._limits).argmin(0)
+        return counts[nearest, np.arange(len(self.labels))]
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        """ "f1" is the micro average. The macro one is over labels that occur or are predicted."""
+        right, predicted = (self._at_thresholds(tally[key]) for key in ("right", "predicted"))
+        true = tally["true"]
+        met = f1_scores(right, true, predicted)[true + predicted > 0]
+        return {
+            "loss": float(tally["loss"] / tally["rows"]),
+            "macro_f1": float(met.mean()) if len(met) else 0.0,
+            "f1": float(f1_scores(right.sum(), true.sum(), predicted.sum())),
+        }
+
+    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+        counts = (self._at_thresholds(tally[key]) for key in ("predicted", "right"))
+        return counts_by_name(self.labels, tally["true"], *counts)
+
+    def collapse(self, tally: Tally) -> str | None:
+        predicted, true, rows = (
+            self._at_thresholds(tally["predicted"]),
+            tally["true"],
+            tally["rows"],
+        )
+        if np.isin(predicted, (0, rows)).all() and not np.isin(true, (0, rows)).all():
+            return "The model has collapsed: it predicts the same labels for every row."
+        return None
+
+
+def _sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def _best(scores: NDArray[Any]) -> float:
+    """The threshold with the best score; of several, the middle one."""
+    tied = np.flatnonzero(scores == scores.max())
+    return float(_GRID[tied[len(tied) // 2]])

@@ -1,0 +1,116 @@
+"""A number for each text, or pair of texts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.core.examples import Examples, Ragged
+from snugfit.core.seeds import row_keys
+from snugfit.data.dataset.source import Row
+from snugfit.data.dataset.survey import Survey
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
+from snugfit.tasks.task import Prediction, Run, Supervised, Tally, widened
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+_MOST_PAIRS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """True and predicted values, [rows, 2], which ranks need whole. Of very many, a fair sample."""
+
+    values: NDArray[Any]
+    keys: NDArray[Any]  # random, but fixed for each row; the lowest are kept
+
+    def __add__(self, other: Pairs) -> Pairs:
+        values = np.concatenate([self.values, other.values])
+        keys = np.concatenate([self.keys, other.keys])
+        if len(keys) <= _MOST_PAIRS:
+            return Pairs(values, keys)
+        kept = np.argpartition(keys, _MOST_PAIRS)[:_MOST_PAIRS]
+        return Pairs(values[kept], keys[kept])
+
+
+@dataclass(frozen=True)
+class Regress(Supervised):
+    """While it trains, the model gives (value - mean) / spread, so any unit suits one rate."""
+
+    labels: tuple[str, ...]
+    mean: float = 0.0
+    spread: float = 1.0
+    metric: str = "loss"
+
+    name = "regress"
+    choices = ("loss", "pearson", "spearman")
+
+    def fitted(self, found: Survey, examples: Iterable[Examples]) -> Self:
+        return replace(self, mean=found.mean, spread=(found.squares / found.rows) ** 0.5 or 1.0)
+
+    def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
+        values = Ragged.from_scalars(np.array([row.label for row in rows], np.float64))
+        return encode_texts(rows, tokenizer, value=values)
+
+    def collate(self, examples: Examples) -> Batch:
+        if "value" not in examples.columns:
+            return Batch(pack_for_first_token(examples))
+        targets = (examples["value"].values - self.mean) / self.spread
+        return Batch(pack_for_first_token(examples), targets.astype(np.float32))
+
+    def counts(self, examples: Examples) -> dict[str, float]:
+        return {"value": len(examples)}
+
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        return {"value": (self.outputs(model, batch) - batch.targets).square().sum()}
+
+    def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        return widened(model(batch.inputs))[:, 0]
+
+    def _values(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> NDArray[Any]:
+        return outputs_of(rows, tokenizer, run) * self.spread + self.mean
+
+    def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
+        return [{"score": float(f"{value:.7g}")} for value in self._values(rows, tokenizer, run)]
+
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+        true, predicted = np.array([row.label for row in rows]), self._values(rows, tokenizer, run)
+        keys = row_keys(0, np.array([row.table << 40 | row.number for row in rows]))
+        return {
+            "rows": len(rows),
+            "loss": np.square(predicted - true).sum(),
+            "error": np.abs(predicted - true).sum(),
+            "pairs": Pairs(np.c_[true, predicted], keys),
+        }
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        """ "loss" is the mean squared error. A correlation with a constant counts as 0."""
+        true, predicted = tally["pairs"].values.T
+        return {
+            "loss": float(tally["loss"] / tally["rows"]),
+            "mae": float(tally["error"] / tally["rows"]),
+            "pearson": _correlation(true, predicted),
+            "spearman": _correlation(_ranks(true), _ranks(predicted)),
+        }
+
+    def collapse(self, tally: Tally) -> str | None:
+        true = tally["pairs"].values[:, 0]
+        if len(true) > 10 and 0 < true.var() <= tally["loss"] / tally["rows"]:
+            return "The model is no nearer to the values than their mean is."
+        return None
+
+
+def _ranks(values: NDArray[Any]) -> NDArray[Any]:
+    """Equal values share the mean of their ranks."""
+    _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
+    return (counts.cumsum() - (counts - 1) / 2)[places]
+
+
+def _correlation(x: NDArray[Any], y: NDArray[Any]) -> float:
+    return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x) > 0 and np.ptp(y) > 0 else 0.0

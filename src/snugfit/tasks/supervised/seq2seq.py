@@ -1,0 +1,126 @@
+"""Sequence to sequence: an encoder and a decoder write a text for each text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from snugfit.core.console import log
+from snugfit.core.errors import counted
+from snugfit.core.examples import Examples, Indices, Ragged
+from snugfit.core.packed import Array, Packed, PackedPair, pack, pack_pair
+from snugfit.data.dataset.source import Row
+from snugfit.data.dataset.survey import Survey
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.tasks.metrics.text_scores import tally_texts, text_metrics
+from snugfit.tasks.task import Prediction, Run, Supervised, Tally
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_USUAL_LIMIT = 256
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: Packed | PackedPair  # only the sources, if there is nothing but to write
+    targets: Array | None = None  # [target tokens]
+
+
+@dataclass(frozen=True)
+class Seq2Seq(Supervised):
+    """
+    Attributes:
+        decoder_start: The token that the decoder sees first.
+        prefix: Goes before every input.
+        beams: 1 is greedy search. None leaves it to the model's generation config.
+    """
+
+    decoder_start: int
+    prefix: str = ""
+    beams: int | None = None
+    max_new_tokens: int | None = None
+    metric: str = "rouge_l"
+
+    name = "seq2seq"
+    choices = ("rouge_l", "bleu", "loss")
+    saved = ("prefix", "beams", "max_new_tokens")
+
+    def fitted(self, found: Survey, examples: Iterable[Examples]) -> Self:
+        longest = unknown = 0
+        for chunk in examples:
+            longest = max(longest, int(chunk["targets"].lengths.max()))
+            unknown += int(chunk["unknown"].values.sum())
+        if unknown:
+            log.warning(
+                f"The tokenizer has no token for some characters in {counted(unknown, 'target')}, "
+                "so the model cannot learn to write those. T5's lacks { } < and most scripts."
+            )
+        limit = max(longest + max(longest // 4, 8), self.max_new_tokens or 0)
+        return replace(self, max_new_tokens=limit)
+
+    def _sources(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
+        examples = tokenizer.encode([(self.prefix + row.texts[0], *row.texts[1:]) for row in rows])
+        return Examples({name: examples[name] for name in ("tokens", "cut")})
+
+    def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
+        """An example for each reference."""
+        owners = np.repeat(np.arange(len(rows)), [len(row.label) for row in rows])
+        sources = self._sources(rows, tokenizer).take(owners)
+        targets, cut = tokenizer.encode_targets([text for row in rows for text in row.label])
+        is_unknown = targets.values == tokenizer.stock.unk_token_id
+        unknown = np.logical_or.reduceat(is_unknown, targets.offsets[:-1])
+        flags = {"cut": sources["cut"].values | np.array(cut), "unknown": unknown}
+        columns = {name: Ragged.from_scalars(x.astype(np.uint8)) for name, x in flags.items()}
+        return Examples({"tokens": sources["tokens"], "targets": targets, **columns})
+
+    def collate(self, examples: Examples) -> Batch:
+        if "targets" not in examples.columns:
+            return Batch(pack(examples["tokens"]))
+        targets = examples["targets"]
+        inputs = pack_pair(examples["tokens"], targets, self.decoder_start)
+        return Batch(inputs, targets.values.astype(np.int64))
+
+    def counts(self, examples: Examples) -> dict[str, float]:
+        return {"token": len(examples["targets"].values)}
+
+    def losses(self, model: Any, batch: Batch) -> dict[str, Tensor]:
+        return {"token": model.summed_loss(batch.inputs, batch.targets)}
+
+    def outputs(self, model: Any, batch: Batch) -> Tensor:
+        """The loss of each target token or, without targets, what `model.write` gives.
+
+        Writing does wait for the device, to see whether every text has ended.
+        """
+        if batch.targets is None:
+            return model.write(batch.inputs, self.max_new_tokens or _USUAL_LIMIT, self.beams)
+        return model.losses(batch.inputs, batch.targets)
+
+    def sizes(self, examples: Examples) -> Indices:
+        if "targets" in examples.columns:
+            return examples["targets"].lengths
+        return np.ones(len(examples), np.int64)
+
+    def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
+        written = run(self._sources(rows, tokenizer)).values
+        ids = [row[row >= 0].tolist() for row in written]
+        texts = tokenizer.stock.batch_decode(ids, skip_special_tokens=True)
+        return [
+            {"text": text.strip(), "truncated": bool(last >= 0)}
+            for text, last in zip(texts, written[:, -1], strict=True)
+        ]
+
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+        examples, written = self.encode(rows, tokenizer), self.predict(rows, tokenizer, run)
+        losses = run(Examples({name: examples[name] for name in ("tokens", "targets")})).values
+        return tally_texts([each["text"] for each in written], [row.label for row in rows]) | {
+            "loss": losses.sum(dtype=np.float64),
+            "tokens": len(losses),
+            "truncated": sum(each["truncated"] for each in written),
+        }
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        return {"loss": float(tally["loss"] / tally["tokens"]), **text_metrics(tally)}
