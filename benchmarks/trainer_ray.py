@@ -14,7 +14,7 @@ from ray.train import RunConfig, ScalingConfig
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.train.torch.config import _TorchBackend
 
-from snugfit.launch.ray_cluster import on_loopback
+from snugfit.launch.ray_compat import on_loopback
 from snugfit.launch.ray_train import LeanTrainer
 
 WORKERS = 2

@@ -158,7 +158,7 @@ if __name__ == "__main__":
         from ray._private import ray_constants
         from ray.scripts import scripts
 
-        from snugfit.launch.ray_cluster import on_loopback
+        from snugfit.launch.ray_compat import on_loopback
 
         # The setting that keeps Ray on loopback also has its command refuse a second node.
         scripts.ray_constants = SimpleNamespace(

@@ -14,8 +14,9 @@ from test_workers import STEADY, assert_same_run
 import snugfit
 from snugfit import UserError
 from snugfit.core.places import place_of
-from snugfit.launch.launcher import Wanted
-from snugfit.launch.ray_cluster import Cluster, on_loopback
+from snugfit.launch.launcher import Scaling
+from snugfit.launch.ray_cluster import Cluster
+from snugfit.launch.ray_compat import on_loopback
 
 ray = pytest.importorskip("ray")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes as Linux has them")
@@ -95,14 +96,14 @@ def test_too_many_workers_and_unseen_paths_are_explained_at_once(cluster, privat
 def test_a_run_waits_for_room_and_ends_with_one_workers_error(cluster, said, monkeypatch):
     from snugfit.launch.ray_train import RayTrain
 
-    def work(_order, seat):
-        if seat.team.rank == 1:
+    def work(_order, worker):
+        if worker.comm.rank == 1:
             raise ZeroDivisionError("a bug")
-        seat.team.wait_for_all()
+        worker.comm.barrier()
 
     def busy(stack):
         """Until the first attempt has given up."""
-        joined = Cluster(Wanted(2, 2, "cpu", cluster[0]), stack)
+        joined = Cluster(Scaling(2, 2, "cpu", cluster[0]), stack)
         other_job = ray.util.placement_group([{"CPU": 2}])
         assert other_job.wait(30)
         monkeypatch.setenv("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", "1")

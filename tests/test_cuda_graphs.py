@@ -88,15 +88,15 @@ def test_a_worker_sends_no_gradient_before_the_replay_has_made_it(where, monkeyp
     sent = []
 
     class Pair:
-        rank, size, total = 0, 2, staticmethod(list)
+        rank, size, all_reduce_sum = 0, 2, staticmethod(list)
 
-        def start_adding(self, tensor):
+        def all_reduce_async(self, tensor):
             sent.append((tensor, tensor.clone()))
             return lambda: None
 
     with on(where):
         ours, _ = both(model, wrap, task, where, "fp16")
-        ours.optimizer.team = Pair()
+        ours.optimizer.comm = Pair()
         for step in range(4):
             sent.clear()
             ours.backward(examples, step)

@@ -21,7 +21,7 @@ from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.engine.speed import Speed
 from snugfit.jobs.training.costs import Cost
 from snugfit.launch import network, ray_cluster, torchrun
-from snugfit.launch.launcher import Wanted
+from snugfit.launch.launcher import Scaling
 from snugfit.tasks.supervised.sequence import pack_for_first_token
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old"
@@ -55,11 +55,11 @@ def test_auto_takes_the_first_gpu_that_works_and_makes_it_current(pretend_gpus):
 
 def test_workers_take_only_gpus_that_work(pretend_gpus):
     pretend_gpus("", "")
-    assert ray_cluster._shape_here(Wanted(2, 2)).gpus == 1
+    assert ray_cluster._resources_here(Scaling(2, 2)).gpus == 1
     pretend_gpus(OLD_DRIVER, OLD_DRIVER)
-    assert ray_cluster._shape_here(Wanted(2, 2)).gpus == 0
+    assert ray_cluster._resources_here(Scaling(2, 2)).gpus == 0
     with pytest.raises(UserError, match=OLD_DRIVER):
-        ray_cluster._shape_here(Wanted(2, 2, device="cuda"))
+        ray_cluster._resources_here(Scaling(2, 2, device="cuda"))
 
 
 @without_cuda

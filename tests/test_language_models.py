@@ -20,7 +20,7 @@ from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.engine.optim.updates import OptimizerSettings
 from snugfit.models.heads.language import LanguageModel
 from snugfit.models.ops import sparse_relu, vocabulary_loss
-from snugfit.tasks.pretraining.denoising import HiddenTokens
+from snugfit.tasks.pretraining.denoising import Denoising
 from snugfit.tasks.pretraining.masking import Masking
 from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
@@ -42,13 +42,13 @@ def build(kind, dropout=0.0):
     if kind in T5:
         sizes = _T5 | {"vocab_size": len(tiny.WORDS), "decoder_start_token_id": 0}
         config = transformers.AutoConfig.for_model(**sizes | T5[kind], dropout_rate=dropout)
-        auto, task = transformers.AutoModelForSeq2SeqLM, HiddenTokens(VOCABULARY, 0)
+        auto, task = transformers.AutoModelForSeq2SeqLM, Denoising(VOCABULARY, 0)
         examples.columns["targets"] = tiny.examples(TARGET_LENGTHS, seed=1)["tokens"]
     else:
         family = kind.removesuffix("+pair")
         names = [name for name in tiny.config(family).to_dict() if "dropout" in name]
         config = tiny.config(family, **{name: dropout * n for n, name in enumerate(names, 1)})
-        auto, task = transformers.AutoModelForMaskedLM, HiddenTokens(VOCABULARY)
+        auto, task = transformers.AutoModelForMaskedLM, Denoising(VOCABULARY)
         examples = Masking(VOCABULARY, 0.3).apply(examples, row_keys(0, np.arange(len(LENGTHS))))
         if "+" in kind:
             auto = transformers.AutoModelForPreTraining

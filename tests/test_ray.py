@@ -11,6 +11,7 @@ import tiny
 
 from snugfit import UserError
 from snugfit.core.pool import cores
+from snugfit.launch import ray_compat
 from snugfit.launch.mailbox import Mailbox
 
 ray = pytest.importorskip("ray")
@@ -32,7 +33,7 @@ def test_a_run_outlives_a_dead_worker_sigterm_and_a_dead_driver(base, data, tmp_
         expected = unbroken.result()
     folder = tmp_path / "run"
 
-    def leg():
+    def context():
         whole = [sys.executable, *command, folder, "--workers=2"]
         return crews.Started(whole, tmp_path / "log", start_new_session=True)
 
@@ -40,7 +41,7 @@ def test_a_run_outlives_a_dead_worker_sigterm_and_a_dead_driver(base, data, tmp_
         before = saved_step(folder)
         crews.wait_until(lambda: saved_step(folder) > before or run.process.poll() is not None)
 
-    with leg() as run:
+    with context() as run:
         gets_on(run)
         run.family(WORKER)[0].kill()
         crews.wait_until(lambda: "Resuming" in run.said or run.process.poll() is not None)
@@ -49,13 +50,13 @@ def test_a_run_outlives_a_dead_worker_sigterm_and_a_dead_driver(base, data, tmp_
         assert "Restarting them all (1 of 3)" in run.said
         assert f"Saved step {saved_step(folder)}." in run.said
         crews.wait_until(lambda: not run.family(), 10)
-    with leg() as run:
+    with context() as run:
         gets_on(run)
         assert run.addresses() == {crews.HERE}
         assert not run.family("dashboard.py")
         run.process.kill()
         crews.wait_until(lambda: not run.family(), 20)
-    with leg() as run:
+    with context() as run:
         result = run.result()
         crews.wait_until(lambda: not run.family(), 10)
 
@@ -104,3 +105,22 @@ def test_restarts_are_bounded(train, said, monkeypatch):
 def test_a_cluster_that_is_not_there_is_explained(train):
     with pytest.raises(UserError, match="Cannot join Ray at"):
         train(ray_address=f"{crews.HERE}:{crews.free_ports(1)[0]}")
+
+
+def test_a_ray_that_cannot_be_kept_on_loopback_is_not_started(train, monkeypatch):
+    monkeypatch.delattr("ray._private.node.Node.start_api_server")
+    monkeypatch.delattr(ray, "init")
+    with pytest.raises(UserError, match=r"no Node.start_api_server; .* tested with Ray"):
+        train(workers=2)
+
+
+def test_private_names_are_put_back_and_a_missing_one_that_is_not_needed_warns(monkeypatch, said):
+    from ray._private import node, ray_constants
+
+    monkeypatch.delattr(node.Node, "start_log_monitor")
+    before = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER, node.Node.start_api_server
+    with ray_compat.on_loopback(), ray_compat.out_of_the_way():
+        assert os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] == "0"
+        assert node.Node.start_api_server is not before[2]
+    assert (os.environ, ray_constants.ENABLE_RAY_CLUSTER, node.Node.start_api_server) == before
+    assert "no Node.start_log_monitor" in said()

@@ -138,7 +138,7 @@ def test_checkpoints_are_also_saved_by_time(run, tmp_path):
 
 def test_a_finished_run_gives_the_same_result_without_training(run, tmp_path, monkeypatch):
     first = run(tmp_path)
-    monkeypatch.delattr(worker, "work")
+    monkeypatch.delattr(worker, "run_worker")
     assert run(tmp_path) == first
     assert run(tmp_path, batch_size=16, micro_batch_tokens=50, checkpoint_every=7) == first
 
@@ -177,6 +177,25 @@ def test_overwrite_removes_the_run_alone_and_only_once_the_new_one_can_start(run
     assert run(stopped, overwrite=True, epochs=1)["resumed_from_step"] == 0
     assert (stopped / "notes.txt").read_text() == "mine"
     assert [path.name for path in (stopped / "checkpoints").iterdir()] == ["step-6"]
+
+
+@pytest.mark.parametrize("command", ["train", "pretrain", "fewshot"])
+@pytest.mark.parametrize("fault", ["weights", "flags"])
+def test_overwrite_keeps_the_old_model_if_the_new_run_cannot_start(
+    command, fault, masked_lm, data, store, tmp_path
+):
+    def job(**options):
+        usual = {"model": masked_lm, "max_steps": 1, "device": "cpu"}
+        rows = store if command == "pretrain" else data
+        return getattr(snugfit, command)(rows, tmp_path / "run", **usual | options)
+
+    result = job()
+    damaged = shutil.copytree(masked_lm, tmp_path / "damaged")
+    (damaged / "model.safetensors").write_bytes(b"not weights")
+    clash = {"compile": True, "activation_checkpointing": True}
+    with pytest.raises(UserError):
+        job(overwrite=True, **{"model": damaged} if fault == "weights" else clash)
+    assert job() == result  # its seconds too, so it was not trained again
 
 
 def test_two_runs_cannot_write_one_folder(base, data, tmp_path):

@@ -19,7 +19,7 @@ from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.engine.optim.updates import OptimizerSettings
 from snugfit.jobs.tasks import new_task
 from snugfit.models.heads.classifier import wrap_classifier
-from snugfit.models.heads.seq2seq import Writer
+from snugfit.models.heads.seq2seq import Seq2SeqModel
 from snugfit.models.heads.tagger import Tagger
 from snugfit.models.lora import training_adapters
 
@@ -43,7 +43,7 @@ def build(name, family, dropout=0.0):
     columns = {"tokens": tiny.examples(LENGTHS)["tokens"]}
     if name == "seq2seq":
         rate = {"dropout_rate" if family == "t5" else "dropout": dropout}
-        model, wrap, labels = made_up.writer(family, **rate), Writer, 0
+        model, wrap, labels = made_up.writer(family, **rate), Seq2SeqModel, 0
         columns["targets"] = tiny.examples([4, 30, 1, 7, 7, 140, 2], seed=1)["tokens"]
     else:
         head, wrap, labels, problem = HEADS[name]

@@ -252,7 +252,9 @@ def test_any_stock_classifier_predicts_from_several_threads(trained, tmp_path):
 )
 def test_defaults_follow_the_model_and_the_data(rows, width, depth, expected):
     config = transformers.BertConfig(hidden_size=width, num_hidden_layers=depth)
-    recipe = defaults.choose_recipe(TrainOptions(), config, 512, defaults.Shape(rows, 2), True)
+    recipe = defaults.choose_hyperparameters(
+        TrainOptions(), config, 512, defaults.DataSizes(rows, 2), True
+    )
     assert (recipe.batch_size, recipe.epochs, recipe.lr) == expected
 
 
@@ -268,8 +270,10 @@ def test_defaults_follow_the_model_and_the_data(rows, width, depth, expected):
     ],
 )
 def test_defaults_for_pairs_and_tiny_validation_sets(options, shape, warm_start_rows, eval_every):
-    data = defaults.Shape(800, 2, **shape)
-    recipe = defaults.choose_recipe(TrainOptions(**options), tiny.config("bert"), 9, data, True)
+    data = defaults.DataSizes(800, 2, **shape)
+    recipe = defaults.choose_hyperparameters(
+        TrainOptions(**options), tiny.config("bert"), 9, data, True
+    )
     assert (recipe.warm_start_rows, recipe.eval_every) == (warm_start_rows, eval_every)
 
 

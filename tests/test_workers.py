@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
-from snugfit.engine.communicator import Team
+from snugfit.engine.communicator import Communicator
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 
@@ -214,6 +214,6 @@ def test_a_command_that_may_be_started_again_cannot_overwrite(train, monkeypatch
 @given(st.lists(st.integers(1, 500), max_size=80), st.integers(1, 9))
 def test_shares_hold_each_row_once_and_differ_by_less_than_a_row(lengths, workers):
     lengths = np.array(lengths, np.int64)
-    shares = [Team(rank, workers).share(lengths) for rank in range(workers)]
+    shares = [Communicator(rank, workers).local_indices(lengths) for rank in range(workers)]
     assert sorted(np.concatenate(shares)) == list(range(len(lengths)))
     assert np.ptp([lengths[share].sum() for share in shares]) <= lengths.max(initial=0)

@@ -60,7 +60,7 @@ def watch_overlap():
     def note(self):
         seen.append([len(self._waits), len(self._buckets)])
 
-    return patched(reducer.Exchange, "finish", note)
+    return patched(reducer.GradientReducer, "finish", note)
 
 
 def watch_moments():
@@ -69,10 +69,10 @@ def watch_moments():
 
 def prepare_slowly():
     impatient = mock.patch.object(
-        communicator.Team.form.__func__, "__defaults__", (timedelta(seconds=3),)
+        communicator.Communicator.form.__func__, "__defaults__", (timedelta(seconds=3),)
     )
     impatient.start()
-    return patched(spec, "write_order", lambda *_: (time.sleep(4), impatient.stop()))
+    return patched(spec, "make_spec", lambda *_: (time.sleep(4), impatient.stop()))
 
 
 path, outcomes = Path(sys.argv[1]), {}

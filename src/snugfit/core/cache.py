@@ -8,8 +8,8 @@ from typing import TypeVar
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from snugfit.core.files import fingerprint, published, writing
-from snugfit.core.places import Place, download_files, is_remote, listing, version
+from snugfit.core.files import atomic_write, fingerprint, writing
+from snugfit.core.places import StoragePath, download_files, is_remote, listing, version
 
 T = TypeVar("T")
 
@@ -31,14 +31,14 @@ def cached(name: str, load: Callable[[Path], T | None], build: Callable[[Path], 
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
             if (entry := load(path)) is None:
-                with published(path) as aside:
+                with atomic_write(path) as aside:
                     build(aside)
                 entry = load(path)
     assert entry is not None
     return entry
 
 
-def local_copy(folder: Place, wanted: Callable[[list[str]], list[str]] = sorted) -> Path:
+def local_copy(folder: StoragePath, wanted: Callable[[list[str]], list[str]] = sorted) -> Path:
     """A folder itself or, if it is remote, a copy of the files in it that are wanted."""
     if not is_remote(folder):
         return folder

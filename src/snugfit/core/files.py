@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.errors import UserError, first_line
-from snugfit.core.places import Place, is_remote, place_of, remove_remote, scratch, upload
+from snugfit.core.places import StoragePath, is_remote, place_of, remove_remote, scratch, upload
 
 PARTIAL = ".partial"
 FOR_WORKERS = ".workers"  # in a run's folder: copies of what other machines could not see
@@ -41,7 +41,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def published(path: Place) -> Iterator[Path]:
+def atomic_write(path: StoragePath) -> Iterator[Path]:
     """Give a place to write a file or folder, then sync it and rename it to `path`.
 
     The caller must be the only writer of `path`: the place aside has a fixed name, so that what
@@ -71,7 +71,7 @@ def published(path: Place) -> Iterator[Path]:
             remove(aside)
 
 
-def out_folder(out: str | os.PathLike[str]) -> Place:
+def out_folder(out: str | os.PathLike[str]) -> StoragePath:
     """The folder that --out names, which need not exist yet."""
     path = place_of(out)
     if path.exists() and not path.is_dir():
@@ -79,7 +79,7 @@ def out_folder(out: str | os.PathLike[str]) -> Place:
     return path
 
 
-def strangers(folder: Place, manifest: str) -> list[str]:
+def strangers(folder: StoragePath, manifest: str) -> list[str]:
     """What is in a folder that a job which has yet to write this manifest cannot have left."""
     with writing(folder):
         found = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
@@ -87,7 +87,7 @@ def strangers(folder: Place, manifest: str) -> list[str]:
 
 
 @contextmanager
-def locked(folder: Place, wait: bool = False) -> Iterator[None]:
+def locked(folder: StoragePath, wait: bool = False) -> Iterator[None]:
     """Be a folder's only writer. The lock is the operating system's, and goes with the process.
 
     Object storage has no locks, so there it is up to the user.
@@ -122,7 +122,7 @@ def _sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def remove(path: Place) -> None:
+def remove(path: StoragePath) -> None:
     if is_remote(path):
         remove_remote(path)
     elif path.is_dir() and not path.is_symlink():
@@ -131,12 +131,12 @@ def remove(path: Place) -> None:
         path.unlink(missing_ok=True)
 
 
-def write_json(path: Place, content: dict[str, Any]) -> None:
-    with published(path) as aside:
+def write_json(path: StoragePath, content: dict[str, Any]) -> None:
+    with atomic_write(path) as aside:
         aside.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def read_manifest(path: Place, newest_format: int) -> dict[str, Any] | None:
+def read_manifest(path: StoragePath, newest_format: int) -> dict[str, Any] | None:
     """Read a versioned JSON file. None if it is missing or torn; a newer format is refused."""
     try:
         manifest = json.loads(path.read_text(encoding="utf-8"))

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 from snugfit.core.errors import UserError, first_line
 
 # Code that takes a Place must not rename, append to, lock or map what is in it.
-Place: TypeAlias = Path
+StoragePath: TypeAlias = Path
 
 _VERSIONS = "mtime", "LastModified", "last_modified", "updated", "ETag", "etag", "blob_id"
 
 
-def place_of(name: str | os.PathLike[str]) -> Place:
+def place_of(name: str | os.PathLike[str]) -> StoragePath:
     text = str(name).removeprefix("file://")
     if "://" not in text:
         return Path(text).expanduser()
@@ -28,11 +28,11 @@ def place_of(name: str | os.PathLike[str]) -> Place:
     return place
 
 
-def is_remote(place: Place) -> bool:
+def is_remote(place: StoragePath) -> bool:
     return not isinstance(place, Path)
 
 
-def address(place: Place) -> str:
+def address(place: StoragePath) -> str:
     """Its name for another process, whose working folder may differ."""
     return str(place if is_remote(place) else place.absolute())
 
@@ -55,7 +55,7 @@ def listing(folder: Any) -> dict[str, dict[str, Any]]:
     return {entry["name"].rpartition("/")[2]: entry for entry in entries if entry["type"] == "file"}
 
 
-def file_sizes(folder: Place) -> dict[str, int]:
+def file_sizes(folder: StoragePath) -> dict[str, int]:
     if is_remote(folder):
         return {name: details["size"] for name, details in listing(folder).items()}
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
@@ -89,7 +89,7 @@ def download(place: Any, target: Path) -> None:
         place.fs.get_file(place.path, str(target))
 
 
-def download_files(folder: Place, names: Iterable[str], target: Path) -> None:
+def download_files(folder: StoragePath, names: Iterable[str], target: Path) -> None:
     target.mkdir()
     for name in names:
         download(folder / name, target / name)
@@ -108,7 +108,7 @@ def scratch(name: str) -> Iterator[Path]:
 
 
 @contextmanager
-def at_hand(place: Place) -> Iterator[Path]:
+def at_hand(place: StoragePath) -> Iterator[Path]:
     """A file itself or, if it is remote, a copy for the time being."""
     if not is_remote(place):
         yield place

@@ -11,8 +11,8 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from snugfit.core.console import log
-from snugfit.core.files import PARTIAL, file_digest, published, read_manifest, remove, write_json
-from snugfit.core.places import Place, at_hand
+from snugfit.core.files import PARTIAL, atomic_write, file_digest, read_manifest, remove, write_json
+from snugfit.core.places import StoragePath, at_hand
 from snugfit.engine.state import State
 
 FORMAT = 1
@@ -22,7 +22,7 @@ _MANIFEST, _TENSORS = "checkpoint.json", "tensors.safetensors"
 class Checkpoints:
     """The checkpoints of one run, saved every so many steps, if given, and minutes."""
 
-    def __init__(self, folder: Place, every_steps: int | None, every_minutes: float) -> None:
+    def __init__(self, folder: StoragePath, every_steps: int | None, every_minutes: float) -> None:
         self.folder = folder
         self._every_steps, self._every_seconds = every_steps, every_minutes * 60
         self._saved_at = time.monotonic()
@@ -34,7 +34,7 @@ class Checkpoints:
         return by_steps or time.monotonic() - self._saved_at >= self._every_seconds
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
-        with published(self.folder / f"step-{state.step}") as aside:
+        with atomic_write(self.folder / f"step-{state.step}") as aside:
             aside.mkdir()
             save_file({name: tensor.cpu() for name, tensor in tensors.items()}, aside / _TENSORS)
             manifest = {"sha256": file_digest(aside / _TENSORS), "state": asdict(state)}
@@ -61,7 +61,7 @@ class Checkpoints:
         with self._copies, safe_open(self._found, framework="pt") as stored:
             names = set(stored.keys())
             for name, tensor in tensors.items():
-                # The leg before may have had another precision.
+                # The run may have had another precision before it stopped.
                 if name in names or not name.startswith("loss_scale/"):
                     tensor.copy_(stored.get_tensor(name))
 
@@ -69,7 +69,7 @@ class Checkpoints:
         for path in [*self._newest_first()[keep:], *self.folder.glob(f"*{PARTIAL}")]:
             remove(path)
 
-    def _newest_first(self) -> list[Place]:
+    def _newest_first(self) -> list[StoragePath]:
         # By their files, since some storage keeps an emptied folder.
         held = {file.parent for file in self.folder.glob("step-*/*")}
         paths = [path for path in held if re.fullmatch(r"step-\d+", path.name)]

@@ -1,4 +1,4 @@
-"""The workers of a run, and all that passes between them. A team of one does nothing."""
+"""Collective operations between a run's workers. With one worker, each does nothing."""
 
 import heapq
 import json
@@ -20,12 +20,12 @@ from snugfit.core.examples import Indices
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
-PATIENCE = timedelta(minutes=30)  # the leader may be uploading a checkpoint
+PATIENCE = timedelta(minutes=30)  # rank 0 may be uploading a checkpoint
 
 
 @dataclass(frozen=True)
-class Team:
-    """Every worker must make the same calls in the same order. Rank 0 leads: it alone writes.
+class Communicator:
+    """Every worker must make the same calls in the same order. Only rank 0 writes.
 
     Attributes:
         signals: Receives a request to stop from whatever launched the workers.
@@ -39,7 +39,7 @@ class Team:
 
     @classmethod
     def form(cls, device: str, patience: timedelta = PATIENCE) -> Self:
-        """From the processes that have joined `torch.distributed`."""
+        """Make one from the processes that have joined `torch.distributed`."""
         with _together():
             host, gpu = dist.new_group(backend="gloo", timeout=patience), None
             if device.startswith("cuda"):
@@ -48,11 +48,14 @@ class Team:
         return cls(dist.get_rank(), dist.get_world_size(), host, gpu)
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def share(self, lengths: Indices) -> Indices:
-        """This worker's rows, in order; maybe none. Each, longest first, goes to who has least."""
+    def local_indices(self, lengths: Indices) -> Indices:
+        """Return this rank's rows of the global batch, ascending and possibly none.
+
+        Rows go, longest first, to the rank with the fewest tokens so far.
+        """
         if self.size == 1:
             return np.arange(len(lengths))
         loads, own = [(0, rank) for rank in range(self.size)], []
@@ -64,18 +67,18 @@ class Team:
                 own.append(row)
         return np.array(sorted(own), np.int64)
 
-    def total(self, numbers: Sequence[float]) -> list[float]:
-        """Each number summed over the workers. It passes between hosts, so no device waits."""
+    def all_reduce_sum(self, numbers: Sequence[float]) -> list[float]:
+        """Sum each number over the workers. They pass between hosts, so no device waits."""
         if self.size == 1:
             return list(numbers)
         sums = torch.tensor(numbers, dtype=torch.float64)
-        self.start_adding(sums)()
+        self.all_reduce_async(sums)()
         return sums.tolist()
 
-    def wait_for_all(self) -> None:
-        self.total([0])
+    def barrier(self) -> None:
+        self.all_reduce_sum([0])
 
-    def start_adding(self, tensor: Tensor) -> Callable[[], None]:
+    def all_reduce_async(self, tensor: Tensor) -> Callable[[], None]:
         """Begin to sum a tensor over the workers, in place. Call the result before reading it."""
         if self.size == 1:
             return lambda: None
@@ -96,24 +99,24 @@ class Team:
             else:
                 dist.recv(tensor, source, group=self.host_group)
 
-    def gather(self, arrays: Arrays) -> list[Arrays]:
+    def all_gather(self, arrays: Arrays) -> list[Arrays]:
         """Every worker's arrays, by rank."""
         if self.size == 1:
             return [arrays]
         packed = safetensors.numpy.save({k: np.ascontiguousarray(x) for k, x in arrays.items()})
         return [safetensors.numpy.load(each) for each in self._gather_bytes(packed)]
 
-    def gather_json(self, value: Any) -> list[Any]:
+    def all_gather_json(self, value: Any) -> list[Any]:
         if self.size == 1:
             return [value]
         return [json.loads(each) for each in self._gather_bytes(json.dumps(value).encode())]
 
-    def from_leader(self, value: Any) -> Any:
-        """The leader's value, which must be one that JSON can hold."""
-        return self.gather_json(value if self.leads else None)[0]
+    def broadcast_json(self, value: Any) -> Any:
+        """Return rank 0's value, which must be one that JSON can hold."""
+        return self.all_gather_json(value if self.is_main else None)[0]
 
     def _gather_bytes(self, own: bytes) -> list[bytes]:
-        sizes = self.total([len(own) * (rank == self.rank) for rank in range(self.size)])
+        sizes = self.all_reduce_sum([len(own) * (rank == self.rank) for rank in range(self.size)])
         parts = [torch.empty(int(max(sizes)), dtype=torch.uint8) for _ in sizes]
         padded = torch.frombuffer(bytearray(own.ljust(len(parts[0]))), dtype=torch.uint8)
         with _together():
@@ -124,7 +127,7 @@ class Team:
         return self.gpu_group if tensor.is_cuda else self.host_group
 
 
-ALONE = Team()
+SINGLE_PROCESS = Communicator()
 
 
 @contextmanager

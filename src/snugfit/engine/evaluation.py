@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
-from snugfit.engine.communicator import ALONE, Team
+from snugfit.engine.communicator import SINGLE_PROCESS, Communicator
 from snugfit.engine.device import Device
 from snugfit.engine.micro_batches import in_micro_batches
-from snugfit.tasks.task import SelfSupervised, Supervised, Tally, Task, merged
+from snugfit.tasks.task import MetricState, SelfSupervised, Supervised, Task, merged
 
 
 @torch.no_grad()
@@ -38,21 +38,25 @@ def infer(
 
 
 def outputs_in_order(
-    model: nn.Module, task: Supervised, device: Device, examples: Examples, team: Team = ALONE
+    model: nn.Module,
+    task: Supervised,
+    device: Device,
+    examples: Examples,
+    comm: Communicator = SINGLE_PROCESS,
 ) -> Ragged:
     """Each example's outputs, with dropout off. A worker computes its share, and gets them all."""
     if model.training:
         model.eval()
-    own = team.share(examples["tokens"].lengths)
+    own = comm.local_indices(examples["tokens"].lengths)
     parts = infer(partial(task.outputs, model), task, examples.take(own), device)
-    order, values = joined(team, [(own[rows], outputs) for rows, outputs in parts])
+    order, values = joined(comm, [(own[rows], outputs) for rows, outputs in parts])
     return Ragged(values, offsets_of(task.sizes(examples)[order])).take(np.argsort(order))
 
 
-def joined(team: Team, parts: list[tuple[NDArray[Any], ...]]) -> list[NDArray[Any]]:
+def joined(comm: Communicator, parts: list[tuple[NDArray[Any], ...]]) -> list[NDArray[Any]]:
     """The first arrays of every worker's parts end to end, then the second ones, and so on."""
     own = {str(n): np.concatenate(arrays) for n, arrays in enumerate(zip(*parts, strict=True))}
-    everyone = [arrays for arrays in team.gather(own) if arrays]
+    everyone = [arrays for arrays in comm.all_gather(own) if arrays]
     return [np.concatenate([arrays[name] for arrays in everyone]) for name in sorted(everyone[0])]
 
 
@@ -61,15 +65,15 @@ def evaluate(
     task: SelfSupervised,
     chunks: Iterable[Examples],
     device: Device,
-    team: Team = ALONE,
-) -> Tally:
-    """Tally every row once, with dropout off, keeping no outputs beyond their chunk.
+    comm: Communicator = SINGLE_PROCESS,
+) -> MetricState:
+    """Score every row once, with dropout off, keeping no outputs beyond their chunk.
 
-    `chunks` are this worker's own, and the tally is the whole team's.
+    `chunks` are this worker's own, and the tally is that of all workers.
     """
     model.eval()
-    total: Tally = {}
+    total: MetricState = {}
     for chunk in chunks:
         for rows, outputs in infer(partial(task.outputs, model), task, chunk, device):
             total = merged(total, task.tally(outputs, chunk.take(rows)))
-    return reduce(merged, team.gather(total))
+    return reduce(merged, comm.all_gather(total))

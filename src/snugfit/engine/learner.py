@@ -9,7 +9,7 @@ from snugfit.core.examples import Examples, Indices
 from snugfit.engine.device import Device
 from snugfit.engine.micro_batches import in_micro_batches
 from snugfit.engine.optim.optimizer import Optimizer
-from snugfit.engine.reducer import Exchange
+from snugfit.engine.reducer import GradientReducer
 from snugfit.tasks.task import Task
 
 
@@ -35,11 +35,11 @@ class Learner:
 
     def backward(self, examples: Examples, seed: int) -> Tensor:
         """Leave the gradient of the global batch's loss in the optimizer, and return that loss."""
-        team, scale = self.optimizer.team, self.optimizer.loss_scale
+        comm, scale = self.optimizer.comm, self.optimizer.loss_scale
         # Each term is a mean over the whole batch, however that is cut up.
         own = self.task.counts(examples)
-        counts = dict(zip(own, team.total(list(own.values())), strict=True))
-        exchange = Exchange(self.optimizer)
+        counts = dict(zip(own, comm.all_reduce_sum(list(own.values())), strict=True))
+        reducer = GradientReducer(self.optimizer)
         if not self.model.training:
             self.model.train()
 
@@ -48,21 +48,21 @@ class Learner:
             with self.device.autocast():
                 terms = self.task.losses(self.model, batch)
             loss = torch.stack([terms[name] / (counts[name] or 1) for name in terms]).sum()
-            run = exchange.last_backward if is_last else Tensor.backward
+            run = reducer.last_backward if is_last else Tensor.backward
             run(loss * scale.factor if scale else loss)
             # Nothing of this pass's autograd graph may be alive when a CUDA graph is recorded.
             return loss.detach()
 
         def accumulate(micro_batches: list[Indices]) -> Tensor:
-            exchange.set_aside()
+            reducer.set_aside()
             # For dropout, so that a checkpoint needs no random state.
-            self.device.seed(seed + team.rank)
+            self.device.seed(seed + comm.rank)
             total = self.optimizer.gradients.zero_().new_zeros(())
             for rows in micro_batches:
                 total += backward(examples.take(rows), rows is micro_batches[-1])
             return total
 
         loss = in_micro_batches(examples, self.device, accumulate)
-        exchange.finish()
-        team.start_adding(loss)()
+        reducer.finish()
+        comm.all_reduce_async(loss)()
         return loss

@@ -29,8 +29,8 @@ class Validation:
     keeps_best: bool = True  # or else the last
 
 
-class Keeper(Protocol):
-    """Where a run is kept. Only the leader has one."""
+class RunRecorder(Protocol):
+    """Writes a run's log and checkpoints. Only rank 0 has one."""
 
     def record(self, line: dict[str, Any]) -> None:
         """Add a line to the run's log."""
@@ -61,21 +61,21 @@ class Loop:
     schedule: Phases
     seed: int
     validation: Validation | None
-    keeper: Keeper | None
+    recorder: RunRecorder | None
     state: State
 
     def __post_init__(self) -> None:
         self._best: Tensor | None = None  # the best weights, once later steps may spoil them
         self._unread: list[Tensor] = []  # how the latest steps went, still on the device
         self._loss = ""
-        self._team = self.learner.optimizer.team
+        self._comm = self.learner.optimizer.comm
 
     def run(self) -> None:
         state, steps = self.state, self.schedule.steps
         if state.step:
             self._restore()
         else:  # machines may round a new head differently
-            self._team.broadcast(self.learner.optimizer.weights)
+            self._comm.broadcast(self.learner.optimizer.weights)
         started, seconds_before, tokens_before = time.monotonic(), state.seconds, state.tokens
         with (
             deferred_signals() as signals,
@@ -86,7 +86,7 @@ class Loop:
                 seed = derive_seed(self.seed, "dropout", state.step)
                 self._unread.append(self.learner.step(examples, self.schedule.lr(state.step), seed))
                 state.step += 1
-                state.tokens += round(self._team.total([examples.tokens])[0])
+                state.tokens += round(self._comm.all_reduce_sum([examples.tokens])[0])
 
                 last = self.schedule.ends_phase(state.step)
                 if last or state.step % _LOG_EVERY == 0:
@@ -95,37 +95,37 @@ class Loop:
                     self._validate(self.validation)
                 elapsed = time.monotonic() - started
                 state.seconds = seconds_before + elapsed
-                self._save_or_stop([*signals, *self._team.signals])
+                self._save_or_stop([*signals, *self._comm.signals])
                 speed = (state.tokens - tokens_before) / max(elapsed, 1e-9)
                 advance(1, f"{self._loss}{speed:,.0f} tokens/s")
         self._keep_best()
 
     def _restore(self) -> None:
         log.info(f"Resuming from step {self.state.step:,}")
-        if self.state.best_step is not None and self._team.leads:
+        if self.state.best_step is not None and self._comm.is_main:
             self._best = torch.empty_like(self.learner.optimizer.weights, device="cpu")
         with self.learner.optimizer.restoring() as tensors:
-            if self.keeper:
-                self.keeper.restore(tensors | self._best_tensors())
+            if self.recorder:
+                self.recorder.restore(tensors | self._best_tensors())
 
     def _save_or_stop(self, signals: list[int]) -> None:
         """Clocks and signals differ between workers, so they decide together."""
-        due = self.keeper is not None and self.keeper.due(self.state.step)
-        saving, *caught = self._team.total([due, *(number in signals for number in STOPS)])
+        due = self.recorder is not None and self.recorder.due(self.state.step)
+        saving, *caught = self._comm.all_reduce_sum([due, *(number in signals for number in STOPS)])
         stops = [number for number, count in zip(STOPS, caught, strict=True) if count]
         if saving or stops:
             self._read_steps()
             tensors = self.learner.optimizer.state() | self._best_tensors()
-            if self.keeper:
-                self.keeper.save(self.state, tensors)
+            if self.recorder:
+                self.recorder.save(self.state, tensors)
         if stops:
             log.info(f"Saved step {self.state.step:,}. Run the same command to carry on.")
-            self._team.wait_for_all()  # since one worker's exit has the others killed
+            self._comm.barrier()  # since one worker's exit has the others killed
             raise Interrupted(int(stops[0]))
 
     def _record(self, **figures: Any) -> None:
-        if self.keeper:
-            self.keeper.record({"step": self.state.step, **figures})
+        if self.recorder:
+            self.recorder.record({"step": self.state.step, **figures})
 
     def _finished(self) -> bool:
         patience = self.validation.patience if self.validation else 0
@@ -149,10 +149,10 @@ class Loop:
     def _validate(self, validation: Validation) -> None:
         self._read_steps()
         state, metric = self.state, self.learner.task.metric
-        metrics = self._team.from_leader(validation.score())
+        metrics = self._comm.broadcast_json(validation.score())
         score = -metrics[metric] if metric.endswith("loss") else metrics[metric]
         best = validation.keeps_best and state.note_validation(score, metrics["loss"])
-        if best and self._team.leads:
+        if best and self._comm.is_main:
             self._best = self.learner.optimizer.weights.to("cpu", copy=True)
         self._record(validation=metrics)
         scores = ", ".join(
@@ -170,7 +170,7 @@ class Loop:
             log.info(f"Keeping the model of step {state.best_step:,}, which scored best.")
             if self._best is not None:
                 self.learner.optimizer.weights.copy_(self._best)
-            self._team.broadcast(self.learner.optimizer.weights)
+            self._comm.broadcast(self.learner.optimizer.weights)
 
     def _best_tensors(self) -> dict[str, Tensor]:
         best = {} if self._best is None else self.learner.optimizer.by_name(self._best)

@@ -11,11 +11,11 @@ from snugfit.engine.optim.optimizer import Optimizer
 BUCKET_VALUES = 1 << 22
 
 
-class Exchange:
+class GradientReducer:
     """For one step. Every worker sends the same buckets in the same order, whatever its rows."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._team, self._buckets = optimizer.team, optimizer.buckets(BUCKET_VALUES)
+        self._comm, self._buckets = optimizer.comm, optimizer.buckets(BUCKET_VALUES)
         self._waits: list[Callable[[], None]] = []
         self._summed: list[Tensor] = []
 
@@ -25,7 +25,7 @@ class Exchange:
         Gradients that are added in place bypass a parameter's own hooks. Its node in the graph
         still runs, and only after every operation that uses it.
         """
-        if self._team.size == 1:
+        if self._comm.size == 1:
             loss.backward()
             return
         nodes = {id(node.variable): node for node in _graph(loss) if hasattr(node, "variable")}
@@ -58,7 +58,7 @@ class Exchange:
             gradients.copy_(summed)
 
     def _send_next(self) -> None:
-        self._waits.append(self._team.start_adding(self._buckets[len(self._waits)][0]))
+        self._waits.append(self._comm.all_reduce_async(self._buckets[len(self._waits)][0]))
 
 
 def _graph(loss: Tensor) -> Iterator[Any]:

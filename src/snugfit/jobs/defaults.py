@@ -20,7 +20,7 @@ QUESTION_LENGTH = 384  # of a window, as published SQuAD models have it
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Hyperparameters:
     """Stored with a run, so that it resumes unchanged even if a later release has other rules."""
 
     max_length: int
@@ -77,7 +77,7 @@ def training_length(options: TrainOptions, config: Any, tokenizer: Any, rows: La
 
 
 @dataclass(frozen=True)
-class Shape:
+class DataSizes:
     """What the defaults need to know of the data."""
 
     rows: int  # of the store, where a long text's windows each count
@@ -87,9 +87,9 @@ class Shape:
     task: str = "classify"
 
 
-def choose_recipe(
-    options: TrainOptions, config: Any, length: int, data: Shape, new_head: bool
-) -> Recipe:
+def choose_hyperparameters(
+    options: TrainOptions, config: Any, length: int, data: DataSizes, new_head: bool
+) -> Hyperparameters:
     # Frozen features say little about how two texts relate, and on MRPC a warm start gained
     # nothing. With no steps to follow, though, it is all the training there is.
     helps = not data.pairs or 0 in (options.epochs, options.max_steps)
@@ -104,7 +104,7 @@ def choose_recipe(
     steps = min(limits + ([] if options.max_steps is None else [options.max_steps]))
     # The warm start's sample need only be large when no fine-tuning follows it.
     sample = min(max(2000, 200 * data.labels), 50_000) if steps else 50_000
-    return Recipe(
+    return Hyperparameters(
         max_length=length,
         batch_size=batch_size,
         epochs=round(steps / steps_per_epoch, 3),
@@ -118,7 +118,7 @@ def choose_recipe(
     )
 
 
-def _has_many_targets(data: Shape) -> bool:
+def _has_many_targets(data: DataSizes) -> bool:
     """Then a small batch is steady enough, and long enough to keep a processor busy."""
     return data.task in ("tag", "qa", "seq2seq")
 
@@ -133,7 +133,7 @@ def warmup_steps(warmup: float, steps: int) -> int:
     return min(math.ceil(round(warmup * steps if warmup < 1 else warmup, 6)), steps)
 
 
-def _eval_every(options: TrainOptions, data: Shape, steps: int, steps_per_epoch: int) -> int:
+def _eval_every(options: TrainOptions, data: DataSizes, steps: int, steps_per_epoch: int) -> int:
     # Between epochs, the score of a few dozen rows moves by chance alone. Choosing by it would
     # often keep an early model, so the few rows that we held out unasked score only the last.
     if 0 < data.held_out_rows < 200 and options.eval_share is None and not options.patience:

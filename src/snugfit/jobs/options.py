@@ -18,13 +18,15 @@ def _option(
     least: float = 0,
     above: float | None = None,
     below: float | None = None,
-    per_leg: bool = False,
+    may_change_on_resume: bool = False,
     metavar: str | None = None,
 ) -> Any:
-    """`per_leg` options may differ each time a run is resumed; the others define the run."""
+    """Declare an option. Unless it `may_change_on_resume`, it is part of what defines a run."""
     limits = {"least": least, "above": above, "below": below}
     shown = {"group": group, "help": help, "metavar": metavar}
-    return field(default=default, metadata={"per_leg": per_leg, **shown, **limits})
+    return field(
+        default=default, metadata={"may_change_on_resume": may_change_on_resume, **shown, **limits}
+    )
 
 
 GROUPS = (
@@ -82,13 +84,21 @@ class ModelOptions(Options):
     """How to run a trained model."""
 
     max_length: int | None = _option(_MODEL, "Cut texts to this many tokens.", least=1)
-    allow_pickle: bool = _option(_MODEL, _PICKLE_HELP, False, per_leg=True)
-    device: str = _option(_RUN, "auto, cpu, mps, cuda or cuda:N.", "auto", per_leg=True)
+    allow_pickle: bool = _option(_MODEL, _PICKLE_HELP, False, may_change_on_resume=True)
+    device: str = _option(
+        _RUN, "auto, cpu, mps, cuda or cuda:N.", "auto", may_change_on_resume=True
+    )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _option(
-        _RUN, "auto trains in 16 bits where that is fast, and scores in fp32.", "auto", per_leg=True
+        _RUN,
+        "auto trains in 16 bits where that is fast, and scores in fp32.",
+        "auto",
+        may_change_on_resume=True,
     )
     micro_batch_tokens: int | None = _option(
-        _RUN, "The most tokens in one pass. Lower it to save memory.", least=1, per_leg=True
+        _RUN,
+        "The most tokens in one pass. Lower it to save memory.",
+        least=1,
+        may_change_on_resume=True,
     )
 
 
@@ -97,11 +107,15 @@ class WorkerOptions(ModelOptions):
     workers: str | None = _option(
         _WORKERS,
         "Spread the work over N workers on Ray, or as many as there are from MIN to MAX.",
-        per_leg=True,
+        may_change_on_resume=True,
         metavar="N|MIN:MAX",
     )
-    ray_address: str | None = _option(_WORKERS, _RAY_HELP, per_leg=True, metavar="HOST:PORT")
-    max_restarts: int = _option(_WORKERS, "How often to go on after losing one.", 3, per_leg=True)
+    ray_address: str | None = _option(
+        _WORKERS, _RAY_HELP, may_change_on_resume=True, metavar="HOST:PORT"
+    )
+    max_restarts: int = _option(
+        _WORKERS, "How often to go on after losing one.", 3, may_change_on_resume=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -186,9 +200,9 @@ class LoopOptions(WorkerOptions):
         _OPTIMIZER, "The share of steps over which wsd falls.", 0.2, above=0, below=1
     )
     weight_decay: float = _option(_OPTIMIZER, "The decay; none on biases and norms.", 0.01)
-    adam_beta1: float = _option(_OPTIMIZER, "The memory of the gradient's mean.", 0.9, below=1)
-    adam_beta2: float = _option(_OPTIMIZER, "The memory of its square.", 0.999, below=1)
-    adam_epsilon: float = _option(_OPTIMIZER, "What is added to that square's root.", 1e-8, above=0)
+    adam_beta1: float = _option(_OPTIMIZER, "The decay rate of Adam's first moment.", 0.9, below=1)
+    adam_beta2: float = _option(_OPTIMIZER, "The decay rate of its second moment.", 0.999, below=1)
+    adam_epsilon: float = _option(_OPTIMIZER, "Added to the root of that moment.", 1e-8, above=0)
     max_grad_norm: float = _option(_OPTIMIZER, "Clip the gradient to this norm; 0 does not.", 1.0)
 
     eval_share: float | None = _option(
@@ -197,22 +211,35 @@ class LoopOptions(WorkerOptions):
     eval_every: int | None = _option(_VALIDATION, "Steps between validations.", least=1)
 
     checkpoint_every: int | None = _option(
-        _RUN, "Also save a checkpoint every this many steps.", least=1, per_leg=True
+        _RUN, "Also save a checkpoint every this many steps.", least=1, may_change_on_resume=True
     )
     checkpoint_minutes: float = _option(
-        _RUN, "Save a checkpoint this often.", 5.0, above=0, per_leg=True
+        _RUN, "Save a checkpoint this often.", 5.0, above=0, may_change_on_resume=True
     )
     activation_checkpointing: bool = _option(
-        _RUN, "Save memory by running each layer again in the backward pass.", False, per_leg=True
+        _RUN,
+        "Save memory by running each layer again in the backward pass.",
+        False,
+        may_change_on_resume=True,
     )
     compile: bool = _option(
-        _RUN, "Use CUDA graphs for large batches too, not only for small ones.", False, per_leg=True
+        _RUN,
+        "Use CUDA graphs for large batches too, not only for small ones.",
+        False,
+        may_change_on_resume=True,
     )
-    tensorboard: bool = _option(_RUN, "Also log to OUT/tensorboard.", False, per_leg=True)
+    tensorboard: bool = _option(
+        _RUN, "Also log to OUT/tensorboard.", False, may_change_on_resume=True
+    )
     shard_optimizer: bool = _option(
-        _WORKERS, "Give each worker only a part of the optimizer's state.", False, per_leg=True
+        _WORKERS,
+        "Give each worker only a part of the optimizer's state.",
+        False,
+        may_change_on_resume=True,
     )
-    overwrite: bool = _option(_RUN, "Discard the run that is in --out.", False, per_leg=True)
+    overwrite: bool = _option(
+        _RUN, "Discard the run that is in --out.", False, may_change_on_resume=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -248,7 +275,7 @@ class GlueOptions(TuneOptions):
     tasks: tuple[str, ...] = _option(_DATA, "Such as cola,rte; by default, all that are there.", ())
     seeds: int = _option(_TRAINING, "Runs of each task, counting up from --seed.", 3, least=1)
     # Each task has its dev set, so this is no option here.
-    eval_share: None = field(default=None, init=False, metadata={"per_leg": True})
+    eval_share: None = field(default=None, init=False, metadata={"may_change_on_resume": True})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -298,7 +325,7 @@ class FewshotOptions(LabelOptions, LoopOptions):
 
     warmup: float | None = _option(_OPTIMIZER, "Warm-up steps or, below 1, their share.")  # type: ignore[assignment]
     # A few rows are too few to choose a model by.
-    eval_every: None = field(default=None, init=False, metadata={"per_leg": True})
+    eval_every: None = field(default=None, init=False, metadata={"may_change_on_resume": True})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -329,9 +356,13 @@ class TextOptions(ColumnOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class PrepareOptions(TextOptions):
-    workers: int | None = _option(_RUN, _WORKERS_HELP, least=1, per_leg=True)
-    ray_address: str | None = _option(_RUN, _RAY_HELP, per_leg=True, metavar="HOST:PORT")
-    overwrite: bool = _option(_RUN, "Discard the store that is in --out.", False, per_leg=True)
+    workers: int | None = _option(_RUN, _WORKERS_HELP, least=1, may_change_on_resume=True)
+    ray_address: str | None = _option(
+        _RUN, _RAY_HELP, may_change_on_resume=True, metavar="HOST:PORT"
+    )
+    overwrite: bool = _option(
+        _RUN, "Discard the store that is in --out.", False, may_change_on_resume=True
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -377,5 +408,7 @@ class ShardsOptions(MaskOptions):
         _OBJECTIVE, "The share of documents cut into shorter pairs.", 0.1, below=1
     )
     seed: int = _option(_OBJECTIVE, "Decides the pairs, their order and their masks.", 12345)
-    workers: int | None = _option(_RUN, _WORKERS_HELP, least=1, per_leg=True)
-    overwrite: bool = _option(_RUN, "Discard the shards that are in --out.", False, per_leg=True)
+    workers: int | None = _option(_RUN, _WORKERS_HELP, least=1, may_change_on_resume=True)
+    overwrite: bool = _option(
+        _RUN, "Discard the shards that are in --out.", False, may_change_on_resume=True
+    )

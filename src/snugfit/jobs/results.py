@@ -9,7 +9,7 @@ class TrainResult(TypedDict):
     rows: int  # trained on
     eval_rows: int
     train_tokens: int  # real tokens, special ones included, over all steps
-    train_seconds: float  # in the loop, over all legs: without start-up and the warm start
+    train_seconds: float  # in the loop, over all resumes: without start-up and the warm start
     resumed_from_step: int
     workers: int
     metrics: dict[str, float]  # of the saved model on the validation rows; empty without any

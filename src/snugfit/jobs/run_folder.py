@@ -12,15 +12,15 @@ from typing import Any
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.files import (
+    atomic_write,
     locked,
-    published,
     read_manifest,
     remove,
     strangers,
     write_json,
     writing,
 )
-from snugfit.core.places import Place, is_remote, scratch, upload
+from snugfit.core.places import StoragePath, is_remote, scratch, upload
 from snugfit.data.schema.columns import Columns
 from snugfit.jobs.options import LoopOptions, Options
 from snugfit.jobs.parsing import flag
@@ -47,11 +47,11 @@ def new_manifest(**entries: Any) -> dict[str, Any]:
     return json.loads(json.dumps(manifest))
 
 
-def read_run(path: Place) -> dict[str, Any] | None:
+def read_run(path: StoragePath) -> dict[str, Any] | None:
     return read_manifest(path / _MANIFEST, FORMAT)
 
 
-def trained_columns(path: Place) -> Columns:
+def trained_columns(path: StoragePath) -> Columns:
     """The columns that a model was trained on, if it is one of ours."""
     settings = (read_run(path) or {}).get("settings", {})
     if "label" not in settings:
@@ -62,11 +62,13 @@ def trained_columns(path: Place) -> Columns:
 def defining(options: Options) -> dict[str, Any]:
     """The options that define a run, as its manifest stores them."""
     values = json.loads(json.dumps(asdict(options)))
-    return {f.name: values[f.name] for f in fields(options) if not f.metadata["per_leg"]}
+    return {
+        f.name: values[f.name] for f in fields(options) if not f.metadata["may_change_on_resume"]
+    }
 
 
 class RunFolder:
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: StoragePath) -> None:
         """Refuses a place that holds anything but a run."""
         self.path = path
         self.checkpoints = path / "checkpoints"
@@ -169,7 +171,7 @@ class RunFolder:
         """Give a folder to save the model in, whose files then move into the run's folder."""
         remote = is_remote(self.path)
         with scratch(_STAGING) if remote else nullcontext(self.path / _STAGING) as staging:
-            with published(staging) as aside:
+            with atomic_write(staging) as aside:
                 yield aside
             # Without its config.json a folder is not yet a model, so that goes last.
             names = sorted((entry.name for entry in staging.iterdir()), key="config.json".__eq__)

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from snugfit.core.files import published, remove, writing
-from snugfit.core.places import Place, at_hand, is_remote, scratch, upload
+from snugfit.core.files import atomic_write, remove, writing
+from snugfit.core.places import StoragePath, at_hand, is_remote, scratch, upload
 
 LOG, BOARD = "metrics.jsonl", "tensorboard"
 
@@ -15,11 +15,11 @@ LOG, BOARD = "metrics.jsonl", "tensorboard"
 class RunLog:
     """Object storage cannot append, so there the log is kept here and sent with each `flush`."""
 
-    def __init__(self, folder: Place, step: int, tensorboard: bool, stack: ExitStack) -> None:
+    def __init__(self, folder: StoragePath, step: int, tensorboard: bool, stack: ExitStack) -> None:
         """Forgets the lines after `step`, whose steps are about to be taken again."""
         self._folder = folder
         self._local = stack.enter_context(scratch("log")) if is_remote(folder) else folder
-        with published(self._local / LOG) as aside, aside.open("wb") as kept:
+        with atomic_write(self._local / LOG) as aside, aside.open("wb") as kept:
             if step and (folder / LOG).exists():
                 with at_hand(folder / LOG) as earlier:
                     kept.writelines(_lines_until(earlier, step))

@@ -4,15 +4,15 @@ import re
 
 from snugfit.core.errors import UserError
 from snugfit.jobs.options import WorkerOptions
-from snugfit.launch.launcher import Wanted
+from snugfit.launch.launcher import Scaling
 
 
-def wanted_from_ray(options: WorkerOptions) -> Wanted | None:
+def ray_scaling(options: WorkerOptions) -> Scaling | None:
     """None if this process is to do the work."""
     least, most = _counts(options.workers) if options.workers else (1, None)
     if not options.ray_address and most in (None, 1):
         return None
-    return Wanted(least, most, options.device, options.ray_address, options.max_restarts)
+    return Scaling(least, most, options.device, options.ray_address, options.max_restarts)
 
 
 def _counts(text: str) -> tuple[int, int]:

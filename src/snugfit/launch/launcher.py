@@ -12,15 +12,15 @@ from snugfit.core.errors import UserError, first_line
 from snugfit.core.places import place_of
 
 if TYPE_CHECKING:
-    from snugfit.engine.communicator import Team
+    from snugfit.engine.communicator import Communicator
 
 Json: TypeAlias = dict[str, Any]
 OnLog: TypeAlias = Callable[[Json], None]
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """`most` is None for as many workers as there are places for."""
+class Scaling:
+    """How many workers to run, and where. `most` is None for as many as there is room for."""
 
     least: int
     most: int | None
@@ -30,18 +30,18 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerContext:
     """What a worker is told about itself. `on_log` reaches the process that made the call."""
 
-    team: Team
+    comm: Communicator
     device: str
     on_log: OnLog
 
 
-Work: TypeAlias = Callable[[Json, Seat], Any]  # only the leader's result counts
+Work: TypeAlias = Callable[[Json, WorkerContext], Any]  # only rank 0's result counts
 
 
-class Crew(Protocol):
+class Launcher(Protocol):
     @property
     def is_spread(self) -> bool:
         """Whether a worker may be on another machine."""
@@ -52,12 +52,12 @@ class Crew(Protocol):
     def ask_one(self, question: Callable[[], Any]) -> Any:
         """Call `question` on hardware like a worker's, and return its answer."""
 
-    def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
-        """Have every worker call `work`, and return what the leader's gave."""
+    def run(self, work: Work, spec: Json, on_log: OnLog) -> Any:
+        """Have every worker call `work`, and return what it gave on rank 0."""
 
 
 @dataclass(frozen=True)
-class Solo:
+class LocalLauncher:
     device: str
     is_spread = False
 
@@ -67,10 +67,10 @@ class Solo:
     def ask_one(self, question: Callable[[], Any]) -> Any:
         return question()
 
-    def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
-        from snugfit.engine.communicator import ALONE
+    def run(self, work: Work, spec: Json, on_log: OnLog) -> Any:
+        from snugfit.engine.communicator import SINGLE_PROCESS
 
-        return work(order, Seat(ALONE, self.device, on_log))
+        return work(spec, WorkerContext(SINGLE_PROCESS, self.device, on_log))
 
 
 def unseen_here(addresses: Sequence[str]) -> list[str]:

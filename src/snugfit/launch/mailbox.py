@@ -23,7 +23,7 @@ class Mailbox:
         self._is_signalled.set()
 
     async def wait_for_signal(self) -> int:
-        """Every caller hears it, since an elastic run has one leader after another."""
+        """Every caller hears it, since an elastic run has one rank 0 after another."""
         await self._is_signalled.wait()
         return self._signal
 

@@ -1,32 +1,27 @@
 """Starting Ray on this machine or joining a cluster, and how many workers that has room for."""
 
 import logging
-import os
 import socket
-import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
-from unittest import mock
 
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, UserError, counted, first_line
 from snugfit.core.pool import cores
 from snugfit.core.signals import deferred_signals
-from snugfit.launch.launcher import Wanted, threads_asked, unseen_here, uses_gpus
+from snugfit.launch import ray_compat
+from snugfit.launch.launcher import Scaling, threads_asked, unseen_here, uses_gpus
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _OBJECT_STORE_BYTES = 1 << 29  # Ray would take 30% of the memory, and little passes through it
 _WORKERS_FOR_A_CORE = 2
-# No node is pre-empted here, and workers are to have the command's own priority.
-_LOCAL_SETTINGS = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_worker_niceness": "0"}
 
 
 @dataclass(frozen=True)
-class Shape:
+class Resources:
     """How many workers fit now, and what each has. On this machine, cores may be shared."""
 
     workers: int
@@ -38,7 +33,7 @@ class Shape:
 class Cluster:
     """One that exists is joined at once. A local one starts only when `start` is first called."""
 
-    def __init__(self, wanted: Wanted, stack: ExitStack) -> None:
+    def __init__(self, scaling: Scaling, stack: ExitStack) -> None:
         if find_spec("ray") is None:
             raise UserError(
                 'Several workers need Ray, from the "ray" extra: pip install "ray[train]". '
@@ -46,23 +41,27 @@ class Cluster:
             )
         import ray
 
-        self.wanted, self._stack = wanted, stack
-        self.is_foreign = bool(wanted.ray_address) or ray.is_initialized()
-        if wanted.ray_address and not ray.is_initialized():
-            stack.enter_context(_joined(wanted.ray_address))
-        self.shape = _shape_of_cluster(wanted) if self.is_foreign else _shape_here(wanted)
+        self.scaling, self._stack = scaling, stack
+        self.is_foreign = bool(scaling.ray_address) or ray.is_initialized()
+        if scaling.ray_address and not ray.is_initialized():
+            stack.enter_context(_joined(scaling.ray_address))
+        self.resources = (
+            _resources_of_cluster(scaling) if self.is_foreign else _resources_here(scaling)
+        )
 
     def start(self) -> None:
         import ray
 
         if not ray.is_initialized():
-            log.info(f"Starting Ray on this machine, for {counted(self.shape.workers, 'worker')}")
-            self._stack.enter_context(_started(self.shape))
+            log.info(
+                f"Starting Ray on this machine, for {counted(self.resources.workers, 'worker')}"
+            )
+            self._stack.enter_context(_started(self.resources))
 
     def measure_again(self) -> None:
         """Nodes may have come or gone."""
         if self.is_foreign:
-            self.shape = _shape_of_cluster(self.wanted)
+            self.resources = _resources_of_cluster(self.scaling)
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         import ray
@@ -73,7 +72,7 @@ class Cluster:
                 **on_node(node["NodeID"])
             ).remote(addresses)
             for node in _nodes()
-            if node["Resources"].get("GPU" if self.shape.gpus else "CPU")
+            if node["Resources"].get("GPU" if self.resources.gpus else "CPU")
         }
         faults = []
         for node, task in tasks.items():
@@ -92,51 +91,17 @@ def on_node(node_id: str) -> dict[str, Any]:
 
 
 @contextmanager
-def on_loopback() -> Iterator[None]:
-    """A Ray that is started in here listens on loopback alone, and contacts nothing.
-
-    Even with the dashboard and usage statistics off, Ray starts the dashboard's process, which
-    asks the cloud providers' metadata addresses where it is. No setting turns that off.
-    """
-    from ray._private import node, ray_constants
-
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
+def _started(resources: Resources) -> Iterator[None]:
+    room = {
+        "num_cpus": resources.workers * resources.cpus,
+        "object_store_memory": _OBJECT_STORE_BYTES,
+    }
     with (
-        mock.patch.dict(os.environ, settings),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(node.Node, "start_api_server"),
-    ):
-        yield
-
-
-@contextmanager
-def _started(shape: Shape) -> Iterator[None]:
-    from ray._private import node
-
-    room = {"num_cpus": shape.workers * shape.cpus, "object_store_memory": _OBJECT_STORE_BYTES}
-    with (
-        on_loopback(),
-        mock.patch.dict(os.environ, _LOCAL_SETTINGS),
-        mock.patch.object(node.Node, "start_log_monitor"),  # whose polling slows the workers
-        _own_process_group() if os.name == "posix" else nullcontext(),
+        ray_compat.on_loopback(),
+        ray_compat.out_of_the_way(),
         _connected("local", include_dashboard=False, **room),
     ):
         yield
-
-
-@contextmanager
-def _own_process_group() -> Iterator[None]:
-    """For Ray's processes, so that a signal to our group lets the workers save first.
-
-    Its leader kills it when we close its input or die. Ray's agents would stay for a minute.
-    """
-    from ray._private import services
-
-    watch = ["sh", "-c", "read line; kill -s KILL 0"]
-    with subprocess.Popen(watch, stdin=subprocess.PIPE, process_group=0) as leader:
-        joining = partial(services.ConsolePopen, process_group=leader.pid)
-        with mock.patch.object(services, "ConsolePopen", joining):
-            yield
 
 
 @contextmanager
@@ -161,8 +126,7 @@ def _joined(address: str) -> Iterator[None]:
 def _connected(address: str, **settings: Any) -> Iterator[None]:
     import ray
 
-    # Even when told to be quiet, Ray reports a lost worker on stdout, where our results go.
-    with mock.patch("ray._private.worker.print_to_stdstream"):
+    with ray_compat.off_stdout():
         try:
             # Half started, Ray cannot be shut down. This also undoes its own SIGTERM handler.
             with deferred_signals() as signals:
@@ -174,44 +138,44 @@ def _connected(address: str, **settings: Any) -> Iterator[None]:
             ray.shutdown()
 
 
-def _shape_here(wanted: Wanted) -> Shape:
+def _resources_here(scaling: Scaling) -> Resources:
     from torch.cuda import device_count
 
     from snugfit.engine.gpus import has_usable
 
-    gpus = uses_gpus(wanted.device, has_usable(wanted.device))
+    gpus = uses_gpus(scaling.device, has_usable(scaling.device))
     places, kind = (device_count(), "GPU") if gpus else (cores(), "core")
-    if wanted.least > places * (1 if gpus else _WORKERS_FOR_A_CORE):
-        raise _too_many(wanted, f"this machine has {counted(places, kind)}", "--ray-address")
-    if wanted.least > places:
+    if scaling.least > places * (1 if gpus else _WORKERS_FOR_A_CORE):
+        raise _too_many(scaling, f"this machine has {counted(places, kind)}", "--ray-address")
+    if scaling.least > places:
         log.warning(
-            f"{wanted.least} workers on {counted(places, kind)} gain nothing over {places}."
+            f"{scaling.least} workers on {counted(places, kind)} gain nothing over {places}."
         )
-    workers = max(min(wanted.most or places, places), wanted.least)
-    return Shape(workers, 1, threads_asked() or max(cores() // workers, 1), int(gpus))
+    workers = max(min(scaling.most or places, places), scaling.least)
+    return Resources(workers, 1, threads_asked() or max(cores() // workers, 1), int(gpus))
 
 
-def _shape_of_cluster(wanted: Wanted) -> Shape:
+def _resources_of_cluster(scaling: Scaling) -> Resources:
     import ray
 
     nodes = [node["Resources"] for node in _nodes()]
-    gpus = uses_gpus(wanted.device, any("GPU" in node for node in nodes))
+    gpus = uses_gpus(scaling.device, any("GPU" in node for node in nodes))
 
     def places(cpus: int) -> int:
         each = [(node.get("CPU", 0) // cpus, node.get("GPU", 0)) for node in nodes]
         return int(sum(min(pair) if gpus else pair[0] for pair in each))
 
     kind = "GPU" if gpus else "CPU"
-    if wanted.least > places(1):
+    if scaling.least > places(1):
         has = f"the cluster has {counted(places(1), kind)} on {counted(len(nodes), 'node')}"
-        raise _too_many(wanted, has, "more nodes")
-    free, workers = ray.available_resources(), min(wanted.most or places(1), places(1))
+        raise _too_many(scaling, has, "more nodes")
+    free, workers = ray.available_resources(), min(scaling.most or places(1), places(1))
     if workers > (unused := free.get(kind, 0)):
         log.warning(f"{unused:g} of the {workers} {kind}s are free, so this may wait for others.")
     cpus = 1
     while places(cpus + 1) >= workers and (cpus + 1) * workers <= free.get("CPU", 0):
         cpus += 1
-    return Shape(workers, cpus, cpus, int(gpus))
+    return Resources(workers, cpus, cpus, int(gpus))
 
 
 def _nodes() -> list[dict[str, Any]]:
@@ -220,8 +184,8 @@ def _nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _too_many(wanted: Wanted, has: str, more: str) -> UserError:
+def _too_many(scaling: Scaling, has: str, more: str) -> UserError:
     return UserError(
-        f"--workers asks for {wanted.least}, but {has}.\n"
-        f"Ask for fewer, or for a range such as 1:{wanted.most}; or use {more}."
+        f"--workers asks for {scaling.least}, but {has}.\n"
+        f"Ask for fewer, or for a range such as 1:{scaling.most}; or use {more}."
     )

@@ -10,7 +10,7 @@ from typing import Any
 from snugfit.core.errors import UserError, first_line
 from snugfit.core.pool import Submit
 from snugfit.core.tuning import tune_process
-from snugfit.launch.launcher import Wanted
+from snugfit.launch.launcher import Scaling
 from snugfit.launch.ray_cluster import Cluster
 
 Make = Callable[[], Callable[[Any], Any]]
@@ -33,23 +33,23 @@ class _Server:
 
 @contextmanager
 def ray_pool(
-    wanted: Wanted, make: Make, one_core_each: bool = False
+    scaling: Scaling, make: Make, one_core_each: bool = False
 ) -> Iterator[tuple[Submit, int]]:
     """Give a way to submit items, and the number of workers. A lost one's items are done again."""
     with ExitStack() as stack:
-        cluster = Cluster(wanted, stack)
+        cluster = Cluster(scaling, stack)
         cluster.start()
         import ray
 
-        shape, retries = cluster.shape, wanted.max_restarts
+        resources, retries = cluster.resources, scaling.max_restarts
         kind: Any = ray.remote(
-            num_cpus=1 if one_core_each else shape.cpus,
-            num_gpus=shape.gpus,
+            num_cpus=1 if one_core_each else resources.cpus,
+            num_gpus=resources.gpus,
             max_restarts=retries,
             max_task_retries=retries,
         )(_Server)
-        threads = 1 if one_core_each else shape.threads
-        servers = [kind.remote(make, threads) for _ in range(shape.workers)]
+        threads = 1 if one_core_each else resources.threads
+        servers = [kind.remote(make, threads) for _ in range(resources.workers)]
         for server in servers:
             stack.callback(ray.kill, server)
         turns = cycle(servers)
@@ -58,7 +58,7 @@ def ray_pool(
             return next(turns).call.remote(item).future()
 
         try:
-            yield submit, shape.workers
+            yield submit, resources.workers
         except ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, UserError):
                 raise error.cause from None

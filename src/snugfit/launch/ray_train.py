@@ -65,18 +65,18 @@ class RayTrain:
     def ask_one(self, question: Callable[[], Any]) -> Any:
         if not self.is_spread:
             return question()
-        shape = self.cluster.shape
-        remote = ray.remote(num_cpus=shape.cpus, num_gpus=shape.gpus, max_calls=1)
+        resources = self.cluster.resources
+        remote = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus, max_calls=1)
         try:
             return ray.get(remote(lambda: question()).remote())
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
 
-    def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
+    def run(self, work: Work, spec: Json, on_log: OnLog) -> Any:
         self.cluster.start()
-        allowed, restarts = self.cluster.wanted.max_restarts, 0
+        allowed, restarts = self.cluster.scaling.max_restarts, 0
         while True:
-            match self._attempt(work, order, on_log):
+            match self._attempt(work, spec, on_log):
                 case {"refused": message}:
                     raise UserError(message)
                 case {"failed": traceback}:
@@ -100,11 +100,11 @@ class RayTrain:
                     )
             self.cluster.measure_again()
 
-    def _attempt(self, work: Work, order: Json, on_log: OnLog) -> Json:
+    def _attempt(self, work: Work, spec: Json, on_log: OnLog) -> Json:
         """How it ended, as the workers told it; nothing if one was lost."""
         here = on_node(ray.get_runtime_context().get_node_id())
         mailbox: Any = ray.remote(num_cpus=0, **here)(Mailbox).remote()
-        serving = partial(serve, work, order, mailbox, self.cluster.shape.threads)
+        serving = partial(serve, work, spec, mailbox, self.cluster.resources.threads)
         # We keep our own checkpoints, so only Ray's controller, which runs here, uses its folder.
         with TemporaryDirectory(prefix="snugfit-") as folder, deferred_signals() as signals:
             fit = _in_background(self._trainer(serving, folder))
@@ -114,16 +114,17 @@ class RayTrain:
                 ray.kill(mailbox)
 
     def _trainer(self, serve: Any, folder: str) -> DataParallelTrainer:
-        wanted, shape = self.cluster.wanted, self.cluster.shape
-        grows = self.is_spread and wanted.most is not None and wanted.least < wanted.most
-        workers: Any = (wanted.least, wanted.most) if grows else shape.workers
+        scaling, resources = self.cluster.scaling, self.cluster.resources
+        grows = self.is_spread and scaling.most is not None and scaling.least < scaling.most
+        workers: Any = (scaling.least, scaling.most) if grows else resources.workers
         return LeanTrainer(
             lambda: serve(),
             backend_config=_NoProcessGroup(),
             scaling_config=ScalingConfig(
                 num_workers=workers,
-                use_gpu=bool(shape.gpus),
-                resources_per_worker={"CPU": shape.cpus} | ({"GPU": 1} if shape.gpus else {}),
+                use_gpu=bool(resources.gpus),
+                resources_per_worker={"CPU": resources.cpus}
+                | ({"GPU": 1} if resources.gpus else {}),
             ),
             run_config=RunConfig(
                 name="snugfit",

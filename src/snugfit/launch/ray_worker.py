@@ -14,11 +14,11 @@ import ray.train
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, LostWorker, UserError
 from snugfit.core.tuning import tune_process
-from snugfit.launch.launcher import Json, Seat, Work
+from snugfit.launch.launcher import Json, Work, WorkerContext
 from snugfit.launch.network import GLOO_INTERFACE, interface_of
 
 
-def serve(work: Work, order: Json, mailbox: Any, threads: int) -> None:
+def serve(work: Work, spec: Json, mailbox: Any, threads: int) -> None:
     def post(kind: str, content: Any = None) -> None:
         ray.get(mailbox.post.remote(kind, content))
 
@@ -26,11 +26,13 @@ def serve(work: Work, order: Json, mailbox: Any, threads: int) -> None:
     log.handlers = [_Forward(post) if rank == 0 else logging.NullHandler()]
     try:
         tune_process()
-        seat = _take_seat(threads, lambda line: post("log", line))
+        worker = _worker_context(threads, lambda line: post("log", line))
         if rank == 0:
             post("begun")
-            threading.Thread(target=_listen, args=(mailbox, seat.team.signals), daemon=True).start()
-        result = work(order, seat)
+            threading.Thread(
+                target=_listen, args=(mailbox, worker.comm.signals), daemon=True
+            ).start()
+        result = work(spec, worker)
         if rank == 0:
             post("result", result)
     except Interrupted as stop:
@@ -62,17 +64,17 @@ def _listen(mailbox: Any, signals: list[int]) -> None:
         os._exit(1)  # the caller has gone, and with it the lock on the run's folder
 
 
-def _take_seat(threads: int, on_log: Callable[[Json], None]) -> Seat:
+def _worker_context(threads: int, on_log: Callable[[Json], None]) -> WorkerContext:
     import torch
 
-    from snugfit.engine.communicator import Team
+    from snugfit.engine.communicator import Communicator
 
     torch.set_num_threads(threads)
     _join()
     device = "cpu"
     if gpus := ray.get_gpu_ids():
         device = f"cuda:{os.environ['CUDA_VISIBLE_DEVICES'].split(',').index(str(gpus[0]))}"
-    return Seat(Team.form(device), device, on_log)
+    return WorkerContext(Communicator.form(device), device, on_log)
 
 
 def _join() -> None:

@@ -1,6 +1,6 @@
 """Workers that torchrun has started, each running the same command.
 
-Rank 0 runs the job, and so checks, downloads and tokenizes once. The others wait for its orders,
+Rank 0 runs the job, and so checks, downloads and tokenizes once. The others wait for its specs,
 with no time limit that this could reach.
 """
 
@@ -22,9 +22,17 @@ from torch.distributed.rendezvous import rendezvous
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, LostWorker, UserError, first_line
 from snugfit.core.pool import cores
-from snugfit.engine.communicator import Team
+from snugfit.engine.communicator import Communicator
 from snugfit.engine.gpus import has_usable
-from snugfit.launch.launcher import Json, OnLog, Seat, Work, threads_asked, unseen_here, uses_gpus
+from snugfit.launch.launcher import (
+    Json,
+    OnLog,
+    Work,
+    WorkerContext,
+    threads_asked,
+    unseen_here,
+    uses_gpus,
+)
 from snugfit.launch.network import GLOO_INTERFACE, address_towards, interface_of
 
 _ENDLESS = timedelta(days=21)
@@ -34,23 +42,23 @@ _ENDLESS = timedelta(days=21)
 class Torchrun:
     """Rank 0's side."""
 
-    lobby: Team
-    team: Team
+    lobby: Communicator
+    comm: Communicator
     device: str
     is_spread: bool
     others_wait: bool = True  # which they do not if a run has failed
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
-        self.lobby.from_leader({"look": list(addresses)})
-        return [fault for faults in self.lobby.gather_json([]) for fault in faults]
+        self.lobby.broadcast_json({"look": list(addresses)})
+        return [fault for faults in self.lobby.all_gather_json([]) for fault in faults]
 
     def ask_one(self, question: Callable[[], Any]) -> Any:
         return question()
 
-    def run(self, work: Work, order: Json, on_log: OnLog) -> Any:
-        self.lobby.from_leader({"order": order})
+    def run(self, work: Work, spec: Json, on_log: OnLog) -> Any:
+        self.lobby.broadcast_json({"spec": spec})
         self.others_wait = False
-        result = work(order, Seat(self.team, self.device, on_log))
+        result = work(spec, WorkerContext(self.comm, self.device, on_log))
         self.others_wait = True
         return result
 
@@ -70,29 +78,29 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
         torch.set_num_threads(max(cores() // neighbours, 1))
     if not dist.is_initialized():
         _join(is_spread=neighbours < int(os.environ["WORLD_SIZE"]))
-    lobby = Team.form("cpu", _ENDLESS)
-    if 0 < (with_gpu := lobby.total([on_gpu])[0]) < lobby.size:
+    lobby = Communicator.form("cpu", _ENDLESS)
+    if 0 < (with_gpu := lobby.all_reduce_sum([on_gpu])[0]) < lobby.size:
         raise UserError(
             f"Only {with_gpu:g} of the {lobby.size} workers can use a GPU. Leave the others' "
             "machines out, or pass --device cpu."
         )
     device = f"cuda:{number}" if on_gpu else "cpu"
-    team = Team.form(device)
-    if not team.leads:
-        return _follow(lobby, Seat(team, device, lambda _: None), work)
+    comm = Communicator.form(device)
+    if not comm.is_main:
+        return _follow(lobby, WorkerContext(comm, device, lambda _: None), work)
 
-    crew = Torchrun(lobby, team, device, is_spread=neighbours < team.size)
+    launcher = Torchrun(lobby, comm, device, is_spread=neighbours < comm.size)
     try:
-        result = job(crew)
+        result = job(launcher)
     except UserError as error:
-        if crew.others_wait:
-            lobby.from_leader({"refused": str(error)})
+        if launcher.others_wait:
+            lobby.broadcast_json({"refused": str(error)})
         raise
     except Interrupted as stop:
-        if crew.others_wait:
-            lobby.from_leader({"stopped": stop.signal})
+        if launcher.others_wait:
+            lobby.broadcast_json({"stopped": stop.signal})
         raise
-    lobby.from_leader({"result": result})
+    lobby.broadcast_json({"result": result})
     return result
 
 
@@ -141,14 +149,14 @@ def _choose_interface(store: Any, rank: int, size: int) -> None:
         os.environ.setdefault(GLOO_INTERFACE, interface)
 
 
-def _follow(lobby: Team, seat: Seat, work: Work) -> Any:
-    log.setLevel(logging.ERROR)  # the leader says it all once
+def _follow(lobby: Communicator, worker: WorkerContext, work: Work) -> Any:
+    log.setLevel(logging.ERROR)  # rank 0 says it all once
     while True:
-        match lobby.from_leader(None):
+        match lobby.broadcast_json(None):
             case {"look": addresses}:
-                lobby.gather_json(unseen_here(addresses))
-            case {"order": order}:
-                work(order, seat)
+                lobby.all_gather_json(unseen_here(addresses))
+            case {"spec": spec}:
+                work(spec, worker)
             case {"refused": message}:
                 raise UserError(message)
             case {"stopped": signal}:

@@ -16,7 +16,7 @@ from snugfit.core.errors import UserError, first_line, listed
 from snugfit.models.config import trained_task
 from snugfit.models.heads.classifier import wrap_classifier
 from snugfit.models.heads.language import LanguageModel
-from snugfit.models.heads.seq2seq import Writer
+from snugfit.models.heads.seq2seq import Seq2SeqModel
 from snugfit.models.heads.tagger import Tagger
 from snugfit.models.hub import ModelFolder
 
@@ -29,7 +29,7 @@ _HEADS: dict[str, tuple[str, Callable[[Any], Any], str | None]] = {
     "regress": (*_SEQUENCE, "regression"),
     "tag": ("AutoModelForTokenClassification", Tagger, None),
     "qa": ("AutoModelForQuestionAnswering", Tagger, None),
-    "seq2seq": ("AutoModelForSeq2SeqLM", Writer, None),
+    "seq2seq": ("AutoModelForSeq2SeqLM", Seq2SeqModel, None),
 }
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.data.dataset.source import Row
-from snugfit.data.dataset.survey import Survey
+from snugfit.data.dataset.survey import DatasetStats
 from snugfit.data.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 # Named sums over rows. Tallies merge by addition, so a score does not depend on how the rows
 # were cut into batches.
-Tally: TypeAlias = dict[str, Any]
+MetricState: TypeAlias = dict[str, Any]
 # Runs the model, and gives each example's part of `Task.outputs`, in order.
 Run: TypeAlias = Callable[[Examples], Ragged]
 Prediction: TypeAlias = dict[str, Any]
 
 
-def merged(total: Tally, more: Tally) -> Tally:
+def merged(total: MetricState, more: MetricState) -> MetricState:
     return total | {name: total[name] + x if name in total else x for name, x in more.items()}
 
 
@@ -47,14 +47,14 @@ class Task(Protocol):
     def outputs(self, model: nn.Module, batch: Any) -> Tensor:
         """What scoring and decoding need, reduced as far as the device can."""
 
-    def metrics(self, tally: Tally) -> dict[str, float]:
+    def metrics(self, tally: MetricState) -> dict[str, float]:
         """Scores by name, "loss" among them."""
 
 
 class SelfSupervised(Task, Protocol):
     """A task whose examples hold all that is needed to score them."""
 
-    def tally(self, outputs: NDArray[Any], examples: Examples) -> Tally: ...
+    def tally(self, outputs: NDArray[Any], examples: Examples) -> MetricState: ...
 
 
 class Supervised(Task, Protocol):
@@ -74,25 +74,25 @@ class Supervised(Task, Protocol):
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]: ...
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally: ...
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState: ...
 
     def sizes(self, examples: Examples) -> Indices:
         """How many of the outputs belong to each example."""
         return np.ones(len(examples), np.int64)
 
-    def fitted(self, found: Survey, examples: Iterable[Examples]) -> Self:
+    def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
         """With the settings that follow from the training data."""
         return self
 
-    def tuned(self, tally: Tally) -> Self:
+    def tuned(self, tally: MetricState) -> Self:
         """With the thresholds that score best on this tally."""
         return self
 
-    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+    def by_label(self, tally: MetricState) -> dict[str, Sequence[float]]:
         """How often each label is true, is predicted, and is both."""
         return {}
 
-    def collapse(self, tally: Tally) -> str | None:
+    def collapse(self, tally: MetricState) -> str | None:
         """Say so if the model has learnt nothing."""
         return None
 

@@ -14,8 +14,8 @@ from typing import Any, Self
 import numpy as np
 
 from snugfit.core.examples import Examples
-from snugfit.core.files import PARTIAL, fingerprint, published, remove, write_json, writing
-from snugfit.core.places import Place, file_sizes
+from snugfit.core.files import PARTIAL, atomic_write, fingerprint, remove, write_json, writing
+from snugfit.core.places import StoragePath, file_sizes
 from snugfit.data.corpus.store import FORMAT, MANIFEST, SHARDS
 from snugfit.data.tokens.arrow import map_shard, read_note, write_shard
 from snugfit.data.tokens.shard_cache import local_shard
@@ -64,7 +64,7 @@ class Shard:
 class Ledger:
     """The caller holds the folder's lock. Several threads may commit at once."""
 
-    def __init__(self, folder: Place, settings: dict[str, Any]) -> None:
+    def __init__(self, folder: StoragePath, settings: dict[str, Any]) -> None:
         self._folder, self._settings = folder, settings
         self._shards: dict[str, Shard] = {}
         with writing(folder):
@@ -103,7 +103,7 @@ class Ledger:
         origin = fingerprint([(receipt.address, receipt.start) for receipt in receipts])
         file = f"{content.hexdigest()[:16]}-{origin[:12]}.arrow"
         shard = Shard(file, tuple(receipts), len(rows["sentences"].values))
-        with published(self._folder / SHARDS / file) as aside:
+        with atomic_write(self._folder / SHARDS / file) as aside:
             write_shard(aside, rows, asdict(shard))
         self._shards[file] = shard
 
@@ -159,7 +159,7 @@ class Ledger:
         write_json(self._folder / MANIFEST, manifest)
 
 
-def _read_shard(path: Place) -> Shard | None:
+def _read_shard(path: StoragePath) -> Shard | None:
     note = read_note(path)
     if note is None or note["file"] != path.name:
         return None

@@ -8,14 +8,14 @@ import numpy as np
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Indices
 from snugfit.core.files import read_manifest
-from snugfit.core.places import Place, file_sizes
+from snugfit.core.places import StoragePath, file_sizes
 from snugfit.data.tokens.shard_cache import local_shard, shard_opener
 
 FORMAT = 1
 MANIFEST, SHARDS = "corpus.json", "shards"
 
 
-def read_corpus_manifest(folder: Place) -> dict[str, Any] | None:
+def read_corpus_manifest(folder: StoragePath) -> dict[str, Any] | None:
     return read_manifest(folder / MANIFEST, FORMAT)
 
 
@@ -30,7 +30,7 @@ class Corpus:
         sizes: [shards]. How many places each has.
     """
 
-    def __init__(self, folder: Place) -> None:
+    def __init__(self, folder: StoragePath) -> None:
         manifest = read_corpus_manifest(folder)
         if manifest is None:
             raise UserError(

@@ -16,7 +16,7 @@ _FORMAT = 1
 
 
 @dataclass(frozen=True)
-class Kept:
+class CachedRows:
     folder: Path
 
     def __iter__(self) -> Iterator[Row]:
@@ -29,7 +29,7 @@ def row_from_json(cells: Sequence[Any]) -> Row:
     return Row(tuple(cells[0]), *cells[1:])
 
 
-def keep(rows: Labelled) -> Kept:
+def keep(rows: Labelled) -> CachedRows:
     def checked() -> Iterator[Row]:
         yield from rows
         rows.source.check_unchanged()
@@ -51,13 +51,13 @@ def keeping_the_rest(rows: Labelled) -> Iterator[Row]:
         keep_as(held.fingerprint, map(row_from_json, map(json.loads, rest)))
 
 
-def keep_as(key: str, rows: Iterable[Row]) -> Kept:
+def keep_as(key: str, rows: Iterable[Row]) -> CachedRows:
     """`key` follows from the rows, which are read only if the cache lacks them."""
 
-    def load(folder: Path) -> Kept | None:
+    def load(folder: Path) -> CachedRows | None:
         manifest, path = read_manifest(folder / "rows.json", _FORMAT), folder / "rows.jsonl"
         whole = manifest and path.is_file() and file_digest(path) == manifest["sha256"]
-        return Kept(folder) if whole else None
+        return CachedRows(folder) if whole else None
 
     def build(folder: Path) -> None:
         folder.mkdir()

@@ -10,7 +10,7 @@ from typing import Self
 
 from snugfit.core.files import fingerprint
 from snugfit.data.dataset.source import Row, Source
-from snugfit.data.dataset.survey import Survey, bucket
+from snugfit.data.dataset.survey import DatasetStats, bucket
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Labelled:
     """
 
     source: Source
-    found: Survey
+    found: DatasetStats
     labels: tuple[str, ...]
     names: dict[str, str]
     totals: Sequence[int]
@@ -37,7 +37,7 @@ class Labelled:
 
     @classmethod
     def of(
-        cls, source: Source, found: Survey, labels: tuple[str, ...], names: dict[str, str]
+        cls, source: Source, found: DatasetStats, labels: tuple[str, ...], names: dict[str, str]
     ) -> Self:
         totals = found.buckets
         if source.task == "classify":

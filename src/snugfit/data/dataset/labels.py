@@ -10,7 +10,7 @@ from pathlib import Path
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, did_you_mean, first_line, listed, quoted
 from snugfit.data.dataset.source import Source
-from snugfit.data.dataset.survey import Survey, not_classes
+from snugfit.data.dataset.survey import DatasetStats, not_classes
 from snugfit.data.schema.tags import OUTSIDE, mark_entities, parts
 
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(\.0*)?", re.ASCII)
@@ -48,7 +48,7 @@ def read_classes(path: str) -> list[str]:
     return names
 
 
-def numbered(source: Source, found: Survey, classes: Sequence[str]) -> dict[str, str]:
+def numbered(source: Source, found: DatasetStats, classes: Sequence[str]) -> dict[str, str]:
     """The name of each number, which may count from 0 or from 1. Empty if there are no numbers."""
     numbers = {int(label_key(x)) for x in found.counts if _WHOLE_NUMBER.fullmatch(x)}
     fits = [first for first in (0, 1) if numbers <= set(range(first, first + len(classes)))]
@@ -61,7 +61,7 @@ def numbered(source: Source, found: Survey, classes: Sequence[str]) -> dict[str,
     return {str(number): classes[number - fits[0]] for number in numbers}
 
 
-def renamed(source: Source, found: Survey, label_map: Mapping[str, str]) -> dict[str, str]:
+def renamed(source: Source, found: DatasetStats, label_map: Mapping[str, str]) -> dict[str, str]:
     """Each spelling, after --label-map. For a tag, that may name just its type."""
     names, used = {}, set()
     given, label_map = label_map, {label_key(old): new for old, new in label_map.items()}
@@ -81,7 +81,7 @@ def renamed(source: Source, found: Survey, label_map: Mapping[str, str]) -> dict
 
 
 def find_labels(
-    source: Source, found: Survey, names: Mapping[str, str], also: Sequence[str] | None = None
+    source: Source, found: DatasetStats, names: Mapping[str, str], also: Sequence[str] | None = None
 ) -> tuple[str, ...]:
     """The labels of a training set, in order, each under its commonest spelling.
 
@@ -117,7 +117,9 @@ def find_labels(
     return tuple(labels[key] for key in sorted(labels, key=int if numbers else str))
 
 
-def _check_tags(source: Source, found: Survey, names: Mapping[str, str], tags: list[str]) -> bool:
+def _check_tags(
+    source: Source, found: DatasetStats, names: Mapping[str, str], tags: list[str]
+) -> bool:
     """Whether tags mark entities. One that does not, among many that do, is a slip."""
     if mark_entities(tags):
         return True
@@ -138,7 +140,7 @@ def _check_tags(source: Source, found: Survey, names: Mapping[str, str], tags: l
 
 def match_labels(
     source: Source,
-    found: Survey,
+    found: DatasetStats,
     names: Mapping[str, str],
     labels: Sequence[str],
     whose: str,

@@ -12,7 +12,7 @@ from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted
 from snugfit.core.files import read_manifest, write_json
-from snugfit.core.places import Place, at_hand
+from snugfit.core.places import StoragePath, at_hand
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.dataset.cached_rows import row_from_json
 from snugfit.data.dataset.source import Row, Source, in_chunks
@@ -60,7 +60,7 @@ class Pool:
         )
 
     @classmethod
-    def of_store(cls, folder: Place) -> Self:
+    def of_store(cls, folder: StoragePath) -> Self:
         """A row for each document of a store from `prepare`, as its tokenizer spells it out."""
         corpus = Corpus(folder)
         with at_hand(folder / "tokenizer" / "tokenizer.json") as path:

@@ -25,7 +25,7 @@ _WARNINGS = {
 
 
 @dataclass
-class Survey:
+class DatasetStats:
     """Places are (table, number), as in a Row.
 
     Attributes:
@@ -52,10 +52,10 @@ def bucket(row: Row, task: str) -> int:
     return zlib.crc32("\t".join(texts).encode()) % BUCKETS
 
 
-def survey(source: Source) -> Survey:
-    def load(path: Path) -> Survey | None:
+def survey(source: Source) -> DatasetStats:
+    def load(path: Path) -> DatasetStats | None:
         stored = read_manifest(path / "survey.json", _FORMAT)
-        return None if stored is None else Survey(**stored["survey"])
+        return None if stored is None else DatasetStats(**stored["survey"])
 
     def build(path: Path) -> None:
         write_json(path / "survey.json", {"format": _FORMAT, "survey": asdict(_count(source))})
@@ -70,7 +70,7 @@ def survey(source: Source) -> Survey:
     return found
 
 
-def report(source: Source, found: Survey) -> None:
+def report(source: Source, found: DatasetStats) -> None:
     report_bad_rows(source)
     for note, message in _WARNINGS.items():
         if note in found.notes:
@@ -104,8 +104,8 @@ def report_bad_rows(source: Source) -> None:
         log.warning(f"Skipped {counted(count, 'bad row')} of {source.name}. They are in {path}")
 
 
-def _count(source: Source) -> Survey:
-    found, task = Survey(), source.task
+def _count(source: Source) -> DatasetStats:
+    found, task = DatasetStats(), source.task
     counts: Counter[str] = Counter()
     with progress("Reading", None, "rows") as advance:
         for chunk in in_chunks(source.rows()):

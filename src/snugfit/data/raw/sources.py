@@ -12,7 +12,7 @@ from snugfit.core.cache import cached
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.files import fingerprint
-from snugfit.core.places import Place, address, is_remote, version
+from snugfit.core.places import StoragePath, address, is_remote, version
 from snugfit.data.files.finding import Data, as_paths, list_files
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.readers.in_memory import python_rows
@@ -20,7 +20,7 @@ from snugfit.data.readers.in_memory import python_rows
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
-def find_sources(data: Data, skipping: Place | None = None) -> list[TextFile]:
+def find_sources(data: Data, skipping: StoragePath | None = None) -> list[TextFile]:
     """Every file once, in order of address. Folders are searched to any depth.
 
     `skipping` is the folder being written, which may lie inside one that is read.
@@ -45,7 +45,7 @@ def find_sources(data: Data, skipping: Place | None = None) -> list[TextFile]:
     return [files[address] for address in sorted(files)]
 
 
-def _is_in(file: TextFile, folder: Place) -> bool:
+def _is_in(file: TextFile, folder: StoragePath) -> bool:
     if is_remote(folder):
         return file.address.startswith(f"{address(folder)}/")
     return Path(file.path).resolve().is_relative_to(folder.resolve())

@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Ragged
-from snugfit.core.places import Place, is_remote, reaching
+from snugfit.core.places import StoragePath, is_remote, reaching
 
 
 def write_shard(path: Path, examples: Examples, note: Any = None) -> None:
@@ -38,7 +38,7 @@ def map_shard(path: Path) -> Examples:
     )
 
 
-def read_note(path: Place) -> Any:
+def read_note(path: StoragePath) -> Any:
     """None if the file is not a whole shard with a note."""
     remote: Any = path if is_remote(path) else None
     try:

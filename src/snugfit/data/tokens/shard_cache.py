@@ -9,15 +9,17 @@ from pathlib import Path
 from snugfit.core.cache import cache_folder
 from snugfit.core.errors import UserError, quoted
 from snugfit.core.examples import Examples
-from snugfit.core.files import fingerprint, locked, published
-from snugfit.core.places import Place, download, is_remote
+from snugfit.core.files import atomic_write, fingerprint, locked
+from snugfit.core.places import StoragePath, download, is_remote
 from snugfit.data.tokens.arrow import map_shard
 
 _OPEN_SHARDS = 4096  # a mapping holds no file descriptor, but a process may have only so many
 _LIMIT, _USUAL_GIGABYTES = "SNUGFIT_SHARD_CACHE_GB", "20"
 
 
-def shard_opener(folder: Place, shard_path: Callable[[int], Path]) -> Callable[[int], Examples]:
+def shard_opener(
+    folder: StoragePath, shard_path: Callable[[int], Path]
+) -> Callable[[int], Examples]:
     """From a shard's number to its rows, which stay mapped for the next time."""
     if not is_remote(folder):
         return lru_cache(_OPEN_SHARDS)(lambda index: map_shard(shard_path(index)))
@@ -36,7 +38,7 @@ def shard_opener(folder: Place, shard_path: Callable[[int], Path]) -> Callable[[
     return open_shard
 
 
-def local_shard(shard: Place, size: int) -> Path:
+def local_shard(shard: StoragePath, size: int) -> Path:
     """This machine's copy of a shard, whose name must follow from its content."""
     if not is_remote(shard):
         return shard
@@ -44,7 +46,7 @@ def local_shard(shard: Place, size: int) -> Path:
     with locked(path.parent, wait=True):  # so that a machine's workers fetch it once
         if not path.is_file() or path.stat().st_size != size:
             _make_room(path.parent, _limit() - size)
-            with published(path) as aside:
+            with atomic_write(path) as aside:
                 download(shard, aside)
                 if aside.stat().st_size != size:
                     raise UserError(f"{shard} is damaged. Copy the store there again.")

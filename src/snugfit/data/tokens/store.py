@@ -9,7 +9,7 @@ import numpy as np
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Indices, offsets_of
 from snugfit.core.files import read_manifest, write_json
-from snugfit.core.places import Place, file_sizes
+from snugfit.core.places import StoragePath, file_sizes
 from snugfit.data.tokens.arrow import write_shard
 from snugfit.data.tokens.shard_cache import local_shard, shard_opener
 
@@ -21,7 +21,7 @@ _SHARD_TOKENS = 1 << 22  # a shard is built in memory
 class Store:
     """Random access to encoded rows, in memory that does not grow with their number."""
 
-    def __init__(self, folder: Place, manifest: dict[str, Any]) -> None:
+    def __init__(self, folder: StoragePath, manifest: dict[str, Any]) -> None:
         self.folder = folder
         self.tokens: int = sum(shard["tokens"] for shard in manifest["shards"])
         self.fingerprint: str = manifest["fingerprint"]
@@ -32,7 +32,7 @@ class Store:
         self._shard = shard_opener(folder, self.shard_path)
 
     @classmethod
-    def open(cls, folder: Place) -> Self | None:
+    def open(cls, folder: StoragePath) -> Self | None:
         """None unless the folder holds a whole store."""
         manifest = read_manifest(folder / _MANIFEST, FORMAT)
         if manifest is None:
@@ -42,7 +42,7 @@ class Store:
         return cls(folder, manifest) if whole else None
 
     @classmethod
-    def at(cls, folder: Place) -> Self:
+    def at(cls, folder: StoragePath) -> Self:
         """For one that was whole a moment ago."""
         if (store := cls.open(folder)) is None:
             raise UserError(f"{folder} has gone since it was made. Run the same command again.")

@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor, nn
 
-from snugfit.engine.communicator import ALONE, Team
+from snugfit.engine.communicator import SINGLE_PROCESS, Communicator
 from snugfit.engine.optim.loss_scale import LossScale
 from snugfit.engine.optim.updates import RULES, Group, OptimizerSettings, Step
 
@@ -29,8 +29,10 @@ class Optimizer:
     stretch, and hands the new weights to the others.
     """
 
-    def __init__(self, model: nn.Module, settings: OptimizerSettings, team: Team = ALONE) -> None:
-        self.settings, self.team = settings, team
+    def __init__(
+        self, model: nn.Module, settings: OptimizerSettings, comm: Communicator = SINGLE_PROCESS
+    ) -> None:
+        self.settings, self.comm = settings, comm
         trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         self._parameters = dict(sorted(trained, key=lambda entry: entry[1].ndim < 2))
         self._edges = [0, *accumulate(_room(p.shape) for p in self._parameters.values())]
@@ -43,8 +45,9 @@ class Optimizer:
             parameter.data = weights[name].copy_(parameter.detach())
             parameter.grad = gradients[name]
 
-        self._shards = self._cut() if settings.sharded and team.size > 1 else []
-        own = self._shards[team.rank] if self._shards else slice(0, len(self.weights))
+        self._shards = self._cut() if settings.sharded and comm.size > 1 else []
+        own = self._shards[comm.rank] if self._shards else slice(0, len(self.weights))
+        # Adam's exp_avg and exp_avg_sq, under the names that checkpoints store.
         self._moments = {kind: torch.zeros_like(self.weights[own]) for kind in ("mean", "square")}
         self._updates = torch.zeros((), device=self.weights.device)  # steps that were not skipped
         self.loss_scale = LossScale(self.weights.device) if settings.scales_loss else None
@@ -52,7 +55,7 @@ class Optimizer:
 
     def _cut(self) -> list[slice]:
         """Equal stretches or, since LAMB needs the norm of each tensor, the nearest whole ones."""
-        lines, workers = len(self.weights) // _LINE, self.team.size
+        lines, workers = len(self.weights) // _LINE, self.comm.size
         cuts = [rank * lines // workers * _LINE for rank in range(workers + 1)]
         if self.settings.rule != "adamw":
             cuts = [min((abs(edge - cut), edge) for edge in self._edges)[1] for cut in cuts]
@@ -66,11 +69,16 @@ class Optimizer:
             edges = sorted({min(max(edge, own.start), own.stop) for edge in edges})
             if sizes := [stop - start for start, stop in pairwise(edges)]:
                 part = slice(edges[0], edges[-1])
-                mean, square = (
+                exp_avg, exp_avg_sq = (
                     x[part.start - own.start :][: sum(sizes)] for x in self._moments.values()
                 )
                 yield Group(
-                    self.weights[part], self.gradients[part], mean, square, sizes, is_matrices
+                    self.weights[part],
+                    self.gradients[part],
+                    exp_avg,
+                    exp_avg_sq,
+                    sizes,
+                    is_matrices,
                 )
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
@@ -106,23 +114,23 @@ class Optimizer:
         for group in self._groups:
             RULES[self.settings.rule](group, step, self.settings)
         for rank, shard in enumerate(self._shards):
-            self.team.broadcast(self.weights[shard], rank)
+            self.comm.broadcast(self.weights[shard], rank)
         self._updates += 1 - step.skip
         if self.loss_scale:
             self.loss_scale.update(step.skip)
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """For the leader, all that a checkpoint must hold, under names that no layout affects."""
+        """On rank 0, all that a checkpoint must hold, under names that no layout affects."""
         return self._named({kind: self._collected(own) for kind, own in self._moments.items()})
 
     @contextmanager
     def restoring(self) -> Iterator[dict[str, Tensor]]:
-        """Give the leader a `state` to fill, and afterwards hand that out."""
+        """Give rank 0 a `state` to fill, and afterwards hand that out."""
         moments = {kind: self._collected(own) for kind, own in self._moments.items()}
         yield self._named(moments)
         for tensor in (self.weights, *self._scalars().values()):
-            self.team.broadcast(tensor)
+            self.comm.broadcast(tensor)
         for kind, own in self._moments.items():
             self._hand_out(moments[kind], own)
 
@@ -130,7 +138,7 @@ class Optimizer:
         return {"updates": self._updates} | (self.loss_scale.state() if self.loss_scale else {})
 
     def _named(self, moments: dict[str, Tensor]) -> dict[str, Tensor]:
-        buffers = {"weights": self.weights} | moments if self.team.leads else {}
+        buffers = {"weights": self.weights} | moments if self.comm.is_main else {}
         return self._scalars() | {
             f"{kind}/{name}": view
             for kind, flat in buffers.items()
@@ -138,26 +146,26 @@ class Optimizer:
         }
 
     def _collected(self, own: Tensor) -> Tensor:
-        """For the leader, the whole of a moment. If it is sharded, that is a copy on the host."""
+        """On rank 0, the whole of a moment. If it is sharded, that is a copy on the host."""
         if not self._shards:
             return own
-        if not self.team.leads:
-            self.team.send(own.cpu(), self.team.rank, 0)
+        if not self.comm.is_main:
+            self.comm.send(own.cpu(), self.comm.rank, 0)
             return own
         whole = torch.empty_like(self.weights, device="cpu")
         whole[self._shards[0]] = own
         for rank, shard in enumerate(self._shards[1:], 1):
-            self.team.send(whole[shard], rank, 0)
+            self.comm.send(whole[shard], rank, 0)
         return whole
 
     def _hand_out(self, whole: Tensor, own: Tensor) -> None:
         if not self._shards:
-            self.team.broadcast(own)
-        elif self.team.leads:
+            self.comm.broadcast(own)
+        elif self.comm.is_main:
             own.copy_(whole[self._shards[0]])
             for rank, shard in enumerate(self._shards[1:], 1):
-                self.team.send(whole[shard], 0, rank)
+                self.comm.send(whole[shard], 0, rank)
         else:
             received = torch.empty_like(own, device="cpu")
-            self.team.send(received, 0, self.team.rank)
+            self.comm.send(received, 0, self.comm.rank)
             own.copy_(received)

@@ -26,8 +26,8 @@ class Group:
 
     weights: Tensor
     gradients: Tensor
-    mean: Tensor
-    square: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
     sizes: list[int]  # of each parameter; only AdamW may be given a part of one
     is_matrices: bool  # rather than biases and norms, which are not decayed
 
@@ -49,8 +49,8 @@ def _adamw(group: Group, step: Step, settings: OptimizerSettings) -> None:
     adamw(
         [group.weights],
         [group.gradients],
-        [group.mean],
-        [group.square],
+        [group.exp_avg],
+        [group.exp_avg_sq],
         [],
         [step.updates.clone()],
         fused=True,
@@ -74,13 +74,13 @@ def _lamb(group: Group, step: Step, settings: OptimizerSettings, nvidia: bool) -
     """
     (beta1, beta2), taken = settings.betas, 1 - step.skip.to(group.weights.dtype)
     gradients = group.gradients.div_(step.divisor).nan_to_num_(0, 0, 0).mul_(taken)
-    group.mean.lerp_(gradients, (1 - beta1) * taken)
-    group.square.lerp_(gradients.square_(), (1 - beta2) * taken)
+    group.exp_avg.lerp_(gradients, (1 - beta1) * taken)
+    group.exp_avg_sq.lerp_(gradients.square_(), (1 - beta2) * taken)
 
     count = step.updates.to(taken.dtype) + 1
-    mean_share, square_share = (1 - beta1**count, 1 - beta2**count) if nvidia else (1, 1)
-    update = torch.div(group.square, square_share, out=gradients).sqrt_().add_(settings.epsilon)
-    torch.div(group.mean, update, out=update).div_(mean_share)
+    correction1, correction2 = (1 - beta1**count, 1 - beta2**count) if nvidia else (1, 1)
+    update = torch.div(group.exp_avg_sq, correction2, out=gradients).sqrt_().add_(settings.epsilon)
+    torch.div(group.exp_avg, update, out=update).div_(correction1)
     update.add_(group.weights, alpha=settings.weight_decay * group.is_matrices)
 
     if group.is_matrices or not nvidia:

@@ -76,17 +76,17 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
 
     count = round(len(rows) * len(examples) / len(sample))
     pairs = len(rows.source.columns.text) > 1
-    shape = defaults.Shape(count, len(rows.labels), pairs, task=inputs.task)
-    recipe = defaults.choose_recipe(options, config, length, shape, not inputs.continued)
+    shape = defaults.DataSizes(count, len(rows.labels), pairs, task=inputs.task)
+    hparams = defaults.choose_hyperparameters(options, config, length, shape, not inputs.continued)
     written = len(examples["targets"].values) if "targets" in examples.columns else 0
     speed = speed_of(choose_device(options.device, options.precision, None, training=True))
     cost = Cost.of(config, (examples.tokens + written) / len(examples), speed)
-    seconds = cost.training(recipe.steps, min(recipe.batch_size, count), written / len(examples))
+    seconds = cost.training(hparams.steps, min(hparams.batch_size, count), written / len(examples))
     shown = {"median": 0.5, "p95": 0.95, "longest": 1}
     return {
         "tokens": {name: round(float(np.quantile(whole, q))) for name, q in shown.items()},
         "max_length": length,
         "cut_share": cut / len(sample),
-        "steps": recipe.steps,
-        "minutes": round((seconds + recipe.warm_start_rows * cost.row) / 60, 1),
+        "steps": hparams.steps,
+        "minutes": round((seconds + hparams.warm_start_rows * cost.row) / 60, 1),
     }

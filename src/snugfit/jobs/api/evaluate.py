@@ -4,14 +4,14 @@ from typing import Any
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
-from snugfit.core.files import published
+from snugfit.core.files import atomic_write
 from snugfit.core.places import place_of
 from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.schema.columns import Columns
 from snugfit.jobs.finetune.inputs import labelled_for
-from snugfit.jobs.inference.model_info import Trained, find_trained
+from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.spread import scorer_for
 from snugfit.jobs.options import EvaluateOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
@@ -19,7 +19,7 @@ from snugfit.jobs.report.findings import Findings, findings_of
 from snugfit.jobs.report.page import write_page
 from snugfit.jobs.results import EvaluateResult
 from snugfit.jobs.run_folder import defining
-from snugfit.jobs.scaling import wanted_from_ray
+from snugfit.jobs.scaling import ray_scaling
 
 
 def evaluate(
@@ -47,17 +47,17 @@ def evaluate(
     result, findings = _score(find_trained(model, settings), data, settings, page is not None)
     if page:
         shown = {"model": str(model), "data": as_paths(data)} | defining(settings)
-        with published(page) as aside:
+        with atomic_write(page) as aside:
             write_page(aside, page.stem, result, shown, findings)
         log.info(f"The report is {page}")
     return result
 
 
 def _score(
-    trained: Trained, data: Data, settings: EvaluateOptions, is_reported: bool
+    trained: ModelInfo, data: Data, settings: EvaluateOptions, is_reported: bool
 ) -> tuple[EvaluateResult, Findings]:
     if trained.task is None:
-        if wanted_from_ray(settings):
+        if ray_scaling(settings):
             log.warning("A pre-trained model is scored by this process alone, not by workers.")
         return trained.load_pretrained(settings).evaluate(data, settings), {}
     data, given = scoring_split(data, "dev", "test"), Columns(settings.text, settings.label)

@@ -8,12 +8,12 @@ from typing import Any
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.extras import require
-from snugfit.core.files import locked, out_folder, published, remove, strangers, write_json
-from snugfit.core.places import Place, scratch
+from snugfit.core.files import atomic_write, locked, out_folder, remove, strangers, write_json
+from snugfit.core.places import StoragePath, scratch
 from snugfit.data.files.finding import Data
 from snugfit.jobs.api.evaluate import evaluate
 from snugfit.jobs.inference.exported import FORMAT, read_export
-from snugfit.jobs.inference.model_info import Trained, find_trained
+from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.options import ExportOptions, LoadOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import ExportResult
@@ -71,7 +71,7 @@ def export(
     return ExportResult(**result, metrics=metrics, source_metrics=scores)  # type: ignore[typeddict-item]
 
 
-def _refuse_unfit(trained: Trained) -> None:
+def _refuse_unfit(trained: ModelInfo) -> None:
     name = trained.folder.name
     if trained.export:
         raise UserError(f"{name} is an export already. Name the model that it was made from.")
@@ -87,7 +87,7 @@ def _refuse_unfit(trained: Trained) -> None:
         )
 
 
-def _earlier(place: Place, manifest: dict[str, Any], overwrite: bool) -> Any:
+def _earlier(place: StoragePath, manifest: dict[str, Any], overwrite: bool) -> Any:
     """The result of this very export, if it is there and whole. Anything else is refused."""
     earlier = read_export(place)
     if earlier is None and (found := strangers(place, EXPORT_MANIFEST)):
@@ -105,7 +105,7 @@ def _earlier(place: Place, manifest: dict[str, Any], overwrite: bool) -> Any:
     return earlier["result"] if all((place / x).exists() for x in earlier["files"]) else None
 
 
-def _publish(folder: Path, place: Place, manifest: dict[str, Any]) -> None:
+def _publish(folder: Path, place: StoragePath, manifest: dict[str, Any]) -> None:
     """The manifest lacks its result until every file is in place."""
     names = sorted(entry.name for entry in folder.iterdir())
     old = set((read_export(place) or {}).get("files", ()))
@@ -114,6 +114,6 @@ def _publish(folder: Path, place: Place, manifest: dict[str, Any]) -> None:
         if entry.name in old:
             remove(entry)
     for name in names:
-        with published(place / name) as aside:
+        with atomic_write(place / name) as aside:
             shutil.move(folder / name, aside)
     write_json(place / EXPORT_MANIFEST, manifest | {"files": names})

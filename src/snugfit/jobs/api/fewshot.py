@@ -1,16 +1,14 @@
-"""`snugfit fewshot`: checks all that can be checked quickly, then hands over to its workers."""
+"""`snugfit fewshot`."""
 
 from typing import Any
 
-from snugfit.core.files import out_folder
 from snugfit.data.files.finding import Data
-from snugfit.jobs.fewshot.inputs import check_inputs
+from snugfit.jobs.fewshot import job
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval, with_config
 from snugfit.jobs.results import TrainResult
-from snugfit.jobs.run_folder import RunFolder
-from snugfit.jobs.training.launching import Handover, require_in_view, with_crew
-from snugfit.launch.launcher import Crew, OnLog
+from snugfit.jobs.training.launching import with_launcher
+from snugfit.launch.launcher import OnLog
 
 
 def fewshot(
@@ -41,17 +39,8 @@ def fewshot(
     values = with_config({"unlabeled": unlabeled, "eval": eval, **options}, config)
     pool = values.pop("unlabeled", None)
     settings, held = parse_with_eval(FewshotOptions, values, None)
-
-    def job(crew: Crew, options: FewshotOptions) -> TrainResult:
-        folder = RunFolder(out_folder(out))
-        require_in_view(crew, folder.path)
-        inputs = check_inputs(data, pool, held, options, folder)
-        with folder.locked():
-            if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
-                return folder.result
-            from snugfit.jobs.fewshot.spec import write_order  # importing torch takes seconds
-
-            handover = Handover(crew, folder.path)
-            return handover.run(write_order(inputs, options, folder, handover), on_log)
-
-    return with_crew(settings, job)
+    return with_launcher(
+        settings,
+        job.work,
+        lambda launcher: job.run(launcher, data, pool, held, out, settings, on_log),
+    )

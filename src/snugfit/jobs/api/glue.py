@@ -11,25 +11,25 @@ from typing import Any
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
 from snugfit.core.files import (
+    atomic_write,
     out_folder,
-    published,
     read_manifest,
     remove,
     strangers,
     write_json,
     writing,
 )
-from snugfit.core.places import Place, at_hand
+from snugfit.core.places import StoragePath, at_hand
 from snugfit.data.dataset.named import fetch
 from snugfit.data.schema.columns import plain_name
 from snugfit.data.schema.glue import TASKS, GlueTask
 from snugfit.jobs.api.predict import predict
-from snugfit.jobs.api.train import train_with
+from snugfit.jobs.finetune import job
 from snugfit.jobs.options import GlueOptions, PredictOptions, TrainOptions, TuneOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.results import GlueResult, GlueScores
-from snugfit.jobs.training.launching import with_crew
-from snugfit.launch.launcher import Crew, OnLog
+from snugfit.jobs.training.launching import with_launcher
+from snugfit.launch.launcher import Launcher, OnLog
 
 _FORMAT = 1
 _MANIFEST, _TABLE, _SUBMISSION = "glue.json", "results.md", "submission.zip"
@@ -57,11 +57,13 @@ def glue(
         options: The flags of `snugfit glue`, such as `tasks=["cola", "rte"]` or `seeds=5`.
     """
     settings = parse(GlueOptions, with_config(options, config))
-    return with_crew(settings, lambda crew, each: _glue(crew, str(data), out, each, on_log))
+    return with_launcher(
+        settings, job.work, lambda launcher: _glue(launcher, str(data), out, settings, on_log)
+    )
 
 
 def _glue(
-    crew: Crew, data: str, out: PathLike, settings: GlueOptions, on_log: OnLog | None
+    launcher: Launcher, data: str, out: PathLike, settings: GlueOptions, on_log: OnLog | None
 ) -> GlueResult:
     folders, root = _find_tasks(data, settings.tasks), out_folder(out)
     if (found := strangers(root, _MANIFEST)) and _MANIFEST not in found:
@@ -73,7 +75,7 @@ def _glue(
         write_json(root / _MANIFEST, {"format": _FORMAT})
 
     scores = {
-        task.folder: _run_seeds(crew, task, fetch(folder), root, settings, on_log)
+        task.folder: _run_seeds(launcher, task, fetch(folder), root, settings, on_log)
         for task, folder in folders.items()
     }
     files = {
@@ -94,7 +96,7 @@ def _glue(
         log.warning(f"The table leaves out {listed(unfinished)}, whose runs were not finished.")
     if result["missing"]:
         log.warning(f"GLUE takes only a whole submission; this lacks {listed(result['missing'])}.")
-    with published(root / _TABLE) as aside:
+    with atomic_write(root / _TABLE) as aside:
         aside.write_text(table(result), encoding="utf-8")
     write_json(root / _MANIFEST, {"format": _FORMAT, "result": result})
     return result
@@ -128,7 +130,12 @@ def _find_tasks(data: str, wanted: tuple[str, ...]) -> dict[GlueTask, str]:
 
 
 def _run_seeds(
-    crew: Crew, task: GlueTask, folder: str, root: Place, options: GlueOptions, on_log: OnLog | None
+    launcher: Launcher,
+    task: GlueTask,
+    folder: str,
+    root: StoragePath,
+    options: GlueOptions,
+    on_log: OnLog | None,
 ) -> GlueScores:
     shared = {field.name: getattr(options, field.name) for field in fields(TuneOptions)}
     if task.task != "classify":
@@ -138,7 +145,7 @@ def _run_seeds(
         place = root / task.folder / f"seed-{seed}"
         log.info(f"\n{task.folder}, seed {seed}")
         each = parse(TrainOptions, with_config(shared | {"task": task.task, "seed": seed}, None))
-        metrics = train_with(crew, folder, str(place), None, each, on_log)["metrics"]
+        metrics = job.run(launcher, folder, None, str(place), each, on_log)["metrics"]
         runs[str(place)] = {name: metrics[name] for name in task.metrics if name in metrics}
         runs[str(place)] = runs[str(place)] or {"accuracy": metrics["accuracy"]}
         with writing(place):
@@ -167,12 +174,12 @@ def _test_files(task: GlueTask, folder: str) -> Iterator[tuple[str, Path]]:
 
 
 def _write_submission(
-    path: Place, files: dict[str, tuple[str, Path]], options: GlueOptions
+    path: StoragePath, files: dict[str, tuple[str, Path]], options: GlueOptions
 ) -> list[str]:
     """Predict each test file with its model, beside what an earlier call put in the zip."""
     device = "auto" if options.ray_address else options.device  # this machine may have no GPU
     settings = PredictOptions(device=device, micro_batch_tokens=options.micro_batch_tokens)
-    with published(path) as aside, zipfile.ZipFile(aside, "w", zipfile.ZIP_DEFLATED) as archive:
+    with atomic_write(path) as aside, zipfile.ZipFile(aside, "w", zipfile.ZIP_DEFLATED) as archive:
         if path.exists():
             with (
                 at_hand(path) as copy,

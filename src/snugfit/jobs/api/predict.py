@@ -14,7 +14,7 @@ from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.schema.cells import cell_text
 from snugfit.data.schema.columns import Columns
-from snugfit.jobs.inference.model_info import Trained, find_trained
+from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.scoring import Scorer
 from snugfit.jobs.inference.spread import scorer_for
 from snugfit.jobs.options import LoadOptions, PredictOptions
@@ -32,7 +32,7 @@ class Predictor:
         labels: Its labels, in the order of its logits, if it has any.
     """
 
-    def __init__(self, trained: Trained, options: LoadOptions) -> None:
+    def __init__(self, trained: ModelInfo, options: LoadOptions) -> None:
         self.task, self.labels = trained.task, trained.labels
         self._trained, self._predict = trained, Scorer.here(trained.load(options)).predict
 
@@ -126,7 +126,7 @@ def is_squad_file(out: Path | None) -> bool:
     return out is not None and out.suffix.lower() == ".json"
 
 
-def _rows(texts: Iterable[Text], trained: Trained) -> Iterator[Row]:
+def _rows(texts: Iterable[Text], trained: ModelInfo) -> Iterator[Row]:
     if hasattr(texts, "keys") and not hasattr(texts, "tolist"):  # would give its column names
         raise UserError('Pass a list of the texts themselves, such as data["text"], not a table.')
     for number, item in enumerate(texts, 1):
@@ -136,7 +136,7 @@ def _rows(texts: Iterable[Text], trained: Trained) -> Iterator[Row]:
             raise UserError(f"Input {number}: {error}") from None
 
 
-def _row(item: Any, number: int, trained: Trained) -> Row:
+def _row(item: Any, number: int, trained: ModelInfo) -> Row:
     id, size = "", trained.texts
     if trained.task == "qa" and isinstance(item, Mapping):
         id, item = (

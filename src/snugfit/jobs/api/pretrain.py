@@ -1,20 +1,17 @@
-"""`snugfit pretrain`: checks all that can be checked quickly, then hands over to its workers."""
+"""`snugfit pretrain`."""
 
 from typing import Any
 
 from snugfit.core.errors import UserError
-from snugfit.core.files import out_folder
-from snugfit.data.corpus.store import MANIFEST, Corpus
 from snugfit.data.files.finding import Data
 from snugfit.jobs.options import PretrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
-from snugfit.jobs.preparation.pretrain_data import find_text
 from snugfit.jobs.preparation.tokenizers import check_tokenizer_options
+from snugfit.jobs.pretrain import job
 from snugfit.jobs.pretrain.phases import phase_options
 from snugfit.jobs.results import TrainResult
-from snugfit.jobs.run_folder import RunFolder
-from snugfit.jobs.training.launching import Handover, require_in_view, with_crew
-from snugfit.launch.launcher import Crew, OnLog
+from snugfit.jobs.training.launching import with_launcher
+from snugfit.launch.launcher import OnLog
 
 
 def pretrain(
@@ -42,36 +39,9 @@ def pretrain(
     """
     settings, eval = parse_with_eval(PretrainOptions, {"eval": eval, **options}, config)
     _check(settings)
-    return with_crew(settings, lambda crew, each: _pretrain(crew, data, out, eval, each, on_log))
-
-
-def _pretrain(
-    crew: Crew,
-    data: Data,
-    out: PathLike,
-    eval: Data | None,
-    options: PretrainOptions,
-    on_log: OnLog | None,
-) -> TrainResult:
-    folder = RunFolder(out_folder(out))
-    source = find_text(data, skipping=folder.path)
-    held = None if eval is None else find_text(eval, skipping=folder.path)
-    stores = [each.folder for each in (source, held) if isinstance(each, Corpus)]
-    require_in_view(crew, folder.path, *(store / MANIFEST for store in stores))
-    model = folder.starting_model(options.model, options) if options.model else None
-
-    # Importing torch takes seconds.
-    from snugfit.jobs.pretrain.inputs import check_inputs
-    from snugfit.jobs.pretrain.spec import write_order
-    from snugfit.jobs.training.setup import check_device
-
-    check_device(options)
-    inputs = check_inputs(source, held, model, options)
-    with folder.locked():
-        if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
-            return folder.result
-        handover = Handover(crew, folder.path)
-        return handover.run(write_order(inputs, options, folder, handover, stores), on_log)
+    return with_launcher(
+        settings, job.work, lambda launcher: job.run(launcher, data, eval, out, settings, on_log)
+    )
 
 
 def _check(options: PretrainOptions) -> None:

@@ -1,16 +1,14 @@
-"""`snugfit train`: checks all that can be checked quickly, then hands over to its workers."""
+"""`snugfit train`."""
 
 from typing import Any
 
-from snugfit.core.files import out_folder
 from snugfit.data.files.finding import Data
-from snugfit.jobs.finetune.inputs import check_inputs
+from snugfit.jobs.finetune import job
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import TrainResult
-from snugfit.jobs.run_folder import RunFolder
-from snugfit.jobs.training.launching import Handover, require_in_view, with_crew
-from snugfit.launch.launcher import Crew, OnLog
+from snugfit.jobs.training.launching import with_launcher
+from snugfit.launch.launcher import OnLog
 
 
 def train(
@@ -39,26 +37,6 @@ def train(
         UserError: For anything that the caller can put right.
     """
     settings, eval = parse_with_eval(TrainOptions, {"eval": eval, **options}, config)
-    return with_crew(settings, lambda crew, each: train_with(crew, data, out, eval, each, on_log))
-
-
-def train_with(
-    crew: Crew,
-    data: Data,
-    out: PathLike,
-    eval: Data | None,
-    options: TrainOptions,
-    on_log: OnLog | None,
-) -> TrainResult:
-    folder = RunFolder(out_folder(out))
-    require_in_view(crew, folder.path)
-    inputs = check_inputs(data, eval, options, folder)
-    with folder.locked():
-        if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
-            return folder.result
-        handover = Handover(crew, folder.path)
-        with inputs.audited():
-            from snugfit.jobs.finetune.spec import write_order  # importing torch takes seconds
-
-            order = write_order(inputs, options, folder, handover)
-        return handover.run(order, on_log)
+    return with_launcher(
+        settings, job.work, lambda launcher: job.run(launcher, data, eval, out, settings, on_log)
+    )

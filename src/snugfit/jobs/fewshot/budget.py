@@ -4,8 +4,8 @@ from snugfit.jobs.fewshot.plan import (
     ADAPT_BATCH,
     MOST_SHOTS,
     WARM_START_ROWS,
+    FewshotSizes,
     Plan,
-    Shape,
     candidates,
 )
 from snugfit.jobs.options import FewshotOptions
@@ -18,7 +18,7 @@ _MARGIN = 0.85  # of the budget, since an estimate is rough
 Costs = tuple[Cost, Cost]  # of the masked LM and the student
 
 
-def choose_plan(options: FewshotOptions, shape: Shape, costs: Costs) -> Plan:
+def choose_plan(options: FewshotOptions, shape: FewshotSizes, costs: Costs) -> Plan:
     plans = list(candidates(options, shape))
     seconds = _MARGIN * 60 * options.budget
     return next(
@@ -26,7 +26,7 @@ def choose_plan(options: FewshotOptions, shape: Shape, costs: Costs) -> Plan:
     )
 
 
-def estimate(plan: Plan, options: FewshotOptions, shape: Shape, costs: Costs) -> float:
+def estimate(plan: Plan, options: FewshotOptions, shape: FewshotSizes, costs: Costs) -> float:
     """In seconds, for one process, without the scoring of --eval."""
     (cloze, student), shots = costs, min(shape.shots, MOST_SHOTS)
     hidden = 0.15 * cloze.tokens

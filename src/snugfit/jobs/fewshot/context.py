@@ -14,7 +14,7 @@ from snugfit.core.examples import Examples, Indices
 from snugfit.core.files import fingerprint
 from snugfit.core.places import place_of
 from snugfit.core.seeds import derive_seed
-from snugfit.data.dataset.cached_rows import Kept
+from snugfit.data.dataset.cached_rows import CachedRows
 from snugfit.data.dataset.source import Row
 from snugfit.data.tokens.plan import BatchPlan
 from snugfit.data.tokens.store import Store
@@ -24,17 +24,17 @@ from snugfit.engine.loop import Loop
 from snugfit.engine.optim.schedule import Phases
 from snugfit.jobs import defaults
 from snugfit.jobs.fewshot.plan import Plan
-from snugfit.jobs.inference.runner import Loaded
+from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.inference.scoring import Scorer, judged
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.preparation.stores import encoded, report_cut
 from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
-from snugfit.jobs.training.setup import Leg
-from snugfit.jobs.training.spec import Order, model_at, revived
+from snugfit.jobs.training.setup import TrainContext
+from snugfit.jobs.training.spec import JobSpec, model_at, revived
 from snugfit.jobs.training.stages import Stages
-from snugfit.launch.launcher import Seat
+from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
 from snugfit.models.heads.classifier import Classifier
 from snugfit.models.heads.language import LanguageModel
@@ -47,7 +47,7 @@ _CHECK_ROWS = 128
 
 
 @dataclass(frozen=True)
-class Brief:
+class FewshotPayload:
     """What the job has found out and made ready.
 
     Attributes:
@@ -81,40 +81,47 @@ class Start(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kit:
+class FewshotContext:
     """`cloze` is the student again if the method has no masked LM."""
 
     method: str
     columns: tuple[str, ...]
     options: FewshotOptions
-    brief: Brief
+    payload: FewshotPayload
     plan: Plan
-    seat: Seat
+    worker: WorkerContext
     stages: Stages
     student: Start
     cloze: Start
 
     @classmethod
-    def of(cls, order: Order, seat: Seat) -> Self:
-        brief, options = revived(Brief, order.brief), revived(FewshotOptions, order.options)
-        student = Start.of(*brief.student)
-        cloze = Start.of(*brief.cloze) if brief.cloze and brief.cloze != brief.student else student
-        settings, plan = order.manifest["settings"], revived(Plan, order.manifest["plan"])
-        known = settings["method"], tuple(settings["text"]), options, brief, plan
-        return cls(*known, seat, Stages(order, options, seat), student, cloze)
+    def of(cls, spec: JobSpec, worker: WorkerContext) -> Self:
+        payload, options = (
+            revived(FewshotPayload, spec.payload),
+            revived(FewshotOptions, spec.options),
+        )
+        student = Start.of(*payload.student)
+        cloze = (
+            Start.of(*payload.cloze)
+            if payload.cloze and payload.cloze != payload.student
+            else student
+        )
+        settings, plan = spec.manifest["settings"], revived(Plan, spec.manifest["plan"])
+        known = settings["method"], tuple(settings["text"]), options, payload, plan
+        return cls(*known, worker, Stages(spec, options, worker), student, cloze)
 
     @property
     def labels(self) -> tuple[str, ...]:
-        return tuple(self.brief.meanings)
+        return tuple(self.payload.meanings)
 
     def seed(self, *purpose: int | str) -> int:
         return derive_seed(self.options.seed, *purpose)
 
     def count(self, name: str) -> int:
-        return self.brief.kept[name][1] if name in self.brief.kept else 0
+        return self.payload.kept[name][1] if name in self.payload.kept else 0
 
-    def rows(self, name: str) -> Kept:
-        return Kept(local_copy(place_of(self.brief.kept[name][0])))
+    def rows(self, name: str) -> CachedRows:
+        return CachedRows(local_copy(place_of(self.payload.kept[name][0])))
 
     def store(
         self, name: str, tokenizer: Tokenizer, encode: Callable[..., Examples], *key: Any
@@ -148,13 +155,13 @@ class Kit:
         return config
 
     def runner(self, model: Any, task: Supervised) -> Run:
-        """Runs a model as a team, in the precision that it would train in."""
-        device = setup.placed(model, self.options, self.seat)
-        return partial(outputs_in_order, model, task, device, team=self.seat.team)
+        """Run a model on all the workers, in the precision that it would train in."""
+        device = setup.placed(model, self.options, self.worker)
+        return partial(outputs_in_order, model, task, device, comm=self.worker.comm)
 
     def fit(
         self,
-        leg: Leg,
+        context: TrainContext,
         task: Task,
         batches: Callable[[int], Examples],
         steps: int,
@@ -165,17 +172,26 @@ class Kit:
 
         def share_at(step: int) -> Examples:
             examples = batches(step)
-            return examples.take(leg.team.share(examples["tokens"].lengths))
+            return examples.take(context.comm.local_indices(examples["tokens"].lengths))
 
         warmup = defaults.warmup_steps(self.plan.warmup, steps)
         schedule = Phases((setup.schedule(self.options, lr, steps, warmup),))
-        Loop(leg.learner(task), share_at, schedule, seed, None, leg.keeper, leg.state).run()
+        Loop(
+            context.learner(task), share_at, schedule, seed, None, context.recorder, context.state
+        ).run()
 
     def finish(
-        self, leg: Leg, task: Supervised, start: Start, warnings: list[str], **entries: Any
+        self,
+        context: TrainContext,
+        task: Supervised,
+        start: Start,
+        warnings: list[str],
+        **entries: Any,
     ) -> TrainResult:
         """Score the last model, on --eval or else just enough to see that it works, and save it."""
-        scorer = Scorer.here(Loaded.of(leg.model, task, start.tokenizer, leg.scoring, leg.team))
+        scorer = Scorer.here(
+            ModelRunner.of(context.model, task, start.tokenizer, context.scoring, context.comm)
+        )
         metrics, advice = {}, "Try more labelled rows, clearer --labels or a larger --budget."
         findings = {}
         if count := self.count("eval"):
@@ -187,7 +203,7 @@ class Kit:
                 task, scorer.tally(sample, len(sample), quiet=True), advice
             )
         return self.stages.finish(
-            leg,
+            context,
             start.tokenizer.stock,
             start.tokenizer.max_length,
             task="classify",

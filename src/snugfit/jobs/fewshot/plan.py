@@ -66,7 +66,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Shape:
+class FewshotSizes:
     """What a plan must know of a run.
 
     Attributes:
@@ -86,7 +86,7 @@ class Shape:
         return sum(self.counts)
 
 
-def candidates(options: FewshotOptions, shape: Shape) -> Iterator[Plan]:
+def candidates(options: FewshotOptions, shape: FewshotSizes) -> Iterator[Plan]:
     """The richest first."""
     if options.preset:
         once = shape.method == "adapet"
@@ -101,7 +101,7 @@ def candidates(options: FewshotOptions, shape: Shape) -> Iterator[Plan]:
             yield _plan(options, shape, size)
 
 
-def _plan(options: FewshotOptions, shape: Shape, size: Size) -> Plan:
+def _plan(options: FewshotOptions, shape: FewshotSizes, size: Size) -> Plan:
     """What the user has set stands, whatever the size."""
     method, paper = shape.method, bool(options.preset)
     rows = min(
@@ -166,7 +166,7 @@ def _cloze_steps(options: FewshotOptions, rows: int, batch_size: int, fixed: int
     return _steps(options, per_epoch, 0, usual) if rows else 0
 
 
-def _set_sizes(options: FewshotOptions, shape: Shape) -> list[int]:
+def _set_sizes(options: FewshotOptions, shape: FewshotSizes) -> list[int]:
     """The rows that each generation trains on. The paper grows them to a thousand."""
     sizes = [shape.shots]
     while shape.method == "ipet" and len(sizes) < (options.generations or 20):
@@ -177,7 +177,9 @@ def _set_sizes(options: FewshotOptions, shape: Shape) -> list[int]:
     return sizes
 
 
-def described(plan: Plan, options: FewshotOptions, shape: Shape, names: tuple[str, str]) -> str:
+def described(
+    plan: Plan, options: FewshotOptions, shape: FewshotSizes, names: tuple[str, str]
+) -> str:
     """`names` are those of the masked LM and the student."""
     cloze, student = names
     rows = f"{plan.pool_rows:,} of {counted(shape.pool, 'unlabelled row')}"

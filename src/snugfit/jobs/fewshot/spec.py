@@ -10,7 +10,7 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.files import fingerprint
 from snugfit.core.places import address
-from snugfit.data.dataset.cached_rows import Kept, keep, keep_as
+from snugfit.data.dataset.cached_rows import CachedRows, keep, keep_as
 from snugfit.data.dataset.pool import fragments, spread_sample
 from snugfit.data.dataset.source import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
@@ -19,16 +19,16 @@ from snugfit.engine.speed import Speed, speed_of
 from snugfit.jobs import defaults
 from snugfit.jobs.fewshot import plan as planning
 from snugfit.jobs.fewshot.budget import Costs, choose_plan, estimate
-from snugfit.jobs.fewshot.context import Brief
+from snugfit.jobs.fewshot.context import FewshotPayload
 from snugfit.jobs.fewshot.inputs import WITH_PATTERNS, Inputs
-from snugfit.jobs.fewshot.plan import Plan, Shape
+from snugfit.jobs.fewshot.plan import FewshotSizes, Plan
 from snugfit.jobs.fewshot.prompts import Prompt
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.costs import Cost
-from snugfit.jobs.training.launching import Handover
-from snugfit.jobs.training.spec import Order, plain, revived
+from snugfit.jobs.training.spec import JobSpec, plain, revived
+from snugfit.jobs.training.staging import InputStager
 from snugfit.models.loading import load_config, load_tokenizer
 from snugfit.tasks.fewshot.cloze import Cloze
 from snugfit.tasks.fewshot.patterns import Pattern
@@ -43,9 +43,9 @@ class _Side(NamedTuple):
     tokenizer: Tokenizer
 
 
-def write_order(
-    inputs: Inputs, options: FewshotOptions, folder: RunFolder, handover: Handover
-) -> Order:
+def make_spec(
+    inputs: Inputs, options: FewshotOptions, folder: RunFolder, stager: InputStager
+) -> JobSpec:
     setup.check_device(options)
     models, earlier = inputs.models, folder.earlier(options)
     glimpse = inputs.pool.glimpse if inputs.pool else list(islice(inputs.rows or (), 200))
@@ -54,15 +54,15 @@ def write_order(
     prompts, word_sizes = _checked(inputs, options, cloze.tokenizer, glimpse)
 
     shape = _shape(inputs, options, cloze, student, word_sizes)
-    speed = handover.crew.ask_one(partial(_speed, options.device, options.precision))
+    speed = stager.launcher.ask_one(partial(_speed, options.device, options.precision))
     costs = _costs(inputs, speed, cloze, student, glimpse)
     plan = revived(Plan, earlier["plan"]) if earlier else choose_plan(options, shape, costs)
     _announce(inputs, options, plan, shape, estimate(plan, options, shape, costs) / 60)
 
     def handed(option: str) -> list[Any]:
         model, tokenizer = models.found[option], models.tokenizer_of(option)
-        places = [handover.model(model)]
-        places += [handover.model(tokenizer, weights=False)] if tokenizer != model else places
+        places = [stager.model(model)]
+        places += [stager.model(tokenizer, weights=False)] if tokenizer != model else places
         return [*places, sides[option].tokenizer.max_length]
 
     shots = min(len(inputs.rows or ()), planning.MOST_SHOTS) * (inputs.method == "auto")
@@ -73,10 +73,10 @@ def write_order(
         "pool": plan.pool_rows and _sample(inputs, shots, plan.pool_rows, options.seed),
         "adapt": adapted and _sample(inputs, 0, adapted, options.seed),
     }
-    brief = Brief(
+    payload = FewshotPayload(
         student=handed(models.student),
         cloze=handed(models.cloze) if models.cloze else None,
-        kept={name: [handover.cached(x[0].folder), x[1]] for name, x in kept.items() if x},
+        kept={name: [stager.cached(x[0].folder), x[1]] for name, x in kept.items() if x},
         meanings=inputs.meanings,
         counts=inputs.counts,
         shots=shots,
@@ -84,7 +84,7 @@ def write_order(
         prompts=[(prompt.pattern, prompt.words) for prompt in prompts[: plan.patterns]],
     )
     manifest = earlier or _manifest(inputs, options, plan)
-    return Order("fewshot.worker", address(folder.path), plain(options), manifest, plain(brief))
+    return JobSpec(address(folder.path), plain(options), manifest, plain(payload))
 
 
 def _side(option: str, inputs: Inputs, options: FewshotOptions, glimpse: list[Row]) -> _Side:
@@ -128,8 +128,8 @@ def _checked(
 
 def _shape(
     inputs: Inputs, options: FewshotOptions, cloze: _Side, student: _Side, word_sizes: list[int]
-) -> Shape:
-    return Shape(
+) -> FewshotSizes:
+    return FewshotSizes(
         method=inputs.method,
         counts=inputs.counts,
         pool=inputs.pool.count if inputs.pool else 0,
@@ -155,7 +155,7 @@ def _costs(inputs: Inputs, speed: Speed, cloze: _Side, student: _Side, glimpse: 
 
 
 def _announce(
-    inputs: Inputs, options: FewshotOptions, plan: Plan, shape: Shape, minutes: float
+    inputs: Inputs, options: FewshotOptions, plan: Plan, shape: FewshotSizes, minutes: float
 ) -> None:
     models = inputs.models
     names = models.found[models.cloze or models.student].name, models.found[models.student].name
@@ -175,7 +175,7 @@ def _announce(
         )
 
 
-def _sample(inputs: Inputs, shots: int, size: int, seed: int) -> tuple[Kept, int]:
+def _sample(inputs: Inputs, shots: int, size: int, seed: int) -> tuple[CachedRows, int]:
     """So many labelled rows, and then so many of the pool or of fragments."""
     rows, pool = inputs.rows, inputs.pool
 

@@ -8,40 +8,42 @@ from snugfit.core.console import log
 from snugfit.core.examples import Examples
 from snugfit.core.seeds import row_keys
 from snugfit.jobs import defaults
-from snugfit.jobs.fewshot.context import Kit, rows_at
+from snugfit.jobs.fewshot.context import FewshotContext, rows_at
 from snugfit.jobs.fewshot.methods import auto, pet, setfit
 from snugfit.jobs.fewshot.plan import ADAPT_BATCH
 from snugfit.jobs.results import TrainResult
-from snugfit.jobs.training.setup import Leg
-from snugfit.jobs.training.spec import Order
-from snugfit.launch.launcher import Seat
-from snugfit.tasks.pretraining.denoising import HiddenTokens
+from snugfit.jobs.training.setup import TrainContext
+from snugfit.jobs.training.spec import JobSpec
+from snugfit.launch.launcher import WorkerContext
+from snugfit.tasks.pretraining.denoising import Denoising
 from snugfit.tasks.pretraining.masking import Masking
 from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
 
-def work(order: Order, seat: Seat) -> TrainResult:
-    kit = Kit.of(order, seat)
-    kit = _adapted(kit) if kit.options.adapt else kit
-    return {"auto": auto.run, "setfit": setfit.run}.get(kit.method, pet.run)(kit)
+def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
+    job = FewshotContext.of(spec, worker)
+    needed = [job.new_student] * job.options.distill + [job.masked_lm] * bool(job.payload.cloze)
+    job.stages.begin(*needed)
+    job = _adapted(job) if job.options.adapt else job
+    return {"auto": auto.run, "setfit": setfit.run}.get(job.method, pet.run)(job)
 
 
-def _adapted(kit: Kit) -> Kit:
+def _adapted(job: FewshotContext) -> FewshotContext:
     """With a masked LM that has been trained on the pool. So has the student, if it is that one."""
-    stock, seed = kit.cloze.tokenizer.stock, kit.seed("adapt")
+    stock, seed = job.cloze.tokenizer.stock, job.seed("adapt")
 
-    def fit(leg: Leg) -> None:
-        store, vocabulary = kit.texts("adapt", kit.cloze), Vocabulary.of(stock)
+    def fit(context: TrainContext) -> None:
+        store, vocabulary = job.texts("adapt", job.cloze), Vocabulary.of(stock)
 
         def batch(step: int) -> Examples:
             examples = store.take(rows_at(step, len(store), ADAPT_BATCH, seed))
-            keys = row_keys(kit.seed("adapt", step), np.arange(len(examples)))
+            keys = row_keys(job.seed("adapt", step), np.arange(len(examples)))
             return Masking(vocabulary).apply(examples, keys)
 
-        log.info(f"Adapting {kit.cloze.folder.name} to the pool, on {leg.where}")
-        lr = defaults.fine_tuning_lr(leg.model.stock.config)
-        kit.fit(leg, HiddenTokens(vocabulary), batch, kit.options.adapt, lr, seed)
+        log.info(f"Adapting {job.cloze.folder.name} to the pool, on {context.where}")
+        lr = defaults.fine_tuning_lr(context.model.stock.config)
+        job.fit(context, Denoising(vocabulary), batch, job.options.adapt, lr, seed)
 
-    folder = kit.stages.trained("adapt", kit.masked_lm, fit, stock)()
-    cloze = kit.cloze._replace(folder=replace(folder, name=kit.cloze.folder.name))
-    return replace(kit, cloze=cloze, student=cloze if kit.student is kit.cloze else kit.student)
+    folder = job.stages.trained("adapt", job.masked_lm, fit, stock)()
+    cloze = job.cloze._replace(folder=replace(folder, name=job.cloze.folder.name))
+    return replace(job, cloze=cloze, student=cloze if job.student is job.cloze else job.student)

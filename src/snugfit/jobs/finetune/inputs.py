@@ -19,12 +19,12 @@ from snugfit.data.dataset.labels import (
 )
 from snugfit.data.dataset.source import Source, open_source
 from snugfit.data.dataset.splits import scoring_split, training_split
-from snugfit.data.dataset.survey import Survey, report, survey
+from snugfit.data.dataset.survey import DatasetStats, report, survey
 from snugfit.data.files.finding import Data
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.label_kinds import kind_of_labels
 from snugfit.jobs import defaults
-from snugfit.jobs.inference.model_info import Trained
+from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
 from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns
 from snugfit.jobs.tasks import KINDS, refuse_foreign_options
@@ -53,7 +53,7 @@ class Inputs:
     model_name: str
     model: ModelFolder
     tokenizer: ModelFolder
-    continued: Trained | None
+    continued: ModelInfo | None
     rows: Labelled
     eval_rows: Labelled
     eval_share: float
@@ -126,7 +126,7 @@ def labelled_for(
     options: LabelOptions,
     whose: str = "",
     advice: str = "",
-    model: Trained | None = None,
+    model: ModelInfo | None = None,
     is_few: bool = False,
 ) -> Labelled:
     """Check every row, and match its labels to these; or, given None, find the labels first.
@@ -145,7 +145,7 @@ def labelled_for(
     return Labelled.of(source, found, labels, names)
 
 
-def names_for(source: Source, found: Survey, options: LabelOptions) -> dict[str, str]:
+def names_for(source: Source, found: DatasetStats, options: LabelOptions) -> dict[str, str]:
     """Each spelling of a label, after --classes and --label-map."""
     named = numbered(source, found, read_classes(options.classes)) if options.classes else {}
     return renamed(source, found, named | parse_label_map(options.label_map))
@@ -174,13 +174,13 @@ def open_training_data(
     return open_source(data, given, earlier, task=task, hints=options.hints)
 
 
-def _continued(model: ModelFolder, task: str, options: TrainOptions) -> Trained | None:
+def _continued(model: ModelFolder, task: str, options: TrainOptions) -> ModelInfo | None:
     if task == "seq2seq" and not model.config().get("is_encoder_decoder"):
         raise UserError(
             f"{model.name} has no decoder, so it cannot write texts. Use a model such as "
             f"{defaults.model(task)}, or another --task."
         )
-    trained = Trained.read(model)
+    trained = ModelInfo.read(model)
     if options.new_head or trained.task is None or trained.is_cloze:
         return None
     if trained.task != task:
@@ -200,7 +200,7 @@ def _check_metric(rows: Labelled, options: TrainOptions) -> None:
 
 
 def _validation_rows(
-    data: Data, rows: Labelled, options: TrainOptions, model: Trained | None
+    data: Data, rows: Labelled, options: TrainOptions, model: ModelInfo | None
 ) -> Labelled:
     given, source = Columns(options.text, options.label), rows.source
     other = open_source(data, given, source.columns, task=source.task, hints=options.hints)

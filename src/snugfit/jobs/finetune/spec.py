@@ -10,16 +10,16 @@ from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.tokens.plan import sample_rows
 from snugfit.data.tokens.word_tokenizer import WordTokenizer
 from snugfit.jobs import defaults
-from snugfit.jobs.defaults import Recipe
+from snugfit.jobs.defaults import Hyperparameters
 from snugfit.jobs.finetune.inputs import Inputs
-from snugfit.jobs.finetune.worker import Brief
+from snugfit.jobs.finetune.worker import FinetunePayload
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.preparation.stores import store_of
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.tasks import changed, new_task, with_settings
 from snugfit.jobs.training import heads, setup
-from snugfit.jobs.training.launching import Handover
-from snugfit.jobs.training.spec import Order, plain
+from snugfit.jobs.training.spec import JobSpec, plain
+from snugfit.jobs.training.staging import InputStager
 from snugfit.models.loading import load_config, load_tokenizer
 from snugfit.tasks.supervised.classify import balanced_weights
 from snugfit.tasks.task import Supervised
@@ -28,9 +28,9 @@ _CHECK_ROWS = 128
 _FITTED_ROWS = 1_000_000  # the most that a length limit is drawn from
 
 
-def write_order(
-    inputs: Inputs, options: TrainOptions, folder: RunFolder, handover: Handover
-) -> Order:
+def make_spec(
+    inputs: Inputs, options: TrainOptions, folder: RunFolder, stager: InputStager
+) -> JobSpec:
     setup.check_device(options)
     config, rows, held = load_config(inputs.model), inputs.rows, inputs.eval_rows
     stock = load_tokenizer(inputs.tokenizer, config, for_words=inputs.task == "tag")
@@ -41,20 +41,24 @@ def write_order(
     task = _choose_task(inputs, options, config)
     store = store_of(rows, task, WordTokenizer(stock, length))
     if earlier:
-        recipe = Recipe(**{field.name: settled[field.name] for field in fields(Recipe)})
+        hparams = Hyperparameters(
+            **{field.name: settled[field.name] for field in fields(Hyperparameters)}
+        )
     else:
         pairs, held_out = len(rows.source.columns.text) > 1, len(held) if inputs.eval_share else 0
-        shape = defaults.Shape(len(store), len(rows.labels), pairs, held_out, inputs.task)
-        recipe = defaults.choose_recipe(options, config, length, shape, not inputs.continued)
+        shape = defaults.DataSizes(len(store), len(rows.labels), pairs, held_out, inputs.task)
+        hparams = defaults.choose_hyperparameters(
+            options, config, length, shape, not inputs.continued
+        )
     sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))
     task = with_settings(task.fitted(rows.found, sample), vars(options))
 
-    model, has_own = handover.model(inputs.model), inputs.tokenizer != inputs.model
-    brief = Brief(
+    model, has_own = stager.model(inputs.model), inputs.tokenizer != inputs.model
+    payload = FinetunePayload(
         model=model,
-        tokenizer=handover.model(inputs.tokenizer, weights=False) if has_own else model,
-        store=handover.cached(store.folder),
-        held=handover.cached(keep(held).folder) if held else None,
+        tokenizer=stager.model(inputs.tokenizer, weights=False) if has_own else model,
+        store=stager.cached(store.folder),
+        held=stager.cached(keep(held).folder) if held else None,
         rows=len(rows),
         eval_rows=len(held),
         halves=held.source.halves,
@@ -64,8 +68,8 @@ def write_order(
         keeps_head=bool(inputs.continued),
         head_bias=heads.frequencies(rows) if inputs.task in ("multilabel", "tag") else None,
     )
-    manifest = earlier or _manifest(inputs, options, task, recipe)
-    return Order("finetune.worker", address(folder.path), plain(options), manifest, plain(brief))
+    manifest = earlier or _manifest(inputs, options, task, hparams)
+    return JobSpec(address(folder.path), plain(options), manifest, plain(payload))
 
 
 def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervised:
@@ -86,7 +90,7 @@ def _sample(rows: Labelled) -> list[Any]:
 
 
 def _manifest(
-    inputs: Inputs, options: TrainOptions, task: Supervised, recipe: Recipe
+    inputs: Inputs, options: TrainOptions, task: Supervised, hparams: Hyperparameters
 ) -> dict[str, Any]:
     given = defining(replace(options, model=inputs.model_name))
     choices = {"task": inputs.task, "metric": task.metric, "eval_share": inputs.eval_share}
@@ -95,7 +99,7 @@ def _manifest(
     return new_manifest(
         task=inputs.task,
         options=given,
-        settings=given | choices | asdict(recipe),
+        settings=given | choices | asdict(hparams),
         spellings=(inputs.continued.spellings if inputs.continued else {}) | renamed,
         fingerprints=inputs.fingerprints,
         model_revision=inputs.model.revision,

@@ -14,7 +14,7 @@ from snugfit.core.packed import Packed, pack
 from snugfit.core.places import scratch
 from snugfit.data.tokens.bare_tokenizer import BareTokenizer
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.jobs.inference.model_info import Trained
+from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.models.backbones import stock
 from snugfit.models.hub import GRAPH
 from snugfit.models.loading import load_config, load_for_task, load_tokenizer
@@ -24,7 +24,7 @@ from snugfit.models.onnx.writer import quantise, write_graph
 _TOLERANCE = 1e-3  # of the largest logit; float32 alone stays a hundred times below it
 
 
-def write_files(folder: Path, trained: Trained, int8: bool) -> dict[str, Any]:
+def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
     """Returns what the manifest needs to know of them."""
     name, task, config = trained.folder.name, str(trained.task), load_config(trained.folder)
     tokenizer = trained.tokenizer(load_tokenizer(trained.folder, config, task == "tag"), config)

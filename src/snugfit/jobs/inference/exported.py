@@ -10,9 +10,9 @@ from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Ragged, offsets_of
 from snugfit.core.extras import require
 from snugfit.core.files import read_manifest
-from snugfit.core.places import Place
+from snugfit.core.places import StoragePath
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.jobs.inference.runner import Loaded
+from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.options import LoadOptions
 from snugfit.models.hub import EXPORT_MANIFEST, GRAPH
 from snugfit.models.onnx.runner import BATCH_TOKENS, Graph
@@ -21,13 +21,13 @@ from snugfit.tasks.task import Supervised
 FORMAT = 1
 
 
-def read_export(path: Place) -> dict[str, Any] | None:
+def read_export(path: StoragePath) -> dict[str, Any] | None:
     return read_manifest(path / EXPORT_MANIFEST, FORMAT)
 
 
 def load_export(
     path: Path, task: Supervised, tokenizer: Tokenizer, options: LoadOptions, export: dict[str, Any]
-) -> Loaded:
+) -> ModelRunner:
     require("Running an export", "onnx", "onnxruntime")
     if options.device not in ("auto", "cpu") or options.precision != "auto":
         raise UserError(
@@ -36,7 +36,7 @@ def load_export(
         )
     graph, tokens = Graph(path / GRAPH, export["pad"]), options.micro_batch_tokens or BATCH_TOKENS
     where = f"cpu in {'int8' if export['int8'] else 'fp32'}, with ONNX Runtime"
-    return Loaded(task, tokenizer, partial(outputs_of, graph, task, tokens=tokens), where)
+    return ModelRunner(task, tokenizer, partial(outputs_of, graph, task, tokens=tokens), where)
 
 
 def outputs_of(graph: Any, task: Supervised, examples: Examples, tokens: int) -> Ragged:

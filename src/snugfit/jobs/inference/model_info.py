@@ -13,7 +13,7 @@ from snugfit.data.tokens.bare_tokenizer import BareTokenizer
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs import defaults
 from snugfit.jobs.inference.exported import load_export, read_export
-from snugfit.jobs.inference.runner import Loaded
+from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.options import LoadOptions
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.run_folder import read_run, trained_columns
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Trained:
+class ModelInfo:
     """
     Attributes:
         task: None if the model is only pre-trained.
@@ -47,7 +47,7 @@ class Trained:
     export: dict[str, Any] | None = None
 
     @classmethod
-    def read(cls, folder: ModelFolder) -> Trained:
+    def read(cls, folder: ModelFolder) -> ModelInfo:
         if EXPORT_MANIFEST in folder.files():
             return cls._read_export(folder)
         config, run = folder.config(), read_run(folder.path) or {}
@@ -58,7 +58,7 @@ class Trained:
         return cls(folder, task, labels, trained_columns(folder.path), *kept)
 
     @classmethod
-    def _read_export(cls, folder: ModelFolder) -> Trained:
+    def _read_export(cls, folder: ModelFolder) -> ModelInfo:
         if "result" not in (export := read_export(folder.path) or {}):
             raise UserError(f"The export in {folder.name} is not whole. Run export again.")
         labels = () if export["task"] == "qa" else trained_labels(folder.config())
@@ -117,8 +117,8 @@ class Trained:
         )
         return with_settings(with_settings(task, self.decoding), vars(options))
 
-    def _load_stock(self, options: LoadOptions, stated: dict[str, Any]) -> Loaded:
-        from snugfit.engine.communicator import ALONE
+    def _load_stock(self, options: LoadOptions, stated: dict[str, Any]) -> ModelRunner:
+        from snugfit.engine.communicator import SINGLE_PROCESS
         from snugfit.engine.device import choose_device
         from snugfit.models import loading
 
@@ -136,17 +136,17 @@ class Trained:
             limit = {"max_new_tokens": getattr(model, "stated_limit", None)}
             task = self._task(config, options, stated | limit)
         device.place(model)
-        return Loaded.of(model, task, tokenizer, device, ALONE)
+        return ModelRunner.of(model, task, tokenizer, device, SINGLE_PROCESS)
 
 
-def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> Trained:
+def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> ModelInfo:
     """A fine-tuned model or a `pretrain` run; or, `to_fill` masks, any masked language model."""
     if not isinstance(name, str | os.PathLike):
         raise UserError(
             f"Give the model as a folder or a hub name, not as a {type(name).__name__}."
         )
     folder = locate(os.fspath(name), allow_pickle=options.allow_pickle, allow_export=True)
-    trained = Trained.read(folder)
+    trained = ModelInfo.read(folder)
     is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
     if trained.task is None and not (is_pretrained or (to_fill and fills_masks(folder.config()))):
         raise UserError(

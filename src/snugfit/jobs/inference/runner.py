@@ -13,12 +13,12 @@ from snugfit.jobs.inference.scoring import About, Chunk
 from snugfit.tasks.task import Run, Supervised
 
 if TYPE_CHECKING:
-    from snugfit.engine.communicator import Team
+    from snugfit.engine.communicator import Communicator
     from snugfit.engine.device import Device
 
 
 @dataclass(frozen=True)
-class Loaded:
+class ModelRunner:
     """Holds no state between calls, so threads may share it."""
 
     task: Supervised
@@ -28,13 +28,13 @@ class Loaded:
 
     @classmethod
     def of(
-        cls, model: Any, task: Supervised, tokenizer: Tokenizer, device: Device, team: Team
+        cls, model: Any, task: Supervised, tokenizer: Tokenizer, device: Device, comm: Communicator
     ) -> Self:
-        """A torch model. The team shares each chunk."""
+        """A torch model. The workers share each chunk."""
         from snugfit.engine.evaluation import outputs_in_order
 
-        run = partial(outputs_in_order, model, task, device, team=team)
-        return cls(task, tokenizer, run, str(device) + f" by {team.size} workers" * (team.size > 1))
+        run = partial(outputs_in_order, model, task, device, comm=comm)
+        return cls(task, tokenizer, run, str(device) + f" by {comm.size} workers" * (comm.size > 1))
 
     @property
     def about(self) -> About:

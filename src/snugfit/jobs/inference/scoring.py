@@ -15,17 +15,17 @@ from snugfit.data.dataset.labelled import with_all_references
 from snugfit.data.dataset.source import Row, in_chunks
 from snugfit.engine.state import diverged
 from snugfit.jobs.preparation.stores import report_cut
-from snugfit.tasks.task import Prediction, Supervised, Tally, merged
+from snugfit.tasks.task import MetricState, Prediction, Supervised, merged
 
 _CHUNK_SHARE = 0.25  # enough to sort into even micro-batches, and little enough to show progress
 
 
 @dataclass(frozen=True)
-class Tallies:
+class MetricStates:
     """Of all the rows and, for MNLI, of each half."""
 
-    total: Tally
-    halves: dict[str, Tally]
+    total: MetricState
+    halves: dict[str, MetricState]
 
     def metrics(self, task: Supervised) -> dict[str, float]:
         by_half = {f"accuracy_{k}": task.metrics(x)["accuracy"] for k, x in self.halves.items()}
@@ -77,7 +77,7 @@ class Scorer:
 
     def tally(
         self, rows: Iterable[Row], count: int, halves: Sequence[str] = (), quiet: bool = False
-    ) -> Tallies:
+    ) -> MetricStates:
         """Score `count` labelled rows. `halves` names each of their tables, to score them apart."""
         seen: Counter[str] = Counter()
         halves = halves if self.about.task.name == "classify" else ()
@@ -88,7 +88,7 @@ class Scorer:
             return halves[row.table] if halves else ""
 
         chunks = (c for _, part in groupby(rows, half_of) for c in _chunks(part, to_score=True))
-        tallies: dict[str, Tally] = {}
+        tallies: dict[str, MetricState] = {}
         with progress("Scoring", None if grouped else count, "rows") as advance:
             for chunk, (tally, noted) in self.each(chunks):
                 half = half_of(chunk.rows[0])
@@ -100,7 +100,7 @@ class Scorer:
             inputs = f" ({counted(seen['rows'], 'different input')})" if grouped else ""
             speed = f"{count / (time.perf_counter() - started):,.0f} a second"
             log.info(f"Scored {counted(count, 'row')}{inputs} on {self.about.where}, {speed}")
-        return Tallies(reduce(merged, tallies.values()), tallies if halves else {})
+        return MetricStates(reduce(merged, tallies.values()), tallies if halves else {})
 
     def _report(self, seen: Counter[str]) -> None:
         task = self.about.task.name if self.about.task else ""
@@ -112,7 +112,7 @@ class Scorer:
             )
 
 
-def judged(task: Supervised, tallies: Tallies, advice: str) -> list[str]:
+def judged(task: Supervised, tallies: MetricStates, advice: str) -> list[str]:
     """Refuse a broken model, and warn of a useless one."""
     if not math.isfinite(tallies.total["loss"]):
         raise diverged("the model's outputs are not finite")

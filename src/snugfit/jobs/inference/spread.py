@@ -10,23 +10,23 @@ from typing import Any
 from snugfit.core.errors import UserError
 from snugfit.core.places import address
 from snugfit.core.pool import in_order
-from snugfit.jobs.inference.model_info import Trained
+from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.inference.scoring import Chunk, Scorer
 from snugfit.jobs.options import ScoringOptions
-from snugfit.jobs.scaling import wanted_from_ray
+from snugfit.jobs.scaling import ray_scaling
 from snugfit.launch.ray_pool import ray_pool
 from snugfit.models.hub import locate
 
 
 @contextmanager
-def scorer_for(trained: Trained, options: ScoringOptions, **extra: Any) -> Iterator[Scorer]:
-    """`extra` is for `Trained.load`."""
-    if (wanted := wanted_from_ray(options)) is None:
+def scorer_for(trained: ModelInfo, options: ScoringOptions, **extra: Any) -> Iterator[Scorer]:
+    """`extra` is for `ModelInfo.load`."""
+    if (scaling := ray_scaling(options)) is None:
         yield Scorer.here(trained.load(options, **extra))
         return
     folder = trained.folder
     name = folder.name if folder.revision or "://" in folder.name else address(folder.path)
-    with ray_pool(wanted, partial(_load, name, trained, options, extra)) as (submit, workers):
+    with ray_pool(scaling, partial(_load, name, trained, options, extra)) as (submit, workers):
         # One for each, so that all have found the model before any row is read.
         about, *_ = [answer.result() for answer in [submit(None) for _ in range(workers)]]
         about = about._replace(where=f"{about.where} by {workers} workers")
@@ -34,7 +34,7 @@ def scorer_for(trained: Trained, options: ScoringOptions, **extra: Any) -> Itera
 
 
 def _load(
-    name: str, trained: Trained, options: ScoringOptions, extra: dict[str, Any]
+    name: str, trained: ModelInfo, options: ScoringOptions, extra: dict[str, Any]
 ) -> Callable[[Chunk | None], Any]:
     try:
         found = locate(

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
-from snugfit.core.files import published
+from snugfit.core.files import atomic_write
 
 Chunks = Iterable[Sequence[Mapping[str, Any]]]
 
@@ -84,7 +84,7 @@ def write_rows(path: Path, chunks: Chunks, overwrite: bool) -> int:
             rows += len(chunk)
             yield chunk
 
-    with published(path) as aside:
+    with atomic_write(path) as aside:
         _WRITERS[path.suffix.lower()](aside, counting())
     return rows
 
@@ -103,7 +103,7 @@ def write_squad_files(path: Path, chunks: Chunks, overwrite: bool) -> int:
     with ExitStack() as stack:
         files = {
             key: stack.enter_context(
-                stack.enter_context(published(each)).open("w", encoding="utf-8")
+                stack.enter_context(atomic_write(each)).open("w", encoding="utf-8")
             )
             for each, key in keys.items()
         }

@@ -10,7 +10,7 @@ from typing import Any
 from snugfit.core.console import log, progress
 from snugfit.core.errors import Interrupted, UserError, counted
 from snugfit.core.files import fingerprint, remove, writing
-from snugfit.core.places import Place, is_remote, scratch
+from snugfit.core.places import StoragePath, is_remote, scratch
 from snugfit.core.pool import Submit, cores, pool
 from snugfit.data.corpus.build import Builder, Job, in_parts
 from snugfit.data.corpus.duplicates import Seen, scratch_index
@@ -32,7 +32,7 @@ from snugfit.jobs.preparation.tokenizers import (
     rules_of,
 )
 from snugfit.jobs.results import PrepareResult
-from snugfit.launch.launcher import Wanted
+from snugfit.launch.launcher import Scaling
 from snugfit.launch.ray_pool import ray_pool
 from snugfit.models.hub import TOKENIZER_FOLDER
 
@@ -41,7 +41,9 @@ _SMALL_BYTES = 1 << 20  # less than this is done before more processes would hav
 _START_AGAIN = "choose another --out, or pass --overwrite to start the store again"
 
 
-def fill_store(folder: Place, files: Sequence[TextFile], options: PrepareOptions) -> PrepareResult:
+def fill_store(
+    folder: StoragePath, files: Sequence[TextFile], options: PrepareOptions
+) -> PrepareResult:
     """The caller holds the folder's lock."""
     reading = Reading(options.format, options.text, options.header)
     earlier = None if options.overwrite else read_corpus_manifest(folder)
@@ -86,7 +88,7 @@ def fill_store(folder: Place, files: Sequence[TextFile], options: PrepareOptions
     return result
 
 
-def _settings(folder: Place, options: PrepareOptions, earlier: Any) -> dict[str, Any]:
+def _settings(folder: StoragePath, options: PrepareOptions, earlier: Any) -> dict[str, Any]:
     given = {name: getattr(options, name) for name in _SETTINGS}
     if earlier is None:
         return given
@@ -100,7 +102,11 @@ def _settings(folder: Place, options: PrepareOptions, earlier: Any) -> dict[str,
 
 
 def _plan(
-    folder: Place, ledger: Ledger, files: Sequence[TextFile], reading: Reading, deduplicate: bool
+    folder: StoragePath,
+    ledger: Ledger,
+    files: Sequence[TextFile],
+    reading: Reading,
+    deduplicate: bool,
 ) -> dict[str, Job]:
     """By address, the files that are still to do. What is out of date is dropped."""
     held = ledger.sources()
@@ -136,7 +142,7 @@ def _plan(
 
 
 @contextmanager
-def _duplicates(folder: Place, ledger: Ledger, wanted: bool) -> Iterator[Seen | None]:
+def _duplicates(folder: StoragePath, ledger: Ledger, wanted: bool) -> Iterator[Seen | None]:
     if not wanted:
         yield None
         return
@@ -150,7 +156,7 @@ def _duplicates(folder: Place, ledger: Ledger, wanted: bool) -> Iterator[Seen | 
 @contextmanager
 def _pool(options: PrepareOptions, is_small: bool, make: Any) -> Iterator[tuple[Submit, int]]:
     if options.ray_address:
-        wanted = Wanted(options.workers or 1, options.workers, "cpu", options.ray_address)
+        wanted = Scaling(options.workers or 1, options.workers, "cpu", options.ray_address)
         with ray_pool(wanted, make, one_core_each=True) as spread:
             yield spread
     else:

@@ -9,7 +9,7 @@ from snugfit.core.cache import cache_folder
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
 from snugfit.core.files import fingerprint, locked
-from snugfit.core.places import Place, place_of
+from snugfit.core.places import StoragePath, place_of
 from snugfit.data.corpus.store import FORMAT, Corpus, read_corpus_manifest
 from snugfit.data.corpus.windows import hold_out
 from snugfit.data.files.finding import Data, as_paths
@@ -21,14 +21,14 @@ from snugfit.jobs.options import PrepareOptions, TextOptions
 from snugfit.jobs.preparation.fill_store import fill_store
 from snugfit.jobs.preparation.tokenizers import check_store
 from snugfit.models.hub import ModelFolder
-from snugfit.tasks.pretraining.objectives import Feed, Objective
+from snugfit.tasks.pretraining.objectives import ExampleSource, Objective
 
 Source: TypeAlias = Corpus | Sequence[TextFile]
 
 _USUAL_LENGTH = 128
 
 
-class Material(Protocol):
+class PretrainData(Protocol):
     @property
     def fingerprint(self) -> str: ...
 
@@ -38,14 +38,16 @@ class Material(Protocol):
     @property
     def usual_length(self) -> int: ...
 
-    def feeds(self, objective: Objective, length: int, eval_share: float) -> tuple[Feed, Feed]:
+    def feeds(
+        self, objective: Objective, length: int, eval_share: float
+    ) -> tuple[ExampleSource, ExampleSource]:
         """The rows to train on, and those held out, of which there may be none."""
 
-    def addresses(self, address_of: Callable[[Place], str]) -> dict[str, Any]:
-        """Where its stores are, for `material_at`."""
+    def addresses(self, address_of: Callable[[StoragePath], str]) -> dict[str, Any]:
+        """Where its stores are, for `pretrain_data_at`."""
 
 
-def find_text(data: Data, skipping: Place | None = None) -> Source:
+def find_text(data: Data, skipping: StoragePath | None = None) -> Source:
     return _named_store(data) or find_sources(data, skipping)
 
 
@@ -102,7 +104,9 @@ class Text:
     def tokens(self) -> int:
         return self.corpus.tokens
 
-    def feeds(self, objective: Objective, length: int, eval_share: float) -> tuple[Feed, Feed]:
+    def feeds(
+        self, objective: Objective, length: int, eval_share: float
+    ) -> tuple[ExampleSource, ExampleSource]:
         train, held = hold_out(self.corpus, 0 if self.held else eval_share)
         if self.held:
             held, _ = hold_out(self.held, 0)
@@ -110,7 +114,7 @@ class Text:
             self.held or self.corpus, held, length
         )
 
-    def addresses(self, address_of: Callable[[Place], str]) -> dict[str, Any]:
+    def addresses(self, address_of: Callable[[StoragePath], str]) -> dict[str, Any]:
         held = self.held and address_of(self.held.folder)
         return {"corpus": address_of(self.corpus.folder), "held": held}
 
@@ -149,7 +153,9 @@ class Instances:
         """Of the first phase."""
         return next(iter(self.stores.values())).tokens
 
-    def feeds(self, objective: Objective, length: int, eval_share: float) -> tuple[Feed, Feed]:
+    def feeds(
+        self, objective: Objective, length: int, eval_share: float
+    ) -> tuple[ExampleSource, ExampleSource]:
         size = _fitting(self.stores, length)
         train, test = self.stores[size], self.tests.get(size)
         kept = len(train) if test else len(train) - round(eval_share * len(train))
@@ -160,7 +166,7 @@ class Instances:
         )
         return objective.stored(train, range(kept)), objective.stored(test or train, held)
 
-    def addresses(self, address_of: Callable[[Place], str]) -> dict[str, Any]:
+    def addresses(self, address_of: Callable[[StoragePath], str]) -> dict[str, Any]:
         return {
             side: {str(size): address_of(store.folder) for size, store in stores.items()}
             for side, stores in (("stores", self.stores), ("tests", self.tests))
@@ -176,8 +182,8 @@ def _fitting(sizes: Collection[int], length: int) -> int:
     return max(fitting)
 
 
-def material_at(addresses: dict[str, Any]) -> Material:
-    """What `Material.addresses` described, opened by a worker."""
+def pretrain_data_at(addresses: dict[str, Any]) -> PretrainData:
+    """What `PretrainData.addresses` described, opened by a worker."""
     if "corpus" in addresses:
         held = addresses["held"]
         return Text(Corpus(place_of(addresses["corpus"])), held and Corpus(place_of(held)))

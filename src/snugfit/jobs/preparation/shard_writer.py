@@ -13,7 +13,7 @@ import numpy as np
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted
 from snugfit.core.examples import Examples
-from snugfit.core.files import published, remove, writing
+from snugfit.core.files import atomic_write, remove, writing
 from snugfit.core.pool import Submit, cores, in_order, pool
 from snugfit.core.seeds import derive_seed, row_keys
 from snugfit.data.corpus.store import Corpus
@@ -70,7 +70,7 @@ class _Work:
 
     def _write(self, corpus: Corpus, file: _File) -> None:
         chunks = self._instances(corpus, file)
-        with published(self.place / file.name) as aside:
+        with atomic_write(self.place / file.name) as aside:
             if self.options.format == "hdf5":
                 write_hdf5(aside, chunks, file.rows, self.length, self.masking.most or 0)
             else:

@@ -6,8 +6,8 @@ from typing import Any
 from snugfit.core.cache import local_copy
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, quoted
-from snugfit.core.files import published
-from snugfit.core.places import Place
+from snugfit.core.files import atomic_write
+from snugfit.core.places import StoragePath
 from snugfit.data.corpus.encoder import Rules
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.corpus.vocabulary import sample_text, train_tokenizer
@@ -43,20 +43,20 @@ def open_tokenizer(folder: ModelFolder, config: Any = None) -> Any:
     return tokenizer
 
 
-def kept_tokenizer(folder: Place) -> ModelFolder | None:
+def kept_tokenizer(folder: StoragePath) -> ModelFolder | None:
     kept = folder / TOKENIZER_FOLDER
     is_whole = (kept / "tokenizer_config.json").is_file()
     return ModelFolder(str(folder), local_copy(kept)) if is_whole else None
 
 
-def tokenizer_of(store: Place) -> ModelFolder:
+def tokenizer_of(store: StoragePath) -> ModelFolder:
     if (kept := kept_tokenizer(store)) is None:
         raise UserError(f"The store {store} has lost its tokenizer folder. Copy it again.")
     return kept
 
 
-def keep_tokenizer(folder: Place, tokenizer: Any) -> None:
-    with published(folder / TOKENIZER_FOLDER) as aside:
+def keep_tokenizer(folder: StoragePath, tokenizer: Any) -> None:
+    with atomic_write(folder / TOKENIZER_FOLDER) as aside:
         tokenizer.save_pretrained(aside)
 
 
@@ -69,7 +69,7 @@ def new_tokenizer(options: TextOptions, files: Sequence[TextFile], reading: Read
     return open_tokenizer(locate(options.tokenizer or TOKENIZERS["bert"], weights=False))
 
 
-def own_tokenizer(store: Place, named: str | None) -> Any:
+def own_tokenizer(store: StoragePath, named: str | None) -> Any:
     """That of a store which has begun. One that the user has `named` must agree with it."""
     tokenizer = open_tokenizer(tokenizer_of(store))
     if named:
@@ -111,7 +111,7 @@ def check_store(corpus: Corpus, tokenizer: Any, folder: ModelFolder) -> None:
         _check_same_tokens(open_tokenizer(kept), tokenizer, corpus.folder, folder.name, advice)
 
 
-def _check_same_tokens(kept: Any, other: Any, store: Place, name: str, advice: str) -> None:
+def _check_same_tokens(kept: Any, other: Any, store: StoragePath, name: str, advice: str) -> None:
     """Refuse `other` unless a store's ids mean the same to it. It may have more tokens."""
     theirs = other.get_vocab()
     differing = sorted(

@@ -15,7 +15,7 @@ from snugfit.jobs.options import PretrainOptions, TextOptions
 from snugfit.jobs.parsing import flag
 from snugfit.jobs.preparation.pretrain_data import (
     Instances,
-    Material,
+    PretrainData,
     Source,
     Text,
     as_corpus,
@@ -43,7 +43,7 @@ class LanguageInputs:
     tokenizer: Any
     tokenizer_folder: ModelFolder
     objective: Objective
-    material: Material
+    material: PretrainData
     fingerprints: dict[str, str | None]
 
 
@@ -69,7 +69,7 @@ def check_inputs(
     tokenizer, objective = open_objective(name, folder, config, options)
     _check_special_tokens(objective, tokenizer, folder.name, framed=bool(shards))
 
-    material: Material
+    material: PretrainData
     held_corpus = None
     if shards:
         material = Instances.imported(by_length(shards), tokenizer, lengths)

@@ -6,24 +6,24 @@ from typing import Any
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
-from snugfit.core.places import Place, address
+from snugfit.core.places import StoragePath, address
 from snugfit.jobs.options import PretrainOptions
 from snugfit.jobs.preparation.pretrain_data import Instances
 from snugfit.jobs.pretrain import phases
 from snugfit.jobs.pretrain.inputs import LanguageInputs
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
-from snugfit.jobs.training.launching import Handover
-from snugfit.jobs.training.spec import Order, plain
+from snugfit.jobs.training.spec import JobSpec, plain
+from snugfit.jobs.training.staging import InputStager
 from snugfit.models.config import position_limit
 
 
-def write_order(
+def make_spec(
     inputs: LanguageInputs,
     options: PretrainOptions,
     folder: RunFolder,
-    handover: Handover,
-    in_view: Collection[Place],
-) -> Order:
+    stager: InputStager,
+    in_view: Collection[StoragePath],
+) -> JobSpec:
     """`in_view` are the user's own stores, which the workers read where they are."""
     manifest = folder.earlier(options) or new_manifest(
         task=inputs.objective.name,
@@ -32,16 +32,16 @@ def write_order(
         fingerprints=inputs.fingerprints,
         model_revision=inputs.model.revision if inputs.model else None,
     )
-    model = inputs.model and handover.model(inputs.model)
+    model = inputs.model and stager.model(inputs.model)
     has_own = inputs.tokenizer_folder != inputs.model
-    brief = {
+    payload = {
         "model": model,
-        "tokenizer": handover.model(inputs.tokenizer_folder, weights=False) if has_own else model,
+        "tokenizer": stager.model(inputs.tokenizer_folder, weights=False) if has_own else model,
         "material": inputs.material.addresses(
-            lambda store: address(store) if store in in_view else handover.cached(store)
+            lambda store: address(store) if store in in_view else stager.cached(store)
         ),
     }
-    return Order("pretrain.worker", address(folder.path), plain(options), manifest, brief)
+    return JobSpec(address(folder.path), plain(options), manifest, payload)
 
 
 def _settle(inputs: LanguageInputs, options: PretrainOptions) -> dict[str, Any]:

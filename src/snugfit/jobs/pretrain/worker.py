@@ -13,25 +13,25 @@ from snugfit.core.examples import Examples
 from snugfit.core.seeds import derive_seed
 from snugfit.data.corpus.gatherer import SHARD_TOKENS
 from snugfit.data.tokens.plan import BatchPlan
-from snugfit.engine.communicator import Team
+from snugfit.engine.communicator import Communicator
 from snugfit.engine.evaluation import evaluate
 from snugfit.engine.loop import Loop, Validation
 from snugfit.engine.optim.schedule import Phases
 from snugfit.engine.state import diverged
 from snugfit.jobs.options import PretrainOptions
-from snugfit.jobs.preparation.pretrain_data import material_at
+from snugfit.jobs.preparation.pretrain_data import pretrain_data_at
 from snugfit.jobs.pretrain.inputs import config_from_scratch, open_objective
 from snugfit.jobs.pretrain.phases import Phase
 from snugfit.jobs.report.fills import fills_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
-from snugfit.jobs.training.setup import Leg
-from snugfit.jobs.training.spec import Order, model_at, revived
-from snugfit.launch.launcher import Seat
+from snugfit.jobs.training.setup import TrainContext
+from snugfit.jobs.training.spec import JobSpec, model_at, revived
+from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
 from snugfit.models.loading import load_config, load_language_model, new_language_model
-from snugfit.tasks.pretraining.denoising import HiddenTokens
-from snugfit.tasks.pretraining.objectives import Feed
+from snugfit.tasks.pretraining.denoising import Denoising
+from snugfit.tasks.pretraining.objectives import ExampleSource
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ class _Stage:
     """A phase with its rows."""
 
     phase: Phase
-    train: Feed
-    held: Feed
+    train: ExampleSource
+    held: ExampleSource
     seed: int
 
-    def batch(self, step: int, team: Team) -> Examples:
+    def batch(self, step: int, comm: Communicator) -> Examples:
         """Batches run on from one epoch into the next, and masks change with the epoch.
 
         A worker makes only its own rows, since a batch may have tens of thousands.
@@ -55,7 +55,7 @@ class _Stage:
         parts = list(plan.stretch(step * size, min((step + 1) * size, self.phase.examples)))
         rows = np.concatenate([rows for _, rows in parts])
         epochs = np.concatenate([np.full(len(rows), epoch) for epoch, rows in parts])
-        own = team.share(self.train.lengths(rows))
+        own = comm.local_indices(self.train.lengths(rows))
         if not len(own):
             return self.train.take(rows[:1], 0).take(own)
         return Examples.join(
@@ -66,14 +66,14 @@ class _Stage:
         )
 
 
-def work(order: Order, seat: Seat) -> TrainResult:
-    options, settings = revived(PretrainOptions, order.options), order.manifest["settings"]
-    start = order.brief["model"] and model_at(*order.brief["model"])
-    config, name = start and load_config(start), order.manifest["task"]
+def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
+    options, settings = revived(PretrainOptions, spec.options), spec.manifest["settings"]
+    start = spec.payload["model"] and model_at(*spec.payload["model"])
+    config, name = start and load_config(start), spec.manifest["task"]
     tokenizer, objective = open_objective(
-        name, model_at(*order.brief["tokenizer"]), config, options
+        name, model_at(*spec.payload["tokenizer"]), config, options
     )
-    material, stages = material_at(order.brief["material"]), []
+    material, stages = pretrain_data_at(spec.payload["material"]), []
     for index, phase in enumerate(Phase(**each) for each in settings["phases"]):
         feeds = material.feeds(objective, phase.max_length, settings["eval_share"])
         stages.append(_Stage(phase, *feeds, derive_seed(options.seed, "phase", index)))
@@ -84,18 +84,18 @@ def work(order: Order, seat: Seat) -> TrainResult:
     torch.manual_seed(derive_seed(options.seed, "weights"))
     kind = config, objective.has_pairs
     model = load_language_model(start, *kind) if start else new_language_model(*kind)
-    with setup.leg_of(order, options, seat, model) as leg:
+    with setup.train_context(spec, options, worker, model) as context:
         path = "packed" if model.is_packed else "stock module"
         title = start.name if start else f"new {options.arch}, {options.size}"
         size = sum(parameter.numel() for parameter in model.parameters())
-        log.info(f"Model {title} ({size / 1e6:.1f}M parameters, {path}), on {leg.where}")
+        log.info(f"Model {title} ({size / 1e6:.1f}M parameters, {path}), on {context.where}")
         _announce(stages, settings)
         task = objective.task(config)
-        metrics = _fit(leg, task, stages, settings)
+        metrics = _fit(context, task, stages, settings)
         if not math.isfinite(metrics.get("loss", 0)):
             raise diverged("the model's outputs are not finite")
         shown = stages[-1].held if stages[-1].held.rows else stages[-1].train
-        return leg.finish(
+        return context.finish(
             tokenizer,
             # A new model has learnt no position past its longest phase.
             max(longest, tokenizer.model_max_length) if start else longest,
@@ -104,44 +104,48 @@ def work(order: Order, seat: Seat) -> TrainResult:
             eval_rows=stages[-1].held.rows,
             metrics=metrics,
             warnings=[],
-            findings=fills_of(model, task, shown, tokenizer, leg.scoring) if leg.keeper else {},
+            findings=fills_of(model, task, shown, tokenizer, context.scoring)
+            if context.recorder
+            else {},
         )
 
 
 def _fit(
-    leg: Leg, task: HiddenTokens, stages: list[_Stage], settings: dict[str, Any]
+    context: TrainContext, task: Denoising, stages: list[_Stage], settings: dict[str, Any]
 ) -> dict[str, float]:
     """Run the loop, and return the metrics of the model that it leaves."""
-    team, phases = leg.team, [stage.phase for stage in stages]
+    comm, phases = context.comm, [stage.phase for stage in stages]
     schedule = Phases(
-        tuple(setup.schedule(leg.options, p.lr, p.steps, p.warmup_steps) for p in phases)
+        tuple(setup.schedule(context.options, p.lr, p.steps, p.warmup_steps) for p in phases)
     )
     latest: dict[int, dict[str, float]] = {}  # by step; saves scoring the final model twice
 
     def batch_at(step: int) -> Examples:
         phase, own_step = schedule.locate(step)
-        return stages[phase].batch(own_step, team)
+        return stages[phase].batch(own_step, comm)
 
     def validate() -> dict[str, float]:
         """At the length of the phase that the model has last been through."""
-        own = stages[schedule.locate(leg.state.step - 1)[0]].held.chunks(team.rank, team.size)
+        own = stages[schedule.locate(context.state.step - 1)[0]].held.chunks(comm.rank, comm.size)
         latest.clear()
-        latest[leg.state.step] = task.metrics(evaluate(leg.model, task, own, leg.scoring, team))
-        return latest[leg.state.step]
+        latest[context.state.step] = task.metrics(
+            evaluate(context.model, task, own, context.scoring, comm)
+        )
+        return latest[context.state.step]
 
     validates = all(stage.held.rows for stage in stages)
     rule = "adamw" if settings["optimizer"] == "adamw" else f"lamb-{settings['lamb_variant']}"
     validation = Validation(validate, settings["eval_every"], patience=0, keeps_best=False)
     Loop(
-        learner=leg.learner(task, rule),
+        learner=context.learner(task, rule),
         batch_at=batch_at,
         schedule=schedule,
-        seed=leg.options.seed,
+        seed=context.options.seed,
         validation=validation if validates else None,
-        keeper=leg.keeper,
-        state=leg.state,
+        recorder=context.recorder,
+        state=context.state,
     ).run()
-    return (latest.get(leg.state.step) or validate()) if validates else {}
+    return (latest.get(context.state.step) or validate()) if validates else {}
 
 
 def _announce(stages: list[_Stage], settings: dict[str, Any]) -> None:

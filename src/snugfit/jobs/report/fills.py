@@ -7,14 +7,14 @@ import numpy as np
 from snugfit.engine.device import Device
 from snugfit.engine.evaluation import forward
 from snugfit.jobs.report.findings import Example, Findings, Piece
-from snugfit.tasks.pretraining.denoising import HiddenTokens
-from snugfit.tasks.pretraining.objectives import Feed
+from snugfit.tasks.pretraining.denoising import Denoising
+from snugfit.tasks.pretraining.objectives import ExampleSource
 
 _ROWS, _TOKENS = 4, 160
 
 
 def fills_of(
-    model: Any, task: HiddenTokens, feed: Feed, tokenizer: Any, device: Device
+    model: Any, task: Denoising, feed: ExampleSource, tokenizer: Any, device: Device
 ) -> Findings:
     def likeliest(batch: Any) -> Any:
         states = model.eval()(batch.inputs)

@@ -13,7 +13,7 @@ from snugfit.data.schema.tags import entities, mark_entities
 from snugfit.jobs.inference.scoring import Chunk, Scorer
 from snugfit.tasks.fewshot.ensemble import softmax
 from snugfit.tasks.metrics import calibration
-from snugfit.tasks.task import Prediction, Tally
+from snugfit.tasks.task import MetricState, Prediction
 
 Findings = dict[str, Any]
 _MOST_LABELS = 100  # in the matrix
@@ -31,8 +31,8 @@ class Piece(NamedTuple):
 Example = dict[str, list[Piece]]  # by each line's caption
 
 
-def findings_of(scorer: Scorer, tally: Tally, rows: Iterable[Row]) -> Findings:
-    """`tally` is of `rows`. A few are predicted again, so a whole team must make this call."""
+def findings_of(scorer: Scorer, tally: MetricState, rows: Iterable[Row]) -> Findings:
+    """`tally` is of `rows`. A few are predicted again, so every worker must make this call."""
     task, found = scorer.about.task, dict[str, Any]()
     found["labels"] = [
         (
@@ -57,7 +57,7 @@ def findings_of(scorer: Scorer, tally: Tally, rows: Iterable[Row]) -> Findings:
     return found
 
 
-def _of_classes(labels: Sequence[str], tally: Tally) -> Findings:
+def _of_classes(labels: Sequence[str], tally: MetricState) -> Findings:
     confusion: Counter[tuple[int, int]] = tally["confusion"]
     errors = tally["true"] + tally["predicted"] - 2 * tally["right"]
     met = np.flatnonzero(tally["true"] + tally["predicted"])

@@ -13,7 +13,7 @@ from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.tokens.plan import sample_rows
 from snugfit.data.tokens.store import Store
 from snugfit.engine.evaluation import infer, joined
-from snugfit.jobs.training.setup import Leg
+from snugfit.jobs.training.setup import TrainContext
 from snugfit.models.heads.classifier import Classifier, Headed
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.supervised.regress import Regress
@@ -24,13 +24,18 @@ _CHUNK_ROWS = 1024
 
 
 def warm_start(
-    leg: Leg, task: Classify, store: Store, size: int, soften: bool, precise: bool = False
+    context: TrainContext,
+    task: Classify,
+    store: Store,
+    size: int,
+    soften: bool,
+    precise: bool = False,
 ) -> None:
     """Fit the head on `size` rows. `soften` is for one that fine-tuning will go on from.
 
     `precise` is for a model that the workers have already trained: see `fit_head`.
     """
-    model: Classifier = leg.model
+    model: Classifier = context.model
     if not model.can_warm_start:
         log.info("No warm start: this model's head is not one linear layer on each row's state.")
         return
@@ -40,19 +45,19 @@ def warm_start(
     def features_of(batch: Batch) -> torch.Tensor:
         return model.features(batch.inputs).float()
 
-    sample, team = sample_rows(len(store), size, leg.options.seed), leg.team
+    sample, comm = sample_rows(len(store), size, context.options.seed), context.comm
     log.info(f"Warm start: fitting the head on {len(sample):,} rows")
     # Workers take whole chunks, so that the features do not depend on their number even by a
     # rounding, which the fit would magnify.
     parts: list[tuple[Any, ...]] = []
     with progress("Warm start", len(sample), "rows") as advance:
-        for start in range(team.rank * _CHUNK_ROWS, len(sample), team.size * _CHUNK_ROWS):
+        for start in range(comm.rank * _CHUNK_ROWS, len(sample), comm.size * _CHUNK_ROWS):
             chunk = store.take(sample[start : start + _CHUNK_ROWS])
             classes, weights = chunk["class"].values.astype(np.int64), task.weights(chunk)
-            for rows, states in infer(features_of, task, chunk, leg.device):
+            for rows, states in infer(features_of, task, chunk, context.device):
                 parts.append((start + rows, states, classes[rows], weights[rows]))
-            advance(min(team.size * _CHUNK_ROWS, len(sample) - start))
-    places, *columns = joined(team, parts)
+            advance(min(comm.size * _CHUNK_ROWS, len(sample) - start))
+    places, *columns = joined(comm, parts)
     x, y, w = (torch.from_numpy(column[np.argsort(places)]) for column in columns)
     if not x.isfinite().all():
         raise UserError(

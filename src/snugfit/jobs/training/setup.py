@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from snugfit.core.console import log
-from snugfit.core.errors import UserError, counted, first_line
+from snugfit.core.errors import counted, first_line
 from snugfit.core.places import at_hand, place_of
 from snugfit.engine.checkpoints import Checkpoints
-from snugfit.engine.communicator import Team
+from snugfit.engine.communicator import Communicator
 from snugfit.engine.device import Device, choose_device
 from snugfit.engine.learner import Learner
 from snugfit.engine.memory import needing_memory
@@ -28,8 +28,8 @@ from snugfit.jobs.report.page import write_page
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import CARD, REPORT, STAGE, RunFolder
 from snugfit.jobs.run_log import LOG, RunLog
-from snugfit.jobs.training.spec import Order
-from snugfit.launch.launcher import OnLog, Seat
+from snugfit.jobs.training.spec import JobSpec
+from snugfit.launch.launcher import OnLog, WorkerContext
 from snugfit.models.config import fits_fp16
 from snugfit.models.loading import save_model
 from snugfit.models.ops.cuda.graphs import use_graphs
@@ -56,7 +56,7 @@ class Stage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Keeper:
+class _FolderRecorder:
     folder: RunFolder
     checkpoints: Checkpoints
     log: RunLog
@@ -81,28 +81,28 @@ class _Keeper:
 
 
 @dataclass(frozen=True)
-class Leg:
-    """A worker's part of a run, from the newest checkpoint on.
+class TrainContext:
+    """What a worker trains with: the model on its device, and the newest checkpoint's state.
 
     Attributes:
         scoring: The same device, in the precision that `evaluate` uses.
-        keeper: The leader's alone.
+        recorder: Only rank 0 has one.
     """
 
     options: LoopOptions
-    team: Team
+    comm: Communicator
     model: Any
     device: Device
     scoring: Device
-    keeper: _Keeper | None
+    recorder: _FolderRecorder | None
     state: State
     resumed_from: int
 
     @property
     def where(self) -> str:
-        if self.team.size == 1:
+        if self.comm.size == 1:
             return str(self.device)
-        workers = counted(self.team.size, "worker")
+        workers = counted(self.comm.size, "worker")
         return f"{workers}, each on {self.device.where.type} in {self.device.precision}"
 
     def learner(self, task: Task, rule: str = "adamw") -> Learner:
@@ -116,7 +116,7 @@ class Leg:
             sharded=options.shard_optimizer,
             scales_loss=self.device.precision == "fp16",
         )
-        optimizer, bucket_tokens = Optimizer(self.model.stock, settings, self.team), 0
+        optimizer, bucket_tokens = Optimizer(self.model.stock, settings, self.comm), 0
         # Recomputing a layer reads the random state, which cannot be done inside a graph.
         if self.device.where.type == "cuda" and not options.activation_checkpointing:
             bucket_tokens = use_graphs(self.model, at_any_size=options.compile)
@@ -146,17 +146,17 @@ class Leg:
             train_tokens=self.state.tokens,
             train_seconds=round(self.state.seconds, 3),
             resumed_from_step=self.resumed_from,
-            workers=self.team.size,
+            workers=self.comm.size,
             metrics=metrics,
             warnings=warnings,
         )
-        if keeper := self.keeper:
-            keeper.log.flush()
-            with keeper.folder.model_files(**entries) as place:
+        if recorder := self.recorder:
+            recorder.log.flush()
+            with recorder.folder.model_files(**entries) as place:
                 save_model(place, self.model.stock, tokenizer, max_length)
-                _describe(place, keeper.folder, entries, result, findings)
-            keeper.folder.update(result=result)
-            keeper.checkpoints.prune(keep=1)
+                _describe(place, recorder.folder, entries, result, findings)
+            recorder.folder.update(result=result)
+            recorder.checkpoints.prune(keep=1)
         return result
 
 
@@ -177,15 +177,22 @@ def _describe(
         )
 
 
-def placed(model: Any, options: LoopOptions, seat: Seat) -> Device:
+def placed(model: Any, options: LoopOptions, worker: WorkerContext) -> Device:
     """Move a model to the device that it would train on, and give that."""
-    device = _device(options, seat, training=True, fits_fp16=fits_fp16(model.stock.config))
+    device = _device(options, worker, training=True, fits_fp16=fits_fp16(model.stock.config))
     device.place(model)
     return device
 
 
-def _device(options: LoopOptions, seat: Seat, **use: bool) -> Device:
-    return choose_device(seat.device, options.precision, options.micro_batch_tokens, **use)
+def check_model(model: Any, options: LoopOptions, worker: WorkerContext) -> None:
+    """Raise whatever `train_context` would raise about this model."""
+    placed(model, options, worker)
+    with recomputing(model) if options.activation_checkpointing else nullcontext():
+        pass
+
+
+def _device(options: LoopOptions, worker: WorkerContext, **use: bool) -> Device:
+    return choose_device(worker.device, options.precision, options.micro_batch_tokens, **use)
 
 
 def _needing_memory(
@@ -200,28 +207,35 @@ def _needing_memory(
 
 
 @contextmanager
-def leg_of(
-    order: Order, options: LoopOptions, seat: Seat, model: Any, stage: Stage | None = None
-) -> Iterator[Leg]:
-    """Only with the model loaded does a new run begin, so a failed start overwrites nothing."""
-    device, scoring = placed(model, options, seat), _device(options, seat, training=False)
-    if options.compile and options.activation_checkpointing:
-        raise UserError("--compile does not go with --activation-checkpointing. Leave one out.")
+def train_context(
+    spec: JobSpec,
+    options: LoopOptions,
+    worker: WorkerContext,
+    model: Any,
+    stage: Stage | None = None,
+) -> Iterator[TrainContext]:
+    """Move the model to its device, claim the run's folder and find the newest checkpoint.
+
+    It takes a loaded model, so that a failed load never overwrites an earlier run.
+    """
+    device, scoring = placed(model, options, worker), _device(options, worker, training=False)
     with ExitStack() as stack:
         stack.enter_context(_needing_memory(model, options, device))
         if options.activation_checkpointing:
             stack.enter_context(recomputing(model))
-        seat.team.wait_for_all()
-        keeper, state = None, State()
-        if seat.team.leads:
-            folder = RunFolder(place_of(order.out))
-            folder.start(order.manifest)
+        worker.comm.barrier()
+        recorder, state = None, State()
+        if worker.comm.is_main:
+            folder = RunFolder(place_of(spec.out))
+            folder.start(spec.manifest)
             every = options.checkpoint_every, options.checkpoint_minutes
             place = folder.checkpoints / f"{STAGE}{stage.name}" if stage else folder.checkpoints
             checkpoints = Checkpoints(place, *every)
             state = checkpoints.newest() or state
             logged = state.step + (stage.steps_before if stage else 0)
             run_log = RunLog(folder.path, logged, options.tensorboard, stack)
-            keeper = _Keeper(folder, checkpoints, run_log, seat.on_log, stage)
-        state = State(**seat.team.from_leader(asdict(state)))
-        yield Leg(options, seat.team, model, device, scoring, keeper, state, state.step)
+            recorder = _FolderRecorder(folder, checkpoints, run_log, worker.on_log, stage)
+        state = State(**worker.comm.broadcast_json(asdict(state)))
+        yield TrainContext(
+            options, worker.comm, model, device, scoring, recorder, state, state.step
+        )

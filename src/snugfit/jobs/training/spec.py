@@ -1,37 +1,30 @@
-"""What passes from a job to its workers, and the one function that they all call."""
+"""What a job hands to its workers."""
 
 import json
 from dataclasses import asdict, dataclass, fields
-from importlib import import_module
 from typing import Any, TypeVar
 
 from snugfit.core.cache import local_copy
 from snugfit.core.places import place_of
-from snugfit.launch.launcher import Json, Seat
+from snugfit.launch.launcher import Json
 from snugfit.models.hub import ModelFolder
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSpec:
     """All that a worker needs, as JSON. Whatever it names is ready to be read.
 
     Attributes:
-        job: The module of `snugfit.jobs` whose `work` carries it out.
-        manifest: That of the run in `out`, which the leader begins unless it is there already.
-        brief: The job's own.
+        manifest: That of the run in `out`, which rank 0 begins unless it is there already.
+        payload: The job's own.
     """
 
-    job: str
     out: str
     options: Json
     manifest: Json
-    brief: Json
-
-
-def carry_out(order: Json, seat: Seat) -> Any:
-    return import_module(f"snugfit.jobs.{order['job']}").work(Order(**order), seat)
+    payload: Json
 
 
 def plain(values: Any) -> Json:

@@ -14,15 +14,15 @@ from numpy.typing import NDArray
 from snugfit.core.console import log, progress
 from snugfit.core.errors import Interrupted
 from snugfit.core.examples import Indices
-from snugfit.core.files import published, read_manifest, remove, write_json, writing
-from snugfit.core.places import Place, address, at_hand, place_of
+from snugfit.core.files import atomic_write, read_manifest, remove, write_json, writing
+from snugfit.core.places import StoragePath, address, at_hand, place_of
 from snugfit.engine.state import State, diverged
 from snugfit.jobs.options import LoopOptions
 from snugfit.jobs.run_folder import STAGE, RunFolder
 from snugfit.jobs.training import setup
-from snugfit.jobs.training.setup import Leg
-from snugfit.jobs.training.spec import Order, model_at
-from snugfit.launch.launcher import Seat
+from snugfit.jobs.training.setup import TrainContext
+from snugfit.jobs.training.spec import JobSpec, model_at
+from snugfit.launch.launcher import WorkerContext
 from snugfit.models.hub import ModelFolder
 from snugfit.models.loading import save_model
 
@@ -35,11 +35,11 @@ Scoring = Callable[[Indices], NDArray[Any]]
 class Scores:
     """Some numbers for each of many rows, on disk."""
 
-    folder: Place
+    folder: StoragePath
     rows: int
 
     @property
-    def files(self) -> list[Place]:
+    def files(self) -> list[StoragePath]:
         return [self.folder / f"{start}.npy" for start in range(0, self.rows, PART_ROWS)]
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
@@ -52,48 +52,59 @@ class Scores:
 
 
 class Stages:
-    def __init__(self, order: Order, options: LoopOptions, seat: Seat) -> None:
-        """Begins the run, unless it is there already."""
-        self._order, self._options, self._seat, self.team = order, options, seat, seat.team
-        self._folder = place_of(order.out) / "checkpoints"
+    def __init__(self, spec: JobSpec, options: LoopOptions, worker: WorkerContext) -> None:
+        self._spec, self._options, self._worker, self.comm = spec, options, worker, worker.comm
+        self._folder = place_of(spec.out) / "checkpoints"
         self._total, self._resumed_from = State(), 0
-        if self.team.leads:
-            RunFolder(place_of(order.out)).start(order.manifest)
+
+    def begin(self, *loaders: Callable[[], Any]) -> None:
+        """Claim the run's folder. With --overwrite, first see that each of these models loads."""
+        for load in loaders if self._options.overwrite else ():
+            setup.check_model(load(), self._options, self._worker)
+        self.comm.barrier()
+        if self.comm.is_main:
+            RunFolder(place_of(self._spec.out)).start(self._spec.manifest)
 
     def once(self, name: str, make: Callable[[], Any]) -> Any:
-        """What `make` gave the leader, which must be something that JSON can hold."""
+        """What `make` gave rank 0, which must be something that JSON can hold."""
         path = self._folder / f"{STAGE}{name}" / "stage.json"
-        stored = self.team.from_leader(self.team.leads and read_manifest(path, FORMAT))
+        stored = self.comm.broadcast_json(self.comm.is_main and read_manifest(path, FORMAT))
         if stored is None:
             stored = {"format": FORMAT, "made": make()}
-            if self.team.leads:
+            if self.comm.is_main:
                 write_json(path, stored)
-            stored = self.team.from_leader(stored)
+            stored = self.comm.broadcast_json(stored)
         return stored["made"]
 
-    def leg(self, name: str, model: Any) -> AbstractContextManager[Leg]:
+    def context(self, name: str, model: Any) -> AbstractContextManager[TrainContext]:
         stage = setup.Stage(name, self._total.step)
-        return setup.leg_of(self._order, self._options, self._seat, model, stage)
+        return setup.train_context(self._spec, self._options, self._worker, model, stage)
 
     def trained(
-        self, name: str, load: Callable[[], Any], fit: Callable[[Leg], None], tokenizer: Any
+        self,
+        name: str,
+        load: Callable[[], Any],
+        fit: Callable[[TrainContext], None],
+        tokenizer: Any,
     ) -> Callable[[], ModelFolder]:
         """Train a model and save it. Gives a way to it, which holds until `discard`."""
         place, resumed_from = self._folder / f"{STAGE}{name}" / "model", []
 
         def make() -> list[float]:
-            with self.leg(name, load()) as leg:
-                fit(leg)
-                if leg.keeper:
-                    leg.keeper.log.flush()
-                    with published(place) as aside:
-                        save_model(aside, leg.model.stock, tokenizer, tokenizer.model_max_length)
-            resumed_from.append(leg.resumed_from)
-            return [leg.state.step, leg.state.tokens, leg.state.seconds]
+            with self.context(name, load()) as context:
+                fit(context)
+                if context.recorder:
+                    context.recorder.log.flush()
+                    with atomic_write(place) as aside:
+                        save_model(
+                            aside, context.model.stock, tokenizer, tokenizer.model_max_length
+                        )
+            resumed_from.append(context.resumed_from)
+            return [context.state.step, context.state.tokens, context.state.seconds]
 
         steps, tokens, seconds = self.once(name, make)
         self._count(State(steps, tokens, seconds), *resumed_from or [steps])
-        self._remove(*(place.parent.glob("step-*") if self.team.leads else ()))
+        self._remove(*(place.parent.glob("step-*") if self.comm.is_main else ()))
         return lambda: model_at(name, address(place))
 
     def discard(self, name: str) -> None:
@@ -104,8 +115,8 @@ class Stages:
         """Score the rows that have yet to be. Only if there are any is `start` called."""
         scores = Scores(self._folder / f"{STAGE}{name}" / "scores", count)
         files = scores.files
-        done = sum(file.exists() for file in files) if self.team.leads else 0
-        if (done := self.team.from_leader(done)) == len(files):
+        done = sum(file.exists() for file in files) if self.comm.is_main else 0
+        if (done := self.comm.broadcast_json(done)) == len(files):
             return scores
         score = start()
         with progress(title, count, "rows", done=done * PART_ROWS) as advance:
@@ -114,17 +125,17 @@ class Stages:
                 part = score(rows).astype(np.float32)
                 if not np.isfinite(part).all():
                     raise diverged("a model's outputs are not finite")
-                if self.team.leads:
-                    with published(files[index]) as aside, aside.open("wb") as file:
+                if self.comm.is_main:
+                    with atomic_write(files[index]) as aside, aside.open("wb") as file:
                         np.save(file, part)
                 self._stop_if_asked()
                 advance(len(rows))
         return scores
 
-    def finish(self, leg: Leg, tokenizer: Any, max_length: int, **result: Any) -> Any:
-        """`Leg.finish` for the last stage, with the whole run's totals. The stages then go."""
-        self._count(leg.state, leg.resumed_from)
-        whole = replace(leg, state=self._total, resumed_from=self._resumed_from)
+    def finish(self, context: TrainContext, tokenizer: Any, max_length: int, **result: Any) -> Any:
+        """Finish the last stage with the whole run's totals, and remove the stages."""
+        self._count(context.state, context.resumed_from)
+        whole = replace(context, state=self._total, resumed_from=self._resumed_from)
         finished = whole.finish(tokenizer, max_length, **result)
         self._remove(self._folder)
         return finished
@@ -137,12 +148,12 @@ class Stages:
 
     def _stop_if_asked(self) -> None:
         """Also keeps the others from reading a part before it is written."""
-        if signal := max(self.team.gather_json(max(self.team.signals, default=0))):
+        if signal := max(self.comm.all_gather_json(max(self.comm.signals, default=0))):
             log.info("Saved the scores so far. Run the same command to carry on.")
-            self.team.wait_for_all()
+            self.comm.barrier()
             raise Interrupted(signal)
 
-    def _remove(self, *places: Place) -> None:
-        for place in places if self.team.leads else ():
+    def _remove(self, *places: StoragePath) -> None:
+        for place in places if self.comm.is_main else ():
             with writing(place):
                 remove(place)

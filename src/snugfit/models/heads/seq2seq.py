@@ -18,7 +18,7 @@ from snugfit.models.ops.grouped_attention import groups_of
 _IGNORED = -100
 
 
-class Writer(nn.Module):
+class Seq2SeqModel(nn.Module):
     """Scores target tokens and writes texts.
 
     Attributes:

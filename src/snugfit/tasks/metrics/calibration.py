@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from snugfit.core.examples import Indices
 from snugfit.data.dataset.source import Row
-from snugfit.tasks.task import Tally
+from snugfit.tasks.task import MetricState
 
 TEMPERATURES = 2 ** (np.arange(-12, 21) / 8)
 _BINS, _KEPT = 10, 25
@@ -36,7 +36,7 @@ def tally_of(logs: NDArray[Any], true: Indices) -> NDArray[Any]:
     return sums
 
 
-def tempered(tally: Tally) -> Tally:
+def tempered(tally: MetricState) -> MetricState:
     """With the "temperature" of the lowest loss, and that loss; unless too few rows say so."""
     rows, _, right, losses = tally["tempered"].sum(1).T
     if rows[0] < _FEWEST_ROWS or rows[0] - right[0] < _FEWEST_ERRORS:
@@ -44,7 +44,7 @@ def tempered(tally: Tally) -> Tally:
     return tally | {"temperature": float(TEMPERATURES[losses.argmin()]), "loss": losses.min()}
 
 
-def bins_of(tally: Tally) -> list[Bin]:
+def bins_of(tally: MetricState) -> list[Bin]:
     sums = tally["tempered"][np.abs(TEMPERATURES - tally.get("temperature", 1)).argmin()]
     return [Bin(int(n), score / n, right / n) for n, score, right, _ in sums.tolist() if n]
 

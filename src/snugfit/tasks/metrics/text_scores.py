@@ -6,7 +6,7 @@ from itertools import zip_longest
 import numpy as np
 import regex
 
-from snugfit.tasks.task import Tally
+from snugfit.tasks.task import MetricState
 
 _ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}"
@@ -20,7 +20,7 @@ class _Words:
         return _WORD.findall(text.lower())
 
 
-def tally_texts(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Tally:
+def tally_texts(texts: Sequence[str], references: Sequence[Sequence[str]]) -> MetricState:
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu.metrics.bleu import BLEU
 
@@ -35,7 +35,7 @@ def tally_texts(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Ta
     }
 
 
-def text_metrics(tally: Tally) -> dict[str, float]:
+def text_metrics(tally: MetricState) -> dict[str, float]:
     """Corpus BLEU against all references, and the mean ROUGE F1 against each text's best one."""
     from sacrebleu.metrics.bleu import BLEU
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from snugfit.core.examples import Examples, side_by_side
 from snugfit.core.packed import Array, Packed, PackedPair, pack, pack_pair
 from snugfit.tasks.pretraining.vocabulary import Vocabulary
-from snugfit.tasks.task import Tally
+from snugfit.tasks.task import MetricState
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,7 +29,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class HiddenTokens:
+class Denoising:
     """Learns the "targets" of examples: at their "positions", or else as a decoder's output."""
 
     vocabulary: Vocabulary
@@ -73,14 +73,14 @@ class HiddenTokens:
         scores[count:] = model.pair_scores(states[batch.first_states], batch.pairs)
         return scores
 
-    def tally(self, outputs: NDArray[Any], examples: Examples) -> Tally:
+    def tally(self, outputs: NDArray[Any], examples: Examples) -> MetricState:
         """For each kind of target: its loss, how many were right, and how many there were."""
         targets = examples["targets"].values
         tokens, pairs = np.split(np.c_[outputs, np.ones(len(outputs))], [len(targets)])
         text = tokens[~self.vocabulary.is_special[targets]]
         return {"token": tokens.sum(0), "text": text.sum(0), "pair": pairs.sum(0)}
 
-    def metrics(self, tally: Tally) -> dict[str, float]:
+    def metrics(self, tally: MetricState) -> dict[str, float]:
         """Here "loss" is what training lowers, and the "token" scores are of hidden text alone."""
         token, text, pair = (tally[k][:2] / max(tally[k][2], 1) for k in ("token", "text", "pair"))
         metrics = {"loss": token[0] + pair[0], "token_loss": text[0], "token_accuracy": text[1]}

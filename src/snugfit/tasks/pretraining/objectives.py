@@ -11,7 +11,7 @@ from snugfit.core.seeds import Keys, row_keys
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.corpus.windows import Spans, Windows
 from snugfit.data.tokens.store import Store
-from snugfit.tasks.pretraining.denoising import HiddenTokens
+from snugfit.tasks.pretraining.denoising import Denoising
 from snugfit.tasks.pretraining.masking import Masking
 from snugfit.tasks.pretraining.pairs import PAIR_FRAME_TOKENS, frame_pairs, split_windows
 from snugfit.tasks.pretraining.spans import Corruption
@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 512  # so that a batch of 65,536 costs little more memory than i
 
 
 @dataclass(frozen=True)
-class Feed:
+class ExampleSource:
     """Numbered rows, made when they are asked for."""
 
     rows: int
@@ -52,17 +52,19 @@ class Objective:
     def has_pairs(self) -> bool:
         return "+" in self.name
 
-    def task(self, config: Any) -> HiddenTokens:
+    def task(self, config: Any) -> Denoising:
         start = config.decoder_start_token_id if self.name == "span" else None
-        return HiddenTokens(self.vocabulary, start)
+        return Denoising(self.vocabulary, start)
 
-    def over(self, corpus: Corpus, spans: Spans, length: int) -> Feed:
+    def over(self, corpus: Corpus, spans: Spans, length: int) -> ExampleSource:
         """Rows of up to `length` tokens. They run on across documents, past a separator."""
         vocabulary = self.vocabulary
         if self.name == "span":
             corruption = Corruption(vocabulary, self.mask_rate, self.span_length)
             windows = Windows(corpus, spans, corruption.text_tokens(length))
-            return Feed(len(windows), lambda rows, keys: corruption.apply(windows.take(rows), keys))
+            return ExampleSource(
+                len(windows), lambda rows, keys: corruption.apply(windows.take(rows), keys)
+            )
 
         # Only a pair needs to start and end with sentences. Other rows are better off full.
         size = length - (PAIR_FRAME_TOKENS if self.has_pairs else vocabulary.frame_tokens)
@@ -74,9 +76,9 @@ class Objective:
             halves = split_windows(windows, rows, keys, swap=self.name == "mlm+sop")
             return self._mask(frame_pairs(vocabulary, *halves), keys)
 
-        return Feed(len(windows), make)
+        return ExampleSource(len(windows), make)
 
-    def stored(self, store: Store, part: range) -> Feed:
+    def stored(self, store: Store, part: range) -> ExampleSource:
         """Rows that another tool has paired, with its masks if it stored any."""
         unused = () if self.has_pairs else ("pair", "segments")
 
@@ -85,7 +87,9 @@ class Objective:
             examples = Examples({name: columns[name] for name in columns if name not in unused})
             return examples if "targets" in columns else self._mask(examples, keys)
 
-        return Feed(len(part), make, lambda rows: store.take(part.start + rows)["tokens"].lengths)
+        return ExampleSource(
+            len(part), make, lambda rows: store.take(part.start + rows)["tokens"].lengths
+        )
 
     def _mask(self, examples: Examples, keys: Keys) -> Examples:
         return Masking(self.vocabulary, self.mask_rate, self.whole_word).apply(examples, keys)

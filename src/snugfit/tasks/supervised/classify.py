@@ -23,10 +23,10 @@ from snugfit.tasks.supervised.sequence import (
     pack_for_first_token,
 )
 from snugfit.tasks.task import (
+    MetricState,
     Prediction,
     Run,
     Supervised,
-    Tally,
     counts_by_name,
     log_softmax,
     rounded,
@@ -94,7 +94,7 @@ class Classify(Supervised):
             for index, score in zip(best, scores, strict=True)
         ]
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         outputs = self.log_probabilities(rows, tokenizer, run)
         true, predicted, size = self._classes(rows), outputs.argmax(1), len(self.labels)
         return {
@@ -107,10 +107,10 @@ class Classify(Supervised):
             "mistakes": calibration.Mistakes.of(rows, outputs, true),
         }
 
-    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+    def by_label(self, tally: MetricState) -> dict[str, Sequence[float]]:
         return counts_by_name(self.labels, tally["true"], tally["predicted"], tally["right"])
 
-    def metrics(self, tally: Tally) -> dict[str, float]:
+    def metrics(self, tally: MetricState) -> dict[str, float]:
         """As scikit-learn defines them. With two classes, "f1" is that of the second."""
         true, predicted, right = (
             tally[key].astype(float) for key in ("true", "predicted", "right")
@@ -127,7 +127,7 @@ class Classify(Supervised):
             metrics["f1"] = f1[1]
         return {name: float(value) for name, value in metrics.items()}
 
-    def collapse(self, tally: Tally) -> str | None:
+    def collapse(self, tally: MetricState) -> str | None:
         true, predicted = tally["true"], tally["predicted"]
         if np.count_nonzero(true) < 2:
             return None

@@ -19,7 +19,15 @@ from snugfit.tasks.supervised.sequence import (
     outputs_of,
     pack_for_first_token,
 )
-from snugfit.tasks.task import Prediction, Run, Supervised, Tally, counts_by_name, rounded, widened
+from snugfit.tasks.task import (
+    MetricState,
+    Prediction,
+    Run,
+    Supervised,
+    counts_by_name,
+    rounded,
+    widened,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -81,7 +89,7 @@ class Multilabel(Supervised):
             for row in _sigmoid(outputs_of(rows, tokenizer, run))
         ]
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         logits, flags = outputs_of(rows, tokenizer, run), self._flags(self._classes(rows))
         passed = np.searchsorted(_GRID, _sigmoid(logits), side="right")  # thresholds, by each score
         cells = (passed * len(self.labels) + np.arange(len(self.labels))).ravel()
@@ -98,7 +106,7 @@ class Multilabel(Supervised):
             "right": at_or_above(flags.ravel()),
         }
 
-    def tuned(self, tally: Tally) -> Self:
+    def tuned(self, tally: MetricState) -> Self:
         f1 = f1_scores(tally["right"], tally["true"], tally["predicted"])
         shared = _best(f1.mean(1))
         own = (tally["true"] >= _FEWEST_ROWS).tolist()
@@ -110,7 +118,7 @@ class Multilabel(Supervised):
         nearest = np.abs(_GRID[:, None] - self._limits).argmin(0)
         return counts[nearest, np.arange(len(self.labels))]
 
-    def metrics(self, tally: Tally) -> dict[str, float]:
+    def metrics(self, tally: MetricState) -> dict[str, float]:
         """ "f1" is the micro average. The macro one is over labels that occur or are predicted."""
         right, predicted = (self._at_thresholds(tally[key]) for key in ("right", "predicted"))
         true = tally["true"]
@@ -121,11 +129,11 @@ class Multilabel(Supervised):
             "f1": float(f1_scores(right.sum(), true.sum(), predicted.sum())),
         }
 
-    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+    def by_label(self, tally: MetricState) -> dict[str, Sequence[float]]:
         counts = (self._at_thresholds(tally[key]) for key in ("predicted", "right"))
         return counts_by_name(self.labels, tally["true"], *counts)
 
-    def collapse(self, tally: Tally) -> str | None:
+    def collapse(self, tally: MetricState) -> str | None:
         predicted, true, rows = (
             self._at_thresholds(tally["predicted"]),
             tally["true"],

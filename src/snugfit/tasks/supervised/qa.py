@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.packed import Array, Packed, pack
 from snugfit.data.dataset.source import Row
-from snugfit.data.dataset.survey import Survey
+from snugfit.data.dataset.survey import DatasetStats
 from snugfit.data.schema.cells import answer_start
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.answer_scores import score_answer
 from snugfit.tasks.supervised.windows import windows
-from snugfit.tasks.task import Prediction, Run, Supervised, Tally, rounded, widened
+from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, rounded, widened
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -88,7 +88,7 @@ class QuestionAnswering(Supervised):
     choices = ("f1", "exact_match", "loss")
     saved = ("overlap", "no_answer_threshold", "max_answer_tokens")
 
-    def fitted(self, found: Survey, examples: Iterable[Examples]) -> Self:
+    def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
         lengths = np.concatenate([np.diff(x["span"].values.reshape(-1, 2))[:, 0] for x in examples])
         longest = max(_USUAL_ANSWER_TOKENS, int(np.quantile(lengths, 0.995, method="higher")) + 1)
         threshold = 0.0 if "unanswerable" in found.notes else None
@@ -214,7 +214,7 @@ class QuestionAnswering(Supervised):
         ]
         return prediction | {"candidates": candidates, "null_odds": reading.null_odds}
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         own = self.no_answer_threshold
         may_abstain, thresholds = own is not None, np.append(_GRID, np.inf if own is None else own)
         scores, loss, cuts = np.zeros((len(thresholds), 2)), 0.0, 0
@@ -229,14 +229,14 @@ class QuestionAnswering(Supervised):
             loss, cuts = loss + reading.loss, cuts + reading.windows
         return {"rows": len(rows), "loss": loss, "windows": cuts, "scores": scores}
 
-    def tuned(self, tally: Tally) -> Self:
+    def tuned(self, tally: MetricState) -> Self:
         if self.no_answer_threshold is None:
             return self
         f1 = tally["scores"][:-1, 1]
         tied = _GRID[f1 >= f1.max() - 1e-9]
         return replace(self, no_answer_threshold=float(tied[np.abs(tied).argmin()]))
 
-    def metrics(self, tally: Tally) -> dict[str, float]:
+    def metrics(self, tally: MetricState) -> dict[str, float]:
         # After the grid comes the threshold that the tally was made with.
         row = np.append(np.flatnonzero(self.no_answer_threshold == _GRID), -1)[0]
         exact, f1 = (tally["scores"][row] / tally["rows"]).tolist()

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from snugfit.core.examples import Examples, Ragged
 from snugfit.core.seeds import row_keys
 from snugfit.data.dataset.source import Row
-from snugfit.data.dataset.survey import Survey
+from snugfit.data.dataset.survey import DatasetStats
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
-from snugfit.tasks.task import Prediction, Run, Supervised, Tally, widened
+from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, widened
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -51,7 +51,7 @@ class Regress(Supervised):
     name = "regress"
     choices = ("loss", "pearson", "spearman")
 
-    def fitted(self, found: Survey, examples: Iterable[Examples]) -> Self:
+    def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
         return replace(self, mean=found.mean, spread=(found.squares / found.rows) ** 0.5 or 1.0)
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
@@ -79,7 +79,7 @@ class Regress(Supervised):
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
         return [{"score": float(f"{value:.7g}")} for value in self._values(rows, tokenizer, run)]
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         true, predicted = np.array([row.label for row in rows]), self._values(rows, tokenizer, run)
         keys = row_keys(0, np.array([row.table << 40 | row.number for row in rows]))
         return {
@@ -89,7 +89,7 @@ class Regress(Supervised):
             "pairs": Pairs(np.c_[true, predicted], keys),
         }
 
-    def metrics(self, tally: Tally) -> dict[str, float]:
+    def metrics(self, tally: MetricState) -> dict[str, float]:
         """ "loss" is the mean squared error. A correlation with a constant counts as 0."""
         true, predicted = tally["pairs"].values.T
         return {
@@ -99,7 +99,7 @@ class Regress(Supervised):
             "spearman": _correlation(_ranks(true), _ranks(predicted)),
         }
 
-    def collapse(self, tally: Tally) -> str | None:
+    def collapse(self, tally: MetricState) -> str | None:
         true = tally["pairs"].values[:, 0]
         if len(true) > 10 and 0 < true.var() <= tally["loss"] / tally["rows"]:
             return "The model is no nearer to the values than their mean is."

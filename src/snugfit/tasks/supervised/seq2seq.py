@@ -13,10 +13,10 @@ from snugfit.core.errors import counted
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.packed import Array, Packed, PackedPair, pack, pack_pair
 from snugfit.data.dataset.source import Row
-from snugfit.data.dataset.survey import Survey
+from snugfit.data.dataset.survey import DatasetStats
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.text_scores import tally_texts, text_metrics
-from snugfit.tasks.task import Prediction, Run, Supervised, Tally
+from snugfit.tasks.task import MetricState, Prediction, Run, Supervised
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -49,7 +49,7 @@ class Seq2Seq(Supervised):
     choices = ("rouge_l", "bleu", "loss")
     saved = ("prefix", "beams", "max_new_tokens")
 
-    def fitted(self, found: Survey, examples: Iterable[Examples]) -> Self:
+    def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
         longest = unknown = 0
         for chunk in examples:
             longest = max(longest, int(chunk["targets"].lengths.max()))
@@ -113,7 +113,7 @@ class Seq2Seq(Supervised):
             for text, last in zip(texts, written[:, -1], strict=True)
         ]
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         examples, written = self.encode(rows, tokenizer), self.predict(rows, tokenizer, run)
         losses = run(Examples({name: examples[name] for name in ("tokens", "targets")})).values
         return tally_texts([each["text"] for each in written], [row.label for row in rows]) | {
@@ -122,5 +122,5 @@ class Seq2Seq(Supervised):
             "truncated": sum(each["truncated"] for each in written),
         }
 
-    def metrics(self, tally: Tally) -> dict[str, float]:
+    def metrics(self, tally: MetricState) -> dict[str, float]:
         return {"loss": float(tally["loss"] / tally["tokens"]), **text_metrics(tally)}

@@ -21,10 +21,10 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.supervised.sequence import f1_scores
 from snugfit.tasks.supervised.windows import borders, windows
 from snugfit.tasks.task import (
+    MetricState,
     Prediction,
     Run,
     Supervised,
-    Tally,
     counts_by_name,
     log_softmax,
     rounded,
@@ -157,7 +157,7 @@ class Tag(Supervised):
         names = (parts(label)[1] if self._marks_entities else label for label in self.labels)
         return list(dict.fromkeys(names))
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Tally:
+    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         kinds = {name: index for index, name in enumerate(self._kinds)}
         counts = {key: np.zeros(len(kinds)) for key in ("true", "predicted", "right")}
         everything = []
@@ -175,7 +175,7 @@ class Tag(Supervised):
             "loss": -outputs[np.arange(len(ids)), ids].sum(dtype=np.float64),
         }
 
-    def metrics(self, tally: Tally) -> dict[str, float]:
+    def metrics(self, tally: MetricState) -> dict[str, float]:
         """As seqeval's default mode has them. "loss" and "accuracy" are over words."""
         right, true, predicted = tally["right"], tally["true"], tally["predicted"]
         met = f1_scores(right, true, predicted)[true + predicted > 0]
@@ -189,10 +189,10 @@ class Tag(Supervised):
         }
         return {name: float(value) for name, value in metrics.items()}
 
-    def by_label(self, tally: Tally) -> dict[str, Sequence[float]]:
+    def by_label(self, tally: MetricState) -> dict[str, Sequence[float]]:
         return counts_by_name(self._kinds, tally["true"], tally["predicted"], tally["right"])
 
-    def collapse(self, tally: Tally) -> str | None:
+    def collapse(self, tally: MetricState) -> str | None:
         if tally["true"].any() and not tally["predicted"].any():
             return "The model has collapsed: it finds no entity at all."
         return None

@@ -9,7 +9,7 @@ from snugfit.core.console import log
 from snugfit.core.examples import Examples
 from snugfit.data.dataset.source import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.jobs.fewshot.context import Kit
+from snugfit.jobs.fewshot.context import FewshotContext
 from snugfit.jobs.fewshot.methods import student
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training.stages import Scoring
@@ -29,73 +29,73 @@ _MASKS = {1: ("answer",), 2: ("topic", "opinion")}
 Seen = tuple[dict[str, Matrix], dict[str, Matrix]]  # views, and hints
 
 
-def run(kit: Kit) -> TrainResult:
+def run(job: FewshotContext) -> TrainResult:
     def start() -> Scoring:
-        return _teach(kit).__getitem__
+        return _teach(job).__getitem__
 
-    return student.distil(kit, kit.stages.scored("teacher", "Labelling", kit.count("pool"), start))
+    return student.distil(job, job.stages.scored("teacher", "Labelling", job.count("pool"), start))
 
 
-def _teach(kit: Kit) -> Matrix:
-    shots = islice(kit.rows("pool"), kit.brief.shots)
-    classes = np.array([kit.labels.index(row.label) for row in shots], np.int64)
+def _teach(job: FewshotContext) -> Matrix:
+    shots = islice(job.rows("pool"), job.payload.shots)
+    classes = np.array([job.labels.index(row.label) for row in shots], np.int64)
     # A name says what a text is about, but not what two texts are to each other.
-    names = [spoken(meaning) for meaning in kit.brief.meanings.values()]
-    names = names if all(names) and (len(kit.columns) == 1 or not len(classes)) else []
-    views, hints = _by_embedding(kit, names)
+    names = [spoken(meaning) for meaning in job.payload.meanings.values()]
+    names = names if all(names) and (len(job.columns) == 1 or not len(classes)) else []
+    views, hints = _by_embedding(job, names)
     alike = views["embedding"]
-    if kit.plan.patterns:
-        cloze_views, cloze_hints = _by_cloze(kit, names)
+    if job.plan.patterns:
+        cloze_views, cloze_hints = _by_cloze(job, names)
         views, hints = views | cloze_views, hints | cloze_hints
         asked = np.hstack(list(cloze_views.values())) * (_CLOZE_SHARE / len(cloze_views)) ** 0.5
         alike = np.hstack([alike * (1 - _CLOZE_SHARE) ** 0.5, asked])
 
-    scores, weights, accuracy = experts.weighed(views, hints, classes, len(kit.labels))
+    scores, weights, accuracy = experts.weighed(views, hints, classes, len(job.labels))
     tested = "" if accuracy is None else f"; right on {accuracy:.0%} of the rows when left out"
     log.info(f"Weights: {', '.join(f'{k} {share:.0%}' for k, share in weights.items())}{tested}")
-    if accuracy is not None and accuracy < _BY_LUCK / len(kit.labels):
+    if accuracy is not None and accuracy < _BY_LUCK / len(job.labels):
         log.warning(
             "That is hardly better than guessing. Check the labels, and try more rows or another "
             "--model."
         )
-    if kit.brief.has_pool:
+    if job.payload.has_pool:
         chances = experts.chances_of(experts.self_trained(alike, scores, classes), classes)
         chances = experts.propagated(alike, chances, len(classes))
     else:
         chances = experts.chances_of(scores, classes)
-    return np.log(chances + _DOUBT / len(kit.labels))
+    return np.log(chances + _DOUBT / len(job.labels))
 
 
-def _by_embedding(kit: Kit, names: list[tuple[str, ...]]) -> Seen:
-    vectors = unit(student.embedded(kit)[1])
+def _by_embedding(job: FewshotContext, names: list[tuple[str, ...]]) -> Seen:
+    vectors = unit(student.embedded(job)[1])
     views = {"embedding": unit(centred(vectors))}
     if not names:
         return views, {}
-    model = kit.new_student()
+    model = job.new_student()
     phrases = [" or ".join(own) for own in names]
     texts = [(text,) for phrase in phrases for text in (phrase, f"This is about {phrase}.")]
-    run = kit.runner(model, Probe(compute=model.features))
-    named = unit(run(kit.student.tokenizer.encode(texts)).values).reshape(len(names), 2, -1)
+    run = job.runner(model, Probe(compute=model.features))
+    named = unit(run(job.student.tokenizer.encode(texts)).values).reshape(len(names), 2, -1)
     return views, {"name embedding": vectors @ unit(named.mean(1)).T}
 
 
-def _by_cloze(kit: Kit, names: list[tuple[str, ...]]) -> Seen:
+def _by_cloze(job: FewshotContext, names: list[tuple[str, ...]]) -> Seen:
     """At each mask, the logits of the words that are likely there, and of the labels' names."""
-    pattern, model = Pattern(kit.brief.prompts[0][0], kit.columns), kit.masked_lm()
+    pattern, model = Pattern(job.payload.prompts[0][0], job.columns), job.masked_lm()
 
     def encode(rows: list[Row], tokenizer: Tokenizer) -> Examples:
         return pattern.encode([row.texts for row in rows], tokenizer, [1] * len(rows))
 
     def start() -> Scoring:
-        store = kit.store("pool", kit.cloze.tokenizer, encode, "probe", pattern.template)
-        kit.report_cut(store, kit.cloze, "rows in the pattern")
-        run = kit.runner(model, Probe(compute=lambda batch: model.features(model(batch))))
+        store = job.store("pool", job.cloze.tokenizer, encode, "probe", pattern.template)
+        job.report_cut(store, job.cloze, "rows in the pattern")
+        run = job.runner(model, Probe(compute=lambda batch: model.features(model(batch))))
         return lambda rows: run(store.take(rows)).values
 
-    states = kit.stages.scored("cloze", "Asking the masked LM", kit.count("pool"), start).whole()
+    states = job.stages.scored("cloze", "Asking the masked LM", job.count("pool"), start).whole()
     table, bias = (_array(part) for part in (model.decoder.weight, model.decoder.bias))
     masks = np.split(states, states.shape[1] // table.shape[1], 1)
-    phrases = [kit.cloze.tokenizer.encode_words(own) for own in names]
+    phrases = [job.cloze.tokenizer.encode_words(own) for own in names]
     named = np.array([np.mean([table[ids].mean(0) for ids in own], 0) for own in phrases])
     views, hints = {}, {}
     for mask, at_mask in zip(_MASKS[len(masks)], masks, strict=True):

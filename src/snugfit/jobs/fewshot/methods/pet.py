@@ -15,11 +15,11 @@ from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.seeds import row_keys
 from snugfit.data.tokens.plan import sample_rows
 from snugfit.data.tokens.store import Store
-from snugfit.jobs.fewshot.context import Kit, rows_at
+from snugfit.jobs.fewshot.context import FewshotContext, rows_at
 from snugfit.jobs.fewshot.methods import student
 from snugfit.jobs.fewshot.methods.petal import with_words
 from snugfit.jobs.results import TrainResult
-from snugfit.jobs.training.setup import Leg
+from snugfit.jobs.training.setup import TrainContext
 from snugfit.jobs.training.stages import PART_ROWS, Scores, Scoring
 from snugfit.models.hub import ModelFolder
 from snugfit.tasks.fewshot import cloze_rows, ensemble
@@ -37,7 +37,7 @@ _UNTRAINED_BIAS, _TRAINED_BIAS = 1.0, 0.5
 class _Asker:
     """One pattern with its words."""
 
-    kit: Kit
+    job: FewshotContext
     words: Words
     task: Cloze
 
@@ -46,11 +46,11 @@ class _Asker:
         return self.task.verbalizer.pattern.template
 
     def store(self, name: str) -> Store:
-        key = "cloze", self.pattern, self.kit.columns, self.words
-        return self.kit.store(name, self.kit.cloze.tokenizer, self.task.encode, *key)
+        key = "cloze", self.pattern, self.job.columns, self.words
+        return self.job.store(name, self.job.cloze.tokenizer, self.task.encode, *key)
 
     def scoring(self, name: str, folder: ModelFolder) -> Scoring:
-        store, run = self.store(name), self.kit.runner(self.kit.masked_lm(folder), self.task)
+        store, run = self.store(name), self.job.runner(self.job.masked_lm(folder), self.task)
         return lambda rows: self.task.scores(store.take(rows), run)
 
 
@@ -63,66 +63,66 @@ class _Teacher:
     shift: Any
 
 
-def run(kit: Kit) -> TrainResult:
-    plan, askers = kit.plan, [_asker(kit, *prompt) for prompt in with_words(kit)]
-    kit.report_cut(askers[0].store("rows" if kit.count("rows") else "pool"), kit.cloze, "rows")
-    weights, teachers = _weights(kit, askers), list[_Teacher]()
+def run(job: FewshotContext) -> TrainResult:
+    plan, askers = job.plan, [_asker(job, *prompt) for prompt in with_words(job)]
+    job.report_cut(askers[0].store("rows" if job.count("rows") else "pool"), job.cloze, "rows")
+    weights, teachers = _weights(job, askers), list[_Teacher]()
     models = list(product(range(len(askers)), range(plan.repetitions)))
     for generation, steps in enumerate(plan.steps):
         earlier, teachers = teachers, []
         for model, (index, repetition) in enumerate(models):
             asker, name = askers[index], f"g{generation}-p{index}-r{repetition}"
             fit = partial(
-                _fit, asker, name, steps, partial(_drawn, kit, earlier, generation, model)
+                _fit, asker, name, steps, partial(_drawn, job, earlier, generation, model)
             )
-            if not kit.options.distill and generation == len(plan.steps) - 1:
+            if not job.options.distill and generation == len(plan.steps) - 1:
                 return _keep(asker, name, fit)
             if not steps:
-                name, start = f"untrained-p{index}", lambda: kit.cloze.folder
+                name, start = f"untrained-p{index}", lambda: job.cloze.folder
                 teachers.append(_teacher(asker, name, start, weights[index], _UNTRAINED_BIAS))
                 continue
-            folder = kit.stages.trained(name, kit.masked_lm, fit, kit.cloze.tokenizer.stock)
+            folder = job.stages.trained(name, job.masked_lm, fit, job.cloze.tokenizer.stock)
             teachers.append(_teacher(asker, name, folder, weights[index], _TRAINED_BIAS))
-            kit.stages.discard(name)
-    return student.distil(kit, _merged(teachers))
+            job.stages.discard(name)
+    return student.distil(job, _merged(teachers))
 
 
-def _asker(kit: Kit, pattern: str, words: Words) -> _Asker:
-    task = Cloze.of(kit.labels, kit.columns, pattern, words, kit.cloze.tokenizer)
-    losses: dict[str, Any] = {"mlm_weight": kit.plan.mlm_weight}
-    return _Asker(kit, words, replace(task, is_decoupled=kit.method == "adapet", **losses))
+def _asker(job: FewshotContext, pattern: str, words: Words) -> _Asker:
+    task = Cloze.of(job.labels, job.columns, pattern, words, job.cloze.tokenizer)
+    losses: dict[str, Any] = {"mlm_weight": job.plan.mlm_weight}
+    return _Asker(job, words, replace(task, is_decoupled=job.method == "adapet", **losses))
 
 
-def _weights(kit: Kit, askers: list[_Asker]) -> list[float]:
+def _weights(job: FewshotContext, askers: list[_Asker]) -> list[float]:
     """Each pattern's accuracy on the labelled rows, before it is trained."""
-    if kit.options.merge == "mean" or not kit.count("rows") or len(askers) == 1:
+    if job.options.merge == "mean" or not job.count("rows") or len(askers) == 1:
         return [1.0] * len(askers)
 
     def accuracies() -> list[float]:
-        rows, model = sample_rows(kit.count("rows"), PART_ROWS, kit.options.seed), kit.masked_lm()
+        rows, model = sample_rows(job.count("rows"), PART_ROWS, job.options.seed), job.masked_lm()
         found = []
         for asker in askers:
             examples = asker.store("rows").take(rows)
-            scores = asker.task.scores(examples, kit.runner(model, asker.task))
+            scores = asker.task.scores(examples, job.runner(model, asker.task))
             found.append(float((scores.argmax(1) == examples["class"].values).mean()))
             log.info(
                 f"Untrained, {quoted(asker.pattern, 100)} gets {found[-1]:.0%} of the rows right"
             )
         return found
 
-    return kit.stages.once("weights", accuracies)
+    return job.stages.once("weights", accuracies)
 
 
 def _teacher(
     asker: _Asker, name: str, folder: Callable[[], ModelFolder], weight: float, bias: float
 ) -> _Teacher:
     """Have a model label the pool. Of each label's mean logit, the share `bias` is taken off."""
-    kit = asker.kit
-    scores = kit.stages.scored(
-        name, "Labelling the pool", kit.count("pool"), lambda: asker.scoring("pool", folder())
+    job = asker.job
+    scores = job.stages.scored(
+        name, "Labelling the pool", job.count("pool"), lambda: asker.scoring("pool", folder())
     )
     means = sum(part.sum(0, np.float64) for part in scores) / scores.rows
-    return _Teacher(scores, weight, 0.0 if kit.plan.is_published else bias * means)
+    return _Teacher(scores, weight, 0.0 if job.plan.is_published else bias * means)
 
 
 def _merged(teachers: Sequence[_Teacher]) -> Iterator[NDArray[Any]]:
@@ -132,27 +132,31 @@ def _merged(teachers: Sequence[_Teacher]) -> Iterator[NDArray[Any]]:
         yield ensemble.merged(shifted, weights)
 
 
-def _drawn(kit: Kit, earlier: list[_Teacher], generation: int, model: int) -> list[Indices]:
+def _drawn(
+    job: FewshotContext, earlier: list[_Teacher], generation: int, model: int
+) -> list[Indices]:
     """For each label, the rows of the pool that some of the last generation pass on to a model."""
     if not generation:
-        return [np.zeros(0, np.int64) for _ in kit.labels]
-    rng = np.random.default_rng(kit.seed("draw", generation, model))
+        return [np.zeros(0, np.int64) for _ in job.labels]
+    rng = np.random.default_rng(job.seed("draw", generation, model))
     others = [earlier[other] for other in ensemble.annotators(model, len(earlier), rng)]
-    wanted = ensemble.quotas(kit.brief.counts, generation, kit.options.growth)
-    return ensemble.draw_rows(_merged(others), wanted, rng, not kit.plan.steps[generation - 1])
+    wanted = ensemble.quotas(job.payload.counts, generation, job.options.growth)
+    return ensemble.draw_rows(_merged(others), wanted, rng, not job.plan.steps[generation - 1])
 
 
-def _fit(asker: _Asker, name: str, steps: int, draw: Callable[[], list[Indices]], leg: Leg) -> None:
-    kit, task, drawn = asker.kit, asker.task, draw()
-    shots, added, seed = kit.count("rows"), np.concatenate(drawn), kit.seed(name)
+def _fit(
+    asker: _Asker, name: str, steps: int, draw: Callable[[], list[Indices]], context: TrainContext
+) -> None:
+    job, task, drawn = asker.job, asker.task, draw()
+    shots, added, seed = job.count("rows"), np.concatenate(drawn), job.seed(name)
     classes = np.repeat(np.arange(len(drawn), dtype=np.int32), list(map(len, drawn)))
     restores = task.mlm_weight > 0 and not task.is_decoupled
     labelled = asker.store("rows") if shots else None
     pool = asker.store("pool") if len(added) or restores else None
-    vocabulary = Vocabulary.of(kit.cloze.tokenizer.stock) if task.mlm_weight else None
+    vocabulary = Vocabulary.of(job.cloze.tokenizer.stock) if task.mlm_weight else None
 
     def batch(step: int) -> Examples:
-        rows, parts = rows_at(step, shots + len(added), kit.plan.batch_size, seed), []
+        rows, parts = rows_at(step, shots + len(added), job.plan.batch_size, seed), []
         if labelled and (rows < shots).any():
             parts.append(labelled.take(rows[rows < shots]))
         if pool and len(guessed := rows[rows >= shots] - shots):
@@ -161,7 +165,7 @@ def _fit(asker: _Asker, name: str, steps: int, draw: Callable[[], list[Indices]]
         examples = Examples.join(parts)
         if vocabulary is None:
             return task.questions(examples)
-        keys = partial(row_keys, kit.seed(name, step))
+        keys = partial(row_keys, job.seed(name, step))
         if pool and restores:
             texts = pool.take(rows_at(step, len(pool), _UNLABELLED_EACH * len(rows), seed))
             hidden = cloze_rows.masked(texts, vocabulary, keys(np.arange(len(texts))))
@@ -170,15 +174,15 @@ def _fit(asker: _Asker, name: str, steps: int, draw: Callable[[], list[Indices]]
         return Examples.join([task.questions(examples), hidden])
 
     log.info(f"Model {name}: {quoted(asker.pattern, 100)} on {shots + len(added):,} rows")
-    kit.fit(leg, task, batch, steps, kit.plan.lr, seed)
+    job.fit(context, task, batch, steps, job.plan.lr, seed)
 
 
-def _keep(asker: _Asker, name: str, fit: Callable[[Leg], None]) -> TrainResult:
+def _keep(asker: _Asker, name: str, fit: Callable[[TrainContext], None]) -> TrainResult:
     """End in the masked LM itself, which `predict` and `evaluate` ask through its pattern."""
-    kit, model = asker.kit, asker.kit.masked_lm()
-    model.stock.config.id2label = dict(enumerate(kit.labels))
-    model.stock.config.label2id = {label: index for index, label in enumerate(kit.labels)}
-    with kit.stages.leg(name, model) as leg:
-        fit(leg)
+    job, model = asker.job, asker.job.masked_lm()
+    model.stock.config.id2label = dict(enumerate(job.labels))
+    model.stock.config.label2id = {label: index for index, label in enumerate(job.labels)}
+    with job.stages.context(name, model) as context:
+        fit(context)
         decoding = {"pattern": asker.pattern, "words": asker.words}
-        return kit.finish(leg, asker.task, kit.cloze, [], decoding=decoding)
+        return job.finish(context, asker.task, job.cloze, [], decoding=decoding)

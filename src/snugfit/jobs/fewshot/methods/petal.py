@@ -9,7 +9,7 @@ from snugfit.core.errors import UserError, quoted
 from snugfit.core.examples import Indices
 from snugfit.data.dataset.pool import spread_sample
 from snugfit.data.dataset.source import in_chunks
-from snugfit.jobs.fewshot.context import Kit
+from snugfit.jobs.fewshot.context import FewshotContext
 from snugfit.tasks.fewshot.label_words import best_words, candidates, word_sums
 from snugfit.tasks.fewshot.patterns import Pattern
 from snugfit.tasks.fewshot.probe import Probe
@@ -18,17 +18,17 @@ from snugfit.tasks.fewshot.verbalizer import Words
 _WORDS, _ROWS_EACH = 10, 50  # for a label
 
 
-def with_words(kit: Kit) -> list[tuple[str, Words]]:
+def with_words(job: FewshotContext) -> list[tuple[str, Words]]:
     """Each pattern and its words. Those that are found are the same for all."""
-    bare = [Pattern(pattern, kit.columns) for pattern, words in kit.brief.prompts if not words]
-    found: Any = kit.stages.once("words", lambda: _find(kit, bare)) if bare else None
-    return [(pattern, tuple(map(tuple, words or found))) for pattern, words in kit.brief.prompts]
+    bare = [Pattern(pattern, job.columns) for pattern, words in job.payload.prompts if not words]
+    found: Any = job.stages.once("words", lambda: _find(job, bare)) if bare else None
+    return [(pattern, tuple(map(tuple, words or found))) for pattern, words in job.payload.prompts]
 
 
-def _find(kit: Kit, patterns: list[Pattern]) -> list[list[str]]:
-    tokenizer, labels, model = kit.cloze.tokenizer, kit.labels, kit.masked_lm()
+def _find(job: FewshotContext, patterns: list[Pattern]) -> list[list[str]]:
+    tokenizer, labels, model = job.cloze.tokenizer, job.labels, job.masked_lm()
     spacings = [pattern.has_space_before_mask for pattern in patterns]
-    words, ids = candidates(tokenizer, spacings, _uses(kit))
+    words, ids = candidates(tokenizer, spacings, _uses(job))
     if len(words) < len(labels):
         words, ids = candidates(tokenizer, spacings, None)
     if len(words) < len(labels):
@@ -36,31 +36,31 @@ def _find(kit: Kit, patterns: list[Pattern]) -> list[list[str]]:
 
     rows = [
         row
-        for label, count in zip(labels, kit.brief.counts, strict=True)
+        for label, count in zip(labels, job.payload.counts, strict=True)
         for row in spread_sample(
-            (row for row in kit.rows("rows") if row.label == label), count, _ROWS_EACH, 0
+            (row for row in job.rows("rows") if row.label == label), count, _ROWS_EACH, 0
         )
     ]
-    run = kit.runner(model, Probe(compute=lambda batch: model.log_probabilities(model(batch))))
+    run = job.runner(model, Probe(compute=lambda batch: model.log_probabilities(model(batch))))
     sums: Any = 0.0
     for chunk in in_chunks(rows, 1 / 16):
         classes = np.array([labels.index(row.label) for row in chunk])
         for pattern, spacing in zip(patterns, spacings, strict=True):
             logs = run(pattern.encode([row.texts for row in chunk], tokenizer, [1] * len(chunk)))
             sums = sums + word_sums(logs.values[:, ids[spacing]], classes, len(labels))
-    counts = np.minimum(kit.brief.counts, _ROWS_EACH)
-    best = best_words(sums, counts, kit.options.find_words or _WORDS)
+    counts = np.minimum(job.payload.counts, _ROWS_EACH)
+    best = best_words(sums, counts, job.options.find_words or _WORDS)
     found = [[words[index] for index in own] for own in best]
     for label, own in zip(labels, found, strict=True):
         log.info(f"PETAL's words for {quoted(label)}: {', '.join(own)}")
     return found
 
 
-def _uses(kit: Kit) -> Indices | None:
+def _uses(job: FewshotContext) -> Indices | None:
     """How often the pool has each token."""
-    if not kit.brief.has_pool:
+    if not job.payload.has_pool:
         return None
-    uses = np.zeros(len(kit.cloze.tokenizer.stock), np.int64)
-    for chunk in kit.texts("pool", kit.cloze).chunks():
+    uses = np.zeros(len(job.cloze.tokenizer.stock), np.int64)
+    for chunk in job.texts("pool", job.cloze).chunks():
         uses += np.bincount(chunk["tokens"].values, minlength=len(uses))
     return uses

@@ -14,7 +14,7 @@ from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.places import scratch
 from snugfit.data.tokens.plan import sample_rows
 from snugfit.data.tokens.store import Store, write_store
-from snugfit.jobs.fewshot.context import Kit, rows_at
+from snugfit.jobs.fewshot.context import FewshotContext, rows_at
 from snugfit.jobs.fewshot.plan import WARM_START_ROWS
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training.stages import PART_ROWS, Scoring
@@ -28,29 +28,29 @@ from snugfit.tasks.warm_start import fit_head
 _SHARD_VALUES = 1 << 24  # a shard is built in memory, and a row may have more logits than tokens
 
 
-def embedded(kit: Kit) -> tuple[Indices, NDArray[Any]]:
+def embedded(job: FewshotContext) -> tuple[Indices, NDArray[Any]]:
     """Rows of the pool, which for auto are all, and what the student's head receives for them."""
-    store = kit.texts("pool", kit.student)
-    size = len(store) if kit.method == "auto" else WARM_START_ROWS
-    sample = sample_rows(len(store), size, kit.options.seed)
+    store = job.texts("pool", job.student)
+    size = len(store) if job.method == "auto" else WARM_START_ROWS
+    sample = sample_rows(len(store), size, job.options.seed)
 
     def start() -> Scoring:
-        model = kit.new_student()
-        run = kit.runner(model, Probe(compute=model.features))
+        model = job.new_student()
+        run = job.runner(model, Probe(compute=model.features))
         return lambda rows: run(store.take(sample[rows])).values
 
-    return sample, kit.stages.scored("embedding", "Embedding", len(sample), start).whole()
+    return sample, job.stages.scored("embedding", "Embedding", len(sample), start).whole()
 
 
-def distil(kit: Kit, logits: Iterable[NDArray[Any]]) -> TrainResult:
+def distil(job: FewshotContext, logits: Iterable[NDArray[Any]]) -> TrainResult:
     """`logits` are for the pool's rows, in the parts that `Scores` has."""
-    plan, model, seed = kit.plan, kit.new_student(), kit.seed("student")
-    task = Distil(kit.labels, temperature=plan.temperature)
-    known = embedded(kit) if model.can_warm_start and not plan.is_published else None
-    with scratch("lesson") as folder, kit.stages.leg("student", model) as leg:
-        lesson, warnings = _lesson(kit, logits, folder)
-        log.info(f"Teaching {kit.student.folder.name}, on {leg.where}")
-        if known and not leg.resumed_from:
+    plan, model, seed = job.plan, job.new_student(), job.seed("student")
+    task = Distil(job.labels, temperature=plan.temperature)
+    known = embedded(job) if model.can_warm_start and not plan.is_published else None
+    with scratch("lesson") as folder, job.stages.context("student", model) as context:
+        lesson, warnings = _lesson(job, logits, folder)
+        log.info(f"Teaching {job.student.folder.name}, on {context.where}")
+        if known and not context.resumed_from:
             taught = lesson.take(known[0])["logits"].values.reshape(len(known[0]), -1)
             features, targets = map(torch.tensor, (known[1], softmax(taught / plan.temperature)))
             weights = torch.ones(len(targets))
@@ -60,14 +60,16 @@ def distil(kit: Kit, logits: Iterable[NDArray[Any]]) -> TrainResult:
             return lesson.take(rows_at(step, len(lesson), plan.student_batch_size, seed))
 
         with training_used_rows(model.stock, lesson.vocabulary):
-            kit.fit(leg, task, batch, plan.student_steps, plan.student_lr, seed)
-        return kit.finish(leg, Classify(kit.labels), kit.student, warnings)
+            job.fit(context, task, batch, plan.student_steps, plan.student_lr, seed)
+        return job.finish(context, Classify(job.labels), job.student, warnings)
 
 
-def _lesson(kit: Kit, logits: Iterable[NDArray[Any]], folder: Path) -> tuple[Store, list[str]]:
+def _lesson(
+    job: FewshotContext, logits: Iterable[NDArray[Any]], folder: Path
+) -> tuple[Store, list[str]]:
     """The pool with its "logits" as a store, and a warning if some label is never the first."""
-    texts, wins = kit.texts("pool", kit.student), np.zeros(len(kit.labels), np.int64)
-    kit.report_cut(texts, kit.student, "rows to learn from")
+    texts, wins = job.texts("pool", job.student), np.zeros(len(job.labels), np.int64)
+    job.report_cut(texts, job.student, "rows to learn from")
 
     def chunks() -> Iterator[Examples]:
         for chunk, part in zip(texts.chunks(size=PART_ROWS), logits, strict=True):
@@ -78,7 +80,7 @@ def _lesson(kit: Kit, logits: Iterable[NDArray[Any]], folder: Path) -> tuple[Sto
 
     write_store(folder, chunks(), texts.fingerprint, _SHARD_VALUES // (len(wins) + 16))
     warnings = []
-    if never := [label for label, count in zip(kit.labels, wins, strict=True) if not count]:
+    if never := [label for label, count in zip(job.labels, wins, strict=True) if not count]:
         warnings = [f"The teachers gave no row {listed(never)}, so the model will seldom do so."]
         log.warning(f"{warnings[0]} Try other words for it, or more rows of it.")
     return Store.at(folder), warnings

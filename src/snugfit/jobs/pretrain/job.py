@@ -1,0 +1,53 @@
+"""The job's three steps, for `run_job`. Each imports torch only if it is reached."""
+
+from typing import Any
+
+from snugfit.core.places import StoragePath
+from snugfit.data.corpus.store import MANIFEST, Corpus
+from snugfit.data.files.finding import Data
+from snugfit.jobs.options import PretrainOptions
+from snugfit.jobs.parsing import PathLike
+from snugfit.jobs.preparation.pretrain_data import find_text
+from snugfit.jobs.results import TrainResult
+from snugfit.jobs.run_folder import RunFolder
+from snugfit.jobs.training.skeleton import run_job
+from snugfit.jobs.training.spec import JobSpec
+from snugfit.jobs.training.staging import InputStager, require_in_view
+from snugfit.launch.launcher import Json, Launcher, OnLog, WorkerContext
+
+
+def run(
+    launcher: Launcher,
+    data: Data,
+    eval: Data | None,
+    out: PathLike,
+    options: PretrainOptions,
+    on_log: OnLog | None,
+) -> TrainResult:
+    stores: list[StoragePath] = []  # the user's own, which the workers read where they are
+
+    def check(folder: RunFolder) -> Any:
+        source = find_text(data, skipping=folder.path)
+        held = None if eval is None else find_text(eval, skipping=folder.path)
+        stores.extend(each.folder for each in (source, held) if isinstance(each, Corpus))
+        if stores:
+            require_in_view(launcher, folder.path, *(store / MANIFEST for store in stores))
+        model = folder.starting_model(options.model, options) if options.model else None
+        from snugfit.jobs.pretrain.inputs import check_inputs
+        from snugfit.jobs.training.setup import check_device
+
+        check_device(options)
+        return check_inputs(source, held, model, options)
+
+    def build(inputs: Any, folder: RunFolder, stager: InputStager) -> JobSpec:
+        from snugfit.jobs.pretrain.spec import make_spec
+
+        return make_spec(inputs, options, folder, stager, stores)
+
+    return run_job(launcher, out, options, on_log, check_inputs=check, make_spec=build, work=work)
+
+
+def work(spec: Json, worker: WorkerContext) -> TrainResult:
+    from snugfit.jobs.pretrain.worker import run_worker
+
+    return run_worker(JobSpec(**spec), worker)

@@ -1,0 +1,67 @@
+"""Getting a run's inputs to where its workers can read them."""
+
+import shutil
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from snugfit.core.errors import UserError
+from snugfit.core.files import FOR_WORKERS, atomic_write, fingerprint, remove, write_json, writing
+from snugfit.core.places import StoragePath, address, is_remote, upload
+from snugfit.launch.launcher import Launcher
+from snugfit.models.hub import ModelFolder
+
+
+def require_in_view(launcher: Launcher, out: StoragePath, *others: StoragePath) -> None:
+    """Refuse at the start what another machine would fail to find later."""
+    if not launcher.is_spread:
+        return
+    # Each machine may have a folder of its own by this name, so they look for something new.
+    mark = out / FOR_WORKERS / f"{uuid.uuid4().hex}.json"
+    write_json(mark, {})
+    faults = launcher.unseen([address(place) for place in (mark, *others)])
+    remove(mark)
+    if faults:
+        shown = dict.fromkeys(fault.replace(address(mark), address(out)) for fault in faults)
+        raise UserError(
+            f"{'; '.join(list(shown)[:4])}.\nWith several machines, --out and a token store must "
+            "be in a shared folder, or at a URL such as s3://bucket/run that each may read."
+        )
+
+
+class InputStager:
+    """Says where workers find something. For other machines, that is a copy in the run's folder."""
+
+    def __init__(self, launcher: Launcher, out: StoragePath) -> None:
+        self.launcher, self._copies = launcher, out / FOR_WORKERS
+
+    def clean_up(self) -> None:
+        with writing(self._copies):
+            remove(self._copies)
+
+    def model(self, folder: ModelFolder, weights: bool = True) -> list[str]:
+        """Its name and its address."""
+        if not self.launcher.is_spread:
+            return [folder.name, address(folder.path)]
+        files = [folder.path / name for name in folder.needed(weights)]
+        return [folder.name, self._copy(folder.path, files, folder.fingerprint(weights))]
+
+    def cached(self, folder: Path) -> str:
+        """For an entry of this machine's cache, whose name follows from its content."""
+        if not self.launcher.is_spread:
+            return address(folder)
+        return self._copy(folder, (p for p in folder.rglob("[!.]*") if p.is_file()), folder.name)
+
+    def _copy(self, folder: Path, files: Iterable[Path], content: str) -> str:
+        names = sorted(file.relative_to(folder).as_posix() for file in files)
+        copy = self._copies / fingerprint(content, names)
+        for name in names:
+            source, target = folder / name, copy / name
+            if target.exists() and target.stat().st_size == source.stat().st_size:
+                continue
+            if is_remote(target):
+                upload(source, target)
+            else:
+                with atomic_write(target) as aside:
+                    shutil.copyfile(source, aside)
+        return address(copy)
