@@ -1,39 +1,19 @@
 """Train BERT- and T5-class models from your own files. Only the names exported here are public."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from snugfit.core.errors import UserError
-    from snugfit.data.readers.tables import read_table
-    from snugfit.jobs.api.check import check
-    from snugfit.jobs.api.evaluate import evaluate
-    from snugfit.jobs.api.export import export
-    from snugfit.jobs.api.fewshot import fewshot
-    from snugfit.jobs.api.glue import glue
-    from snugfit.jobs.api.predict import load
-    from snugfit.jobs.api.prepare import prepare
-    from snugfit.jobs.api.pretrain import pretrain
-    from snugfit.jobs.api.shards import shards
-    from snugfit.jobs.api.train import train
-
-__all__ = [
-    "UserError",
-    "check",
-    "evaluate",
-    "export",
-    "fewshot",
-    "glue",
-    "load",
-    "prepare",
-    "pretrain",
-    "read_table",
-    "shards",
-    "train",
-]
+from typing import Any
 
 # Imported on first use, so that `import snugfit` and `snugfit --help` do not wait for torch.
+# Type checkers read __init__.pyi instead.
 _HOMES = {
+    "CheckResult": "jobs.results",
+    "EvaluateResult": "jobs.results",
+    "ExportResult": "jobs.results",
+    "GlueResult": "jobs.results",
+    "PrepareResult": "jobs.results",
+    "ShardsResult": "jobs.results",
+    "TrainResult": "jobs.results",
+    "Predictor": "jobs.api.predict",
     "UserError": "core.errors",
     "check": "jobs.api.check",
     "evaluate": "jobs.api.evaluate",
@@ -47,6 +27,7 @@ _HOMES = {
     "shards": "jobs.api.shards",
     "train": "jobs.api.train",
 }
+__all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

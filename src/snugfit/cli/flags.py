@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import Field, fields
+from dataclasses import Field
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 
-from snugfit.jobs.options import GROUPS, Options
+from snugfit.jobs.keywords import options_of
+from snugfit.jobs.options import Options
 from snugfit.jobs.parsing import flag, value_type
 
 Function = TypeVar("Function", bound=Callable[..., None])
@@ -19,9 +20,7 @@ def with_flags(kind: type[Options]) -> Callable[[Function], Function]:
     def decorate(command: Function) -> Function:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        options = [option for option in fields(kind) if option.init]
-        options.sort(key=lambda option: GROUPS.index(option.metadata["group"]))
-        signature = signature.replace(parameters=[*own, *map(_parameter, options)])
+        signature = signature.replace(parameters=[*own, *map(_parameter, options_of(kind))])
         command.__signature__ = signature  # type: ignore[attr-defined]
         command.__annotations__ = {p.name: p.annotation for p in signature.parameters.values()}
         return command

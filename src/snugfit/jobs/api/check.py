@@ -12,6 +12,7 @@ from snugfit.data.files.finding import Data
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs import defaults
 from snugfit.jobs.finetune.inputs import Inputs, check_inputs
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.preparation.stores import report_cut
@@ -21,6 +22,7 @@ from snugfit.jobs.tasks import new_task, with_settings
 _SAMPLE_ROWS = 2000
 
 
+@takes(TrainOptions)
 def check(
     data: Data, *, eval: Data | None = None, config: PathLike | None = None, **options: Any
 ) -> CheckResult:

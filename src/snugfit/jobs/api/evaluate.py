@@ -13,6 +13,7 @@ from snugfit.data.schema.columns import Columns
 from snugfit.jobs.finetune.inputs import labelled_for
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.spread import scorer_for
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import EvaluateOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.report.findings import Findings, findings_of
@@ -22,6 +23,7 @@ from snugfit.jobs.run_folder import defining
 from snugfit.jobs.scaling import ray_scaling
 
 
+@takes(EvaluateOptions)
 def evaluate(
     model: PathLike,
     data: Data,

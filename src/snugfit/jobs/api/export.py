@@ -14,6 +14,7 @@ from snugfit.data.files.finding import Data
 from snugfit.jobs.api.evaluate import evaluate
 from snugfit.jobs.inference.exported import FORMAT, read_export
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ExportOptions, LoadOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import ExportResult
@@ -22,6 +23,7 @@ from snugfit.models.hub import EXPORT_MANIFEST
 _TASKS = "classify", "multilabel", "regress", "tag", "qa"
 
 
+@takes(ExportOptions)
 def export(
     model: PathLike,
     out: PathLike,

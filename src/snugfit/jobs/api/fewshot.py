@@ -4,6 +4,7 @@ from typing import Any
 
 from snugfit.data.files.finding import Data
 from snugfit.jobs.fewshot import job
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval, with_config
 from snugfit.jobs.results import TrainResult
@@ -11,6 +12,7 @@ from snugfit.jobs.training.launching import with_launcher
 from snugfit.launch.launcher import OnLog
 
 
+@takes(FewshotOptions)
 def fewshot(
     data: Data | None,
     out: PathLike,

@@ -25,6 +25,7 @@ from snugfit.data.schema.columns import plain_name
 from snugfit.data.schema.glue import TASKS, GlueTask
 from snugfit.jobs.api.predict import predict
 from snugfit.jobs.finetune import job
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import GlueOptions, PredictOptions, TrainOptions, TuneOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.results import GlueResult, GlueScores
@@ -39,6 +40,7 @@ _ALL_FILES = [f"{task.folder}.tsv" for task in TASKS.values() if task.folder != 
 _ALL_FILES += [*_MNLI_FILES, "AX.tsv"]
 
 
+@takes(GlueOptions)
 def glue(
     data: PathLike,
     out: PathLike,

@@ -17,6 +17,7 @@ from snugfit.data.schema.columns import Columns
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.scoring import Scorer
 from snugfit.jobs.inference.spread import scorer_for
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import LoadOptions, PredictOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 
@@ -46,6 +47,7 @@ class Predictor:
         return [prediction for chunk in self._predict(rows) for prediction in chunk]
 
 
+@takes(LoadOptions)
 def load(path: PathLike, **options: Any) -> Predictor:
     """Load a run's folder, or the folder or hub name of any stock fine-tuned model or masked LM.
 

@@ -7,6 +7,7 @@ from snugfit.core.files import locked, out_folder, strangers
 from snugfit.data.corpus.store import MANIFEST, read_corpus_manifest
 from snugfit.data.files.finding import Data
 from snugfit.data.raw.sources import find_sources
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import PrepareOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.preparation.fill_store import fill_store
@@ -16,6 +17,7 @@ from snugfit.jobs.preparation.tokenizers import (
 from snugfit.jobs.results import PrepareResult
 
 
+@takes(PrepareOptions)
 def prepare(
     data: Data, out: PathLike, *, config: PathLike | None = None, **options: Any
 ) -> PrepareResult:

@@ -4,6 +4,7 @@ from typing import Any
 
 from snugfit.core.errors import UserError
 from snugfit.data.files.finding import Data
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import PretrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.preparation.tokenizers import check_tokenizer_options
@@ -14,6 +15,7 @@ from snugfit.jobs.training.launching import with_launcher
 from snugfit.launch.launcher import OnLog
 
 
+@takes(PretrainOptions)
 def pretrain(
     data: Data,
     out: PathLike,

@@ -11,6 +11,7 @@ from snugfit.core.errors import Interrupted, UserError
 from snugfit.core.files import locked, out_folder, read_manifest, remove, write_json, writing
 from snugfit.core.places import place_of
 from snugfit.data.corpus.store import Corpus
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ShardsOptions
 from snugfit.jobs.parsing import PathLike, flag, parse, with_config
 from snugfit.jobs.preparation.shard_writer import building, write_shards
@@ -25,6 +26,7 @@ _MANIFEST = "shards.json"
 _DEEPSPEED_TOKENS = 30_522
 
 
+@takes(ShardsOptions)
 def shards(
     store: PathLike, out: PathLike, *, config: PathLike | None = None, **options: Any
 ) -> ShardsResult:

@@ -4,6 +4,7 @@ from typing import Any
 
 from snugfit.data.files.finding import Data
 from snugfit.jobs.finetune import job
+from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import TrainResult
@@ -11,6 +12,7 @@ from snugfit.jobs.training.launching import with_launcher
 from snugfit.launch.launcher import OnLog
 
 
+@takes(TrainOptions)
 def train(
     data: Data,
     out: PathLike,

@@ -1,0 +1,1091 @@
+# Written by docs/generate.py.
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+from snugfit.core.errors import UserError
+from snugfit.data.files.finding import Data
+from snugfit.jobs.api.predict import Predictor
+from snugfit.jobs.parsing import PathLike
+from snugfit.jobs.results import (
+    CheckResult,
+    EvaluateResult,
+    ExportResult,
+    GlueResult,
+    PrepareResult,
+    ShardsResult,
+    TrainResult,
+)
+from snugfit.launch.launcher import OnLog
+
+__all__ = [
+    "CheckResult",
+    "EvaluateResult",
+    "ExportResult",
+    "GlueResult",
+    "Predictor",
+    "PrepareResult",
+    "ShardsResult",
+    "TrainResult",
+    "UserError",
+    "check",
+    "evaluate",
+    "export",
+    "fewshot",
+    "glue",
+    "load",
+    "prepare",
+    "pretrain",
+    "read_table",
+    "shards",
+    "train",
+]
+__version__: str
+
+def check(
+    data: Data,
+    *,
+    eval: Data | None = None,
+    config: PathLike | None = None,
+    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    | None = "auto",
+    text: str | Sequence[str] | None = (),
+    header: bool | None = None,
+    label: str | int | None = None,
+    label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
+    classes: PathLike | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    skip_bad_rows: bool | None = False,
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    tokenizer: PathLike | None = None,
+    dropout: float | None = None,
+    attention_dropout: float | None = None,
+    model: PathLike | None = None,
+    lora: int | None = None,
+    new_head: bool | None = False,
+    epochs: float | None = None,
+    max_steps: int | None = None,
+    batch_size: int | None = None,
+    seed: int | None = 0,
+    warm_start: bool | None = None,
+    class_weights: Literal["none", "balanced"] | None = "none",
+    lr: float | None = None,
+    warmup: float | None = 0.1,
+    schedule: Literal["linear", "polynomial", "cosine", "wsd", "constant"] | None = "linear",
+    decay_power: float | None = 0.5,
+    decay_share: float | None = 0.2,
+    weight_decay: float | None = 0.01,
+    adam_beta1: float | None = 0.9,
+    adam_beta2: float | None = 0.999,
+    adam_epsilon: float | None = 1e-08,
+    max_grad_norm: float | None = 1.0,
+    eval_share: float | None = None,
+    eval_every: int | None = None,
+    patience: int | None = None,
+    metric: str | None = None,
+    overlap: int | None = None,
+    max_answer_tokens: int | None = None,
+    no_answer_threshold: float | None = None,
+    prefix: str | None = None,
+    beams: int | None = None,
+    max_new_tokens: int | None = None,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+    checkpoint_every: int | None = None,
+    checkpoint_minutes: float | None = 5.0,
+    activation_checkpointing: bool | None = False,
+    compile: bool | None = False,
+    tensorboard: bool | None = False,
+    overwrite: bool | None = False,
+    workers: str | int | None = None,
+    ray_address: str | None = None,
+    max_restarts: int | None = 3,
+    shard_optimizer: bool | None = False,
+) -> CheckResult:
+    """Read data as `train` would, and say what was understood and what is wrong with it.
+
+    The arguments are those of `train`, without `out`.
+
+    Raises:
+        UserError: For whatever would stop `train` before its first step.
+
+    Keyword Args:
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
+            None = 'auto'): auto infers it from the data or, once that is trained, the model.
+        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+        header (bool | None = None): Whether the first line holds column names.
+        label (str | int | None = None): The label's column, or several with commas between.
+        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: read a label
+            of the file under another name. Repeatable.
+        classes (PathLike | None = None): The names of numbered labels, in order.
+        encoding (str | None = None): Such as cp1251. UTF-8, UTF-16 and cp1252 are found.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): What encloses a cell.
+        skip_lines (int | None = None): How many lines stand above the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): Cells; a text on
+            each line; or a label and then a text.
+        decimal (Literal['point', 'comma'] | None = None): What parts a number's fraction.
+        skip_bad_rows (bool | None = False): Count malformed rows and set them aside.
+        max_length (int | None = None): Cut texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
+        dropout (float | None = None): The rate of every kind of dropout.
+        attention_dropout (float | None = None): The rate in attention alone.
+        model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
+            multilingual.
+        lora (int | None = None): Train only adapters of this rank, then merge them.
+        new_head (bool | None = False): Discard a fine-tuned model's head and labels.
+        epochs (float | None = None): Passes over the data; 0 stops after the warm start.
+        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
+        batch_size (int | None = None): Rows in each optimizer step.
+        seed (int | None = 0): Decides new weights, the order of rows and dropout.
+        warm_start (bool | None = None): First fit the head on frozen features; the default for
+            single texts.
+        class_weights (Literal['none', 'balanced'] | None = 'none'): balanced makes rare classes
+            count as much as common ones.
+        lr (float | None = None): The peak learning rate.
+        warmup (float | None = 0.1): Warm-up steps or, below 1, their share of all steps.
+        schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
+            'linear'): How the rate falls after the warm-up; wsd first holds it.
+        decay_power (float | None = 0.5): The power of a polynomial schedule.
+        decay_share (float | None = 0.2): The share of steps over which wsd falls.
+        weight_decay (float | None = 0.01): The decay; none on biases and norms.
+        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
+        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
+        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
+        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
+        eval_share (float | None = None): The share of the data held out to validate on; 0 for
+            none.
+        eval_every (int | None = None): Steps between validations.
+        patience (int | None = None): Stop after this many validations without progress; 0 never
+            stops.
+        metric (str | None = None): The metric that picks the best model.
+        overlap (int | None = None): Tokens that a long text's neighbouring windows share.
+        max_answer_tokens (int | None = None): The longest answer to look for.
+        no_answer_threshold (float | None = None): Give no answer if that outscores the best one
+            by more than this.
+        prefix (str | None = None): Goes before each input to write for, as in "summarize: ".
+        beams (int | None = None): The width of the beam search; 1 is greedy.
+        max_new_tokens (int | None = None): The longest text to write.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
+            memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
+        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
+        activation_checkpointing (bool | None = False): Save memory by running each layer again
+            in the backward pass.
+        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
+            ones.
+        tensorboard (bool | None = False): Also log to OUT/tensorboard.
+        overwrite (bool | None = False): Discard the run that is in --out.
+        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
+            there are from MIN to MAX.
+        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
+            unless --workers says less.
+        max_restarts (int | None = 3): How often to go on after losing one.
+        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
+            state.
+    """
+
+def evaluate(
+    model: PathLike,
+    data: Data,
+    *,
+    report: PathLike | None = None,
+    config: PathLike | None = None,
+    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    | None = "auto",
+    text: str | Sequence[str] | None = (),
+    header: bool | None = None,
+    label: str | int | None = None,
+    label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
+    classes: PathLike | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    skip_bad_rows: bool | None = False,
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    overlap: int | None = None,
+    max_answer_tokens: int | None = None,
+    no_answer_threshold: float | None = None,
+    prefix: str | None = None,
+    beams: int | None = None,
+    max_new_tokens: int | None = None,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+    workers: str | int | None = None,
+    ray_address: str | None = None,
+    max_restarts: int | None = 3,
+) -> EvaluateResult:
+    """Score a fine-tuned model on labelled data, or a `pretrain` run on text.
+
+    Args:
+        model: A run's folder, or the folder or hub name of any stock fine-tuned model.
+        data: As for `train`; of a folder or a named data set, the dev part. For a pre-trained
+            model, as for `prepare`, or a token store.
+        report: An .html file to write, as a run's own report is.
+        options: The flags of `snugfit evaluate`.
+
+    Keyword Args:
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
+            None = 'auto'): auto infers it from the data or, once that is trained, the model.
+        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+        header (bool | None = None): Whether the first line holds column names.
+        label (str | int | None = None): The label's column, or several with commas between.
+        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: read a label
+            of the file under another name. Repeatable.
+        classes (PathLike | None = None): The names of numbered labels, in order.
+        encoding (str | None = None): Such as cp1251. UTF-8, UTF-16 and cp1252 are found.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): What encloses a cell.
+        skip_lines (int | None = None): How many lines stand above the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): Cells; a text on
+            each line; or a label and then a text.
+        decimal (Literal['point', 'comma'] | None = None): What parts a number's fraction.
+        skip_bad_rows (bool | None = False): Count malformed rows and set them aside.
+        max_length (int | None = None): Cut texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        overlap (int | None = None): Tokens that a long text's neighbouring windows share.
+        max_answer_tokens (int | None = None): The longest answer to look for.
+        no_answer_threshold (float | None = None): Give no answer if that outscores the best one
+            by more than this.
+        prefix (str | None = None): Goes before each input to write for, as in "summarize: ".
+        beams (int | None = None): The width of the beam search; 1 is greedy.
+        max_new_tokens (int | None = None): The longest text to write.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
+            memory.
+        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
+            there are from MIN to MAX.
+        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
+            unless --workers says less.
+        max_restarts (int | None = 3): How often to go on after losing one.
+    """
+
+def export(
+    model: PathLike,
+    out: PathLike,
+    *,
+    eval: Data | None = None,
+    config: PathLike | None = None,
+    int8: bool | None = False,
+    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    | None = "auto",
+    allow_pickle: bool | None = False,
+    overwrite: bool | None = False,
+) -> ExportResult:
+    """Write a fine-tuned model as ONNX, and check it against the model.
+
+    `load`, `predict` and `evaluate` take the result, and then need neither torch nor transformers.
+
+    Args:
+        model: A run's folder, or the folder or hub name of any stock fine-tuned model.
+        eval: Labelled data to score both the model and the export on.
+        options: The flags of `snugfit export`, such as `int8=True`.
+
+    Keyword Args:
+        int8 (bool | None = False): Quantise: smaller and faster, and a little less exact.
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
+            None = 'auto'): multilabel, for a checkpoint that does not say so.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        overwrite (bool | None = False): Replace the export that is in --out.
+    """
+
+def fewshot(
+    data: Data | None,
+    out: PathLike,
+    *,
+    unlabeled: Data | None = None,
+    eval: Data | None = None,
+    config: PathLike | None = None,
+    on_log: OnLog | None = None,
+    text: str | Sequence[str] | None = (),
+    header: bool | None = None,
+    label: str | int | None = None,
+    label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
+    classes: PathLike | None = None,
+    labels: str | Sequence[str] | Mapping[Any, Any] | None = (),
+    pool_rows: int | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    skip_bad_rows: bool | None = False,
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    tokenizer: PathLike | None = None,
+    dropout: float | None = None,
+    attention_dropout: float | None = None,
+    model: PathLike | None = None,
+    cloze_model: PathLike | None = None,
+    student: PathLike | None = None,
+    method: Literal["auto", "pet", "ipet", "adapet", "setfit"] | None = "auto",
+    budget: float | None = 10.0,
+    preset: Literal["paper"] | None = None,
+    adapt: int | None = 0,
+    student_steps: int | None = None,
+    student_lr: float | None = None,
+    temperature: float | None = None,
+    pattern: str | Sequence[str] | None = (),
+    verbalizer: str | Sequence[str] | Mapping[Any, Any] | None = (),
+    builtin: str | None = None,
+    find_words: int | None = None,
+    repetitions: int | None = None,
+    mlm_weight: float | None = None,
+    merge: Literal["weighted", "mean"] | None = "weighted",
+    generations: int | None = None,
+    growth: float | None = 5.0,
+    distill: bool | None = True,
+    epochs: float | None = None,
+    max_steps: int | None = None,
+    batch_size: int | None = None,
+    seed: int | None = 0,
+    lr: float | None = None,
+    warmup: float | None = None,
+    schedule: Literal["linear", "polynomial", "cosine", "wsd", "constant"] | None = "linear",
+    decay_power: float | None = 0.5,
+    decay_share: float | None = 0.2,
+    weight_decay: float | None = 0.01,
+    adam_beta1: float | None = 0.9,
+    adam_beta2: float | None = 0.999,
+    adam_epsilon: float | None = 1e-08,
+    max_grad_norm: float | None = 1.0,
+    eval_share: float | None = None,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+    checkpoint_every: int | None = None,
+    checkpoint_minutes: float | None = 5.0,
+    activation_checkpointing: bool | None = False,
+    compile: bool | None = False,
+    tensorboard: bool | None = False,
+    overwrite: bool | None = False,
+    workers: str | int | None = None,
+    ray_address: str | None = None,
+    max_restarts: int | None = 3,
+    shard_optimizer: bool | None = False,
+) -> TrainResult:
+    """Make a classifier from a few labelled rows, and save a stock Hugging Face model in `out`.
+
+    The same call resumes an unfinished run, and returns the result of a finished one.
+
+    Args:
+        data: The labelled rows, in any form that `train` takes; or None, given `labels`.
+        unlabeled: The pool, in any of those forms, as a text on each line, or as a token store.
+        eval: Rows to score the final model on. They decide nothing.
+        config: A TOML file of options.
+        on_log: Called in this process with each line of metrics.jsonl, as a dict.
+        options: The flags of `snugfit fewshot`, such as `budget=2` or `labels=["sport", "art"]`.
+
+    Raises:
+        UserError: For anything that the caller can put right.
+
+    Keyword Args:
+        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+        header (bool | None = None): Whether the first line holds column names.
+        label (str | int | None = None): The label's column, or several with commas between.
+        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: read a label
+            of the file under another name. Repeatable.
+        classes (PathLike | None = None): The names of numbered labels, in order.
+        labels (str | Sequence[str] | Mapping[Any, Any] | None = ()): A,B,C; or LABEL=WHAT IT
+            MEANS, repeatable; or a file with one on each line.
+        pool_rows (int | None = None): Use at most this many unlabelled rows.
+        encoding (str | None = None): Such as cp1251. UTF-8, UTF-16 and cp1252 are found.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): What encloses a cell.
+        skip_lines (int | None = None): How many lines stand above the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): Cells; a text on
+            each line; or a label and then a text.
+        decimal (Literal['point', 'comma'] | None = None): What parts a number's fraction.
+        skip_bad_rows (bool | None = False): Count malformed rows and set them aside.
+        max_length (int | None = None): Cut texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
+        dropout (float | None = None): The rate of every kind of dropout.
+        attention_dropout (float | None = None): The rate in attention alone.
+        model (PathLike | None = None): By default fast; or, with patterns, the masked LM
+            distilroberta-base.
+        cloze_model (PathLike | None = None): The masked LM that auto also asks, or none.
+        student (PathLike | None = None): With patterns, the model to end in, if not --model.
+        method (Literal['auto', 'pet', 'ipet', 'adapet', 'setfit'] | None = 'auto'): auto needs
+            no pattern; given one, it is pet.
+        budget (float | None = 10.0): Size the plan to take no longer than this.
+        preset (Literal['paper'] | None = None): The published settings, whatever they take.
+        adapt (int | None = 0): First train the masked LM on the pool.
+        student_steps (int | None = None): Steps of learning from the pattern models.
+        student_lr (float | None = None): The peak learning rate of those steps.
+        temperature (float | None = None): Softens the teachers' scores.
+        pattern (str | Sequence[str] | None = ()): Such as "{mask} News: {text}". Repeatable.
+        verbalizer (str | Sequence[str] | Mapping[Any, Any] | None = ()): What stands for a
+            label at the mask. Repeatable.
+        builtin (str | None = None): The paper's patterns for ag-news, yahoo, yelp, mnli, rte
+            and others.
+        find_words (int | None = None): Let PETAL find N words for each label.
+        repetitions (int | None = None): Models for each pattern.
+        mlm_weight (float | None = None): The masked-LM loss's share.
+        merge (Literal['weighted', 'mean'] | None = 'weighted'): weighted goes by each pattern's
+            accuracy before training.
+        generations (int | None = None): Of ipet, the first included.
+        growth (float | None = 5.0): How ipet's training sets multiply.
+        distill (bool | None = True): Or else keep the first pattern's own model.
+        epochs (float | None = None): Passes over the data.
+        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
+        batch_size (int | None = None): Rows in each optimizer step.
+        seed (int | None = 0): Decides new weights, the order of rows and dropout.
+        lr (float | None = None): The peak learning rate.
+        warmup (float | None = None): Warm-up steps or, below 1, their share.
+        schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
+            'linear'): How the rate falls after the warm-up; wsd first holds it.
+        decay_power (float | None = 0.5): The power of a polynomial schedule.
+        decay_share (float | None = 0.2): The share of steps over which wsd falls.
+        weight_decay (float | None = 0.01): The decay; none on biases and norms.
+        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
+        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
+        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
+        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
+        eval_share (float | None = None): The share of the data held out to validate on; 0 for
+            none.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
+            memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
+        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
+        activation_checkpointing (bool | None = False): Save memory by running each layer again
+            in the backward pass.
+        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
+            ones.
+        tensorboard (bool | None = False): Also log to OUT/tensorboard.
+        overwrite (bool | None = False): Discard the run that is in --out.
+        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
+            there are from MIN to MAX.
+        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
+            unless --workers says less.
+        max_restarts (int | None = 3): How often to go on after losing one.
+        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
+            state.
+    """
+
+def glue(
+    data: PathLike,
+    out: PathLike,
+    *,
+    config: PathLike | None = None,
+    on_log: OnLog | None = None,
+    tasks: str | Sequence[str] | None = (),
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    tokenizer: PathLike | None = None,
+    dropout: float | None = None,
+    attention_dropout: float | None = None,
+    model: PathLike | None = None,
+    lora: int | None = None,
+    new_head: bool | None = False,
+    epochs: float | None = None,
+    max_steps: int | None = None,
+    batch_size: int | None = None,
+    seed: int | None = 0,
+    warm_start: bool | None = None,
+    class_weights: Literal["none", "balanced"] | None = "none",
+    seeds: int | None = 3,
+    lr: float | None = None,
+    warmup: float | None = 0.1,
+    schedule: Literal["linear", "polynomial", "cosine", "wsd", "constant"] | None = "linear",
+    decay_power: float | None = 0.5,
+    decay_share: float | None = 0.2,
+    weight_decay: float | None = 0.01,
+    adam_beta1: float | None = 0.9,
+    adam_beta2: float | None = 0.999,
+    adam_epsilon: float | None = 1e-08,
+    max_grad_norm: float | None = 1.0,
+    eval_every: int | None = None,
+    patience: int | None = None,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+    checkpoint_every: int | None = None,
+    checkpoint_minutes: float | None = 5.0,
+    activation_checkpointing: bool | None = False,
+    compile: bool | None = False,
+    tensorboard: bool | None = False,
+    overwrite: bool | None = False,
+    workers: str | int | None = None,
+    ray_address: str | None = None,
+    max_restarts: int | None = 3,
+    shard_optimizer: bool | None = False,
+) -> GlueResult:
+    """Train and score GLUE tasks, and write results.md and submission.zip in `out`.
+
+    The same call resumes. A later one may add tasks or seeds.
+
+    Args:
+        data: The folder that holds CoLA, MRPC and so on, or one of those. "glue" downloads them.
+        on_log: As for `train`, for each run in turn.
+        options: The flags of `snugfit glue`, such as `tasks=["cola", "rte"]` or `seeds=5`.
+
+    Keyword Args:
+        tasks (str | Sequence[str] | None = ()): Such as cola,rte; by default, all that are
+            there.
+        max_length (int | None = None): Cut texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
+        dropout (float | None = None): The rate of every kind of dropout.
+        attention_dropout (float | None = None): The rate in attention alone.
+        model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
+            multilingual.
+        lora (int | None = None): Train only adapters of this rank, then merge them.
+        new_head (bool | None = False): Discard a fine-tuned model's head and labels.
+        epochs (float | None = None): Passes over the data; 0 stops after the warm start.
+        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
+        batch_size (int | None = None): Rows in each optimizer step.
+        seed (int | None = 0): Decides new weights, the order of rows and dropout.
+        warm_start (bool | None = None): First fit the head on frozen features; the default for
+            single texts.
+        class_weights (Literal['none', 'balanced'] | None = 'none'): balanced makes rare classes
+            count as much as common ones.
+        seeds (int | None = 3): Runs of each task, counting up from --seed.
+        lr (float | None = None): The peak learning rate.
+        warmup (float | None = 0.1): Warm-up steps or, below 1, their share of all steps.
+        schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
+            'linear'): How the rate falls after the warm-up; wsd first holds it.
+        decay_power (float | None = 0.5): The power of a polynomial schedule.
+        decay_share (float | None = 0.2): The share of steps over which wsd falls.
+        weight_decay (float | None = 0.01): The decay; none on biases and norms.
+        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
+        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
+        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
+        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
+        eval_every (int | None = None): Steps between validations.
+        patience (int | None = None): Stop after this many validations without progress; 0 never
+            stops.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
+            memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
+        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
+        activation_checkpointing (bool | None = False): Save memory by running each layer again
+            in the backward pass.
+        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
+            ones.
+        tensorboard (bool | None = False): Also log to OUT/tensorboard.
+        overwrite (bool | None = False): Discard the run that is in --out.
+        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
+            there are from MIN to MAX.
+        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
+            unless --workers says less.
+        max_restarts (int | None = 3): How often to go on after losing one.
+        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
+            state.
+    """
+
+def load(
+    path: PathLike,
+    *,
+    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    | None = "auto",
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    overlap: int | None = None,
+    max_answer_tokens: int | None = None,
+    no_answer_threshold: float | None = None,
+    prefix: str | None = None,
+    beams: int | None = None,
+    max_new_tokens: int | None = None,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+) -> Predictor:
+    """Load a run's folder, or the folder or hub name of any stock fine-tuned model or masked LM.
+
+    Args:
+        options: The flags of `snugfit predict` that are not about its data, such as `device`,
+            `max_length` or `beams`.
+
+    Keyword Args:
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
+            None = 'auto'): auto infers it from the data or, once that is trained, the model.
+        max_length (int | None = None): Cut texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        overlap (int | None = None): Tokens that a long text's neighbouring windows share.
+        max_answer_tokens (int | None = None): The longest answer to look for.
+        no_answer_threshold (float | None = None): Give no answer if that outscores the best one
+            by more than this.
+        prefix (str | None = None): Goes before each input to write for, as in "summarize: ".
+        beams (int | None = None): The width of the beam search; 1 is greedy.
+        max_new_tokens (int | None = None): The longest text to write.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
+            memory.
+    """
+
+def prepare(
+    data: Data,
+    out: PathLike,
+    *,
+    config: PathLike | None = None,
+    text: str | Sequence[str] | None = (),
+    header: bool | None = None,
+    format: Literal[
+        "auto",
+        "lines",
+        "paragraphs",
+        "sentences",
+        "book",
+        "jsonl",
+        "csv",
+        "parquet",
+        "wikiextractor",
+        "mediawiki",
+        "wikitext",
+    ]
+    | None = "auto",
+    deduplicate: bool | None = None,
+    tokenizer: PathLike | None = None,
+    vocab_size: int | None = None,
+    tokenizer_type: Literal["wordpiece", "bpe", "unigram"] | None = None,
+    lowercase: bool | None = None,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    overwrite: bool | None = False,
+) -> PrepareResult:
+    """Tokenize raw text into the store `out`, for `pretrain` and `shards`.
+
+    What the store already holds is kept and not done again, so the same call resumes after a stop,
+    and a call with other files adds them.
+
+    Args:
+        data: A path, glob, folder or URL; a list of those; a list of dicts; a DataFrame; or a
+            `datasets.Dataset`.
+        config: A TOML file of options.
+        options: The flags of `snugfit prepare`, such as `vocab_size=32000`.
+
+    Raises:
+        UserError: For anything that the caller can put right.
+
+    Keyword Args:
+        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+        header (bool | None = None): Whether the first line holds column names.
+        format (Literal['auto', 'lines', 'paragraphs', 'sentences', 'book', 'jsonl', 'csv',
+            'parquet', 'wikiextractor', 'mediawiki', 'wikitext'] | None = 'auto'): How the files
+            are laid out; auto decides for each.
+        deduplicate (bool | None = None): Keep only the first of identical documents.
+        tokenizer (PathLike | None = None): The model, or store, whose tokenizer to use.
+        vocab_size (int | None = None): Train a tokenizer of this size.
+        tokenizer_type (Literal['wordpiece', 'bpe', 'unigram'] | None = None): The kind to
+            train; by default, wordpiece.
+        lowercase (bool | None = None): Whether it ignores case; wordpiece's default.
+        workers (int | None = None): Processes to use; by default, one for each core.
+        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
+            unless --workers says less.
+        overwrite (bool | None = False): Discard the store that is in --out.
+    """
+
+def pretrain(
+    data: Data,
+    out: PathLike,
+    *,
+    eval: Data | None = None,
+    config: PathLike | None = None,
+    on_log: OnLog | None = None,
+    text: str | Sequence[str] | None = (),
+    header: bool | None = None,
+    format: Literal[
+        "auto",
+        "lines",
+        "paragraphs",
+        "sentences",
+        "book",
+        "jsonl",
+        "csv",
+        "parquet",
+        "wikiextractor",
+        "mediawiki",
+        "wikitext",
+    ]
+    | None = "auto",
+    deduplicate: bool | None = None,
+    tokenizer: PathLike | None = None,
+    vocab_size: int | None = None,
+    tokenizer_type: Literal["wordpiece", "bpe", "unigram"] | None = None,
+    lowercase: bool | None = None,
+    allow_pickle: bool | None = False,
+    dropout: float | None = None,
+    attention_dropout: float | None = None,
+    model: PathLike | None = None,
+    arch: Literal["bert", "roberta", "modernbert", "t5"] | None = None,
+    size: Literal["tiny", "mini", "small", "base", "large"] | None = None,
+    mask_rate: float | None = 0.15,
+    whole_word: bool | None = False,
+    objective: Literal["mlm", "mlm+nsp", "mlm+sop", "span"] | None = None,
+    span_length: float | None = 3.0,
+    max_length: int | None = None,
+    epochs: float | None = None,
+    max_steps: int | None = None,
+    batch_size: int | None = None,
+    seed: int | None = 0,
+    phase: str | Sequence[str] | None = (),
+    lr: float | None = None,
+    warmup: float | None = 0.1,
+    schedule: Literal["linear", "polynomial", "cosine", "wsd", "constant"] | None = "linear",
+    decay_power: float | None = 0.5,
+    decay_share: float | None = 0.2,
+    weight_decay: float | None = 0.01,
+    adam_beta1: float | None = 0.9,
+    adam_beta2: float | None = 0.999,
+    adam_epsilon: float | None = 1e-08,
+    max_grad_norm: float | None = 1.0,
+    optimizer: Literal["adamw", "lamb"] | None = "adamw",
+    lamb_variant: Literal["nvidia", "deepspeed"] | None = "nvidia",
+    eval_share: float | None = None,
+    eval_every: int | None = None,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+    checkpoint_every: int | None = None,
+    checkpoint_minutes: float | None = 5.0,
+    activation_checkpointing: bool | None = False,
+    compile: bool | None = False,
+    tensorboard: bool | None = False,
+    overwrite: bool | None = False,
+    workers: str | int | None = None,
+    ray_address: str | None = None,
+    max_restarts: int | None = 3,
+    shard_optimizer: bool | None = False,
+) -> TrainResult:
+    """Pre-train a model, and save it in `out` as a stock Hugging Face model.
+
+    The same call resumes an unfinished run, and returns the result of a finished one.
+
+    Args:
+        data: A token store; raw text in any form that `prepare` takes; or HDF5 or LDDL shards.
+        eval: A store or raw text to validate on. Without it, part of `data` is held out.
+        config: A TOML file of options, or the name of a recipe that comes with snugfit.
+        on_log: Called in this process with each line of metrics.jsonl, as a dict.
+        options: The flags of `snugfit pretrain`. Either `model` or `arch` is needed.
+
+    Raises:
+        UserError: For anything that the caller can put right.
+
+    Keyword Args:
+        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+        header (bool | None = None): Whether the first line holds column names.
+        format (Literal['auto', 'lines', 'paragraphs', 'sentences', 'book', 'jsonl', 'csv',
+            'parquet', 'wikiextractor', 'mediawiki', 'wikitext'] | None = 'auto'): How the files
+            are laid out; auto decides for each.
+        deduplicate (bool | None = None): Keep only the first of identical documents.
+        tokenizer (PathLike | None = None): The model, or store, whose tokenizer to use.
+        vocab_size (int | None = None): Train a tokenizer of this size.
+        tokenizer_type (Literal['wordpiece', 'bpe', 'unigram'] | None = None): The kind to
+            train; by default, wordpiece.
+        lowercase (bool | None = None): Whether it ignores case; wordpiece's default.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        dropout (float | None = None): The rate of every kind of dropout.
+        attention_dropout (float | None = None): The rate in attention alone.
+        model (PathLike | None = None): The model to continue: a hub name or a folder.
+        arch (Literal['bert', 'roberta', 'modernbert', 't5'] | None = None): Start a new model
+            of this architecture.
+        size (Literal['tiny', 'mini', 'small', 'base', 'large'] | None = None): The size of a
+            new model.
+        mask_rate (float | None = 0.15): The share of tokens to hide.
+        whole_word (bool | None = False): Mask all of a word's tokens or none.
+        objective (Literal['mlm', 'mlm+nsp', 'mlm+sop', 'span'] | None = None): What to learn;
+            by default, span for T5 and mlm for the others.
+        span_length (float | None = 3.0): The mean length of T5's spans.
+        max_length (int | None = None): Tokens in each row; by default, 128.
+        epochs (float | None = None): Passes over the data.
+        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
+        batch_size (int | None = None): Rows in each optimizer step.
+        seed (int | None = 0): Decides new weights, the order of rows and dropout.
+        phase (str | Sequence[str] | None = ()): LENGTH:STEPS, once for each phase. May go on
+            with ,batch-size=N ,lr=X and ,warmup=X.
+        lr (float | None = None): The peak learning rate.
+        warmup (float | None = 0.1): Warm-up steps or, below 1, their share of all steps.
+        schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
+            'linear'): How the rate falls after the warm-up; wsd first holds it.
+        decay_power (float | None = 0.5): The power of a polynomial schedule.
+        decay_share (float | None = 0.2): The share of steps over which wsd falls.
+        weight_decay (float | None = 0.01): The decay; none on biases and norms.
+        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
+        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
+        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
+        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
+        optimizer (Literal['adamw', 'lamb'] | None = 'adamw'): lamb is for huge batches.
+        lamb_variant (Literal['nvidia', 'deepspeed'] | None = 'nvidia'): Whose LAMB.
+        eval_share (float | None = None): The share of the data held out to validate on; 0 for
+            none.
+        eval_every (int | None = None): Steps between validations.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
+            memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
+        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
+        activation_checkpointing (bool | None = False): Save memory by running each layer again
+            in the backward pass.
+        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
+            ones.
+        tensorboard (bool | None = False): Also log to OUT/tensorboard.
+        overwrite (bool | None = False): Discard the run that is in --out.
+        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
+            there are from MIN to MAX.
+        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
+            unless --workers says less.
+        max_restarts (int | None = 3): How often to go on after losing one.
+        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
+            state.
+    """
+
+def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any]]:
+    """Yield each row of a file as a dict, its cells unchanged: for CoNLL, a sentence's lists.
+
+    `header` says whether the first line holds column names; None decides from the data.
+    Columns without a name are called "1", "2" and so on.
+    """
+
+def shards(
+    store: PathLike,
+    out: PathLike,
+    *,
+    config: PathLike | None = None,
+    format: Literal["hdf5", "lddl"] | None = "hdf5",
+    max_length: int | Sequence[int] | None = (128, 512),
+    shards: int | None = None,
+    bin_size: int | None = 64,
+    eval_share: float | None = 0.0,
+    mask_rate: float | None = 0.15,
+    whole_word: bool | None = False,
+    dupe_factor: int | None = 5,
+    short_share: float | None = 0.1,
+    seed: int | None = 12345,
+    workers: int | None = None,
+    overwrite: bool | None = False,
+) -> ShardsResult:
+    """Write masked sentence pairs into `out`/128 and `out`/512. The same call resumes.
+
+    Args:
+        store: What `prepare` made.
+        options: The flags of `snugfit shards`, such as `format="lddl"`.
+
+    Raises:
+        UserError: For anything that the caller can put right.
+
+    Keyword Args:
+        format (Literal['hdf5', 'lddl'] | None = 'hdf5'): NVIDIA's HDF5, or LDDL's Parquet.
+        max_length (int | Sequence[int] | None = (128, 512)): Tokens in a row, once for each
+            folder.
+        shards (int | None = None): Training files for each length, or each bin.
+        bin_size (int | None = 64): The range of lengths in one of LDDL's bins.
+        eval_share (float | None = 0.0): The share of documents for test files.
+        mask_rate (float | None = 0.15): The share of tokens to hide.
+        whole_word (bool | None = False): Mask all of a word's tokens or none.
+        dupe_factor (int | None = 5): Passes over the text, each paired anew.
+        short_share (float | None = 0.1): The share of documents cut into shorter pairs.
+        seed (int | None = 12345): Decides the pairs, their order and their masks.
+        workers (int | None = None): Processes to use; by default, one for each core.
+        overwrite (bool | None = False): Discard the shards that are in --out.
+    """
+
+def train(
+    data: Data,
+    out: PathLike,
+    *,
+    eval: Data | None = None,
+    config: PathLike | None = None,
+    on_log: OnLog | None = None,
+    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    | None = "auto",
+    text: str | Sequence[str] | None = (),
+    header: bool | None = None,
+    label: str | int | None = None,
+    label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
+    classes: PathLike | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    skip_bad_rows: bool | None = False,
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    tokenizer: PathLike | None = None,
+    dropout: float | None = None,
+    attention_dropout: float | None = None,
+    model: PathLike | None = None,
+    lora: int | None = None,
+    new_head: bool | None = False,
+    epochs: float | None = None,
+    max_steps: int | None = None,
+    batch_size: int | None = None,
+    seed: int | None = 0,
+    warm_start: bool | None = None,
+    class_weights: Literal["none", "balanced"] | None = "none",
+    lr: float | None = None,
+    warmup: float | None = 0.1,
+    schedule: Literal["linear", "polynomial", "cosine", "wsd", "constant"] | None = "linear",
+    decay_power: float | None = 0.5,
+    decay_share: float | None = 0.2,
+    weight_decay: float | None = 0.01,
+    adam_beta1: float | None = 0.9,
+    adam_beta2: float | None = 0.999,
+    adam_epsilon: float | None = 1e-08,
+    max_grad_norm: float | None = 1.0,
+    eval_share: float | None = None,
+    eval_every: int | None = None,
+    patience: int | None = None,
+    metric: str | None = None,
+    overlap: int | None = None,
+    max_answer_tokens: int | None = None,
+    no_answer_threshold: float | None = None,
+    prefix: str | None = None,
+    beams: int | None = None,
+    max_new_tokens: int | None = None,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+    checkpoint_every: int | None = None,
+    checkpoint_minutes: float | None = 5.0,
+    activation_checkpointing: bool | None = False,
+    compile: bool | None = False,
+    tensorboard: bool | None = False,
+    overwrite: bool | None = False,
+    workers: str | int | None = None,
+    ray_address: str | None = None,
+    max_restarts: int | None = 3,
+    shard_optimizer: bool | None = False,
+) -> TrainResult:
+    """Fine-tune for the task that the data poses, and save a stock Hugging Face model in `out`.
+
+    The same call resumes an unfinished run, and returns the result of a finished one.
+
+    Args:
+        data: A path, glob, folder, URL or name such as "glue:cola"; a list of those; a list of
+            dicts; a DataFrame; or a `datasets.Dataset`.
+        eval: Validation data, in any of those forms. Without it, a folder's dev file is used, or
+            else part of `data` is held out.
+        config: A TOML file of options.
+        on_log: Called in this process with each line of metrics.jsonl, as a dict.
+        options: The flags of `snugfit train`, such as `batch_size=16` or `warm_start=False`.
+
+    Raises:
+        UserError: For anything that the caller can put right.
+
+    Keyword Args:
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
+            None = 'auto'): auto infers it from the data or, once that is trained, the model.
+        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+        header (bool | None = None): Whether the first line holds column names.
+        label (str | int | None = None): The label's column, or several with commas between.
+        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: read a label
+            of the file under another name. Repeatable.
+        classes (PathLike | None = None): The names of numbered labels, in order.
+        encoding (str | None = None): Such as cp1251. UTF-8, UTF-16 and cp1252 are found.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): What encloses a cell.
+        skip_lines (int | None = None): How many lines stand above the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): Cells; a text on
+            each line; or a label and then a text.
+        decimal (Literal['point', 'comma'] | None = None): What parts a number's fraction.
+        skip_bad_rows (bool | None = False): Count malformed rows and set them aside.
+        max_length (int | None = None): Cut texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
+        dropout (float | None = None): The rate of every kind of dropout.
+        attention_dropout (float | None = None): The rate in attention alone.
+        model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
+            multilingual.
+        lora (int | None = None): Train only adapters of this rank, then merge them.
+        new_head (bool | None = False): Discard a fine-tuned model's head and labels.
+        epochs (float | None = None): Passes over the data; 0 stops after the warm start.
+        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
+        batch_size (int | None = None): Rows in each optimizer step.
+        seed (int | None = 0): Decides new weights, the order of rows and dropout.
+        warm_start (bool | None = None): First fit the head on frozen features; the default for
+            single texts.
+        class_weights (Literal['none', 'balanced'] | None = 'none'): balanced makes rare classes
+            count as much as common ones.
+        lr (float | None = None): The peak learning rate.
+        warmup (float | None = 0.1): Warm-up steps or, below 1, their share of all steps.
+        schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
+            'linear'): How the rate falls after the warm-up; wsd first holds it.
+        decay_power (float | None = 0.5): The power of a polynomial schedule.
+        decay_share (float | None = 0.2): The share of steps over which wsd falls.
+        weight_decay (float | None = 0.01): The decay; none on biases and norms.
+        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
+        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
+        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
+        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
+        eval_share (float | None = None): The share of the data held out to validate on; 0 for
+            none.
+        eval_every (int | None = None): Steps between validations.
+        patience (int | None = None): Stop after this many validations without progress; 0 never
+            stops.
+        metric (str | None = None): The metric that picks the best model.
+        overlap (int | None = None): Tokens that a long text's neighbouring windows share.
+        max_answer_tokens (int | None = None): The longest answer to look for.
+        no_answer_threshold (float | None = None): Give no answer if that outscores the best one
+            by more than this.
+        prefix (str | None = None): Goes before each input to write for, as in "summarize: ".
+        beams (int | None = None): The width of the beam search; 1 is greedy.
+        max_new_tokens (int | None = None): The longest text to write.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
+            memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
+        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
+        activation_checkpointing (bool | None = False): Save memory by running each layer again
+            in the backward pass.
+        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
+            ones.
+        tensorboard (bool | None = False): Also log to OUT/tensorboard.
+        overwrite (bool | None = False): Discard the run that is in --out.
+        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
+            there are from MIN to MAX.
+        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
+            unless --workers says less.
+        max_restarts (int | None = 3): How often to go on after losing one.
+        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
+            state.
+    """
