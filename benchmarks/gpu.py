@@ -6,6 +6,7 @@ Markdown table. With `--device cpu` everything is tiny, and only shows that the 
 """
 
 import argparse
+import math
 import multiprocessing
 import os
 import tempfile
@@ -17,6 +18,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that no import starts CUDA before a fork
+# One card, or the Trainer would spread a larger batch over all of them.
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 import flops
 import torch
@@ -73,16 +76,20 @@ def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def describe(device: str) -> tuple[str, float]:
-    """The device's name, and its FLOPs a second in a large bf16 product."""
+    """The device's name, and its FLOPs a second in a large 16-bit product."""
     name, size = (torch.cuda.get_device_name(), 8192) if device == "cuda" else ("CPU", 64)
-    return name, flops.rate_of_product(torch.device(device), torch.bfloat16, size, 50)
+    return name, flops.rate_of_product(torch.device(device), trainer_gpu.half(device), size, 50)
 
 
 def compare(work: Work, peak: float) -> list[str]:
     timings = {"snugfit": in_own_process(timed, run_snugfit, work)}
     for name, settings in trainer_gpu.variants(work).items():
-        timings[name] = in_own_process(timed, trainer_gpu.run, work, settings)
-    best = min(timing.steps for name, timing in timings.items() if name != "snugfit")
+        try:
+            timings[name] = in_own_process(timed, trainer_gpu.run, work, settings)
+        except torch.OutOfMemoryError:
+            print(f"{work.name}: {name} ran out of memory. Try a lower --rows.")
+    peers = (timing.steps for name, timing in timings.items() if name != "snugfit")
+    best = min(peers, default=math.nan)
     tokens, arithmetic = (x * (work.steps - work.warm_up) for x in work.mean_step())
     return [
         f"| {work.name} | {name} | {tokens / seconds:,.0f} | {best / seconds:.2f} "

@@ -3,9 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
 from gpu_work import Work
 from transformers import Trainer, TrainerCallback, TrainingArguments
+
+
+def half(device: str) -> torch.dtype:
+    """The 16 bits that snugfit trains in: fp16 before Ampere."""
+    is_old = device == "cuda" and torch.cuda.get_device_capability()[0] < 8
+    return torch.float16 if is_old else torch.bfloat16
 
 
 def variants(work: Work) -> dict[str, dict[str, Any]]:
@@ -38,7 +45,8 @@ def run(work: Work, mark: Callable[[int], None], settings: dict[str, Any]) -> No
         max_steps=work.steps,
         per_device_train_batch_size=work.rows,
         train_sampling_strategy="random" if work.is_masked else "group_by_length",
-        bf16=on_gpu,
+        bf16=on_gpu and half(work.device) == torch.bfloat16,
+        fp16=half(work.device) == torch.float16,
         use_cpu=not on_gpu,
         optim="adamw_torch_fused",
         weight_decay=0.01,

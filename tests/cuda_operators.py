@@ -134,7 +134,7 @@ GRAPHS = {
     "stream": nullcontext,
     "graph_pool_handle": tuple,
     "mem_get_info": lambda: (1, 1),
-    "max_memory_allocated": int,
+    "memory_allocated": int,
     "get_sync_debug_mode": int,
     "set_sync_debug_mode": lambda _: None,
 }

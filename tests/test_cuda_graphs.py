@@ -3,7 +3,9 @@
 import copy
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import count
 
+import cuda_operators
 import numpy as np
 import pytest
 import tiny
@@ -12,6 +14,8 @@ from test_cuda import PACKED, assert_near, build, learner, on
 from test_learner import LABELS, UNEVEN
 
 from snugfit.engine import reducer
+from snugfit.engine.device import choose_device
+from snugfit.engine.micro_batches import in_micro_batches
 from snugfit.models.embedding import training_used_rows
 from snugfit.models.heads.classifier import wrap_classifier
 from snugfit.models.lora import training_adapters
@@ -36,11 +40,11 @@ def never_waiting():
 
 
 def assert_same_steps(ours, plain, batches, error):
-    """The first steps check the kernels, which does wait."""
+    """The first steps check the kernels and the first graph, which does wait."""
     for step, examples in enumerate(batches):
         plain.optimizer.weights.copy_(ours.optimizer.weights)
         expected = plain.backward(examples, step)
-        with never_waiting() if step > 1 else nullcontext():
+        with never_waiting() if ours.model.backbone.graphs.recordings else nullcontext():
             loss, gradients = ours.backward(examples, step), ours.optimizer.gradients.clone()
             ours.optimizer.step(1e-2)
         assert_near(loss, expected, 1e-4)
@@ -102,6 +106,48 @@ def test_a_worker_sends_no_gradient_before_the_replay_has_made_it(where, monkeyp
             ours.backward(examples, step)
     assert (ours.model.backbone.graphs.replays, len(sent) > 10) == (2, True)
     assert all(torch.equal(final, when_sent) for final, when_sent in sent)
+
+
+@pytest.mark.gpu
+def test_a_large_batch_replays_in_the_default_precision():
+    """Above 3,072 tokens, an embedding's backward pass takes another kernel."""
+    precision = choose_device("cuda", "auto", None, training=True).precision
+    model, batches = tiny.classifier("bert"), (tiny.examples([125] * 32, seed=n) for n in range(5))
+    ours, plain = both(model, wrap_classifier, Classify(LABELS), "cuda", precision)
+    assert_same_steps(ours, plain, batches, 1e-2)
+    assert ours.model.backbone.graphs.replays == 3
+
+
+def test_a_wrong_replay_is_noticed_and_changes_no_gradient(monkeypatch, said):
+    monkeypatch.setattr(cuda_operators.Graph, "replay", lambda _: None)
+    with on("cpu"):
+        ours, plain = both(
+            tiny.classifier("bert"), wrap_classifier, Classify(LABELS), "cpu", "fp32"
+        )
+        ours.device.micro_batch_tokens = plain.device.micro_batch_tokens = 200
+        assert_same_steps(ours, plain, [tiny.examples([40] * 20)], 1e-6)
+    assert said().count("cannot be recorded (it is off by") == 1
+
+
+@pytest.mark.parametrize(("free", "recorded"), [(2999, 0), (3000, 1)])
+def test_graphs_need_room_and_go_first_when_memory_runs_out(free, recorded, monkeypatch):
+    model, examples, used = tiny.classifier("bert"), tiny.examples([9, 5]), count(step=1000)
+    with on("cpu"), monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "memory_allocated", lambda: next(used))
+        patch.setattr(torch.cuda, "mem_get_info", lambda: (free, 10**9))
+        ours, _ = both(model, wrap_classifier, Classify(LABELS), "cpu", "fp32")
+        graphs = ours.model.backbone.graphs
+        for step in range(3):
+            ours.backward(examples, step)
+    assert len(graphs.recordings) == recorded
+
+    def needs_their_memory(cuts):
+        if graphs.recordings:
+            raise torch.OutOfMemoryError
+        return len(cuts)
+
+    ours.device.release = graphs.release
+    assert in_micro_batches(examples, ours.device, needs_their_memory) == 1
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

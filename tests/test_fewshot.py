@@ -35,7 +35,7 @@ BRIEF = {"max_steps": 2, "student_steps": 2, "repetitions": 1}
 
 @pytest.fixture(autouse=True)
 def _steady_machine(monkeypatch):
-    monkeypatch.setattr(spec, "speed_of", lambda _: Speed(1e9, 1e8))
+    monkeypatch.setattr(spec, "training_speed", lambda _: Speed(1e9, 1e8))
 
 
 @pytest.fixture
@@ -139,7 +139,7 @@ def test_memory_is_flat_at_ten_times_the_pool(options, fewshot, monkeypatch, tmp
 
 
 def test_the_plan_shrinks_to_the_budget_and_comes_first(fewshot, said, monkeypatch, tmp_path):
-    monkeypatch.setattr(spec, "speed_of", lambda _: Speed(5e6, 1e6))
+    monkeypatch.setattr(spec, "training_speed", lambda _: Speed(5e6, 1e6))
     for budget in (10, 0.3, 0.01):
         fewshot(out=str(budget), budget=budget)
     plans = [manifest(tmp_path / name)["plan"] for name in ("10", "0.3", "0.01")]

@@ -29,6 +29,8 @@ class Device:
     where: torch.device
     precision: str  # of matrix products: "fp32", "bf16" or "fp16". Weights are always float32.
     micro_batch_tokens: int  # halved when memory runs out
+    # Frees memory that is held only for speed, and says whether there was any.
+    release: Callable[[], bool] = bool
     batches: int = 0  # moved to MPS so far
 
     def __str__(self) -> str:
@@ -133,7 +135,9 @@ def _find(name: str) -> torch.device:
         {"cuda": "cuda:0"}.get(name, name),
     )
     if wanted not in present:
-        advice = gpus.missing_cuda() or "Pass one of those as --device, or leave it out."
+        advice = (
+            name.startswith("cuda") and gpus.missing_cuda()
+        ) or "Pass one of those as --device, or leave it out."
         raise UserError(
             f"There is no device {quoted(name)} here: torch {torch.__version__} sees "
             f"{', '.join(present)}. {advice}"

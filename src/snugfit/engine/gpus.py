@@ -28,6 +28,8 @@ def has_usable(device: str, index: int = 0) -> bool:
     """Whether workers can take this machine's GPUs under `--device`, going by one of them."""
     if device not in ("auto", "cuda"):
         return False
+    if device == "cuda" and missing_cuda():
+        raise UserError(f"--device cuda cannot be used. {missing_cuda()}")
     note_missing_cuda()
     return index < torch.cuda.device_count() and is_usable(index, required=device == "cuda")
 

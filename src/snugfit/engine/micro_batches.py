@@ -52,6 +52,10 @@ def in_micro_batches(examples: Examples, device: Device, work: Callable[[list[In
             if not is_out_of_memory(error):
                 raise
         # Outside the handler, since the error's traceback keeps the failed pass's tensors alive.
+        if device.release():
+            empty_cache(device.where)
+            log.info("Out of memory; going on without CUDA graphs.")
+            continue
         if len(cuts) == len(examples):
             raise UserError(
                 f"One row of {lengths.max():,} tokens does not fit in the memory of "

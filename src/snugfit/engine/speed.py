@@ -4,6 +4,7 @@ import math
 import platform
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass
 
 import torch
@@ -30,11 +31,15 @@ class Speed:
     replays: float = math.inf  # the same within a CUDA graph, or `launches` where there are none
 
 
-def speed_of(device: Device) -> Speed:
-    """As it was last time, unless it has clearly changed, so that one command gives one plan."""
-    key = fingerprint(platform.node(), str(device), torch.get_num_threads())
+def speed_of(device: Device, graphs: bool = False) -> Speed:
+    """As it was last time, unless it has clearly changed, so that one command gives one plan.
+
+    Args:
+        graphs: Whether training may use CUDA graphs.
+    """
+    key = fingerprint(platform.node(), str(device), torch.get_num_threads(), graphs)
     with needing_memory(device.where, "timing it", _MEASURING_BYTES):
-        path, now = cache_folder() / "speeds" / f"{key}.json", _measure(device)
+        path, now = cache_folder() / "speeds" / f"{key}.json", _measure(device, graphs)
     if stored := read_manifest(path, _FORMAT):
         before = Speed(**stored["speed"])
         pairs = zip(astuple(now), astuple(before), strict=True)
@@ -45,7 +50,7 @@ def speed_of(device: Device) -> Speed:
 
 
 @torch.no_grad()
-def _measure(device: Device) -> Speed:
+def _measure(device: Device, graphs: bool) -> Speed:
     tokens = torch.ones(device.micro_batch_tokens // 2 + 1, _WIDTH, device=device.where)
     up = torch.full((4 * _WIDTH, _WIDTH), 1e-3, device=device.where)
     moments = torch.ones(3, 4 * tokens.numel(), device=device.where)
@@ -64,7 +69,10 @@ def _measure(device: Device) -> Speed:
     if tokens.is_cpu:
         return Speed(products, updates)
     launches = 1 / _time(up[0].neg, _SMALL_OPERATORS)
-    return Speed(products, updates, launches, _replays(up[0]) if tokens.is_cuda else launches)
+    with suppress(RuntimeError):  # training would then go on without graphs, and say so
+        if graphs and tokens.is_cuda:
+            return Speed(products, updates, launches, _replays(up[0]))
+    return Speed(products, updates, launches, launches)
 
 
 def _replays(small: Tensor) -> float:

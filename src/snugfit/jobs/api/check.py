@@ -61,9 +61,7 @@ def _counts(rows: Labelled) -> dict[str, int]:
 
 def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     """The lengths in tokens and the time to train, from a sample of the rows."""
-    from snugfit.engine.device import choose_device
-    from snugfit.engine.speed import speed_of
-    from snugfit.jobs.training.costs import Cost
+    from snugfit.jobs.training.costs import Cost, training_speed
     from snugfit.models.loading import load_config, load_tokenizer
 
     rows, config = inputs.rows, load_config(inputs.model)
@@ -81,8 +79,7 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     shape = defaults.DataSizes(count, len(rows.labels), pairs, task=inputs.task)
     hparams = defaults.choose_hyperparameters(options, config, length, shape, not inputs.continued)
     written = len(examples["targets"].values) if "targets" in examples.columns else 0
-    speed = speed_of(choose_device(options.device, options.precision, None, training=True))
-    cost = Cost.of(config, (examples.tokens + written) / len(examples), speed)
+    cost = Cost.of(config, (examples.tokens + written) / len(examples), training_speed(options))
     seconds = cost.training(hparams.steps, min(hparams.batch_size, count), written / len(examples))
     shown = {"median": 0.5, "p95": 0.95, "longest": 1}
     return {

@@ -14,8 +14,7 @@ from snugfit.data.dataset.cached_rows import CachedRows, keep, keep_as
 from snugfit.data.dataset.pool import fragments, spread_sample
 from snugfit.data.dataset.source import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.engine.device import choose_device
-from snugfit.engine.speed import Speed, speed_of
+from snugfit.engine.speed import Speed
 from snugfit.jobs import defaults
 from snugfit.jobs.fewshot import plan as planning
 from snugfit.jobs.fewshot.budget import Costs, choose_plan, estimate
@@ -26,7 +25,7 @@ from snugfit.jobs.fewshot.prompts import Prompt
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training import setup
-from snugfit.jobs.training.costs import Cost
+from snugfit.jobs.training.costs import Cost, training_speed
 from snugfit.jobs.training.spec import JobSpec, plain, revived
 from snugfit.jobs.training.staging import InputStager
 from snugfit.models.loading import load_config, load_tokenizer
@@ -54,7 +53,7 @@ def make_spec(
     prompts, word_sizes = _checked(inputs, options, cloze.tokenizer, glimpse)
 
     shape = _shape(inputs, options, cloze, student, word_sizes)
-    speed = stager.launcher.ask_one(partial(_speed, options.device, options.precision))
+    speed = stager.launcher.ask_one(partial(training_speed, options))
     costs = _costs(inputs, speed, cloze, student, glimpse)
     plan = revived(Plan, earlier["plan"]) if earlier else choose_plan(options, shape, costs)
     _announce(inputs, options, plan, shape, estimate(plan, options, shape, costs) / 60)
@@ -137,10 +136,6 @@ def _shape(
         word_sizes=word_sizes,
         lrs=(defaults.fine_tuning_lr(cloze.config), defaults.fine_tuning_lr(student.config)),
     )
-
-
-def _speed(device: str, precision: str) -> Speed:
-    return speed_of(choose_device(device, precision, None, training=True))
 
 
 def _costs(inputs: Inputs, speed: Speed, cloze: _Side, student: _Side, glimpse: list[Row]) -> Costs:

@@ -2,15 +2,24 @@
 
 from typing import Any, NamedTuple, Self
 
-from snugfit.engine.speed import Speed
+from snugfit.engine.device import choose_device
+from snugfit.engine.speed import Speed, speed_of
+from snugfit.jobs.options import LoopOptions
 from snugfit.models.backbones.backbone import is_packed
+from snugfit.models.ops.cuda import graphs
 
 _OTHER_WORK = 1.3  # a real layer, against the bare products that `Speed` is timed on
-# On an accelerator, in units of the smallest operator. They are fitted to an H100's steps.
+# On an accelerator, in units of the smallest operator. They are estimates from operator counts.
 _STEP_LAUNCHES = 600  # the host's part of any step: the batch, the head and the optimizer
 _LAYER_LAUNCHES = 400  # a layer forward and backward, launched from Python
 _LAYER_REPLAYS = 150  # the same in a CUDA graph
 _STEPS_TO_RECORD = 50  # that go by before the common shapes have their graphs
+
+
+def training_speed(options: LoopOptions) -> Speed:
+    """Time the device that these options train on."""
+    device = choose_device(options.device, options.precision, None, training=True)
+    return speed_of(device, graphs.are_allowed() and not options.activation_checkpointing)
 
 
 class Cost(NamedTuple):

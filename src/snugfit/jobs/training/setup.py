@@ -120,7 +120,9 @@ class TrainContext:
         # Recomputing a layer reads the random state, which cannot be done inside a graph.
         if self.device.where.type == "cuda" and not options.activation_checkpointing:
             bucket_tokens = use_graphs(self.model, at_any_size=options.compile)
-        if options.compile and not bucket_tokens:
+        if bucket_tokens:
+            self.device.release = self.scoring.release = self.model.backbone.graphs.release
+        elif options.compile:
             log.warning("Not compiling: CUDA graphs are for packed models on a GPU.")
         return Learner(self.model, task, optimizer, self.device, bucket_tokens)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from importlib.util import find_spec
 
@@ -40,7 +41,7 @@ def passes(name: str, check: Callable[..., None], device: torch.device, *setting
     """
     try:
         with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            keeping_random_state(device),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autocast(device.type, enabled=False),
@@ -55,6 +56,15 @@ def passes(name: str, check: Callable[..., None], device: torch.device, *setting
     return True
 
 
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def wavy_like(x: Tensor) -> Tensor:
+    """Fixed values from -1 to 1. Under a constant gradient, a layer norm would hide any fault."""
+    return torch.arange(x.numel(), device=x.device).cos().view_as(x).to(x.dtype)
+
+
 def draw(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
     """Normal values that are the same each time, as a leaf that takes a gradient."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
@@ -63,7 +73,7 @@ def draw(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
 
 def assert_same(fast: Tensor, plain: Tensor, inputs: Sequence[Tensor]) -> None:
     """Compare two outputs, and their gradients with respect to `inputs`."""
-    grad = torch.arange(fast.numel(), device=fast.device).cos().view_as(fast).to(fast.dtype)
+    grad = wavy_like(fast)
     both = [(x, *torch.autograd.grad(x, inputs, grad.to(x.dtype))) for x in (fast, plain)]
     for ours, exact in zip(*both, strict=True):
         assert_close(ours, exact)

@@ -20,14 +20,19 @@ from snugfit.core.console import log
 from snugfit.core.errors import first_line
 from snugfit.core.nests import leaves, map_leaves
 from snugfit.core.packed import Layout, Packed, PackedPair
+from snugfit.models.ops.cuda import gate
 
 Batch = Packed | PackedPair
 
-# Tokens times the model's width. Above it, an H100 has work enough to hide the launches.
+# Tokens times the model's width. By estimate, above it even an H100 has work to hide the launches.
 _MOST_ACTIVATIONS = 1 << 23
-# Recording costs about two plain passes, so a shape that has come this often will repay it.
+# Recording runs the same Python as a plain pass, so a shape that has come this often repays it.
 _PLAIN_PASSES = 2
 _MOST_GRAPHS = 128
+
+
+def are_allowed() -> bool:
+    return os.environ.get("SNUGFIT_CUDA_GRAPHS") != "0"
 
 
 def use_graphs(model: Any, at_any_size: bool) -> int:
@@ -36,7 +41,7 @@ def use_graphs(model: Any, at_any_size: bool) -> int:
     Returns:
         The most tokens that a micro-batch should have to be bucketed; 0 if none should be.
     """
-    if not model.is_packed or os.environ.get("SNUGFIT_CUDA_GRAPHS") == "0":
+    if not model.is_packed or not are_allowed():
         return 0
     model.backbone.graphs = Graphs([p for p in model.parameters() if p.requires_grad])
     return 1 << 62 if at_any_size else _MOST_ACTIVATIONS // model.stock.config.hidden_size
@@ -61,6 +66,7 @@ class Graphs:
         self._seen: Counter[Hashable] = Counter()
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         self._is_recording = True
+        self._activations = 0  # the most bytes that a plain pass has kept for its backward pass
         self.recordings: dict[Hashable, _Recording] = {}
         self.replays = 0
 
@@ -72,7 +78,9 @@ class Graphs:
             if self._seen[shape] > _PLAIN_PASSES:
                 self._try_to_record(shape, encode, batch)
         if (recording := self.recordings.get(shape)) is None:
-            return encode(batch)
+            before, states = torch.cuda.memory_allocated(), encode(batch)
+            self._activations = max(self._activations, torch.cuda.memory_allocated() - before)
+            return states
         inputs = leaves(batch, Tensor)
         for dtype in {x.dtype for x in inputs}:  # one launch for each
             to, source = (
@@ -82,18 +90,51 @@ class Graphs:
         self.replays += 1
         return _Replay.apply(self, recording, *self._parameters)
 
+    def release(self) -> bool:
+        """Give up every graph for good, and say whether that has freed any memory."""
+        had_any, self._is_recording = bool(self.recordings), False
+        self.recordings.clear()
+        return had_any
+
     def _try_to_record(self, shape: Hashable, encode: Callable[..., Tensor], batch: Batch) -> None:
-        # Graphs keep their activations' memory for good, and plain passes need their own.
-        _, total = torch.cuda.mem_get_info()
-        if 2 * torch.cuda.max_memory_allocated() > total or len(self.recordings) >= _MOST_GRAPHS:
+        if len(self.recordings) >= _MOST_GRAPHS or not self._has_room():
             self._is_recording = False
             return
         try:
-            self.recordings[shape] = self._record(encode, batch)
-        except RuntimeError as error:
+            recording = self._record(encode, batch)
+            if not self.recordings:
+                self._check(recording, encode, batch)
+            self.recordings[shape] = recording
+        except (RuntimeError, ArithmeticError) as error:
             log.warning(f"A CUDA graph cannot be recorded ({first_line(error)}). Going on without.")
-            self._is_recording = False
-            self.recordings.clear()
+            self.release()
+
+    def _has_room(self) -> bool:
+        """Graphs keep their activations' memory for good, and plain passes need their own."""
+        needed = 3 * self._activations
+        if torch.cuda.mem_get_info()[0] < needed:
+            torch.cuda.empty_cache()  # which the allocator cannot do during a capture
+        return torch.cuda.mem_get_info()[0] >= needed
+
+    def _check(self, recording: _Recording, encode: Callable[..., Tensor], batch: Batch) -> None:
+        """Hold a replay against a plain pass: the states, and the norm of each gradient."""
+        where, buffers = recording.states.device, [p.grad for p in self._parameters]
+        so_far, results = [buffer.clone() for buffer in buffers], []
+        try:
+            for run in (
+                lambda: _Replay.apply(self, recording, *self._parameters),
+                lambda: encode(batch),
+            ):
+                torch._foreach_zero_(buffers)
+                with gate.keeping_random_state(where):
+                    states = run()
+                with torch.autocast(where.type, enabled=False):
+                    states.backward(gate.wavy_like(states) / 64)  # small enough for fp16
+                results.append((states.detach(), torch.stack(torch._foreach_norm(buffers))))
+        finally:
+            torch._foreach_copy_(buffers, so_far)
+        for replayed, plain in zip(*results, strict=True):
+            gate.assert_close(replayed, plain)
 
     def _record(self, encode: Callable[[Batch], Tensor], batch: Batch) -> _Recording:
         batch = map_leaves(batch, Tensor, Tensor.clone)

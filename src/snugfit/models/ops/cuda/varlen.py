@@ -50,15 +50,15 @@ class Varlen:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, rate: float) -> Tensor | None:
         """Attend with dropout at `rate`. None if neither operator can."""
-        where = q.device, q.dtype
+        kind = q.device, q.dtype, q.shape[2]
         if q.shape[2] % 8 or q.shape[2] > 128 or q.dtype == torch.float64:
             return None
-        if has_flash(*where) and gate.passes("Flash attention", _check_flash, *where):
+        if has_flash(q.device, q.dtype) and gate.passes("Flash attention", _check_flash, *kind):
             return self.flash(q, k, v, scale, rate)
         # With cumulative lengths, the second operator's backward pass draws other dropout masks
         # than its forward pass did.
         suits = not rate and self.window in (_FULL, _CAUSAL)
-        if suits and gate.passes("Memory-efficient attention", _check_efficient, *where):
+        if suits and gate.passes("Memory-efficient attention", _check_efficient, *kind):
             return self.efficient(q, k, v, scale, rate)
         return None
 
@@ -85,23 +85,28 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
     return is_built and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def _check_flash(device: torch.device, dtype: torch.dtype) -> None:
-    for window, rate in [(_FULL, 0.25), (_CAUSAL, 0.0), ((9, 9), 0.25)]:
-        check("flash", device, dtype, window, rate)
+def _check_flash(device: torch.device, dtype: torch.dtype, width: int) -> None:
+    for window, rate in [(_FULL, 0.25), (_CAUSAL, 0.0), ((3, 3), 0.25)]:
+        check("flash", gate.draw(device, dtype, 2, 2 * width, 16, width), window, rate)
 
 
-def _check_efficient(device: torch.device, dtype: torch.dtype) -> None:
+def _check_efficient(device: torch.device, dtype: torch.dtype, width: int) -> None:
     for window in (_FULL, _CAUSAL):
-        check("efficient", device, dtype, window, 0.0)
+        check("efficient", gate.draw(device, dtype, 2, 2 * width, 16, width), window, 0.0)
 
 
-def check(name: str, device: torch.device, dtype: torch.dtype, window: Window, rate: float) -> None:
-    """Hold an operator against `plain`. One-hot values make its output show what it dropped."""
-    edges, width = [0, 61, 62, 81], 64
-    query, key = gate.draw(device, dtype, 2, edges[-1], 2, width)
+def check(name: str, drawn: Tensor, window: Window, rate: float) -> None:
+    """Hold an operator against `plain`. One-hot values make its output show what it dropped.
+
+    Args:
+        drawn: The queries and the keys, [2, twice the head width, heads, head width].
+    """
+    _, tokens, heads, width = drawn.shape
+    edges = [0, width - 1, width, tokens]
     one_hot = torch.cat([torch.eye(stop - start, width) for start, stop in pairwise(edges)])
-    inputs = query, key, torch.stack([one_hot] * 2, 1).to(device, dtype).requires_grad_()
-    spans = Spans(torch.tensor(edges, dtype=torch.int32, device=device), width)
+    values = torch.stack([one_hot] * heads, 1).to(drawn)
+    inputs = torch.stack([*drawn, values], 1).unbind(1)  # strided, as one product leaves them
+    spans = Spans(torch.tensor(edges, dtype=torch.int32, device=drawn.device), width)
     fast = getattr(Varlen(spans, spans, window), name)(*inputs, 0.125, rate)
     rows = []
     for start, stop in pairwise(edges):
@@ -109,7 +114,7 @@ def check(name: str, device: torch.device, dtype: torch.dtype, window: Window, r
         q, k, v = (x[start:stop].float() for x in inputs)
         rows.append(plain(q, k, v, 0.125, window, kept))
     gate.assert_same(fast, torch.cat(rows), inputs)
-    if abs(float(fast.detach().float().sum(2).mean()) - 1) > 0.1:
+    if abs(float(fast.detach().float().sum(2).mean()) - 1) > 0.15:
         raise ArithmeticError("it drops too many weights or too few")
 
 
