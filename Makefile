@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test lint benchmark gpu
+.PHONY: demo test test-slow test-all lint benchmark gpu
 
 demo: $(READY)
 	$(BIN)/snugfit train examples/tickets.csv --out runs/demo --epochs 4 --overwrite
@@ -11,7 +12,13 @@ demo: $(READY)
 		--input "the parcel still has not turned up" --input "it freezes when I open a photo"
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -m "not slow"
+
+test-slow: $(READY)
+	$(PYTEST) -m slow
+
+test-all: $(READY)
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -31,6 +31,11 @@ def pytest_addoption(parser):
     parser.addoption("--kills", type=int, default=1, help="how often to kill each job at random")
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("real"):
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("real") and not DATA.is_dir():
         pytest.skip("needs ../shared/data")

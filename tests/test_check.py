@@ -45,6 +45,7 @@ def test_check_and_train_give_the_same_warnings(base, train, said):
 
 
 @pytest.mark.parametrize("helper", ["works", "fails", "is absent"])
+@pytest.mark.slow
 def test_many_rows_are_compared_on_another_core(helper, base, save, monkeypatch, tmp_path):
     path = save("text,label\n" + "".join(f"the rare{n % 29},{n % 2}\n" for n in range(60)))
     expected = snugfit.check(path, model=base)["warnings"]

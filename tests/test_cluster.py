@@ -1,5 +1,6 @@
 """A Ray cluster of two nodes, with one CPU and with two. Neither sees the `private` folder."""
 
+import os
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -19,7 +20,10 @@ from snugfit.launch.ray_cluster import Cluster
 from snugfit.launch.ray_compat import on_loopback
 
 ray = pytest.importorskip("ray")
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes as Linux has them")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="finds processes as Linux has them"),
+]
 
 WORKER = "ray::RayTrainWorker"
 
@@ -83,6 +87,19 @@ def test_predictions_are_those_of_one_process(cluster, trained, cli, tmp_path):
     alone, spread = (cli("predict", trained, rows, *x) for x in ([], ["--ray-address", cluster[0]]))
     assert spread.stdout == alone.stdout
     assert len(alone.stdout.splitlines()) == 3101
+
+
+def test_a_device_is_timed_on_a_node_and_its_refusal_comes_back(cluster):
+    from snugfit.launch.ray_train import RayTrain
+
+    def refuse():
+        raise UserError("no such device")
+
+    with ExitStack() as stack:
+        launcher = RayTrain(Cluster(Scaling(2, 2, "cpu", cluster[0]), stack))
+        assert launcher.ask_one(os.getpid) != os.getpid()
+        with pytest.raises(UserError, match=r"^no such device$"):
+            launcher.ask_one(refuse)
 
 
 def test_too_many_workers_and_unseen_paths_are_explained_at_once(cluster, private, data):

@@ -252,6 +252,7 @@ def test_the_trace_notices_a_wait():
     assert count.waits == 3
 
 
+@pytest.mark.slow
 def test_the_gpu_benchmark_runs_on_a_cpu():
     script = Path(launches.__file__).with_name("gpu.py")
     done = subprocess.run([sys.executable, script, "--device=cpu"], capture_output=True, text=True)

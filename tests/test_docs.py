@@ -108,6 +108,7 @@ def _workplace(tmp_path_factory):
 
 
 @pytest.mark.usefixtures("_workplace")
+@pytest.mark.slow
 def test_every_documented_command_runs(cli, monkeypatch):
     """In one test, since later pages use the runs of the README."""
     for page in PAGES:

@@ -18,6 +18,8 @@ from snugfit.models.heads.classifier import wrap_classifier
 from snugfit.models.onnx.padded import Padded
 from snugfit.models.onnx.runner import Graph
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def exported(trained, tmp_path_factory):

@@ -109,6 +109,7 @@ def test_a_run_at_a_url_resumes(fewshot, masked_lm, stop_at, tmp_path):
     assert snugfit.evaluate("memory://few", TEST) == snugfit.evaluate(tmp_path / "run", TEST)
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_same_command_carries_on(masked_lm, data, cli, tmp_path):
     command = "fewshot", data, "--model", masked_lm, "--out", tmp_path, "--max-steps=5", "--json"
     assert dying.run("SIGINT", 2, *command)[0] == 130
@@ -122,6 +123,7 @@ def test_other_inputs_are_refused_by_name(fewshot):
 
 
 @pytest.mark.parametrize("options", [PET | BRIEF, {"pool_rows": 1000, "max_steps": 2}])
+@pytest.mark.slow
 def test_memory_is_flat_at_ten_times_the_pool(options, fewshot, monkeypatch, tmp_path):
     monkeypatch.setattr("snugfit.data.dataset.source._CHUNK_ROWS", 512)
     monkeypatch.setattr("snugfit.data.tokens.store._SHARD_TOKENS", 8192)

@@ -10,6 +10,8 @@ import pytest
 import texts
 import tiny
 
+pytestmark = pytest.mark.slow
+
 _LOOP = {"device": "cpu", "precision": "fp32", "checkpoint_every": 2, "max_steps": 9}
 _PET = {"pattern": "{mask} of {text}", "repetitions": 2, "student_steps": 6, "max_steps": 5}
 

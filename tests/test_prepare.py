@@ -72,6 +72,7 @@ def test_more_processes_give_the_same_store(prepare, lines, tmp_path):
     assert shard_times(tmp_path / "store").keys() == shard_times(tmp_path / "alone").keys()
 
 
+@pytest.mark.slow
 def test_workers_do_not_run_the_users_script_again(lines, wordpiece, tmp_path):
     call = f"snugfit.prepare('text', 'store', tokenizer={str(wordpiece)!r}, workers=2)"
     (tmp_path / "job.py").write_text(f"import snugfit\nprint({call}['documents'])")

@@ -88,6 +88,7 @@ def test_one_command_goes_from_text_to_a_tokenizer_and_a_model(arch, kind, pretr
     assert pretrain(store.parent / "prose.txt", **options) == result
 
 
+@pytest.mark.slow
 def test_a_batch_of_65536_is_one_step(pretrain, base, data):
     result = pretrain(
         data,

@@ -15,7 +15,10 @@ from snugfit.launch import ray_compat
 from snugfit.launch.mailbox import Mailbox
 
 ray = pytest.importorskip("ray")
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="finds processes as Linux has them")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="finds processes as Linux has them"),
+]
 
 WORKER = "ray::RayTrainWorker"
 

@@ -182,12 +182,11 @@ def test_overwrite_removes_the_run_alone_and_only_once_the_new_one_can_start(run
 @pytest.mark.parametrize("command", ["train", "pretrain", "fewshot"])
 @pytest.mark.parametrize("fault", ["weights", "flags"])
 def test_overwrite_keeps_the_old_model_if_the_new_run_cannot_start(
-    command, fault, masked_lm, data, store, tmp_path
+    command, fault, masked_lm, data, tmp_path
 ):
     def job(**options):
         usual = {"model": masked_lm, "max_steps": 1, "device": "cpu"}
-        rows = store if command == "pretrain" else data
-        return getattr(snugfit, command)(rows, tmp_path / "run", **usual | options)
+        return getattr(snugfit, command)(data, tmp_path / "run", **usual | options)
 
     result = job()
     damaged = shutil.copytree(masked_lm, tmp_path / "damaged")

@@ -145,6 +145,7 @@ def test_of_four_processes_at_once_one_builds_and_all_get_the_same(tmp_path):
     assert len({output[-1] for output in outputs}) == 1
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(tmp_path, stock, monkeypatch):
     monkeypatch.setattr("snugfit.data.dataset.source._CHUNK_ROWS", 200)
     monkeypatch.setattr(write_store, "__defaults__", (20_000,))

@@ -222,6 +222,7 @@ def test_questions_without_answers_and_the_official_files(cli, fit, tmp_path):
 
 
 @pytest.mark.parametrize("family", made_up.WRITERS)
+@pytest.mark.slow
 def test_a_long_target_is_written_whole_after_reloading(fit, family, tmp_path, said):
     words = tiny.WORDS[5:]
     target = " ".join(words + words[::-2] + words[1:21:3])
@@ -246,6 +247,7 @@ def test_all_references_of_an_input_count_wherever_they_are(learnt):
 
 
 @pytest.mark.parametrize("name", ["multilabel", "tag", "qa"])
+@pytest.mark.slow
 def test_scoring_takes_no_more_memory_for_more_rows(learnt, name, tmp_path, monkeypatch, said):
     monkeypatch.setattr("snugfit.data.dataset.source._CHUNK_ROWS", 400)
 

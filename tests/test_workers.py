@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import snugfit
 from snugfit.engine.communicator import Communicator
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")]
 
 # Adam would magnify the rounding in gradients that are truly zero, but for a larger epsilon.
 STEADY = {"dropout": 0, "adam_epsilon": 1e-4, "device": "cpu", "precision": "fp32", "lr": 2e-3}
