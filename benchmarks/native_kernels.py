@@ -18,22 +18,23 @@ from unittest.mock import patch
 
 import torch
 from measure import DATA
-from utilisation import CASES
+from utilisation import CASES, TEXT
 
 import snugfit
 from snugfit.engine.learner import Learner
 from snugfit.models.ops.native import gate
 
 # By the function that asks `gate.suits` whether to use it.
-_KERNELS = {"GELU": "activate", "Norm": "add_and_norm", "Attention": "__init__"}
-_KERNELS |= {"Products": "suits_product"}
+_KERNELS = {"Attention": "__init__", "Products": "suits_product"}
 _OFF = {"Nothing": (), **{name: (asker,) for name, asker in _KERNELS.items()}}
 _OFF |= {"All": tuple(_KERNELS.values())}
+# Pre-training narrow models, where the least of a step is matrix products.
+_NEW_MODELS = {size: (TEXT, size, 16, 15) for size in ("tiny", "mini")}
 
 
 def time_steps(case: str, data: Path, out: str) -> dict[str, list[float]]:
     """The seconds of each step but the first, by what was turned off."""
-    file, model, rows, steps = CASES[case]
+    file, model, rows, steps = (CASES | _NEW_MODELS)[case]
     step, suits, seconds = Learner.step, gate.suits, defaultdict[str, list[float]](list)
 
     def without(off: tuple[str, ...]) -> Any:
@@ -48,23 +49,19 @@ def time_steps(case: str, data: Path, out: str) -> dict[str, list[float]]:
                 seconds[name].append(time.perf_counter() - started)
         return figures
 
-    options = {"model": model, "batch_size": rows, "max_steps": 1 + max(2 * steps, len(_OFF))}
+    options = {"batch_size": rows, "max_steps": 1 + 2 * max(steps, len(_OFF)), "eval_share": 0}
+    options |= {"precision": "fp32", "device": "cpu"}
     with patch.object(Learner, "step", each_way):
-        snugfit.train(
-            data / file,
-            out,
-            precision="fp32",
-            device="cpu",
-            eval_share=0,
-            warm_start=False,
-            **options,
-        )
+        if case in _NEW_MODELS:
+            snugfit.pretrain(data / file, out, arch="bert", size=model, **options)
+        else:
+            snugfit.train(data / file, out, model=model, warm_start=False, **options)
     return {name: times[1:] for name, times in seconds.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["banking77", "ag_news", "qa"])
+    parser.add_argument("cases", nargs="*", default=["banking77", "qa", *_NEW_MODELS])
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
     logging.getLogger("snugfit").setLevel(logging.ERROR)

@@ -60,7 +60,7 @@ class Watcher:
             return self._profile(learner, examples, *rest)
         figures = self._step(learner, examples, *rest)
         self.seconds.append(time.perf_counter() - self._since)
-        batch, config = learner.task.collate(examples).inputs, learner.model.stock.config
+        batch, config = learner.task.collate(examples).inputs, learner.model.hf_model.config
         self.flops.append(flops.of_step(config, batch, self._predicts_tokens))
         self.peaks.append(flops.rate_of_product(torch.device("cpu"), torch.float32, 1152, 4))
         self._since = time.perf_counter()

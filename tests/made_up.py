@@ -10,7 +10,7 @@ import transformers
 
 from snugfit.core.examples import Ragged
 from snugfit.data.corpus.vocabulary import train_tokenizer
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 
 TASKS = "classify", "multilabel", "regress", "tag", "qa", "seq2seq"
 TOPIC_OF = {word: topic for topic, words in tiny.TOPICS.items() for word in words}

@@ -84,7 +84,7 @@ def test_any_positions_can_be_read(reads):
 @pytest.mark.parametrize("family", [name for name in tiny.PACKED if name != "modernbert"])
 def test_the_length_limit_is_the_longest_row_that_runs(family):
     model = wrap_classifier(tiny.classifier(family))
-    limit = position_limit(model.stock.config)
+    limit = position_limit(model.hf_model.config)
     assert our_logits(model, tiny.examples([limit], segments=False)).isfinite().all()
     with pytest.raises(IndexError):
         our_logits(model, tiny.examples([limit + 1], segments=False))

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from snugfit import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.seeds import row_keys
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.device import choose_device
 from snugfit.engine.evaluation import outputs_in_order
@@ -82,7 +82,7 @@ def stock_logits(model, stock, row, masks=1):
         f"{stock.mask_token * masks} of {row.texts[0].rstrip('.')}",
     )
     inputs = stock(first, second, return_tensors="pt")
-    return model.stock(**inputs).logits[inputs["input_ids"] == stock.mask_token_id]
+    return model.hf_model(**inputs).logits[inputs["input_ids"] == stock.mask_token_id]
 
 
 def scores_of(task, tokenizer, model, rows=ROWS):
@@ -99,12 +99,12 @@ def label_loss(task, tokenizer, model):
 def test_a_labels_score_is_the_mean_of_the_stock_logits_of_its_words(kind):
     a, b, c = single_words(kind)[:3]
     (task, tokenizer), model = cloze(kind, ((a, b), (c,))), masked_lm(kind)
-    ids = [ids_of(tokenizer.stock, word)[0] for word in (a, b, c)]
-    logits = torch.cat([stock_logits(model, tokenizer.stock, row) for row in ROWS])[:, ids]
+    ids = [ids_of(tokenizer.hf_tokenizer, word)[0] for word in (a, b, c)]
+    logits = torch.cat([stock_logits(model, tokenizer.hf_tokenizer, row) for row in ROWS])[:, ids]
     expected = torch.stack([logits[:, :2].mean(1), logits[:, 2]], 1)
     np.testing.assert_allclose(scores_of(task, tokenizer, model), expected.detach(), atol=1e-9)
     loss = torch.nn.functional.cross_entropy(expected, torch.tensor([0, 1, 1]), reduction="sum")
-    tiny.assert_same_outputs_and_gradients(model.stock, label_loss(task, tokenizer, model), loss)
+    tiny.assert_same_outputs_and_gradients(model.hf_model, label_loss(task, tokenizer, model), loss)
 
 
 @pytest.mark.real
@@ -128,27 +128,29 @@ def test_real_scores_equal_the_stock_models(words):
 def test_long_words_are_scored_with_their_own_number_of_masks_and_trained_by_margin(kind):
     words = ("old near",), (single_words(kind)[0],)
     (task, tokenizer), model = cloze(kind, words), masked_lm(kind)
-    ids = [ids_of(tokenizer.stock, word) for (word,) in words]
+    ids = [ids_of(tokenizer.hf_tokenizer, word) for (word,) in words]
 
     def score(row, own, masks):
-        logs = stock_logits(model, tokenizer.stock, row, masks).log_softmax(1)
+        logs = stock_logits(model, tokenizer.hf_tokenizer, row, masks).log_softmax(1)
         return logs[range(len(own)), own].sum()
 
     expected = [[score(row, own, len(own)).item() for own in ids] for row in ROWS]
     np.testing.assert_allclose(scores_of(task, tokenizer, model), expected, atol=1e-9)
     margins = [score(row, ids[0], len(ids[0])) - score(row, ids[1], len(ids[0])) for row in ROWS]
     loss = sum((1 - sign * x).clamp_min(0) for sign, x in zip((1, -1, -1), margins, strict=True))
-    tiny.assert_same_outputs_and_gradients(model.stock, label_loss(task, tokenizer, model), loss)
+    tiny.assert_same_outputs_and_gradients(model.hf_model, label_loss(task, tokenizer, model), loss)
 
 
 def test_adapets_label_loss_is_binary_over_the_whole_vocabulary():
     words = single_words("wordpiece")[:2]
     task, tokenizer = cloze("wordpiece", tuple(zip(words)), is_decoupled=True)
-    model, ids = masked_lm("wordpiece"), [ids_of(tokenizer.stock, word)[0] for word in words]
-    chances = torch.cat([stock_logits(model, tokenizer.stock, r) for r in ROWS]).softmax(1)[:, ids]
+    model, ids = masked_lm("wordpiece"), [ids_of(tokenizer.hf_tokenizer, word)[0] for word in words]
+    chances = torch.cat([stock_logits(model, tokenizer.hf_tokenizer, r) for r in ROWS]).softmax(1)[
+        :, ids
+    ]
     targets = torch.eye(2).double()[[0, 1, 1]]
     loss = torch.nn.functional.binary_cross_entropy(chances, targets) * len(ROWS)
-    tiny.assert_same_outputs_and_gradients(model.stock, label_loss(task, tokenizer, model), loss)
+    tiny.assert_same_outputs_and_gradients(model.hf_model, label_loss(task, tokenizer, model), loss)
 
 
 @pytest.mark.parametrize("is_decoupled", [False, True])
@@ -159,7 +161,7 @@ def test_the_loss_on_hidden_tokens_is_the_stock_models(is_decoupled):
         cloze("wordpiece", tuple(zip(words)), **changes),
         masked_lm("wordpiece"),
     )
-    examples, vocabulary = task.encode(ROWS * 3, tokenizer), Vocabulary.of(tokenizer.stock)
+    examples, vocabulary = task.encode(ROWS * 3, tokenizer), Vocabulary.of(tokenizer.hf_tokenizer)
     keys = row_keys(0, np.arange(9))
     hidden = cloze_rows.masked(examples, vocabulary, keys)
     if is_decoupled:
@@ -167,23 +169,25 @@ def test_the_loss_on_hidden_tokens_is_the_stock_models(is_decoupled):
         written = [
             row[at] for row, at in zip(hidden["tokens"].rows(), hidden["slot"].values, strict=True)
         ]
-        true = [ids_of(tokenizer.stock, words[n])[0] for n in examples["class"].values]
+        true = [ids_of(tokenizer.hf_tokenizer, words[n])[0] for n in examples["class"].values]
         kinds = np.where(np.equal(written, true), RESTORES, MISLEADS).tolist()
         assert hidden["class"].values.tolist() == kinds and len(set(kinds)) == 2  # noqa: PT018
     expected = 0
     for row in (hidden.take(np.array([n])) for n in range(len(hidden))):
-        logits = tiny.stock_logits(model.stock, row)[0, row["positions"].values]
+        logits = tiny.stock_logits(model.hf_model, row)[0, row["positions"].values]
         chances = logits.softmax(1)[range(len(logits)), row["targets"].values]
         expected -= (chances if row["class"].values == RESTORES else 1 - chances).log().sum()
     batch = task.collate(Examples.join([task.questions(examples), hidden]))
     ours = task.losses(model, CPU.put(batch))["token"]
-    tiny.assert_same_outputs_and_gradients(model.stock, ours, expected / 4)
+    tiny.assert_same_outputs_and_gradients(model.hf_model, ours, expected / 4)
 
 
 def test_words_may_come_from_the_row_or_be_anything_but_the_other():
     (task, tokenizer), model = cloze("wordpiece", (("*",), ("{premise}",))), masked_lm("wordpiece")
-    logs = stock_logits(model, tokenizer.stock, ROWS[1], len(ids_of(tokenizer.stock, "near")))
-    logs, ids = logs.log_softmax(1).detach(), ids_of(tokenizer.stock, "near")
+    logs = stock_logits(
+        model, tokenizer.hf_tokenizer, ROWS[1], len(ids_of(tokenizer.hf_tokenizer, "near"))
+    )
+    logs, ids = logs.log_softmax(1).detach(), ids_of(tokenizer.hf_tokenizer, "near")
     own = logs[range(len(ids)), ids].mean().item()
     logs[range(len(ids)), ids] = -np.inf
     assert scores_of(task, tokenizer, model)[1] == pytest.approx([logs.amax(1).mean().item(), own])
@@ -213,7 +217,7 @@ def test_only_the_rows_own_text_is_ever_cut(kind, premise, hypothesis, length):
 def test_a_very_long_text_gives_way_and_a_short_one_stays():
     task, tokenizer = cloze("wordpiece", (("the",), ("of",)), "{premise} {hypothesis} {mask}", 12)
     encoded = task.encode([Row(("the " * 50_000, "of of"), "x", 0, 1)], tokenizer)
-    words = tokenizer.stock.convert_ids_to_tokens(encoded["tokens"].values[1:-1].tolist())
+    words = tokenizer.hf_tokenizer.convert_ids_to_tokens(encoded["tokens"].values[1:-1].tolist())
     assert (words, encoded["cut"].values) == (["the"] * 7 + ["of", "of", "[MASK]"], 1)
 
 

@@ -156,7 +156,7 @@ def test_a_pass_that_cannot_be_recorded_goes_on_without_graphs(where, said):
         ours, plain = both(
             tiny.classifier("bert"), wrap_classifier, Classify(LABELS), where, "fp16"
         )
-        norm = ours.model.stock.bert.embeddings.LayerNorm
+        norm = ours.model.hf_model.bert.embeddings.LayerNorm
         norm.register_forward_hook(lambda _, __, output: output.abs().sum().item() and None)
         for step in range(5):
             losses = (each.backward(tiny.examples(UNEVEN), step) for each in (ours, plain))

@@ -142,7 +142,7 @@ def run_out_of_memory(ours, limit, error):
         if len(output) > limit:
             output.register_hook(fail)
 
-    ours.model.stock.bert.embeddings.LayerNorm.register_forward_hook(watch)
+    ours.model.hf_model.bert.embeddings.LayerNorm.register_forward_hook(watch)
 
 
 @pytest.mark.parametrize(

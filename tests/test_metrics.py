@@ -15,10 +15,10 @@ from sklearn import metrics
 from sklearn.utils.class_weight import compute_class_weight
 
 from snugfit.core.examples import Ragged
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.answer_scores import score_answer
-from snugfit.tasks.metrics.text_scores import tally_texts, text_metrics
+from snugfit.tasks.metrics.text_scores import text_metric_state, text_metrics
 from snugfit.tasks.supervised import regress
 from snugfit.tasks.supervised.classify import Classify, balanced_weights
 from snugfit.tasks.supervised.multilabel import Multilabel
@@ -35,12 +35,12 @@ def tokenizer():
     return Tokenizer(made_up.tokenizer("wordpiece"), 50)
 
 
-def tally(task, labels, outputs):
+def state_of(task, labels, outputs):
     """In chunks of seven rows."""
     rows, total = made_up.labelled(labels), {}
     for at in range(0, len(rows), 7):
         run = made_up.giving(outputs[at : at + 7])
-        total = merged(total, task.tally(rows[at : at + 7], tokenizer(), run))
+        total = merged(total, task.metric_state(rows[at : at + 7], tokenizer(), run))
     return total
 
 
@@ -58,7 +58,7 @@ def test_classes_score_as_in_scikit_learn(size, rows, seed):
     if size == 2:
         expected["f1"] = metrics.f1_score(true, predicted)
     task = Classify(tuple("abcde"[:size]))
-    found = tally(task, ["abcde"[index] for index in true], np.log(chances))
+    found = state_of(task, ["abcde"[index] for index in true], np.log(chances))
     assert task.metrics(found) == pytest.approx(expected)
 
 
@@ -78,7 +78,7 @@ def test_balanced_weights_equal_scikit_learns():
 )
 def test_a_useless_classifier_is_recognised(true, predicted, verdict):
     task = Classify(("a", "b"))
-    found = task.collapse(tally(task, true, np.eye(2)[predicted]))
+    found = task.collapse(state_of(task, true, np.eye(2)[predicted]))
     assert found is None if verdict is None else verdict in found
 
 
@@ -98,7 +98,7 @@ def test_sets_of_labels_score_as_in_scikit_learn(rows, seed):
         "f1": metrics.f1_score(true, predicted, average="micro"),
     }
     expected["macro_f1"] = np.nan_to_num(expected["macro_f1"])
-    assert task.metrics(tally(task, sets_of(true), logits)) == pytest.approx(expected)
+    assert task.metrics(state_of(task, sets_of(true), logits)) == pytest.approx(expected)
     found = task.predict(made_up.labelled([None] * rows), tokenizer(), made_up.giving(logits))
     assert [tuple(sorted(each["labels"])) for each in found] == sets_of(predicted)
 
@@ -107,7 +107,7 @@ def test_each_common_label_gets_the_threshold_that_parts_its_rows():
     true = np.random.default_rng(0).random((200, 3)) < [0.5, 0.5, 0.02]
     chances = np.where(true, [0.145, 0.945, 0.145], [0.095, 0.895, 0.095])
     task = Multilabel(tuple("abc"))
-    found = tally(task, sets_of(true), np.log(chances / (1 - chances)))
+    found = state_of(task, sets_of(true), np.log(chances / (1 - chances)))
     assert task.tuned(found).thresholds == [0.12, 0.92, 0.12]
     assert task.tuned(found).metrics(found)["macro_f1"] == 1
     assert "collapsed" in task.collapse(found)
@@ -123,14 +123,14 @@ def test_numbers_score_as_in_scipy(rows, seed):
         "pearson": np.nan_to_num(stats.pearsonr(true, outputs)[0]),
         "spearman": np.nan_to_num(stats.spearmanr(true, outputs)[0]),
     }
-    assert task.metrics(tally(task, true + 1e6, outputs)) == pytest.approx(expected, abs=1e-8)
+    assert task.metrics(state_of(task, true + 1e6, outputs)) == pytest.approx(expected, abs=1e-8)
 
 
 def test_correlations_of_very_many_rows_come_from_a_bounded_sample(monkeypatch):
     monkeypatch.setattr(regress, "_MOST_PAIRS", 300)
     true = np.arange(1000.0)
     outputs = true + np.random.default_rng(0).normal(0, 200, 1000)
-    found = tally(Regress(("x",)), true, outputs)
+    found = state_of(Regress(("x",)), true, outputs)
     assert len(found["pairs"].values) == 300
     expected = stats.spearmanr(true, outputs)[0]
     assert Regress(("x",)).metrics(found)["spearman"] == pytest.approx(expected, abs=0.05)
@@ -148,7 +148,9 @@ def test_entities_score_as_in_seqeval(sentences):
         words = ("a",) * len(tags)
         outputs = np.eye(len(TAGS))[[TAGS.index(tag) for tag in guesses]]
         row = Row((" ".join(words),), tags, 0, 0, words=words)
-        total = merged(total, task.tally([row], tokenizer(), lambda _, x=outputs: Ragged(x, None)))
+        total = merged(
+            total, task.metric_state([row], tokenizer(), lambda _, x=outputs: Ragged(x, None))
+        )
     found = task.metrics(total)
     for name in ("f1", "precision", "recall", "accuracy"):
         assert found[name] == pytest.approx(getattr(seqeval, f"{name}_score")(true, predicted))
@@ -181,7 +183,7 @@ TEXT = st.lists(st.sampled_from(["The", "cat", "sat,", "on", "a", "mat."]), max_
 
 @given(st.lists(st.tuples(TEXT, st.lists(TEXT.filter(bool), min_size=1, max_size=3)), min_size=1))
 def test_texts_score_as_in_sacrebleu_and_rouge_score(pairs):
-    found = text_metrics(functools.reduce(merged, (tally_texts([t], [r]) for t, r in pairs)))
+    found = text_metrics(functools.reduce(merged, (text_metric_state([t], [r]) for t, r in pairs)))
     columns = [[(references + [None] * 2)[n] for _, references in pairs] for n in range(3)]
     bleu = sacrebleu.corpus_bleu([text for text, _ in pairs], columns, force=True).score
     scorer = RougeScorer(["rougeL"])
@@ -190,5 +192,5 @@ def test_texts_score_as_in_sacrebleu_and_rouge_score(pairs):
 
 
 def test_rouge_reads_every_script():
-    found = tally_texts(["привет мир", "你好"], [["Привет, дом"], ["你们"]])
+    found = text_metric_state(["привет мир", "你好"], [["Привет, дом"], ["你们"]])
     assert text_metrics(found)["rouge_l"] == pytest.approx(0.5)

@@ -1,6 +1,5 @@
 """Each native CPU kernel in float32, against plain torch in float64."""
 
-import copy
 import os
 import subprocess
 import sys
@@ -9,12 +8,10 @@ from contextlib import nullcontext
 
 import pytest
 import test_language_models as language
-import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from test_attention import CPU, plain, positions
-from torch.nn import functional
 
 from snugfit.core.packed import attention_layout
 from snugfit.engine.device import Device
@@ -81,47 +78,16 @@ def test_products(rows, depth, columns, turned, start):
     torch.testing.assert_close(ours.double(), exact, rtol=0, atol=1e-5 + 4e-7 * depth)
 
 
-@pytest.mark.parametrize("size", [1, 17, 40_001])
-def test_gelu(size):
-    x = torch.linspace(-12, 12, size).double().requires_grad_()
-    assert_same(primitives.activate(functional.gelu, x.float()), functional.gelu(x), [x], 1e-6)
-
-
-def norm_of(width):
-    norm = torch.nn.LayerNorm(width, eps=1e-3)
-    return tiny.shaken(norm).float()
-
-
-@given(rows=st.integers(1, 70), width=st.integers(2, 70), offset=st.sampled_from([0, 30]))
-def test_add_and_norm(rows, width, offset):
-    (x, update), norm = drawn((rows, width), (rows, width)), norm_of(width)
-    ours = primitives.add_and_norm(x.float() + offset, update.float(), 0, norm)
-    weights = norm.weight.double(), norm.bias.double()
-    exact = functional.layer_norm(x + update, [width], *weights, norm.eps)
-    assert_same(ours, exact, [x, update, *norm.parameters()], 3e-3 if offset else 1e-4)
-
-
-def mask_of_norm(rows, width, rate, seed):
-    """It is the ratio of the two inputs' gradients."""
-    x, update = (x.float() for x in drawn((rows, width), (rows, width)))
-    norm = norm_of(width)
+def mask_of_attention(queries, keys, rate, seed):
+    """With equal scores, and a value for each key, the output is the mask."""
+    layout = CPU.put(attention_layout(positions([queries]), positions([keys])))
+    q, v = torch.zeros(queries, 1, keys), torch.eye(keys)[:, None]
     torch.manual_seed(seed)
-    grads = torch.autograd.grad(
-        primitives.add_and_norm(x, update, rate, norm).sin().sum(), [x, update]
-    )
-    return grads[1] / grads[0]
-
-
-def test_add_and_norm_drops_the_same_elements_in_both_passes():
-    mask = mask_of_norm(40, 37, 0.25, seed=1).double()
-    (x, update), norm = drawn((40, 37), (40, 37)), norm_of(37)
-    torch.manual_seed(1)
-    ours = primitives.add_and_norm(x.float(), update.float(), 0.25, norm)
-    assert_same(ours, copy.deepcopy(norm).double()(x + update * mask), [x, update])
+    return keys * Attention(layout, v)(q, v, v, 1.0, rate)[:, 0]
 
 
 def test_masks_have_their_rate_and_no_pattern():
-    first, second = (mask_of_norm(1000, 400, 0.25, seed).nan_to_num(0) for seed in (1, 2))
+    first, second = (mask_of_attention(1000, 400, 0.25, seed) for seed in (1, 2))
     assert set(first.round(decimals=4).unique().tolist()) == {0, float(torch.tensor(1.3333))}
     assert first.mean() == pytest.approx(1, abs=0.004)
     for other in (second, first.roll(1, 0), first.roll(1, 1), first.roll(16, 1)):
@@ -184,8 +150,6 @@ def test_an_overflow_is_carried_on_so_that_its_step_is_skipped(bad):
         .isfinite()
         .all()
     )
-    assert not primitives.activate(functional.gelu, x).isfinite().all()
-    assert not primitives.add_and_norm(x[:, 0], x[:, 0], 0, norm_of(4)).isfinite().all()
 
 
 def gradients(kind, dtype, dropout=0.0, recomputes=False):
@@ -213,11 +177,10 @@ def test_no_bit_depends_on_the_threads():
         torch.set_num_threads(threads)  # of this thread alone
         q, table = (torch.arange(size * 2.0).sin().requires_grad_() for size in (450 * 40, 400))
         layout = CPU.put(attention_layout(*[positions([200, 150, 99, 1])] * 2))
-        q, norm = q.view(450, 2, 40), torch.nn.LayerNorm(80)
+        q = q.view(450, 2, 40)
         seen = Attention(layout, q, lambda d: table.view(400, 2)[d + 199])(q, q, q, 0.1).flatten(1)
-        out = primitives.add_and_norm(primitives.activate(functional.gelu, seen), seen, 0, norm)
-        grads = torch.autograd.grad(out, [q, table, norm.weight], seen.detach())
-        return [*grads, primitives.product(out.detach(), seen.detach().t())]
+        grads = torch.autograd.grad(seen, [q, table], seen.detach())
+        return [*grads, primitives.product(seen.detach(), seen.detach().t())]
 
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(run, [1, 2, 3, 5])
@@ -227,7 +190,7 @@ def test_no_bit_depends_on_the_threads():
 
 
 def test_a_failed_check_is_said_and_torch_takes_over(monkeypatch, said):
-    monkeypatch.setattr("snugfit.models.ops.native.gelu.gelu", torch.relu)
+    monkeypatch.setattr("snugfit.models.ops.native.products.product", lambda a, b: 2 * a @ b)
     assert not gate.works.__wrapped__()
     assert "The CPU kernels fail their check" in said()
     monkeypatch.undo()
@@ -237,7 +200,7 @@ def test_a_failed_check_is_said_and_torch_takes_over(monkeypatch, said):
 
 @pytest.mark.skipif(VECTORS != "AVX512", reason="the other tests use AVX2 here")
 def test_with_the_narrower_vectors_of_avx2():
-    chosen = "test_products or test_gelu or test_add_and or test_attention or test_masks"
+    chosen = "test_products or test_attention or test_masks"
     command = [
         sys.executable,
         "-m",

@@ -52,7 +52,7 @@ def test_real_logits_agree_with_the_stock_model(shared, name, file):
     padded = tokenizer(*map(list, zip(*rows, strict=True)), padding=True, return_tensors="pt")
     with torch.no_grad():
         ours = model(choose_device("cpu", "fp32", None, training=False).put(batch).inputs)
-        torch.testing.assert_close(ours, model.stock(**padded).logits, rtol=0, atol=1e-4)
+        torch.testing.assert_close(ours, model.hf_model(**padded).logits, rtol=0, atol=1e-4)
 
 
 def test_a_tenth_of_banking77_gives_a_good_stock_model(shared, tmp_path):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from snugfit import UserError
 from snugfit.core.examples import Ragged
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.models.hub import locate
 from snugfit.models.loading import load_tokenizer
@@ -73,7 +73,7 @@ def test_gold_tags_come_back(family, sentences):
     def run(_examples):
         return Ragged(np.eye(len(TAGS))[gold["tags"].values] - 1, gold["tags"].offsets)
 
-    found = task.metrics(task.tally(rows, limited, run))
+    found = task.metrics(task.metric_state(rows, limited, run))
     assert (found["accuracy"], found["f1"]) == (1, any(gold["tags"].values))
     for row, prediction in zip(rows, task.predict(rows, limited, run), strict=True):
         assert (*prediction["words"], *prediction["tags"]) == row.words + row.label
@@ -82,7 +82,7 @@ def test_gold_tags_come_back(family, sentences):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_words_are_encoded_as_they_stand_in_a_sentence(family):
-    stock, words = tokenizer(family, 99).stock, ["the", "river", "Zürich", "kalo"]
+    stock, words = tokenizer(family, 99).hf_tokenizer, ["the", "river", "Zürich", "kalo"]
     ids = [id for word in tokenizer(family, 99).encode_words(words) for id in word]
     assert stock.encode(" ".join(["a", *words]), add_special_tokens=False)[-len(ids) :] == ids
 
@@ -121,14 +121,14 @@ def test_gold_answers_come_back_as_slices(family, words, place, size, question):
     (prediction,) = task.predict(rows, limited, run)
     assert prediction["answer"] == answer == context[prediction["start"] : prediction["end"]]
     assert not size or prediction["start"] == start
-    found = task.metrics(task.tally(rows, limited, run))
+    found = task.metrics(task.metric_state(rows, limited, run))
     assert (found["exact_match"], found["f1"]) == (1, 1)
 
 
 def test_the_no_answer_threshold_is_tuned():
     rows = [Row(("a", "kalo river"), label, 0, 0) for label in ((("river", 5),), ())]
     task, limited = QuestionAnswering(no_answer_threshold=0.0), tokenizer("wordpiece", 30)
-    tally = task.tally(rows, limited, answering(task, rows, limited, null=-1.0))
-    assert task.metrics(tally)["f1"] == 0.5
-    assert task.tuned(tally).no_answer_threshold == -2.05
-    assert task.tuned(tally).metrics(tally)["f1"] == 1
+    state = task.metric_state(rows, limited, answering(task, rows, limited, null=-1.0))
+    assert task.metrics(state)["f1"] == 0.5
+    assert task.tuned(state).no_answer_threshold == -2.05
+    assert task.tuned(state).metrics(state)["f1"] == 1

@@ -17,11 +17,11 @@ from snugfit.engine.evaluation import forward, outputs_in_order
 from snugfit.engine.learner import Learner
 from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.engine.optim.updates import OptimizerSettings
-from snugfit.jobs.tasks import new_task
 from snugfit.models.heads.classifier import wrap_classifier
 from snugfit.models.heads.seq2seq import Seq2SeqModel
 from snugfit.models.heads.tagger import Tagger
 from snugfit.models.lora import training_adapters
+from snugfit.tasks.registry import new_task
 
 LENGTHS = [150, 9, 9, 8, 3, 70, 2]
 CPU = Device(torch.device("cpu"), "fp32", 10_000)

@@ -100,13 +100,13 @@ def test_setfits_loss_is_on_the_cosine_of_the_stock_models_vectors():
     columns = (map(torch.tensor, examples[name].rows()) for name in ("tokens", "segments"))
     vectors = torch.cat(
         [
-            model.stock.bert(ids[None], token_type_ids=kinds[None].long())[0][:, 0]
+            model.hf_model.bert(ids[None], token_type_ids=kinds[None].long())[0][:, 0]
             for ids, kinds in zip(*columns, strict=True)
         ]
     )
     alike = torch.tensor(np.equal(*examples["class"].values.reshape(-1, 2).T)).double()
     expected = (torch.cosine_similarity(vectors[::2], vectors[1::2]) - alike).square().sum()
-    tiny.assert_same_outputs_and_gradients(model.stock, ours, expected)
+    tiny.assert_same_outputs_and_gradients(model.hf_model, ours, expected)
 
 
 @pytest.mark.parametrize("family", ["bert", "roberta", "distilbert", "electra"])
@@ -117,7 +117,7 @@ def test_a_stock_layer_gives_the_head_the_mean_of_the_tokens(family):
     pooled, batch = mean_pooled(wrap_classifier(stock)), CPU.put(Classify(LABELS).collate(examples))
     assert torch.cosine_similarity(pooled.features(batch.inputs), mean - mean.mean()) > 0.999
     torch.testing.assert_close(pooled(batch.inputs), tiny.stock_logits(stock, examples))
-    assert mean_pooled(pooled).stock.config.num_hidden_layers == 3
+    assert mean_pooled(pooled).hf_model.config.num_hidden_layers == 3
 
 
 def test_leaving_a_row_out_equals_fitting_without_it():

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
 
+from snugfit.core.errors import flag
 from snugfit.jobs.keywords import options_of
 from snugfit.jobs.options import Options
-from snugfit.jobs.parsing import flag, value_type
+from snugfit.jobs.parsing import value_type
 
 Function = TypeVar("Function", bound=Callable[..., None])
 

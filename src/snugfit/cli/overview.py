@@ -8,6 +8,7 @@ from typing import Any
 from snugfit.core.console import log
 from snugfit.core.errors import counted, listed, quoted
 from snugfit.core.places import place_of
+from snugfit.data.schema.task_schemas import SCHEMAS
 from snugfit.jobs.results import CheckResult, ExportResult
 
 _SHOWN = 6  # of the commonest labels, and as many of the rarest
@@ -54,7 +55,8 @@ def suggest_predict(out: str, task: str) -> None:
     from snugfit.jobs.run_folder import REPORT, trained_columns
 
     texts = ["a text"] * len(trained_columns(place_of(out)).text) or ["a [MASK] text"]
-    texts = ["a question", "its context"] if task == "qa" else texts
+    if task in SCHEMAS:
+        texts = [f"a {name}" for name in SCHEMAS[task].inputs] or texts
     inputs = "".join(f' --input "{text}"' for text in texts)
     log.info(f"The report is {place_of(out) / REPORT}")
     log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")

@@ -34,6 +34,10 @@ def listed(names: Iterable[object], limit: int = 12) -> str:
     return ", ".join(shown[:limit]) + rest
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -71,6 +71,6 @@ class Checkpoints:
 
     def _newest_first(self) -> list[StoragePath]:
         # By their files, since some storage keeps an emptied folder.
-        held = {file.parent for file in self.folder.glob("step-*/*")}
-        paths = [path for path in held if re.fullmatch(r"step-\d+", path.name)]
+        found = {file.parent for file in self.folder.glob("step-*/*")}
+        paths = [path for path in found if re.fullmatch(r"step-\d+", path.name)]
         return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))

@@ -69,11 +69,11 @@ def evaluate(
 ) -> MetricState:
     """Score every row once, with dropout off, keeping no outputs beyond their chunk.
 
-    `chunks` are this worker's own, and the tally is that of all workers.
+    `chunks` are this worker's own, and the metric state is that of all workers.
     """
     model.eval()
     total: MetricState = {}
     for chunk in chunks:
         for rows, outputs in infer(partial(task.outputs, model), task, chunk, device):
-            total = merged(total, task.tally(outputs, chunk.take(rows)))
+            total = merged(total, task.metric_state(outputs, chunk.take(rows)))
     return reduce(merged, comm.all_gather(total))

@@ -10,13 +10,12 @@ import numpy as np
 
 from snugfit.core.errors import UserError
 from snugfit.data.dataset.labelled import Labelled
-from snugfit.data.dataset.source import Row
-from snugfit.data.tokens.tokenizer import as_pair
+from snugfit.data.schema.rows import Row, as_pair
 from snugfit.jobs.options import TrainOptions
 from snugfit.models.config import position_limit
+from snugfit.tasks.registry import TASKS
 
 _USUAL_LENGTH = 512
-QUESTION_LENGTH = 384  # of a window, as published SQuAD models have it
 
 
 @dataclass(frozen=True)
@@ -32,10 +31,6 @@ class Hyperparameters:
     eval_every: int
     patience: int
     warm_start_rows: int
-
-
-def model(task: str) -> str:
-    return "google-t5/t5-small" if task == "seq2seq" else "fast"
 
 
 def eval_share(rows: int) -> float:
@@ -71,9 +66,9 @@ def max_length(
 
 
 def training_length(options: TrainOptions, config: Any, tokenizer: Any, rows: Labelled) -> int:
-    texts, windowed = len(rows.source.columns.text), rows.source.task == "qa"
-    length = max_length(options.max_length, config, tokenizer, texts, None if windowed else rows)
-    return min(length, QUESTION_LENGTH) if windowed and not options.max_length else length
+    texts, window = len(rows.source.columns.text), TASKS[rows.source.task].window
+    length = max_length(options.max_length, config, tokenizer, texts, None if window else rows)
+    return min(length, window) if window and not options.max_length else length
 
 
 @dataclass(frozen=True)
@@ -94,9 +89,10 @@ def choose_hyperparameters(
     # nothing. With no steps to follow, though, it is all the training there is.
     helps = not data.pairs or 0 in (options.epochs, options.max_steps)
     wanted = helps if options.warm_start is None else options.warm_start
-    warm_start = new_head and wanted and data.task == "classify"
+    info = TASKS[data.task]
+    warm_start = new_head and wanted and "warm_start" in info.options
 
-    batch_size = options.batch_size or (16 if data.rows < 2000 or _has_many_targets(data) else 32)
+    batch_size = options.batch_size or (16 if data.rows < 2000 or info.small_batches else 32)
     steps_per_epoch = -(-data.rows // batch_size)
     open_ended = options.epochs is None and options.max_steps is None
     epochs = _epochs(data.rows, steps_per_epoch, warm_start) if open_ended else options.epochs
@@ -116,11 +112,6 @@ def choose_hyperparameters(
         patience=(3 if open_ended else 0) if options.patience is None else options.patience,
         warm_start_rows=min(data.rows, sample) if warm_start else 0,
     )
-
-
-def _has_many_targets(data: DataSizes) -> bool:
-    """Then a small batch is steady enough, and long enough to keep a processor busy."""
-    return data.task in ("tag", "qa", "seq2seq")
 
 
 def _lr(options: TrainOptions, config: Any) -> float:

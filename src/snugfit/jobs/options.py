@@ -4,10 +4,12 @@ None means that the value follows from the model and the data.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from snugfit.data.files.hints import Hints
+from snugfit.data.schema.task_schemas import SCHEMAS
 
 
 def _option(
@@ -20,9 +22,10 @@ def _option(
     below: float | None = None,
     may_change_on_resume: bool = False,
     metavar: str | None = None,
+    choices: Collection[str] = (),
 ) -> Any:
     """Declare an option. Unless it `may_change_on_resume`, it is part of what defines a run."""
-    limits = {"least": least, "above": above, "below": below}
+    limits = {"least": least, "above": above, "below": below, "choices": choices}
     shown = {"group": group, "help": help, "metavar": metavar}
     return field(
         default=default, metadata={"may_change_on_resume": may_change_on_resume, **shown, **limits}
@@ -44,7 +47,6 @@ GROUPS = (
     _RUN := "Running",
     _WORKERS := "Several workers",
 )
-Task = Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
 _WORKERS_HELP = "Processes to use; by default, one for each core."
 _PICKLE_HELP = "Accept a model whose only weights are pytorch_model.bin."
 _RAY_HELP = "Join this Ray cluster, or auto. All of it is used unless --workers says less."
@@ -120,8 +122,11 @@ class WorkerOptions(ModelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(Options):
-    task: Task = _option(
-        _DATA, "auto infers it from the data or, once that is trained, the model.", "auto"
+    task: str = _option(
+        _DATA,
+        "auto infers it from the data or, once that is trained, the model.",
+        "auto",
+        choices=SCHEMAS,
     )
     overlap: int | None = _option(_TASK, "Tokens that a long text's neighbouring windows share.")
     max_answer_tokens: int | None = _option(_TASK, "The longest answer to look for.", least=1)
@@ -161,7 +166,7 @@ class LabelOptions(TableOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvertOptions(LabelOptions):
-    task: Task = _option(_DATA, "auto infers it from the data.", "auto")
+    task: str = _option(_DATA, "auto infers it from the data.", "auto", choices=SCHEMAS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -172,7 +177,9 @@ class EvaluateOptions(LabelOptions, ScoringOptions):
 @dataclass(frozen=True, kw_only=True)
 class ExportOptions(Options):
     int8: bool = _option(_MODEL, "Quantise: smaller and faster, and a little less exact.", False)
-    task: Task = _option(_MODEL, "multilabel, for a checkpoint that does not say so.", "auto")
+    task: str = _option(
+        _MODEL, "multilabel, for a checkpoint that does not say so.", "auto", choices=SCHEMAS
+    )
     allow_pickle: bool = _option(_MODEL, _PICKLE_HELP, False)
     overwrite: bool = _option(_RUN, "Replace the export that is in --out.", False)
 

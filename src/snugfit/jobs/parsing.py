@@ -10,7 +10,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
-from snugfit.core.errors import UserError, did_you_mean, first_line
+from snugfit.core.errors import UserError, did_you_mean, first_line, flag
 from snugfit.jobs.options import Options
 
 Kind = TypeVar("Kind", bound=Options)
@@ -18,12 +18,10 @@ PathLike = str | os.PathLike[str]
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("recipes/*.toml"))}
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
 def value_type(option: Field[Any]) -> Any:
-    """An option's type, less None."""
+    """Return an option's type, less None."""
+    if table := option.metadata["choices"]:
+        return Literal[(option.default, *table)]
     kinds = (
         get_args(option.type) if get_origin(option.type) in (Union, UnionType) else (option.type,)
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.console import log
-from snugfit.core.errors import UserError, listed
+from snugfit.core.errors import UserError, flag, listed
 from snugfit.core.files import (
     atomic_write,
     locked,
@@ -23,7 +23,6 @@ from snugfit.core.files import (
 from snugfit.core.places import StoragePath, is_remote, scratch, upload
 from snugfit.data.schema.columns import Columns
 from snugfit.jobs.options import LoopOptions, Options
-from snugfit.jobs.parsing import flag
 from snugfit.jobs.run_log import BOARD, LOG
 from snugfit.models.hub import ModelFolder, locate
 

@@ -22,8 +22,9 @@ from snugfit.models.hub import ModelFolder
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _SEQUENCE = "AutoModelForSequenceClassification", wrap_classifier
-# By task: the stock class, what wraps it, and the config's problem_type.
-_HEADS: dict[str, tuple[str, Callable[[Any], Any], str | None]] = {
+# The stock class, what wraps it, and the config's problem_type. A head is named after the task that
+# a stock model with it is taken for; other tasks may have it too.
+HEADS: dict[str, tuple[str, Callable[[Any], Any], str | None]] = {
     "classify": (*_SEQUENCE, "single_label_classification"),
     "multilabel": (*_SEQUENCE, "multi_label_classification"),
     "regress": (*_SEQUENCE, "regression"),
@@ -99,18 +100,18 @@ def load_tokenizer(folder: ModelFolder, config: Any, for_words: bool = False) ->
 
 
 def load_for_task(
-    folder: ModelFolder, config: Any, task: str, new_labels: Sequence[str] | None = None
+    folder: ModelFolder, config: Any, head: str, new_labels: Sequence[str] | None = None
 ) -> Any:
     """Load a model in float32: with a fresh head for `new_labels`, or with its trained one."""
-    kind, wrap, problem = _HEADS[task]
-    if new_labels is not None and task != "seq2seq":
+    kind, wrap, problem = HEADS[head]
+    if new_labels is not None and wrap is not Seq2SeqModel:
         config.id2label = dict(enumerate(new_labels or ("LABEL_0", "LABEL_1")))
         config.label2id = {label: index for index, label in config.id2label.items()}
         config.problem_type = problem
     with _loading(folder, "weights"):
         model, fresh = _load(getattr(transformers, kind), folder, config)
         wrapped = wrap(model).eval()
-    is_whole = new_labels is None or task == "seq2seq"
+    is_whole = new_labels is None or wrap is Seq2SeqModel
     _refuse_random(folder, fresh if is_whole else _in_body(model, fresh))
     # A trained head with as many labels as the new one was loaded without complaint.
     if not is_whole and trained_task(folder.config()) and wrapped.output:

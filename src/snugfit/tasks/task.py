@@ -1,27 +1,29 @@
-"""What the engine needs from a task, and what a job needs from one that has labelled rows."""
+"""The task protocols: what the engine needs of any task, and what a job needs of a labelled one."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Indices, Ragged
-from snugfit.data.dataset.source import Row
 from snugfit.data.dataset.survey import DatasetStats
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-# Named sums over rows. Tallies merge by addition, so a score does not depend on how the rows
+# Named sums over rows. They merge by addition, so a score does not depend on how the rows
 # were cut into batches.
 MetricState: TypeAlias = dict[str, Any]
 # Runs the model, and gives each example's part of `Task.outputs`, in order.
 Run: TypeAlias = Callable[[Examples], Ragged]
 Prediction: TypeAlias = dict[str, Any]
+CUT_WARNING = "Cut {rows} to {length:,} tokens."
 
 
 def merged(total: MetricState, more: MetricState) -> MetricState:
@@ -29,32 +31,32 @@ def merged(total: MetricState, more: MetricState) -> MetricState:
 
 
 class Task(Protocol):
-    """Only `losses` and `outputs` touch the device, and neither may wait for it."""
+    """Losses and metrics. Only `losses` and `outputs` touch the device; neither waits for it."""
 
     @property
     def metric(self) -> str:
         """The metric that picks the best model."""
 
     def collate(self, examples: Examples) -> Any:
-        """One micro-batch: numpy arrays in any nest of dataclasses, which arrive as tensors."""
+        """Build a micro-batch: numpy arrays in any nest of dataclasses. They arrive as tensors."""
 
     def counts(self, examples: Examples) -> dict[str, float]:
-        """For each loss term, how many targets these examples hold."""
+        """Count the targets of each loss term in these examples."""
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        """Each term, summed over its targets. The engine divides by the global batch's count."""
+        """Compute each loss term as a sum. The engine divides by the global batch's count."""
 
     def outputs(self, model: nn.Module, batch: Any) -> Tensor:
-        """What scoring and decoding need, reduced as far as the device can."""
+        """Compute what scoring and decoding need, reduced as far as the device can."""
 
-    def metrics(self, tally: MetricState) -> dict[str, float]:
-        """Scores by name, "loss" among them."""
+    def metrics(self, state: MetricState) -> dict[str, float]:
+        """Compute the scores from their merged state. "loss" is among them."""
 
 
 class SelfSupervised(Task, Protocol):
     """A task whose examples hold all that is needed to score them."""
 
-    def tally(self, outputs: NDArray[Any], examples: Examples) -> MetricState: ...
+    def metric_state(self, outputs: NDArray[Any], examples: Examples) -> MetricState: ...
 
 
 class Supervised(Task, Protocol):
@@ -63,37 +65,72 @@ class Supervised(Task, Protocol):
     Attributes:
         choices: The metrics that may pick the best model.
         saved: The fields that a trained model needs again. Options of these names set them.
+        cut_warning: Says what became of rows that were over the length limit.
+        check_rows: How many training rows to score at the end, if there are none to validate on.
     """
 
     name: ClassVar[str]
     choices: ClassVar[tuple[str, ...]]
     saved: ClassVar[tuple[str, ...]] = ()
+    cut_warning: ClassVar[str] = CUT_WARNING
+    check_rows: ClassVar[int] = 128
+
+    @classmethod
+    def create(cls, labels: tuple[str, ...], config: Any) -> Self:
+        """Return the task with its default settings, for a model with this config."""
+        return cls(labels)  # type: ignore[call-arg]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.saved}
+
+    def replace(self, **fields: Any) -> Self:
+        return replace(self, **fields)  # type: ignore[type-var]
+
+    def with_settings(self, given: Mapping[str, Any]) -> Self:
+        """Take those of its `settings` that are set in a run's manifest, or in `vars(options)`."""
+        return self.replace(**{n: given[n] for n in self.saved if given.get(n) is not None})
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
-        """Labelled rows as examples to train on."""
+        """Tokenize labelled rows into examples to train on."""
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]: ...
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState: ...
+    def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState: ...
 
     def sizes(self, examples: Examples) -> Indices:
-        """How many of the outputs belong to each example."""
+        """Return how many of the outputs belong to each example."""
         return np.ones(len(examples), np.int64)
 
     def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
-        """With the settings that follow from the training data."""
+        """Return the task with the settings that follow from the training data."""
         return self
 
-    def tuned(self, tally: MetricState) -> Self:
-        """With the thresholds that score best on this tally."""
+    def initial_bias(self, counts: NDArray[Any], rows: int) -> list[float] | None:
+        """Return the logits that a new head starts from, given how often each label occurs."""
+        return None
+
+    def before_training(self, model: Any, is_trained: bool) -> Self:
+        """Adapt the loaded model, and return the task to train it with.
+
+        `is_trained` says whether the model keeps a head that is already trained.
+        """
         return self
 
-    def by_label(self, tally: MetricState) -> dict[str, Sequence[float]]:
-        """How often each label is true, is predicted, and is both."""
+    def after_training(self, model: Any) -> None:
+        """Undo whatever `before_training` did that a stock model must not have."""
+        return
+
+    def tuned(self, state: MetricState) -> Self:
+        """Return the task with the thresholds that score best on this metric state."""
+        return self
+
+    def by_label(self, state: MetricState) -> dict[str, Sequence[float]]:
+        """Return how often each label is true, is predicted, and is both."""
         return {}
 
-    def collapse(self, tally: MetricState) -> str | None:
-        """Say so if the model has learnt nothing."""
+    def collapse(self, state: MetricState) -> str | None:
+        """Return a warning if the model has learnt nothing."""
         return None
 
 
@@ -102,12 +139,12 @@ def counts_by_name(names: Iterable[str], *counts: NDArray[Any]) -> dict[str, Seq
 
 
 def widened(logits: Tensor) -> Tensor:
-    """Out of half precision, in which a loss would be too coarse."""
+    """Cast 16-bit logits to float32, since a loss would be too coarse in half precision."""
     return logits.float() if logits.itemsize < 4 else logits
 
 
 def log_softmax(logits: Any) -> Tensor:
-    """An export's logits are a numpy array."""
+    """Apply log-softmax over the last axis, to a tensor or to an export's numpy array."""
     if isinstance(logits, np.ndarray):
         logits = logits - logits.max(-1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
@@ -115,5 +152,5 @@ def log_softmax(logits: Any) -> Tensor:
 
 
 def rounded(score: float) -> float:
-    """To the digits that float32 has."""
+    """Round to the digits that float32 has."""
     return round(float(score), 7)

@@ -71,16 +71,18 @@ def _choose_penalty(
     """
     likeliest = classes if classes.ndim == 1 else classes.argmax(1)
     order = likeliest.argsort(stable=True)
-    held = torch.zeros_like(likeliest, dtype=torch.bool)
-    held[order[_FOLDS // 2 :: _FOLDS]] = True
-    held &= likeliest.bincount()[likeliest] > 1
+    held_out = torch.zeros_like(likeliest, dtype=torch.bool)
+    held_out[order[_FOLDS // 2 :: _FOLDS]] = True
+    held_out &= likeliest.bincount()[likeliest] > 1
     best = 10.0, inputs.new_zeros(labels, inputs.shape[1])
-    if not held.any():
+    if not held_out.any():
         return best
     lowest = float("inf")
     for penalty in _PENALTIES:
-        fitted = regress(inputs[~held], classes[~held], weights[~held], penalty, best[1])
-        loss = float(_loss(inputs[held] @ fitted.T, classes[held], weights[held]))
+        fitted = regress(
+            inputs[~held_out], classes[~held_out], weights[~held_out], penalty, best[1]
+        )
+        loss = float(_loss(inputs[held_out] @ fitted.T, classes[held_out], weights[held_out]))
         if loss >= lowest:
             break
         lowest, best = loss, (penalty, fitted)

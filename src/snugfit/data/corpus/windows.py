@@ -39,10 +39,10 @@ def hold_out(corpus: Corpus, share: float) -> tuple[Spans, Spans]:
     They do not depend on the length of the windows, so that no phase trains on what another scores.
     """
     total = int(corpus.sizes.sum())
-    held = round(share * total)
-    count = min(max(held // _STRETCH_TOKENS, 1), _MOST_STRETCHES) if held else 0
+    held_out = round(share * total)
+    count = min(max(held_out // _STRETCH_TOKENS, 1), _MOST_STRETCHES) if held_out else 0
     ends = np.arange(1, count + 1) * total // max(count, 1)
-    starts = ends - held // max(count, 1)
+    starts = ends - held_out // max(count, 1)
     others = np.append(0, ends), np.append(starts, total)
     return Spans.between(corpus.sizes, *others), Spans.between(corpus.sizes, starts, ends)
 

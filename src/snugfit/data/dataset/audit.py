@@ -55,57 +55,57 @@ _TABLE = 1 << 40  # a place is a table's index times this, plus the row's number
 
 
 @contextmanager
-def auditing(rows: Labelled, held: Labelled, is_english: bool) -> Iterator[None]:
+def auditing(rows: Labelled, held_out: Labelled, is_english: bool) -> Iterator[None]:
     """Warn of each fault: at once or, if the rows are many, when the block ends.
 
-    `held` are the rows to validate on; `is_english` is of the model.
+    `held_out` are the rows to validate on; `is_english` is of the model.
     """
-    in_files = all(isinstance(t, FileTable) for t, _ in rows.source.tables + held.source.tables)
-    if len(rows) < _MANY_ROWS or not in_files or _load(cache_folder() / _entry(rows, held)):
-        _warn(rows, held, is_english)
+    in_files = all(isinstance(t, FileTable) for t, _ in rows.source.tables + held_out.source.tables)
+    if len(rows) < _MANY_ROWS or not in_files or _load(cache_folder() / _entry(rows, held_out)):
+        _warn(rows, held_out, is_english)
         yield
         return
-    with meanwhile(partial(_findings, rows, held)):
+    with meanwhile(partial(_findings, rows, held_out)):
         yield
-        _warn(rows, held, is_english)
+        _warn(rows, held_out, is_english)
 
 
-def _entry(rows: Labelled, held: Labelled) -> str:
-    return f"audits/{_FORMAT}-{fingerprint(rows.fingerprint, held.fingerprint)}"
+def _entry(rows: Labelled, held_out: Labelled) -> str:
+    return f"audits/{_FORMAT}-{fingerprint(rows.fingerprint, held_out.fingerprint)}"
 
 
 def _load(path: Path) -> dict[str, Any] | None:
     return read_manifest(path / "audit.json", _FORMAT)
 
 
-def _findings(rows: Labelled, held: Labelled) -> dict[str, Any]:
+def _findings(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
     def build(path: Path) -> None:
-        write_json(path / "audit.json", {"format": _FORMAT, **_examine(rows, held)})
+        write_json(path / "audit.json", {"format": _FORMAT, **_examine(rows, held_out)})
         rows.source.check_unchanged()
 
-    return cached(_entry(rows, held), _load, build)
+    return cached(_entry(rows, held_out), _load, build)
 
 
-def _warn(rows: Labelled, held: Labelled, is_english: bool) -> None:
-    found = _findings(rows, held)
+def _warn(rows: Labelled, held_out: Labelled, is_english: bool) -> None:
+    found, label = _findings(rows, held_out), rows.source.schema.label
     for fault, message in _WARNINGS.items():
         count, place = found[fault]
         # One input may well have several answers or translations.
-        if count and not (fault == "conflicting" and rows.source.task in ("qa", "seq2seq")):
-            source = held.source if fault == "leaked" else rows.source
+        if count and not (fault == "conflicting" and label == "text"):
+            source = held_out.source if fault == "leaked" else rows.source
             where = source.place(*divmod(place, _TABLE))
             log.warning(message.format(name=source.name, rows=counted(count, "row"), place=where))
-    if found["is_foreign"] and is_english and rows.source.task != "seq2seq":
+    if found["is_foreign"] and is_english:
         log.warning("Much of the text is not English. --model multilingual should suit it better.")
-    if rows.source.task == "classify":
+    if label == "class":
         _warn_of_skew(rows)
 
 
-def _examine(rows: Labelled, held: Labelled) -> dict[str, Any]:
+def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
     """Hashes are sorted on disk, so that memory does not grow with the rows."""
     words, stride = Counter[str](), len(rows) // 2000 + 1
     hash_label = lru_cache(1024)(_hash)
-    apart = () if held.held_side else ((row, True) for row in held)
+    apart = () if held_out.is_held_out else ((row, True) for row in held_out)
 
     def entries(advance: Advance) -> Iterator[tuple[int, int, int, int]]:
         for index, (row, is_held) in enumerate(chain(rows.both_sides(), apart)):
@@ -121,7 +121,7 @@ def _examine(rows: Labelled, held: Labelled) -> dict[str, Any]:
         scratch.execute("CREATE TABLE rows (text, label, place, held)")
         scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(advance))
         scratch.execute(_ALIKE)
-        total = {"total": _hash("total") if rows.source.task == "regress" else None}
+        total = {"total": _hash("total") if rows.source.schema.label == "number" else None}
         found = {
             fault: scratch.execute(query, total).fetchone() for fault, query in _QUERIES.items()
         }

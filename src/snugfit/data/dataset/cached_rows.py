@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, Self
 
-from snugfit.core.cache import cache_folder, cached
+from snugfit.core.cache import cache_folder, cached, local_copy
 from snugfit.core.files import file_digest, read_manifest, write_json
+from snugfit.core.places import place_of
 from snugfit.data.dataset.labelled import Labelled
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 
 _FORMAT = 1
 
@@ -18,6 +19,10 @@ _FORMAT = 1
 @dataclass(frozen=True)
 class CachedRows:
     folder: Path
+
+    @classmethod
+    def at(cls, address: str) -> Self:
+        return cls(local_copy(place_of(address)))
 
     def __iter__(self) -> Iterator[Row]:
         with (self.folder / "rows.jsonl").open(encoding="utf-8") as file:
@@ -47,8 +52,8 @@ def keeping_the_rest(rows: Labelled) -> Iterator[Row]:
                 yield row
         rows.source.check_unchanged()
         rest.seek(0)
-        held = replace(rows, held_side=True)
-        keep_as(held.fingerprint, map(row_from_json, map(json.loads, rest)))
+        held_out = replace(rows, is_held_out=True)
+        keep_as(held_out.fingerprint, map(row_from_json, map(json.loads, rest)))
 
 
 def keep_as(key: str, rows: Iterable[Row]) -> CachedRows:

@@ -9,22 +9,24 @@ from itertools import groupby
 from typing import Self
 
 from snugfit.core.files import fingerprint
-from snugfit.data.dataset.source import Row, Source
+from snugfit.data.dataset.source import Source
 from snugfit.data.dataset.survey import DatasetStats, bucket
+from snugfit.data.schema.rows import Row
+from snugfit.data.schema.task_schemas import Schema
 
 
 @dataclass(frozen=True)
 class Labelled:
     """The labelled rows of a source, or one side of a split of them.
 
-    A split works on groups of rows. For "classify" those are the classes, and each gives up its
-    share. For other tasks they are hash buckets, which go whole to one side.
+    A split works on groups of rows. If a row has one class, those are the classes, and each
+    gives up its share. Otherwise they are hash buckets, which go whole to one side.
 
     Attributes:
         names: The model's name for each spelling of a label.
         totals: Rows of each group in the source.
-        held: How many of those are held out. They are spread evenly through the group's rows.
-        held_side: Whether these are the held-out rows or the others.
+        held_out: How many of those are held out. They are spread evenly through the group's rows.
+        is_held_out: Whether these are the held-out rows or the others.
     """
 
     source: Source
@@ -32,91 +34,99 @@ class Labelled:
     labels: tuple[str, ...]
     names: dict[str, str]
     totals: Sequence[int]
-    held: Sequence[int]
-    held_side: bool = False
+    held_out: Sequence[int]
+    is_held_out: bool = False
 
     @classmethod
     def of(
         cls, source: Source, found: DatasetStats, labels: tuple[str, ...], names: dict[str, str]
     ) -> Self:
-        totals = found.buckets
-        if source.task == "classify":
-            by_label = dict.fromkeys(labels, 0)
-            for spelling, count in found.counts.items():
-                by_label[names[spelling]] += count
-            totals = list(by_label.values())
-        return cls(source, found, labels, names, totals, [0] * len(totals))
+        rows = cls(source, found, labels, names, found.buckets, ())
+        totals = list(rows.label_counts.values()) if source.schema.label == "class" else rows.totals
+        return replace(rows, totals=totals, held_out=[0] * len(totals))
 
     @property
     def counts(self) -> list[int]:
         """Of the rows in each group."""
-        pairs = zip(self.totals, self.held, strict=True)
-        return [held if self.held_side else total - held for total, held in pairs]
+        pairs = zip(self.totals, self.held_out, strict=True)
+        return [held_out if self.is_held_out else total - held_out for total, held_out in pairs]
+
+    @property
+    def label_counts(self) -> dict[str, int]:
+        """How often each label occurs, on both sides of a split. Empty if they have no names."""
+        counts = dict.fromkeys(self.labels if self.found.counts else (), 0)
+        for spelling, count in self.found.counts.items():
+            counts[self.names[spelling]] = counts.get(self.names[spelling], 0) + count
+        return counts
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.source.fingerprint, self.names, self.held, self.held_side)
+        return fingerprint(self.source.fingerprint, self.names, self.held_out, self.is_held_out)
 
     def __len__(self) -> int:
         return sum(self.counts)
 
     def __iter__(self) -> Iterator[Row]:
-        return (row for row, is_held in self.both_sides() if is_held == self.held_side)
+        return (row for row, is_held in self.both_sides() if is_held == self.is_held_out)
 
     def both_sides(self) -> Iterator[tuple[Row, bool]]:
         """Every labelled row of the source, and whether it is held out."""
-        task, seen = self.source.task, [0] * len(self.totals)
+        schema, seen = self.source.schema, [0] * len(self.totals)
         classes = {label: index for index, label in enumerate(dict.fromkeys(self.labels))}
         for row in self.source.rows():
             if row.label is None:
                 continue
             try:
-                row = self._renamed(row)
-                group = classes[row.label] if task == "classify" else bucket(row, task)
+                row = self._renamed(row, schema)
+                group = classes[row.label] if schema.label == "class" else bucket(row, schema)
                 seen[group] += 1
-                is_held = seen[group] * self.held[group] % self.totals[group] < self.held[group]
+                is_held = (
+                    seen[group] * self.held_out[group] % self.totals[group] < self.held_out[group]
+                )
             except (KeyError, ZeroDivisionError):  # a row that the survey did not see
                 self.source.check_unchanged()
                 raise
             yield row, is_held
 
-    def _renamed(self, row: Row) -> Row:
-        if self.source.task == "classify":
+    def _renamed(self, row: Row, schema: Schema) -> Row:
+        if schema.label == "class":
             name = self.names[row.label]
             return row if name == row.label else row._replace(label=name)
-        if self.source.task in ("multilabel", "tag"):
+        if schema.has_label_names:
             return row._replace(label=tuple(self.names[label] for label in row.label))
         return row
 
     def split(self, share: float) -> tuple[Self, Self]:
         """The rows to train on, and those held out."""
-        choose = held_out_counts if self.source.task == "classify" else _whole_groups
-        held = choose(self.totals, share)
-        return replace(self, held=held), replace(self, held=held, held_side=True)
+        choose = held_out_counts if self.source.schema.label == "class" else _whole_groups
+        held_out = choose(self.totals, share)
+        return replace(self, held_out=held_out), replace(self, held_out=held_out, is_held_out=True)
 
 
 def held_out_counts(counts: Sequence[int], share: float) -> list[int]:
     """How many rows of each class to hold out. Each class keeps at least one for training."""
     wanted = max(1, round(sum(counts) * share)) if share else 0
-    held = [int(count * share) for count in counts]
-    by_remainder = sorted(range(len(counts)), key=lambda index: held[index] - counts[index] * share)
-    able = [index for index in by_remainder if held[index] + 1 < counts[index]]
-    for index in able[: wanted - sum(held)]:
-        held[index] += 1
-    return held
+    held_out = [int(count * share) for count in counts]
+    by_remainder = sorted(
+        range(len(counts)), key=lambda index: held_out[index] - counts[index] * share
+    )
+    able = [index for index in by_remainder if held_out[index] + 1 < counts[index]]
+    for index in able[: wanted - sum(held_out)]:
+        held_out[index] += 1
+    return held_out
 
 
 def _whole_groups(counts: Sequence[int], share: float) -> list[int]:
     """Take each group that still fits in the share. If none does, one that nearly does."""
-    total, held = sum(counts), []
+    total, held_out = sum(counts), []
     room = wanted = min(max(1, round(total * share)), total - 1) if share else 0
     for count in counts:
-        held.append(count if count <= room else 0)
-        room -= held[-1]
+        held_out.append(count if count <= room else 0)
+        room -= held_out[-1]
     least = min(filter(None, counts))
     if room == wanted and least <= min(2 * wanted, total - 1):
-        held[counts.index(least)] = least
-    return held
+        held_out[counts.index(least)] = least
+    return held_out
 
 
 def with_all_references(rows: Iterable[Row]) -> Iterator[Row]:

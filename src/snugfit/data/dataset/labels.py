@@ -66,7 +66,7 @@ def renamed(source: Source, found: DatasetStats, label_map: Mapping[str, str]) -
     names, used = {}, set()
     given, label_map = label_map, {label_key(old): new for old, new in label_map.items()}
     for label in found.counts:
-        role, kind = parts(label) if source.task == "tag" else ("", "")
+        role, kind = parts(label) if source.schema.is_per_word else ("", "")
         used |= {label_key(label), label_key(kind)}
         if label_key(label) not in label_map and role and label_key(kind) in label_map:
             new = label_map[label_key(kind)]
@@ -89,8 +89,8 @@ def find_labels(
         names: From `renamed`.
         also: Labels that need have no row. Given any list, one row for each label is no fault.
     """
-    if source.task not in ("classify", "multilabel", "tag"):
-        return source.columns.labels if source.task == "regress" else ()
+    if not source.schema.has_label_names:
+        return source.columns.labels if source.schema.label == "number" else ()
     if source.columns.more:
         return tuple(names.get(column, column) for column in source.columns.labels)
     labels: dict[str, str] = {}
@@ -101,14 +101,14 @@ def find_labels(
         )
     if len(labels) < 2:
         has = f"the label {listed(labels.values())}" if labels else "no label"
+        unit = "word" if source.schema.is_per_word else "row"
         raise UserError(
-            f"{source.name}: every {'word' if source.task == 'tag' else 'row'} has {has}, and a "
-            "model needs at least two. Add rows of another class, or choose the column with "
-            "--label."
+            f"{source.name}: every {unit} has {has}, and a model needs at least two. Add rows of "
+            "another class, or choose the column with --label."
         )
-    if source.task == "tag" and _check_tags(source, found, names, list(labels.values())):
+    if source.schema.is_per_word and _check_tags(source, found, names, list(labels.values())):
         return tuple(sorted(labels.values(), key=lambda t: (t != OUTSIDE, parts(t)[::-1])))
-    if source.task == "classify" and len(labels) > 20:
+    if source.schema.label == "class" and len(labels) > 20:
         if sum(map(bool, map(_FRACTION.fullmatch, labels))) > len(labels) / 2:
             raise not_classes(source, f"{len(labels):,} different real numbers")
         if len(labels) > 0.9 * found.rows and also is None:
@@ -156,7 +156,7 @@ def match_labels(
         by_id: Whether numbers may stand for places in `labels`.
     """
     known = {label_key(label): label for label in labels}
-    if source.task == "tag" and mark_entities(labels):
+    if source.schema.is_per_word and mark_entities(labels):
         kinds = {kind for _, kind in map(parts, labels) if kind}
         others = [f"{role}{mark}{kind}" for role in "BIESLUM" for mark in "-_" for kind in kinds]
         known = {label_key(tag): tag for tag in others} | known

@@ -15,10 +15,11 @@ from snugfit.core.files import read_manifest, write_json
 from snugfit.core.places import StoragePath, at_hand
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.dataset.cached_rows import row_from_json
-from snugfit.data.dataset.source import Row, Source, in_chunks
+from snugfit.data.dataset.source import Source, in_chunks
+from snugfit.data.schema.rows import Row
 
 _FORMAT = 1
-_GLIMPSE_ROWS, _GLIMPSE_CHARACTERS = 200, 20_000
+_PREVIEW_ROWS, _GLIMPSE_CHARACTERS = 200, 20_000
 _DOCUMENT_TOKENS = 1 << 14  # more than any model here reads
 
 
@@ -27,14 +28,14 @@ class Pool:
     """
     Attributes:
         pick: Gives the rows at these places, which ascend.
-        glimpse: A few rows from all over it, which show how long its texts are.
+        preview: A few rows from all over it, which show how long its texts are.
         check: Raises if the rows are no longer those of the fingerprint.
     """
 
     pick: Callable[[Iterator[int]], Iterator[Row]]
     count: int
     fingerprint: str
-    glimpse: list[Row]
+    preview: list[Row]
     check: Callable[[], None] = lambda: None
 
     @classmethod
@@ -75,8 +76,8 @@ class Pool:
                 ids = documents.values[start : min(end, start + _DOCUMENT_TOKENS)]
                 yield Row((tokenizer.decode(ids.tolist()),), None, 0, place + 1)
 
-        glimpse = list(pick(_places(corpus.documents, _GLIMPSE_ROWS, 0)))
-        return cls(pick, corpus.documents, corpus.fingerprint, glimpse)
+        preview = list(pick(_places(corpus.documents, _PREVIEW_ROWS, 0)))
+        return cls(pick, corpus.documents, corpus.fingerprint, preview)
 
     def sample(self, size: int, seed: int) -> Iterator[Row]:
         yield from self.pick(_places(self.count, size, seed))
@@ -121,16 +122,16 @@ def _has_text(row: Row) -> bool:
 
 
 def _count(source: Source) -> dict[str, Any]:
-    rng, rows, empty, glimpse = random.Random(0), 0, 0, list[Row]()
+    rng, rows, empty, preview = random.Random(0), 0, 0, list[Row]()
     with progress("Reading", None, "rows") as advance:
         for chunk in in_chunks(source.rows()):
             filled = list(filter(_has_text, chunk))
             empty += len(chunk) - len(filled)
             for row in filled:
-                place = rows if rows < _GLIMPSE_ROWS else rng.randrange(rows + 1)
+                place = rows if rows < _PREVIEW_ROWS else rng.randrange(rows + 1)
                 rows += 1
-                if place < _GLIMPSE_ROWS:
+                if place < _PREVIEW_ROWS:
                     texts = tuple(text[:_GLIMPSE_CHARACTERS] for text in row.texts)
-                    glimpse[place : place + 1] = [row._replace(texts=texts)]
+                    preview[place : place + 1] = [row._replace(texts=texts)]
             advance(len(chunk))
-    return {"rows": rows, "empty": empty, "glimpse": glimpse}
+    return {"rows": rows, "empty": empty, "glimpse": preview}

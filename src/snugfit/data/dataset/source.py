@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
@@ -16,10 +16,11 @@ from snugfit.data.files.hints import Hints
 from snugfit.data.readers.delimited import Delimited
 from snugfit.data.readers.tables import Table, open_tables
 from snugfit.data.schema import glue, superglue
-from snugfit.data.schema.cells import LABEL_READERS, cell_text, words_of
 from snugfit.data.schema.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.schema.label_kinds import has_decimal_commas
+from snugfit.data.schema.rows import Row
 from snugfit.data.schema.task_columns import choose_task
+from snugfit.data.schema.task_schemas import SCHEMAS, Schema
 
 _SAMPLE_ROWS = 1000
 _DEEPEST = 100
@@ -28,29 +29,16 @@ _CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 1 << 21
 
 
-class Row(NamedTuple):
-    """What a user would count: a text, a pair, a tagged sentence, a question.
-
-    Attributes:
-        label: As `LABEL_READERS` gives it for the task; None if the row has none.
-        id: A question's own.
-        words: Of a sentence that came cut into words. Its text has a space between them.
-    """
-
-    texts: tuple[str, ...]
-    label: Any
-    table: int
-    number: int
-    id: str = ""
-    words: tuple[str, ...] | None = None
-
-
 @dataclass(frozen=True)
 class Source:
     tables: tuple[tuple[Table, Columns], ...]
     task: str
     metric: str | None = None  # that of the benchmark which the data is laid out for
     skips: bool = False  # whether malformed rows are passed over
+
+    @property
+    def schema(self) -> Schema:
+        return SCHEMAS[self.task]
 
     @property
     def halves(self) -> list[str]:
@@ -103,13 +91,14 @@ class Source:
 
     def entries(self) -> Iterator[tuple[int, int, Row | Malformed]]:
         """Each row, or what is wrong with it, after its table's index and its number."""
+        read_row = self.schema.read_row
         for index, (table, columns) in enumerate(self.tables):
-            read_label = LABEL_READERS[self.task] if columns.label else lambda *_: None
+            read_label = self.schema.read_label if columns.label else lambda *_: None
             for number, record in _records(table):
                 row: Any = record
                 try:
                     if not isinstance(record, Malformed):
-                        row = _row(self.task, record, columns, read_label, index, number)
+                        row = read_row(record, columns, read_label(record, columns), index, number)
                 except KeyError as error:
                     lack = f"there is no {quoted(error.args[0])}, only {listed(record)}"
                     row = Malformed(f"{lack}. Give every row the same keys.", record)
@@ -155,22 +144,6 @@ def _is_too_deep(value: Any, room: int = _DEEPEST) -> bool:
     return room < 0 or any(_is_too_deep(x, room - 1) for x in inner if isinstance(x, dict | list))
 
 
-def _row(
-    task: str, record: Record, columns: Columns, read_label: Any, table: int, number: int
-) -> Row:
-    if task == "tag":
-        cell, tags = record[columns.text[0]], read_label(record, columns)
-        words = words_of(cell) if tags or columns.is_cut else None
-        words = tuple(cell_text(cell).split()) if words is None and tags else words
-        text = cell_text(cell) if words is None else " ".join(words)
-        return Row((text,), tags, table, number, words=words)
-    texts = [cell_text(record[column]) for column in columns.text]
-    if columns.about is not None:
-        texts[0] = f"{cell_text(record[columns.about])}: {texts[0]}"
-    id = cell_text(record.get("id")) if task == "qa" else ""
-    return Row(tuple(texts), read_label(record, columns), table, number, id)
-
-
 def open_source(
     data: Data,
     given: Columns,
@@ -196,7 +169,7 @@ def open_source(
             given = tables[0][1]
             _check_alike(tables[0][0], table)
         task, columns = choose_task(sample, task, given, earlier, labelled)
-        if task == "regress" and columns.label:
+        if columns.label and SCHEMAS[task].label == "number":
             has_commas = has_decimal_commas(sample.values(columns.label))
             has_commas = hints.decimal == "comma" if hints.decimal else has_commas
             columns = replace(columns, separator="," * has_commas)

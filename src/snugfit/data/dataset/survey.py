@@ -10,8 +10,10 @@ from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted, quoted
 from snugfit.core.files import fingerprint, read_manifest, write_json
-from snugfit.data.dataset.source import Row, Source, in_chunks
+from snugfit.data.dataset.source import Source, in_chunks
 from snugfit.data.files.file_table import Malformed
+from snugfit.data.schema.rows import Row
+from snugfit.data.schema.task_schemas import Schema
 
 _FORMAT = 2
 _MOST_LABELS = 50_000
@@ -46,10 +48,9 @@ class DatasetStats:
     squares: float = 0.0
 
 
-def bucket(row: Row, task: str) -> int:
-    """The same for rows that must stay on one side of a split: one input's, or one context's."""
-    texts = row.texts[1:] if task == "qa" else row.texts
-    return zlib.crc32("\t".join(texts).encode()) % BUCKETS
+def bucket(row: Row, schema: Schema) -> int:
+    """Hash a row, so that rows which must stay on one side of a split get the same number."""
+    return zlib.crc32("\t".join(row.texts[schema.split_by :]).encode()) % BUCKETS
 
 
 def survey(source: Source) -> DatasetStats:
@@ -105,25 +106,25 @@ def report_bad_rows(source: Source) -> None:
 
 
 def _count(source: Source) -> DatasetStats:
-    found, task = DatasetStats(), source.task
+    found, schema = DatasetStats(), source.schema
     counts: Counter[str] = Counter()
     with progress("Reading", None, "rows") as advance:
         for chunk in in_chunks(source.rows()):
             for row in chunk:
-                for note in _notes(row, task):
+                for note in _notes(row, schema):
                     found.notes[note] = found.notes.get(note, 0) + 1
                     found.note_places.setdefault(note, (row.table, row.number))
                 if row.label is None:
                     continue
                 found.rows += 1
-                if task != "classify":
-                    found.buckets[bucket(row, task)] += 1
-                if task == "regress":  # Welford's update
+                if schema.label != "class":
+                    found.buckets[bucket(row, schema)] += 1
+                if schema.label == "number":  # Welford's update
                     change = row.label - found.mean
                     found.mean += change / found.rows
                     found.squares += change * (row.label - found.mean)
-                elif task in ("classify", "multilabel", "tag"):
-                    for label in (row.label,) if task == "classify" else row.label:
+                elif schema.has_label_names:
+                    for label in (row.label,) if schema.label == "class" else row.label:
                         counts[label] += 1
                         found.first_places.setdefault(label, (row.table, row.number))
             if len(counts) > _MOST_LABELS:
@@ -133,16 +134,10 @@ def _count(source: Source) -> DatasetStats:
     return found
 
 
-def _notes(row: Row, task: str) -> list[str]:
+def _notes(row: Row, schema: Schema) -> list[str]:
     if row.label is None:
         return ["unlabelled"]
-    notes = [] if all(map(str.strip, row.texts)) else ["empty"]
-    if task == "qa" and not row.label:
-        notes.append("unanswerable")
-    elif task == "qa":
-        text, start = row.label[0]
-        notes += ["moved"] * (start >= 0 and not row.texts[1].startswith(text, start))
-    return notes
+    return ([] if all(map(str.strip, row.texts)) else ["empty"]) + schema.notes(row)
 
 
 def not_classes(source: Source, what: str) -> UserError:

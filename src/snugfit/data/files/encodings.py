@@ -1,4 +1,8 @@
-"""Which encoding a table is in: UTF-8, UTF-16 or Windows-1252, or else the user must say."""
+"""Finding a table's encoding: UTF-8, UTF-16 or Windows-1252, or else the user must say.
+
+charset-normalizer cannot stand in, even when limited to these three. It takes some short UTF-8
+tables for Windows-1252, which garbles them, and finds no match for some Western ones.
+"""
 
 import codecs
 import re

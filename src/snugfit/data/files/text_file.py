@@ -107,15 +107,15 @@ class TextFile:
     def chunks(self, size: int) -> Iterator[tuple[bytes, int]]:
         """The text as unchecked UTF-8 with LF line ends, and the stored bytes read so far."""
         with self._unpacked() as (file, stored):
-            chunk, held = file.read(size), b""
+            chunk, pending = file.read(size), b""
             codec = self._codec(chunk)
             other = None if codec == "utf-8-sig" else codecs.getincrementaldecoder(codec)()
             chunk = chunk.removeprefix(codecs.BOM_UTF8)
             while chunk:
-                text = held + (other.decode(chunk).encode() if other else chunk)
-                chunk, held = file.read(size), b""
+                text = pending + (other.decode(chunk).encode() if other else chunk)
+                chunk, pending = file.read(size), b""
                 if chunk and text.endswith(b"\r"):  # its LF may come next
-                    text, held = text[:-1], b"\r"
+                    text, pending = text[:-1], b"\r"
                 if b"\r" in text:
                     text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
                 yield text, stored.tell()

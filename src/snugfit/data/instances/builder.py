@@ -31,20 +31,20 @@ class PairBuilder:
     eval_share: float
     seed: int
 
-    def pairs(self, shard: int, turn: int, held: bool) -> NDArray[np.void]:
+    def pairs(self, shard: int, turn: int, held_out: bool) -> NDArray[np.void]:
         """One pass over the held-out documents of a shard, or over the others."""
-        rng = random.Random(derive_seed(self.seed, "pairs", self.budget, shard, turn, held))
-        documents = self._documents(shard, held)
+        rng = random.Random(derive_seed(self.seed, "pairs", self.budget, shard, turn, held_out))
+        documents = self._documents(shard, held_out)
         made = array("I")
         for document in documents.tolist():
-            for pair in self._pairs_of(shard, document, documents, held, rng):
+            for pair in self._pairs_of(shard, document, documents, held_out, rng):
                 made.extend(pair)
         return np.array(made, np.uint32).view(PAIR)
 
-    def _documents(self, shard: int, held: bool) -> Indices:
+    def _documents(self, shard: int, held_out: bool) -> Indices:
         numbers = np.arange(len(self.corpus.shard(shard)))
         keys = row_keys(derive_seed(self.seed, "held", shard), numbers)
-        return numbers[(keys / 2.0**64 < self.eval_share) == held]
+        return numbers[(keys / 2.0**64 < self.eval_share) == held_out]
 
     def _edges(self, shard: int, document: int) -> list[int]:
         """Where each of a document's sentences starts, and where the last ends."""
@@ -54,7 +54,7 @@ class PairBuilder:
         return [*(within.astype(np.int64) + start).tolist(), end - 1]
 
     def _pairs_of(
-        self, shard: int, document: int, documents: Indices, held: bool, rng: random.Random
+        self, shard: int, document: int, documents: Indices, held_out: bool, rng: random.Random
     ) -> Iterator[tuple[int, ...]]:
         edges, first = self._edges(shard, document), 0
         target = rng.randint(2, self.budget) if rng.random() < self.short_share else self.budget
@@ -64,7 +64,7 @@ class PairBuilder:
             a, b = (shard, edges[first], edges[middle]), (shard, edges[middle], edges[stop])
             is_random = middle == stop or rng.random() < 0.5
             if is_random:
-                other_shard, other = self._other(shard, document, documents, held, rng)
+                other_shard, other = self._other(shard, document, documents, held_out, rng)
                 start = rng.randrange(len(other) - 1)
                 end = _reaching(other, start, target - (a[2] - a[1]))
                 b = other_shard, other[start], other[end]
@@ -74,7 +74,7 @@ class PairBuilder:
             first = middle if is_random else stop  # sentences that were not used come again
 
     def _other(
-        self, shard: int, document: int, documents: Indices, held: bool, rng: random.Random
+        self, shard: int, document: int, documents: Indices, held_out: bool, rng: random.Random
     ) -> tuple[int, list[int]]:
         """Another document, from this shard if it has one. If none is found, the same."""
         found = shard, document
@@ -83,7 +83,9 @@ class PairBuilder:
                 break
             if len(documents) > 1:
                 found = shard, int(documents[rng.randrange(len(documents))])
-            elif len(others := self._documents(far := rng.randrange(len(self.corpus.sizes)), held)):
+            elif len(
+                others := self._documents(far := rng.randrange(len(self.corpus.sizes)), held_out)
+            ):
                 found = far, int(others[rng.randrange(len(others))])
         return found[0], self._edges(*found)
 

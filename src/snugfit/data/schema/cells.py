@@ -1,10 +1,10 @@
-"""From a table's cells to a row's texts and label. A bad cell raises a ValueError."""
+"""Parsers for a table's cells, as texts and as each kind of label. A bad cell raises ValueError."""
 
 import ast
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from snugfit.core.errors import quoted
@@ -68,12 +68,12 @@ def words_of(value: Any) -> tuple[str, ...] | None:
     return tuple(map(cell_text, value)) if isinstance(value, list) else None
 
 
-def _class(record: Record, columns: Columns) -> str | None:
+def read_class(record: Record, columns: Columns) -> str | None:
     return cell_text(record.get(columns.labels[0])).strip() or None
 
 
-def _number(record: Record, columns: Columns) -> float | None:
-    if (text := _class(record, columns)) is None:
+def read_number(record: Record, columns: Columns) -> float | None:
+    if (text := read_class(record, columns)) is None:
         return None
     has_commas = columns.separator == ","
     if (number := as_number(text.translate(_SWAPPED) if has_commas else text)) is None:
@@ -85,7 +85,7 @@ def _number(record: Record, columns: Columns) -> float | None:
     return number
 
 
-def _classes(record: Record, columns: Columns) -> tuple[str, ...] | None:
+def read_classes(record: Record, columns: Columns) -> tuple[str, ...] | None:
     """An empty cell is a row to which no label applies; null is a row that has yet to get any."""
     if columns.more:
         cells = {name: cell_text(record.get(name)).strip() for name in columns.labels}
@@ -108,7 +108,7 @@ def _flagged(cells: Mapping[str, Any]) -> tuple[str, ...]:
     return tuple(name for name, cell in cells.items() if FLAGS[str(cell).lower()])
 
 
-def _tags(record: Record, columns: Columns) -> tuple[str, ...] | None:
+def read_tags(record: Record, columns: Columns) -> tuple[str, ...] | None:
     value, text = record.get(columns.labels[0]), record[columns.text[0]]
     tags, words = words_of(value), words_of(text)
     tags = tuple(cell_text(value).split()) if tags is None else tuple(map(str.strip, tags))
@@ -119,7 +119,7 @@ def _tags(record: Record, columns: Columns) -> tuple[str, ...] | None:
     return tags or None
 
 
-def _references(record: Record, columns: Columns) -> tuple[str, ...] | None:
+def read_references(record: Record, columns: Columns) -> tuple[str, ...] | None:
     texts = (text for name in columns.labels for text in _one_or_many(record.get(name)))
     return tuple(text for text in texts if text.strip()) or None
 
@@ -130,7 +130,7 @@ def _one_or_many(value: Any) -> tuple[str, ...]:
     return (cell_text(value),) if many is None else many
 
 
-def _answers(record: Record, columns: Columns) -> tuple[tuple[str, int], ...] | None:
+def read_answers(record: Record, columns: Columns) -> tuple[tuple[str, int], ...] | None:
     """Each answer and where it is said to start, or -1. None at all means that there is none."""
     if cell_text(record.get("is_impossible")).lower() in ("true", "1"):
         return ()
@@ -174,14 +174,3 @@ def answer_start(context: str, text: str, stated: int) -> int:
         return stated < 0 and any(map(str.isalnum, edges)), abs(place - stated)
 
     return min(places, key=rank)
-
-
-# By task. None means that the row has no label.
-LABEL_READERS: dict[str, Callable[[Record, Columns], Any]] = {
-    "classify": _class,
-    "multilabel": _classes,
-    "regress": _number,
-    "tag": _tags,
-    "qa": _answers,
-    "seq2seq": _references,
-}

@@ -1,4 +1,4 @@
-"""Which task a table poses, and which of its columns that task reads."""
+"""Task inference: which task a table poses, and which of its columns that task reads."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,6 +22,7 @@ from snugfit.data.schema.columns import (
 )
 from snugfit.data.schema.label_kinds import FORMATTED, are_flags, kind_of_labels, separator_of
 from snugfit.data.schema.tag_columns import find_tags, find_words
+from snugfit.data.schema.task_schemas import SCHEMAS
 
 _QUESTION_NAMES = ({"question"}, {"query"})
 _CONTEXT_NAMES = ({"context"}, {"passage", "paragraph", "document", "text"})
@@ -56,7 +57,8 @@ def choose_task(
 
     if given.label is None and (labels := _label_columns(sample, task, given, earlier)):
         given = replace(given, label=labels[0], more=tuple(labels[1:]))
-    columns = choose_columns(sample, given, earlier, labelled, numeric=task == "regress")
+    is_numeric = task != "auto" and SCHEMAS[task].label == "number"
+    columns = choose_columns(sample, given, earlier, labelled, is_numeric)
     values = sample.values(columns.labels[0])
     task = _kind(sample, columns, values) if task == "auto" else task
     if columns.more and task not in ("multilabel", "seq2seq"):

@@ -22,9 +22,9 @@ class BareTokenizer:
     is_fast = True
 
     @classmethod
-    def facts_of(cls, stock: Any) -> dict[str, Any]:
+    def facts_of(cls, hf_tokenizer: Any) -> dict[str, Any]:
         """All that it needs besides the stock tokenizer.json."""
-        return {field.name: getattr(stock, field.name) for field in fields(cls)[1:]}
+        return {field.name: getattr(hf_tokenizer, field.name) for field in fields(cls)[1:]}
 
     @classmethod
     def read(cls, folder: Path, facts: dict[str, Any]) -> Self:

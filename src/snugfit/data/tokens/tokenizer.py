@@ -10,36 +10,36 @@ import tokenizers
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Ragged
 from snugfit.core.files import fingerprint
-
-
-def as_pair(texts: Sequence[str]) -> tuple[str, ...]:
-    """A model reads two texts at most, so any further ones go on from the second."""
-    return tuple(texts) if len(texts) <= 2 else (texts[0], " ".join(texts[1:]))
+from snugfit.data.schema.rows import as_pair
 
 
 class Tokenizer:
     """Wraps a `transformers` tokenizer, with a length limit. Safe to share between threads."""
 
-    def __init__(self, stock: Any, max_length: int) -> None:
-        self.stock = stock
+    def __init__(self, hf_tokenizer: Any, max_length: int) -> None:
+        self.hf_tokenizer = hf_tokenizer
         self.max_length = max_length
-        self.has_segments = "token_type_ids" in stock.model_input_names
+        self.has_segments = "token_type_ids" in hf_tokenizer.model_input_names
         self._rust = None
-        if stock.is_fast:
+        if hf_tokenizer.is_fast:
             # Our own copy, since the wrapper changes its settings on every call.
-            self._rust = tokenizers.Tokenizer.from_str(stock.backend_tokenizer.to_str())
-            self._rust.encode_special_tokens = stock.split_special_tokens
+            self._rust = tokenizers.Tokenizer.from_str(hf_tokenizer.backend_tokenizer.to_str())
+            self._rust.encode_special_tokens = hf_tokenizer.split_special_tokens
             self._rust.no_padding()
-            self._rust.enable_truncation(max_length, direction=stock.truncation_side)
+            self._rust.enable_truncation(max_length, direction=hf_tokenizer.truncation_side)
 
     @cached_property
     def fingerprint(self) -> str:
         if self._rust is not None:
             rules = self._rust.to_str()
         else:
-            options = {k: v for k, v in self.stock.init_kwargs.items() if isinstance(v, bool)}
-            rules = fingerprint(type(self.stock).__name__, self.stock.get_vocab(), options)
-        sides = self.stock.truncation_side, self.stock.split_special_tokens
+            options = {
+                k: v for k, v in self.hf_tokenizer.init_kwargs.items() if isinstance(v, bool)
+            }
+            rules = fingerprint(
+                type(self.hf_tokenizer).__name__, self.hf_tokenizer.get_vocab(), options
+            )
+        sides = self.hf_tokenizer.truncation_side, self.hf_tokenizer.split_special_tokens
         return fingerprint(rules, self.max_length, self.has_segments, sides)
 
     def encode(self, rows: Sequence[tuple[str, ...]]) -> Examples:
@@ -51,11 +51,13 @@ class Tokenizer:
             segments = [encoding.type_ids for encoding in encoded] if self.has_segments else []
             cut = [bool(encoding.overflowing) for encoding in encoded]
         else:
-            outputs = [self.stock(*r, truncation=True, max_length=self.max_length) for r in rows]
+            outputs = [
+                self.hf_tokenizer(*r, truncation=True, max_length=self.max_length) for r in rows
+            ]
             tokens = [output["input_ids"] for output in outputs]
             segments = [output["token_type_ids"] for output in outputs] if self.has_segments else []
             cut = [
-                len(ids) == self.max_length < len(self.stock.encode(*row, verbose=False))
+                len(ids) == self.max_length < len(self.hf_tokenizer.encode(*row, verbose=False))
                 for ids, row in zip(tokens, rows, strict=True)
             ]
         columns = {
@@ -68,9 +70,9 @@ class Tokenizer:
 
     def encode_targets(self, texts: Sequence[str]) -> tuple[Ragged, list[bool]]:
         """What a decoder is to write, each ending in the end token, and whether each was cut."""
-        end = self.stock.eos_token_id
-        end = self.stock.sep_token_id if end is None else end
-        rows = self.stock(text_target=list(texts), verbose=False)["input_ids"]
+        end = self.hf_tokenizer.eos_token_id
+        end = self.hf_tokenizer.sep_token_id if end is None else end
+        rows = self.hf_tokenizer(text_target=list(texts), verbose=False)["input_ids"]
         rows = [row if end in row[-2:] else [*row, end] for row in rows]
         cut = [len(row) > self.max_length for row in rows]
         rows = [
@@ -82,14 +84,14 @@ class Tokenizer:
         """The `tokenizers` encodings of texts or pairs, however long, with character offsets."""
         if self._uncut is None:
             raise UserError(
-                f"{type(self.stock).__name__} cannot say where in a text its tokens are, which "
-                "answers and patterns need. Use a model that has a tokenizer.json."
+                f"{type(self.hf_tokenizer).__name__} cannot say where in a text its tokens are, "
+                "which answers and patterns need. Use a model that has a tokenizer.json."
             )
         return self._uncut.encode_batch([row if row[1:] else row[0] for row in rows])
 
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
         """The ids of each word as it stands after a space. One that has none gets the unknown."""
-        unknown = [self.stock.unk_token_id or 0]
+        unknown = [self.hf_tokenizer.unk_token_id or 0]
         return [ids or unknown for ids in self.encode_phrases(words)]
 
     def encode_phrases(self, phrases: Sequence[str], after_space: bool = True) -> list[list[int]]:
@@ -113,11 +115,11 @@ class Tokenizer:
         if self._rust is None:
             return None
         uncut = tokenizers.Tokenizer.from_str(self._rust.to_str())
-        uncut.encode_special_tokens = self.stock.split_special_tokens
+        uncut.encode_special_tokens = self.hf_tokenizer.split_special_tokens
         uncut.no_truncation()
         return uncut
 
     def _bare(self, texts: list[str]) -> list[list[int]]:
         if self._uncut is None:
-            return [self.stock.encode(text, add_special_tokens=False) for text in texts]
+            return [self.hf_tokenizer.encode(text, add_special_tokens=False) for text in texts]
         return [e.ids for e in self._uncut.encode_batch_fast(texts, add_special_tokens=False)]

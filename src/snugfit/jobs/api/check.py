@@ -1,12 +1,10 @@
 """`snugfit check`: what `train` would make of some data, without training."""
 
-from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from snugfit.core.console import noting_warnings
-from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.pool import spread_sample
 from snugfit.data.files.finding import Data
 from snugfit.data.tokens.tokenizer import Tokenizer
@@ -17,7 +15,7 @@ from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.preparation.stores import report_cut
 from snugfit.jobs.results import CheckResult, Sizes
-from snugfit.jobs.tasks import new_task, with_settings
+from snugfit.tasks.registry import new_task
 
 _SAMPLE_ROWS = 2000
 
@@ -46,17 +44,10 @@ def check(
         label=list(source.columns.labels),
         rows=found.rows,
         eval_rows=len(inputs.eval_rows),
-        labels=_counts(inputs.rows),
+        labels=inputs.rows.label_counts,
         **sizes,
         warnings=warnings,
     )
-
-
-def _counts(rows: Labelled) -> dict[str, int]:
-    counts = Counter(dict.fromkeys(rows.labels if rows.found.counts else (), 0))
-    for spelling, count in rows.found.counts.items():
-        counts[rows.names[spelling]] += count
-    return dict(counts)
 
 
 def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
@@ -65,14 +56,14 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     from snugfit.models.loading import load_config, load_tokenizer
 
     rows, config = inputs.rows, load_config(inputs.model)
-    stock = load_tokenizer(inputs.tokenizer, config, for_words=inputs.task == "tag")
-    length = defaults.training_length(options, config, stock, rows)
+    hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
+    length = defaults.training_length(options, config, hf_tokenizer, rows)
     sample = list(spread_sample(rows, len(rows), _SAMPLE_ROWS, seed=0))
-    task = with_settings(new_task(inputs.task, rows.labels, config), vars(options))
-    examples = task.encode(sample, Tokenizer(stock, length))
-    whole = Tokenizer(stock, 1 << 20).encode([row.texts for row in sample])["tokens"].lengths
+    task = new_task(inputs.task, rows.labels, config).with_settings(vars(options))
+    examples = task.encode(sample, Tokenizer(hf_tokenizer, length))
+    whole = Tokenizer(hf_tokenizer, 1 << 20).encode([row.texts for row in sample])["tokens"].lengths
     cut = int(examples["cut"].values.sum()) if "cut" in examples.columns else 0
-    report_cut(cut, len(sample), length, "sampled rows", task.name)
+    report_cut(cut, len(sample), length, "sampled rows", task)
 
     count = round(len(rows) * len(examples) / len(sample))
     pairs = len(rows.source.columns.text) > 1

@@ -69,9 +69,9 @@ def _score(
     rows = labelled_for(source, trained.labels, settings, whose, advice, trained)
 
     with scorer_for(trained, settings, may_abstain="unanswerable" in rows.found.notes) as scorer:
-        task, tallies = scorer.about.task, scorer.tally(rows, len(rows), source.halves)
-        findings = findings_of(scorer, tallies.total, rows) if is_reported else {}
-    if collapse := task.collapse(tallies.total):
+        task, metric_states = scorer.about.task, scorer.score(rows, len(rows), source.halves)
+        findings = findings_of(scorer, metric_states.total, rows) if is_reported else {}
+    if collapse := task.collapse(metric_states.total):
         log.warning(collapse)
-    metrics = tallies.metrics(task)
+    metrics = metric_states.metrics(task)
     return EvaluateResult(task=trained.task, rows=len(rows), metrics=metrics), findings

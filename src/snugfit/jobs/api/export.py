@@ -19,8 +19,7 @@ from snugfit.jobs.options import ExportOptions, LoadOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import ExportResult
 from snugfit.models.hub import EXPORT_MANIFEST
-
-_TASKS = "classify", "multilabel", "regress", "tag", "qa"
+from snugfit.tasks.registry import TASKS
 
 
 @takes(ExportOptions)
@@ -59,9 +58,7 @@ def export(
     scores = {} if eval is None else evaluate(model, eval, **of_model)["metrics"]
     with locked(place):
         if (result := _earlier(place, manifest, settings.overwrite)) is None:
-            from snugfit.jobs.inference.export_files import (
-                write_files,
-            )  # importing torch takes seconds
+            from snugfit.jobs.inference.export_files import write_files  # imports torch
 
             with scratch("export") as folder:
                 manifest |= write_files(folder, trained, settings.int8)
@@ -82,10 +79,11 @@ def _refuse_unfit(trained: ModelInfo) -> None:
             f"{name} classifies through a pattern, which an export cannot. Run fewshot with "
             "--unlabeled and without --no-distill, and export that model."
         )
-    if trained.task not in _TASKS:
+    tasks = [task for task, info in TASKS.items() if not info.generates]
+    if trained.task not in tasks:
         raise UserError(
             f"{name} is trained for {trained.task or 'no task'}, and export takes "
-            f"{', '.join(_TASKS)}. Use the folder as it is: it is a stock model."
+            f"{', '.join(tasks)}. Use the folder as it is: it is a stock model."
         )
 
 

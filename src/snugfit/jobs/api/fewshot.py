@@ -40,9 +40,9 @@ def fewshot(
     """
     values = with_config({"unlabeled": unlabeled, "eval": eval, **options}, config)
     pool = values.pop("unlabeled", None)
-    settings, held = parse_with_eval(FewshotOptions, values, None)
+    settings, held_out = parse_with_eval(FewshotOptions, values, None)
     return with_launcher(
         settings,
         job.work,
-        lambda launcher: job.run(launcher, data, pool, held, out, settings, on_log),
+        lambda launcher: job.run(launcher, data, pool, held_out, out, settings, on_log),
     )

@@ -9,17 +9,19 @@ from typing import Any
 
 from snugfit.core.console import progress
 from snugfit.core.errors import UserError, counted, listed, quoted
-from snugfit.data.dataset.source import Row, open_source
+from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.schema.cells import cell_text
 from snugfit.data.schema.columns import Columns
+from snugfit.data.schema.rows import Row
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.scoring import Scorer
 from snugfit.jobs.inference.spread import scorer_for
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import LoadOptions, PredictOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
+from snugfit.tasks.registry import TASKS
 
 # One text; the two of a pair; a sentence's words; or {"question": ..., "context": ...}.
 Text = str | Sequence[str] | Mapping[str, str]
@@ -72,7 +74,7 @@ def predict(
     """
     trained, extra = find_trained(model, options, to_fill=True), {}
     if is_squad_file(out):
-        if trained.task != "qa":
+        if not (trained.task and hasattr(TASKS[trained.task].kind, "with_candidates")):
             raise UserError(f"--out {out}: only answers are written as .json. Use .jsonl.")
         extra["with_candidates"] = True
     rows: Iterable[Row]
@@ -90,8 +92,7 @@ def predict(
             labelled=False,
         )
         rows, kept = source.rows(), source.cells(options.keep) if options.keep else None
-        if trained.task == "qa":
-            extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
+        extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
     else:
         size = trained.texts
         groups = [inputs[at : at + size] for at in range(0, len(inputs), size)] if size > 1 else ()
@@ -140,17 +141,14 @@ def _rows(texts: Iterable[Text], trained: ModelInfo) -> Iterator[Row]:
 
 def _row(item: Any, number: int, trained: ModelInfo) -> Row:
     id, size = "", trained.texts
-    if trained.task == "qa" and isinstance(item, Mapping):
-        id, item = (
-            cell_text(item.get("id")),
-            [item[k] for k in ("question", "context") if k in item],
-        )
+    if size > 1 and trained.inputs and isinstance(item, Mapping):
+        id, item = cell_text(item.get("id")), [item[k] for k in trained.inputs if k in item]
     item = item.tolist() if hasattr(item, "tolist") else item
     parts = tuple(map(cell_text, item if isinstance(item, list | tuple) else [item]))
-    if trained.task == "tag" and isinstance(item, list | tuple):
+    if trained.is_per_word and isinstance(item, list | tuple):
         return Row((" ".join(parts),), None, 0, number, words=parts)
     if len(parts) not in ((size,) if size else (1, 2)):
-        pair = "(question, context)" if trained.task == "qa" else "(first, second)"
+        pair = f"({', '.join(trained.inputs) or 'first, second'})"
         how = f"Give a {pair} pair, or --input twice." if size != 1 else "Give only one."
         how = how if size <= 2 else f"Give {listed(trained.columns.text)}, each after an --input."
         takes = counted(size, "text") if size else "one text or two"

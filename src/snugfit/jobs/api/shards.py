@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.console import log
-from snugfit.core.errors import Interrupted, UserError
+from snugfit.core.errors import Interrupted, UserError, flag
 from snugfit.core.files import locked, out_folder, read_manifest, remove, write_json, writing
 from snugfit.core.places import place_of
 from snugfit.data.corpus.store import Corpus
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ShardsOptions
-from snugfit.jobs.parsing import PathLike, flag, parse, with_config
+from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.preparation.shard_writer import building, write_shards
 from snugfit.jobs.preparation.tokenizers import keep_tokenizer, open_tokenizer, tokenizer_of
 from snugfit.jobs.results import ShardSet, ShardsResult

@@ -9,23 +9,18 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from snugfit.core.cache import local_copy
 from snugfit.core.examples import Examples, Indices
 from snugfit.core.files import fingerprint
-from snugfit.core.places import place_of
 from snugfit.core.seeds import derive_seed
 from snugfit.data.dataset.cached_rows import CachedRows
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.plan import BatchPlan
 from snugfit.data.tokens.store import Store
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.evaluation import outputs_in_order
-from snugfit.engine.loop import Loop
-from snugfit.engine.optim.schedule import Phases
 from snugfit.jobs import defaults
 from snugfit.jobs.fewshot.plan import Plan
-from snugfit.jobs.inference.runner import ModelRunner
-from snugfit.jobs.inference.scoring import Scorer, judged
+from snugfit.jobs.inference.scoring import judged
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.preparation.stores import encoded, report_cut
 from snugfit.jobs.report.findings import findings_of
@@ -76,8 +71,8 @@ class Start(NamedTuple):
     @classmethod
     def of(cls, model: Sequence[str], tokenizer: Sequence[str], length: int) -> Self:
         folder = model_at(*model)
-        stock = load_tokenizer(model_at(*tokenizer), load_config(folder))
-        return cls(folder, Tokenizer(stock, length))
+        hf_tokenizer = load_tokenizer(model_at(*tokenizer), load_config(folder))
+        return cls(folder, Tokenizer(hf_tokenizer, length))
 
 
 @dataclass(frozen=True)
@@ -96,16 +91,11 @@ class FewshotContext:
 
     @classmethod
     def of(cls, spec: JobSpec, worker: WorkerContext) -> Self:
-        payload, options = (
-            revived(FewshotPayload, spec.payload),
-            revived(FewshotOptions, spec.options),
-        )
-        student = Start.of(*payload.student)
-        cloze = (
-            Start.of(*payload.cloze)
-            if payload.cloze and payload.cloze != payload.student
-            else student
-        )
+        payload = revived(FewshotPayload, spec.payload)
+        options = revived(FewshotOptions, spec.options)
+        cloze = student = Start.of(*payload.student)
+        if payload.cloze and payload.cloze != payload.student:
+            cloze = Start.of(*payload.cloze)
         settings, plan = spec.manifest["settings"], revived(Plan, spec.manifest["plan"])
         known = settings["method"], tuple(settings["text"]), options, payload, plan
         return cls(*known, worker, Stages(spec, options, worker), student, cloze)
@@ -121,7 +111,7 @@ class FewshotContext:
         return self.payload.kept[name][1] if name in self.payload.kept else 0
 
     def rows(self, name: str) -> CachedRows:
-        return CachedRows(local_copy(place_of(self.payload.kept[name][0])))
+        return CachedRows.at(self.payload.kept[name][0])
 
     def store(
         self, name: str, tokenizer: Tokenizer, encode: Callable[..., Examples], *key: Any
@@ -169,16 +159,9 @@ class FewshotContext:
         seed: int,
     ) -> None:
         """Train on the global batches of so many steps."""
-
-        def share_at(step: int) -> Examples:
-            examples = batches(step)
-            return examples.take(context.comm.local_indices(examples["tokens"].lengths))
-
         warmup = defaults.warmup_steps(self.plan.warmup, steps)
-        schedule = Phases((setup.schedule(self.options, lr, steps, warmup),))
-        Loop(
-            context.learner(task), share_at, schedule, seed, None, context.recorder, context.state
-        ).run()
+        schedule = setup.schedule(self.options, lr, steps, warmup)
+        context.fit(task, lambda step: context.local_rows(batches(step)), [schedule], seed)
 
     def finish(
         self,
@@ -189,22 +172,18 @@ class FewshotContext:
         **entries: Any,
     ) -> TrainResult:
         """Score the last model, on --eval or else just enough to see that it works, and save it."""
-        scorer = Scorer.here(
-            ModelRunner.of(context.model, task, start.tokenizer, context.scoring, context.comm)
-        )
-        metrics, advice = {}, "Try more labelled rows, clearer --labels or a larger --budget."
-        findings = {}
+        scorer, metrics, findings = context.scorer(task, start.tokenizer), {}, {}
+        advice = "Try more labelled rows, clearer --labels or a larger --budget."
         if count := self.count("eval"):
-            tallies = scorer.tally(self.rows("eval"), count)
-            findings = findings_of(scorer, tallies.total, ())
-            metrics, warnings = tallies.metrics(task), warnings + judged(task, tallies, advice)
+            scored = scorer.score(self.rows("eval"), count)
+            findings = findings_of(scorer, scored.total, ())
+            metrics, warnings = scored.metrics(task), warnings + judged(task, scored, advice)
         elif sample := list(self._some_rows()):
-            warnings = warnings + judged(
-                task, scorer.tally(sample, len(sample), quiet=True), advice
-            )
+            scored = scorer.score(sample, len(sample), quiet=True)
+            warnings = warnings + judged(task, scored, advice)
         return self.stages.finish(
             context,
-            start.tokenizer.stock,
+            start.tokenizer.hf_tokenizer,
             start.tokenizer.max_length,
             task="classify",
             rows=self.count("rows"),

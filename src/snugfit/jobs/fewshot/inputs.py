@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from snugfit.core.console import log
-from snugfit.core.errors import UserError, counted, listed
+from snugfit.core.errors import UserError, counted, flag, listed
 from snugfit.core.files import fingerprint
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.pool import Pool
@@ -16,7 +16,6 @@ from snugfit.jobs.fewshot.names import Meanings
 from snugfit.jobs.fewshot.prompts import Prompt
 from snugfit.jobs.finetune.inputs import labelled_for
 from snugfit.jobs.options import FewshotOptions
-from snugfit.jobs.parsing import flag
 from snugfit.jobs.run_folder import RunFolder
 from snugfit.models.config import fills_masks
 from snugfit.models.hub import ModelFolder, locate
@@ -72,7 +71,7 @@ class Inputs:
 
     @property
     def fingerprints(self) -> dict[str, str | None]:
-        is_apart = self.eval_rows and not self.eval_rows.held_side
+        is_apart = self.eval_rows and not self.eval_rows.is_held_out
         return {
             "data": self.rows.source.fingerprint if self.rows else None,
             "eval": self.eval_rows.source.fingerprint if self.eval_rows and is_apart else None,
@@ -113,9 +112,9 @@ def check_inputs(
     eval_rows = None
     if eval is not None:
         eval, wanted = scoring_split(eval, "dev", "test"), Columns(options.text, options.label)
-        held = open_source(eval, wanted, columns, task="classify", hints=options.hints)
+        held_out = open_source(eval, wanted, columns, task="classify", hints=options.hints)
         advice = "Fix the label, rename it with --label-map, or name it as in --labels 1=sport."
-        eval_rows = labelled_for(held, tuple(meanings), options, "the labels", advice)
+        eval_rows = labelled_for(held_out, tuple(meanings), options, "the labels", advice)
     elif rows and options.eval_share:
         rows, eval_rows = rows.split(options.eval_share)
     log.info(

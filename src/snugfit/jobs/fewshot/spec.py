@@ -12,7 +12,7 @@ from snugfit.core.files import fingerprint
 from snugfit.core.places import address
 from snugfit.data.dataset.cached_rows import CachedRows, keep, keep_as
 from snugfit.data.dataset.pool import fragments, spread_sample
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.speed import Speed
 from snugfit.jobs import defaults
@@ -47,14 +47,14 @@ def make_spec(
 ) -> JobSpec:
     setup.check_device(options)
     models, earlier = inputs.models, folder.earlier(options)
-    glimpse = inputs.pool.glimpse if inputs.pool else list(islice(inputs.rows or (), 200))
-    sides = {o: _side(o, inputs, options, glimpse) for o in {models.student, models.cloze} if o}
+    sample = inputs.pool.preview if inputs.pool else list(islice(inputs.rows or (), 200))
+    sides = {o: _side(o, inputs, options, sample) for o in {models.student, models.cloze} if o}
     student, cloze = sides[models.student], sides[models.cloze or models.student]
-    prompts, word_sizes = _checked(inputs, options, cloze.tokenizer, glimpse)
+    prompts, word_sizes = _checked(inputs, options, cloze.tokenizer, sample)
 
     shape = _shape(inputs, options, cloze, student, word_sizes)
     speed = stager.launcher.ask_one(partial(training_speed, options))
-    costs = _costs(inputs, speed, cloze, student, glimpse)
+    costs = _costs(inputs, speed, cloze, student, sample)
     plan = revived(Plan, earlier["plan"]) if earlier else choose_plan(options, shape, costs)
     _announce(inputs, options, plan, shape, estimate(plan, options, shape, costs) / 60)
 
@@ -86,22 +86,26 @@ def make_spec(
     return JobSpec(address(folder.path), plain(options), manifest, plain(payload))
 
 
-def _side(option: str, inputs: Inputs, options: FewshotOptions, glimpse: list[Row]) -> _Side:
+def _side(option: str, inputs: Inputs, options: FewshotOptions, sample: list[Row]) -> _Side:
     config = load_config(inputs.models.found[option])
-    stock = load_tokenizer(inputs.models.tokenizer_of(option), config)
-    if option == inputs.models.cloze and (stock.mask_token is None or not stock.is_fast):
+    hf_tokenizer = load_tokenizer(inputs.models.tokenizer_of(option), config)
+    if option == inputs.models.cloze and (
+        hf_tokenizer.mask_token is None or not hf_tokenizer.is_fast
+    ):
         raise UserError(
             f"The tokenizer of {inputs.models.tokenizer_of(option).name} lacks a mask token or a "
             "tokenizer.json. Use a masked LM that has both."
         )
     texts = len(inputs.columns.text)
-    length = defaults.max_length(options.max_length, config, stock, texts, glimpse)
+    length = defaults.max_length(options.max_length, config, hf_tokenizer, texts, sample)
     is_short = options.preset and not options.max_length
-    return _Side(config, Tokenizer(stock, min(length, _PAPER_LENGTH) if is_short else length))
+    return _Side(
+        config, Tokenizer(hf_tokenizer, min(length, _PAPER_LENGTH) if is_short else length)
+    )
 
 
 def _checked(
-    inputs: Inputs, options: FewshotOptions, tokenizer: Tokenizer, glimpse: list[Row]
+    inputs: Inputs, options: FewshotOptions, tokenizer: Tokenizer, sample: list[Row]
 ) -> tuple[list[Prompt], list[int]]:
     """The prompts, less any names that will not do as words, and the sizes of their words."""
     prompts, sizes, labels = list(inputs.prompts), set[int](), tuple(inputs.meanings)
@@ -116,7 +120,7 @@ def _checked(
                 log.warning(f"{error} For now, PETAL finds words.")
             prompts[index], task = Prompt(pattern, None), None
         if task:
-            sizes |= set(task.verbalizer.table(task.encode(glimpse, tokenizer))[1].max(0).tolist())
+            sizes |= set(task.verbalizer.table(task.encode(sample, tokenizer))[1].max(0).tolist())
         elif bare:
             raise UserError(
                 f"There is no word for {listed(bare)}, and no labelled row to find one from. Give "
@@ -138,8 +142,8 @@ def _shape(
     )
 
 
-def _costs(inputs: Inputs, speed: Speed, cloze: _Side, student: _Side, glimpse: list[Row]) -> Costs:
-    texts, prompts = [row.texts for row in glimpse], inputs.prompts * bool(inputs.models.cloze)
+def _costs(inputs: Inputs, speed: Speed, cloze: _Side, student: _Side, sample: list[Row]) -> Costs:
+    texts, prompts = [row.texts for row in sample], inputs.prompts * bool(inputs.models.cloze)
     tokens = student.tokenizer.encode(texts).tokens
     filled = (Pattern(prompt.pattern, inputs.columns.text) for prompt in prompts)
     asked = [each.encode(texts, cloze.tokenizer, [1] * len(texts)).tokens for each in filled]

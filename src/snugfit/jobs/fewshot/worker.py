@@ -30,10 +30,10 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
 
 def _adapted(job: FewshotContext) -> FewshotContext:
     """With a masked LM that has been trained on the pool. So has the student, if it is that one."""
-    stock, seed = job.cloze.tokenizer.stock, job.seed("adapt")
+    hf_tokenizer, seed = job.cloze.tokenizer.hf_tokenizer, job.seed("adapt")
 
     def fit(context: TrainContext) -> None:
-        store, vocabulary = job.texts("adapt", job.cloze), Vocabulary.of(stock)
+        store, vocabulary = job.texts("adapt", job.cloze), Vocabulary.of(hf_tokenizer)
 
         def batch(step: int) -> Examples:
             examples = store.take(rows_at(step, len(store), ADAPT_BATCH, seed))
@@ -41,9 +41,9 @@ def _adapted(job: FewshotContext) -> FewshotContext:
             return Masking(vocabulary).apply(examples, keys)
 
         log.info(f"Adapting {job.cloze.folder.name} to the pool, on {context.where}")
-        lr = defaults.fine_tuning_lr(context.model.stock.config)
+        lr = defaults.fine_tuning_lr(context.model.hf_model.config)
         job.fit(context, Denoising(vocabulary), batch, job.options.adapt, lr, seed)
 
-    folder = job.stages.trained("adapt", job.masked_lm, fit, stock)()
+    folder = job.stages.trained("adapt", job.masked_lm, fit, hf_tokenizer)()
     cloze = job.cloze._replace(folder=replace(folder, name=job.cloze.folder.name))
     return replace(job, cloze=cloze, student=cloze if job.student is job.cloze else job.student)

@@ -27,17 +27,8 @@ from snugfit.jobs import defaults
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
 from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns
-from snugfit.jobs.tasks import KINDS, refuse_foreign_options
 from snugfit.models.hub import PRESETS, ModelFolder, locate
-
-_DOING = {
-    "classify": "Classifying into {labels}",
-    "multilabel": "Choosing any of {labels}",
-    "regress": "Predicting a number",
-    "tag": "Tagging words with {labels}",
-    "qa": "Finding answers in contexts",
-    "seq2seq": "Writing a text for each input",
-}
+from snugfit.tasks.registry import TASKS, refuse_foreign_options
 
 
 @dataclass(frozen=True)
@@ -78,8 +69,8 @@ def check_inputs(
         eval = dev
     start = None if options.new_head else options.model
     source = open_training_data(data, options, start)
-    task, name = source.task, options.model or defaults.model(source.task)
-    refuse_foreign_options(task, options)
+    task, name = source.task, options.model or TASKS[source.task].model
+    refuse_foreign_options(task, vars(options))
     # No preset has labels, so bad ones need not wait for a download.
     rows = labelled_for(source, None, options) if name in PRESETS else None
 
@@ -107,8 +98,9 @@ def check_inputs(
         eval_rows = _validation_rows(eval, rows, options, continued)
     labels = f"{len(rows.labels)} labels ({listed(rows.labels, 4)})"
     log.info(
-        f"{_DOING[task].format(labels=labels)} (--task {task}): {counted(len(rows), 'row')} to "
-        f"train on, {len(eval_rows):,} {'held out' if eval is None else 'more'} to validate on"
+        f"{TASKS[task].summary.format(labels=labels)} (--task {task}): "
+        f"{counted(len(rows), 'row')} to train on, "
+        f"{len(eval_rows):,} {'held out' if eval is None else 'more'} to validate on"
     )
     fingerprints = {
         "data": source.fingerprint,
@@ -175,10 +167,10 @@ def open_training_data(
 
 
 def _continued(model: ModelFolder, task: str, options: TrainOptions) -> ModelInfo | None:
-    if task == "seq2seq" and not model.config().get("is_encoder_decoder"):
+    if TASKS[task].generates and not model.config().get("is_encoder_decoder"):
         raise UserError(
             f"{model.name} has no decoder, so it cannot write texts. Use a model such as "
-            f"{defaults.model(task)}, or another --task."
+            f"{TASKS[task].model}, or another --task."
         )
     trained = ModelInfo.read(model)
     if options.new_head or trained.task is None or trained.is_cloze:
@@ -189,8 +181,8 @@ def _continued(model: ModelFolder, task: str, options: TrainOptions) -> ModelInf
 
 
 def _check_metric(rows: Labelled, options: TrainOptions) -> None:
-    task, choices = rows.source.task, list(KINDS[rows.source.task].choices)
-    if task == "classify" and len(rows.labels) != 2:
+    task, choices = rows.source.task, list(TASKS[rows.source.task].kind.choices)
+    if rows.source.schema.label == "class" and len(rows.labels) != 2 and "f1" in choices:
         choices.remove("f1")
     if options.metric not in (None, *choices):
         raise UserError(

@@ -1,8 +1,10 @@
 """What is done once before any worker fine-tunes: tokenizing, and making every choice."""
 
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
+
+import numpy as np
 
 from snugfit.core.places import address
 from snugfit.data.dataset.cached_rows import keep
@@ -16,15 +18,14 @@ from snugfit.jobs.finetune.worker import FinetunePayload
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.preparation.stores import store_of
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
-from snugfit.jobs.tasks import changed, new_task, with_settings
-from snugfit.jobs.training import heads, setup
-from snugfit.jobs.training.spec import JobSpec, plain
+from snugfit.jobs.training import setup
+from snugfit.jobs.training.spec import JobSpec, plain, revived
 from snugfit.jobs.training.staging import InputStager
 from snugfit.models.loading import load_config, load_tokenizer
+from snugfit.tasks.registry import new_task
 from snugfit.tasks.supervised.classify import balanced_weights
 from snugfit.tasks.task import Supervised
 
-_CHECK_ROWS = 128
 _FITTED_ROWS = 1_000_000  # the most that a length limit is drawn from
 
 
@@ -32,41 +33,46 @@ def make_spec(
     inputs: Inputs, options: TrainOptions, folder: RunFolder, stager: InputStager
 ) -> JobSpec:
     setup.check_device(options)
-    config, rows, held = load_config(inputs.model), inputs.rows, inputs.eval_rows
-    stock = load_tokenizer(inputs.tokenizer, config, for_words=inputs.task == "tag")
+    config, rows, held_out = load_config(inputs.model), inputs.rows, inputs.eval_rows
+    hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
     earlier = folder.earlier(options)
     settled = earlier["settings"] if earlier else {}
-    length = settled.get("max_length") or defaults.training_length(options, config, stock, rows)
+    length = settled.get("max_length") or defaults.training_length(
+        options, config, hf_tokenizer, rows
+    )
 
     task = _choose_task(inputs, options, config)
-    store = store_of(rows, task, WordTokenizer(stock, length))
+    store = store_of(rows, task, WordTokenizer(hf_tokenizer, length))
     if earlier:
-        hparams = Hyperparameters(
-            **{field.name: settled[field.name] for field in fields(Hyperparameters)}
-        )
+        hparams = revived(Hyperparameters, settled)
     else:
-        pairs, held_out = len(rows.source.columns.text) > 1, len(held) if inputs.eval_share else 0
-        shape = defaults.DataSizes(len(store), len(rows.labels), pairs, held_out, inputs.task)
+        pairs, held_out_rows = (
+            len(rows.source.columns.text) > 1,
+            len(held_out) if inputs.eval_share else 0,
+        )
+        shape = defaults.DataSizes(len(store), len(rows.labels), pairs, held_out_rows, inputs.task)
         hparams = defaults.choose_hyperparameters(
             options, config, length, shape, not inputs.continued
         )
     sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))
-    task = with_settings(task.fitted(rows.found, sample), vars(options))
+    task = task.fitted(rows.found, sample).with_settings(vars(options))
 
     model, has_own = stager.model(inputs.model), inputs.tokenizer != inputs.model
+    found = rows.label_counts
+    counts = np.array([found.get(label, 0) for label in rows.labels])
     payload = FinetunePayload(
         model=model,
         tokenizer=stager.model(inputs.tokenizer, weights=False) if has_own else model,
         store=stager.cached(store.folder),
-        held=stager.cached(keep(held).folder) if held else None,
+        held_out=stager.cached(keep(held_out).folder) if held_out else None,
         rows=len(rows),
-        eval_rows=len(held),
-        halves=held.source.halves,
-        sample=[] if held else _sample(rows),
+        eval_rows=len(held_out),
+        halves=held_out.source.halves,
+        sample=[] if held_out else _sample(rows, task.check_rows),
         task=plain(task),
         labels=rows.labels,
         keeps_head=bool(inputs.continued),
-        head_bias=heads.frequencies(rows) if inputs.task in ("multilabel", "tag") else None,
+        head_bias=task.initial_bias(counts, rows.found.rows),
     )
     manifest = earlier or _manifest(inputs, options, task, hparams)
     return JobSpec(address(folder.path), plain(options), manifest, plain(payload))
@@ -75,16 +81,15 @@ def make_spec(
 def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervised:
     task = new_task(inputs.task, inputs.rows.labels, config)
     if options.class_weights == "balanced":
-        task = changed(task, class_weights=balanced_weights(inputs.rows.counts), metric="macro_f1")
+        task = task.replace(class_weights=balanced_weights(inputs.rows.counts), metric="macro_f1")
     metric = options.metric or inputs.rows.source.metric
-    task = changed(task, metric=metric) if metric else task
-    task = with_settings(task, inputs.continued.decoding if inputs.continued else {})
-    return with_settings(task, vars(options))
+    task = task.replace(metric=metric) if metric else task
+    task = task.with_settings(inputs.continued.decoding if inputs.continued else {})
+    return task.with_settings(vars(options))
 
 
-def _sample(rows: Labelled) -> list[Any]:
-    """Enough training rows to notice a collapse. Only a few where there is none to notice."""
-    count = 4 if rows.source.task in ("qa", "seq2seq") else _CHECK_ROWS
+def _sample(rows: Labelled, count: int) -> list[Any]:
+    """Take evenly spaced training rows, on which to notice a collapse."""
     stride = max(min(len(rows), 100_000) // count, 1)
     return list(islice(rows, 0, stride * count, stride))
 

@@ -2,31 +2,28 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from snugfit.core.cache import local_copy
 from snugfit.core.console import log
 from snugfit.core.errors import counted
 from snugfit.core.examples import Examples
 from snugfit.core.places import place_of
 from snugfit.core.seeds import derive_seed
 from snugfit.data.dataset.cached_rows import CachedRows, row_from_json
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
+from snugfit.data.schema.task_schemas import SCHEMAS
 from snugfit.data.tokens.plan import BatchPlan
 from snugfit.data.tokens.store import Store
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.engine.loop import Loop, Validation
-from snugfit.engine.optim.schedule import Phases
+from snugfit.engine.loop import Validation
 from snugfit.jobs.defaults import Hyperparameters
-from snugfit.jobs.inference.runner import ModelRunner
-from snugfit.jobs.inference.scoring import MetricStates, Scorer, judged
+from snugfit.jobs.inference.scoring import MetricStates, judged
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
-from snugfit.jobs.tasks import KINDS, changed, saved_settings, with_settings
 from snugfit.jobs.training import heads, setup
 from snugfit.jobs.training.setup import TrainContext
 from snugfit.jobs.training.spec import JobSpec, model_at, revived
@@ -36,20 +33,19 @@ from snugfit.models.embedding import training_used_rows
 from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 from snugfit.models.lora import training_adapters
 from snugfit.tasks.metrics import calibration
+from snugfit.tasks.registry import TASKS
 from snugfit.tasks.supervised.classify import Classify
-from snugfit.tasks.supervised.regress import Regress
-from snugfit.tasks.supervised.seq2seq import Seq2Seq
 from snugfit.tasks.task import Supervised
 
 
 @dataclass(frozen=True)
 class FinetunePayload:
-    """What the job has found out and made ready."""
+    """The addresses of the staged inputs, and the choices that were made from the data."""
 
     model: Sequence[str]  # its name and its address
     tokenizer: Sequence[str]
     store: str
-    held: str | None  # where the validation rows are kept
+    held_out: str | None  # where the validation rows are kept
     rows: int
     eval_rows: int
     halves: Sequence[str]
@@ -70,9 +66,9 @@ class _Parts:
     task: Supervised
     model: Any
 
-    def tuned(self, tallies: MetricStates) -> Supervised:
+    def tuned(self, scored: MetricStates) -> Supervised:
         """The task with the thresholds that suit these scores, unless the user has set them."""
-        return with_settings(self.task.tuned(tallies.total), vars(self.options))
+        return self.task.tuned(scored.total).with_settings(vars(self.options))
 
 
 def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
@@ -83,59 +79,49 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
         if not context.resumed_from and not payload.keeps_head:
             _start_head(parts, context)
         with ExitStack() as stack:
-            if isinstance(parts.task, Regress):
-                stack.enter_context(heads.in_standard_units(model, parts.task, payload.keeps_head))
             if options.lora:
                 torch.manual_seed(derive_seed(options.seed, "adapters"))
-                stack.enter_context(training_adapters(model.stock, options.lora))
-            stack.enter_context(training_used_rows(model.stock, parts.store.vocabulary))
-            tallies = _fit(parts, context)
+                stack.enter_context(training_adapters(model.hf_model, options.lora))
+            stack.enter_context(training_used_rows(model.hf_model, parts.store.vocabulary))
+            scored = _fit(parts, context)
+        parts.task.after_training(model)
 
-        task = parts.tuned(tallies) if payload.held else parts.task
-        _announce_tuning(task, is_tuned=bool(payload.held))
-        tallies, findings = _calibrated(parts, tallies), {}
-        if payload.held:
-            scorer = Scorer.here(
-                ModelRunner.of(model, task, parts.tokenizer, context.scoring, context.comm)
-            )
-            findings = findings_of(
-                scorer, tallies.total, CachedRows(local_copy(place_of(payload.held)))
-            )
+        task = parts.tuned(scored) if payload.held_out else parts.task
+        _announce_tuning(task, is_tuned=bool(payload.held_out))
+        scored, findings = _calibrated(parts, scored), {}
+        if payload.held_out:
+            scorer = context.scorer(task, parts.tokenizer)
+            findings = findings_of(scorer, scored.total, CachedRows.at(payload.held_out))
         weights = " or --class-weights balanced" if isinstance(task, Classify) else ""
         advice = f"If the labels are right, try another --lr or more --epochs{weights}."
         return context.finish(
-            parts.tokenizer.stock,
+            parts.tokenizer.hf_tokenizer,
             parts.hparams.max_length,
             task=task.name,
             rows=payload.rows,
             eval_rows=payload.eval_rows,
-            warnings=judged(task, tallies, advice),
-            metrics=tallies.metrics(task) if payload.held else {},
+            warnings=judged(task, scored, advice),
+            metrics=scored.metrics(task) if payload.held_out else {},
             findings=findings,
-            decoding=saved_settings(task),
+            decoding=task.settings,
         )
 
 
 def _build(spec: JobSpec) -> _Parts:
     payload, options = revived(FinetunePayload, spec.payload), revived(TrainOptions, spec.options)
-    task: Supervised = revived(KINDS[spec.manifest["task"]], payload.task)
-    hparams = Hyperparameters(
-        **{f.name: spec.manifest["settings"][f.name] for f in fields(Hyperparameters)}
-    )
+    info, schema = TASKS[spec.manifest["task"]], SCHEMAS[spec.manifest["task"]]
+    task = revived(info.kind, payload.task)
+    hparams = revived(Hyperparameters, spec.manifest["settings"])
     store, folder = Store.at(place_of(payload.store)), model_at(*payload.model)
     config = load_config(folder)
     set_dropout(config, options.dropout, options.attention_dropout)
-    stock = load_tokenizer(model_at(*payload.tokenizer), config, for_words=task.name == "tag")
+    hf_tokenizer = load_tokenizer(model_at(*payload.tokenizer), config, schema.is_per_word)
+    tokenizer = Tokenizer(hf_tokenizer, hparams.max_length)
 
     torch.manual_seed(derive_seed(options.seed, "head"))
-    model = load_for_task(folder, config, task.name, None if payload.keeps_head else payload.labels)
-    if isinstance(task, Regress) and not heads.has_bias(model):
-        task = changed(task, mean=0.0, spread=1.0)
-    if isinstance(task, Seq2Seq):
-        model.set_generation(task.max_new_tokens, task.beams)
-    return _Parts(
-        payload, options, hparams, Tokenizer(stock, hparams.max_length), store, task, model
-    )
+    model = load_for_task(folder, config, info.head, None if payload.keeps_head else payload.labels)
+    task = task.before_training(model, payload.keeps_head)
+    return _Parts(payload, options, hparams, tokenizer, store, task, model)
 
 
 def _start_head(parts: _Parts, context: TrainContext) -> None:
@@ -143,59 +129,49 @@ def _start_head(parts: _Parts, context: TrainContext) -> None:
         rows, steps = parts.hparams.warm_start_rows, parts.hparams.steps
         heads.warm_start(context, parts.task, parts.store, rows, soften=steps > 0)
     elif parts.payload.head_bias:
-        heads.set_bias(parts.model, parts.payload.head_bias)
+        parts.model.set_bias(parts.payload.head_bias)
 
 
 def _fit(parts: _Parts, context: TrainContext) -> MetricStates:
-    """Run the loop, and return the tallies of the model that it leaves."""
+    """Run the loop, and return the metric states of the model that it leaves."""
     payload, options, hparams, state = parts.payload, parts.options, parts.hparams, context.state
-    scorer = Scorer.here(
-        ModelRunner.of(parts.model, parts.task, parts.tokenizer, context.scoring, context.comm)
-    )
-    held: Iterable[Row] = CachedRows(local_copy(place_of(payload.held))) if payload.held else ()
+    scorer = context.scorer(parts.task, parts.tokenizer)
+    held_out: Iterable[Row] = CachedRows.at(payload.held_out) if payload.held_out else ()
     latest: dict[int, MetricStates] = {}  # of the best model and the last; saves scoring one twice
     plan = BatchPlan(len(parts.store), hparams.batch_size, options.seed)
 
     def batch_at(step: int) -> Examples:
-        examples = parts.store.take(plan.batch(step))
-        return examples.take(context.comm.local_indices(examples["tokens"].lengths))
+        return context.local_rows(parts.store.take(plan.batch(step)))
 
     def score() -> MetricStates:
         quiet = 0 < state.step < hparams.steps
-        return scorer.tally(held, payload.eval_rows, payload.halves, quiet)
+        return scorer.score(held_out, payload.eval_rows, payload.halves, quiet)
 
     def validate() -> dict[str, float]:
         for step in latest.keys() - {state.best_step}:
             del latest[step]
-        tallies = latest[state.step] = score()
-        return tallies.metrics(parts.tuned(tallies))
+        scored = latest[state.step] = score()
+        return scored.metrics(parts.tuned(scored))
 
-    Loop(
-        learner=context.learner(parts.task),
-        batch_at=batch_at,
-        schedule=Phases(
-            (setup.schedule(options, hparams.lr, hparams.steps, hparams.warmup_steps),)
-        ),
-        seed=options.seed,
-        validation=Validation(validate, hparams.eval_every, hparams.patience) if held else None,
-        recorder=context.recorder,
-        state=state,
-    ).run()
-    if held:
+    schedule = setup.schedule(options, hparams.lr, hparams.steps, hparams.warmup_steps)
+    validation = Validation(validate, hparams.eval_every, hparams.patience) if held_out else None
+    context.fit(parts.task, batch_at, [schedule], options.seed, validation)
+    if held_out:
         return latest.get(state.best_step or state.step) or score()
-    return scorer.tally(map(row_from_json, payload.sample), len(payload.sample), quiet=True)
+    return scorer.score(map(row_from_json, payload.sample), len(payload.sample), quiet=True)
 
 
-def _calibrated(parts: _Parts, tallies: MetricStates) -> MetricStates:
+def _calibrated(parts: _Parts, scored: MetricStates) -> MetricStates:
     """Fold a temperature into a classifier's last layer, so that any library's scores have it."""
     is_trained = parts.hparams.steps or parts.hparams.warm_start_rows
-    if not (isinstance(parts.task, Classify) and parts.payload.held and is_trained):
-        return tallies
-    total = calibration.tempered(tallies.total) if parts.model.can_warm_start else tallies.total
+    if not (isinstance(parts.task, Classify) and parts.payload.held_out and is_trained):
+        return scored
+    total = calibration.tempered(scored.total) if parts.model.can_warm_start else scored.total
     if (temperature := total.get("temperature", 1)) != 1:
-        heads.divide_logits(parts.model, temperature)
+        for parameter in parts.model.output.parameters():
+            parameter.data.div_(temperature)
         log.info(f"Divided the logits by {temperature:.2f}, so that scores match accuracy.")
-    return replace(tallies, total=total)
+    return replace(scored, total=total)
 
 
 def _announce(parts: _Parts, context: TrainContext) -> None:
@@ -215,7 +191,7 @@ def _announce(parts: _Parts, context: TrainContext) -> None:
 
 
 def _announce_tuning(task: Supervised, is_tuned: bool) -> None:
-    settings = saved_settings(task)
+    settings = task.settings
     if settings.get("no_answer_threshold") is not None:
         log.info(f"The no-answer threshold is {settings['no_answer_threshold']:g}.")
     if "thresholds" in settings and is_tuned:

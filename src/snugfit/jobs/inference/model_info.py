@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from snugfit.core.errors import UserError
 from snugfit.data.schema.columns import Columns
+from snugfit.data.schema.task_schemas import SCHEMAS
 from snugfit.data.tokens.bare_tokenizer import BareTokenizer
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs import defaults
@@ -17,10 +18,10 @@ from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.options import LoadOptions
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.run_folder import read_run, trained_columns
-from snugfit.jobs.tasks import changed, new_task, refuse_foreign_options, with_settings
 from snugfit.models.config import fills_masks, fits_fp16, trained_labels, trained_task
 from snugfit.models.hub import EXPORT_MANIFEST, ModelFolder, locate
 from snugfit.tasks.fewshot.cloze import Cloze
+from snugfit.tasks.registry import TASKS, new_task, refuse_foreign_options
 from snugfit.tasks.task import Supervised
 
 if TYPE_CHECKING:
@@ -30,7 +31,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """
+    """What a model folder's files say of the model, read without loading it.
+
     Attributes:
         task: None if the model is only pre-trained.
         columns, decoding: Empty unless snugfit trained it.
@@ -51,25 +53,32 @@ class ModelInfo:
         if EXPORT_MANIFEST in folder.files():
             return cls._read_export(folder)
         config, run = folder.config(), read_run(folder.path) or {}
-        task = None if "objective" in run.get("settings", {}) else trained_task(config)
-        task = "classify" if "pattern" in run.get("decoding", {}) else task
-        labels = () if task in (None, "qa", "seq2seq") else trained_labels(config)
+        task = _task_of(config, run)
         kept = run.get("decoding", {}), run.get("spellings", {})
-        return cls(folder, task, labels, trained_columns(folder.path), *kept)
+        return cls(folder, task, _labels(task, config), trained_columns(folder.path), *kept)
 
     @classmethod
     def _read_export(cls, folder: ModelFolder) -> ModelInfo:
         if "result" not in (export := read_export(folder.path) or {}):
             raise UserError(f"The export in {folder.name} is not whole. Run export again.")
-        labels = () if export["task"] == "qa" else trained_labels(folder.config())
+        labels = _labels(export["task"], folder.config())
         text, label, more = (export["columns"][key] for key in ("text", "label", "more"))
         kept = Columns(tuple(text), label, tuple(more)), export["decoding"], export["spellings"]
         return cls(folder, export["task"], labels, *kept, export)
 
     @property
+    def inputs(self) -> tuple[str, ...]:
+        """The names of a row's texts, if the task fixes their number."""
+        return SCHEMAS[self.task].inputs if self.task else ()
+
+    @property
+    def is_per_word(self) -> bool:
+        return self.task is not None and SCHEMAS[self.task].is_per_word
+
+    @property
     def texts(self) -> int:
         """How many texts a row has; 0 if it may be one or two."""
-        return {"qa": 2, "tag": 1}.get(self.task or "", len(self.columns.text))
+        return len(self.inputs or self.columns.text)
 
     @property
     def is_cloze(self) -> bool:
@@ -87,7 +96,8 @@ class ModelInfo:
         return Pretrained(self.folder, options)
 
     def load(self, options: LoadOptions, may_abstain: bool = False, **fields: Any) -> Model:
-        """
+        """Load the weights, or the export, to predict or score with.
+
         Args:
             may_abstain: Whether the data has questions without an answer.
             fields: Of the task.
@@ -103,19 +113,19 @@ class ModelInfo:
         tokenizer = self.tokenizer(bare, config, options.max_length)
         return load_export(self.folder.path, task, tokenizer, options, self.export)
 
-    def tokenizer(self, stock: Any, config: Any, max_length: int | None = None) -> Tokenizer:
-        length = defaults.max_length(max_length, config, stock, self.texts or 1)
-        if self.task == "qa" and not (max_length or self.decoding):
-            length = min(length, defaults.QUESTION_LENGTH)
-        return Tokenizer(stock, length)
+    def tokenizer(self, hf_tokenizer: Any, config: Any, max_length: int | None = None) -> Tokenizer:
+        length = defaults.max_length(max_length, config, hf_tokenizer, self.texts or 1)
+        if self.task and not (max_length or self.decoding):
+            length = min(length, TASKS[self.task].window or length)
+        return Tokenizer(hf_tokenizer, length)
 
     def _task(self, config: Any, options: LoadOptions, stated: dict[str, Any]) -> Supervised:
         """The user's settings win over the run's, and those over what is `stated`."""
         task = new_task(str(self.task), self.labels, config)
-        task = changed(
-            task, **{k: v for k, v in stated.items() if v is not None and hasattr(task, k)}
+        task = task.replace(
+            **{k: v for k, v in stated.items() if v is not None and hasattr(task, k)}
         )
-        return with_settings(with_settings(task, self.decoding), vars(options))
+        return task.with_settings(self.decoding).with_settings(vars(options))
 
     def _load_stock(self, options: LoadOptions, stated: dict[str, Any]) -> ModelRunner:
         from snugfit.engine.communicator import SINGLE_PROCESS
@@ -125,18 +135,31 @@ class ModelInfo:
         config = loading.load_config(self.folder)
         where = options.device, options.precision, options.micro_batch_tokens
         device = choose_device(*where, training=False, fits_fp16=fits_fp16(config))
-        stock = loading.load_tokenizer(self.folder, config, for_words=self.task == "tag")
-        tokenizer = self.tokenizer(stock, config, options.max_length)
+        hf_tokenizer = loading.load_tokenizer(self.folder, config, self.is_per_word)
+        tokenizer = self.tokenizer(hf_tokenizer, config, options.max_length)
         task: Supervised
         if self.is_cloze:
             task = Cloze.of(self.labels, self.columns.text, tokenizer=tokenizer, **self.decoding)
             model = loading.load_language_model(self.folder, config, pairs=False, trained=True)
         else:
-            model = loading.load_for_task(self.folder, config, str(self.task))
+            model = loading.load_for_task(self.folder, config, TASKS[str(self.task)].head)
             limit = {"max_new_tokens": getattr(model, "stated_limit", None)}
             task = self._task(config, options, stated | limit)
         device.place(model)
         return ModelRunner.of(model, task, tokenizer, device, SINGLE_PROCESS)
+
+
+def _task_of(config: dict[str, Any], run: dict[str, Any]) -> str | None:
+    """Return the task that a model is trained for. Of several with its head, the run says which."""
+    if "objective" in run.get("settings", {}):
+        return None
+    head, stated = trained_task(config), TASKS.get(run.get("task", ""))
+    is_cloze = "pattern" in run.get("decoding", {})
+    return run["task"] if stated and (is_cloze or stated.head == head) else head
+
+
+def _labels(task: str | None, config: dict[str, Any]) -> tuple[str, ...]:
+    return () if task is None or SCHEMAS[task].label == "text" else trained_labels(config)
 
 
 def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> ModelInfo:
@@ -161,5 +184,5 @@ def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) ->
             f"{folder.name} is trained for {trained.task or 'no task'}, not {options.task}. "
             "Leave --task out, or use another model."
         )
-    refuse_foreign_options(trained.task or "filling masks", options)
+    refuse_foreign_options(trained.task or "filling masks", vars(options))
     return trained

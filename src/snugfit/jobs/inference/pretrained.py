@@ -40,9 +40,9 @@ class Pretrained:
         where = options.device, options.precision, options.micro_batch_tokens
         self._folder, self._device = folder, choose_device(*where, training=False)
         config = load_config(folder)
-        stock = open_tokenizer(folder, config)
+        hf_tokenizer = open_tokenizer(folder, config)
         self._tokenizer = Tokenizer(
-            stock, defaults.max_length(options.max_length, config, stock, 1)
+            hf_tokenizer, defaults.max_length(options.max_length, config, hf_tokenizer, 1)
         )
         self._settings = (read_run(folder.path) or {}).get("settings", {})
         name = self._settings.get("objective", "mlm")
@@ -51,7 +51,7 @@ class Pretrained:
             for key in ("mask_rate", "whole_word", "span_length")
             if key in self._settings
         }
-        self._objective = Objective(name, Vocabulary.of(stock), **amounts)
+        self._objective = Objective(name, Vocabulary.of(hf_tokenizer), **amounts)
         self._task = self._objective.task(config)
         self._model = load_language_model(folder, config, self._objective.has_pairs, trained=True)
         self._device.place(self._model)
@@ -59,9 +59,9 @@ class Pretrained:
     def evaluate(self, data: Data, options: EvaluateOptions) -> EvaluateResult:
         """Score all of a store or of some raw text as the run scored its own, with fixed masks."""
         reading = TextOptions(text=options.text, header=options.header)
-        corpus = as_corpus(find_text(data), reading, self._tokenizer.stock, self._folder)
+        corpus = as_corpus(find_text(data), reading, self._tokenizer.hf_tokenizer, self._folder)
         length = options.max_length or self._settings["phases"][-1]["max_length"]
-        feed, _ = Text(corpus).feeds(self._objective, max(length, 8), eval_share=0)
+        feed, _ = Text(corpus).sources(self._objective, max(length, 8), eval_share=0)
 
         def chunks() -> Iterator[Examples]:
             with progress("Evaluating", feed.rows, "rows") as advance:
@@ -70,12 +70,12 @@ class Pretrained:
                     advance(len(chunk))
 
         started = time.perf_counter()
-        tally = evaluate(self._model, self._task, chunks(), self._device)
+        state = evaluate(self._model, self._task, chunks(), self._device)
         speed = corpus.tokens / (time.perf_counter() - started)
         log.info(
             f"Scored {counted(feed.rows, 'row')} on {self._device}, {speed:,.0f} tokens a second"
         )
-        metrics = self._task.metrics(tally)
+        metrics = self._task.metrics(state)
         return EvaluateResult(task=self._objective.name, rows=feed.rows, metrics=metrics)
 
     @property
@@ -97,7 +97,7 @@ class Pretrained:
     def _with_masks(self, pieces: Sequence[str]) -> str:
         """A mask takes in the space before it, as the token that it stands for does."""
         span = self._objective.name == "span"
-        masks = SENTINELS if span else [self._tokenizer.stock.mask_token] * len(pieces)
+        masks = SENTINELS if span else [self._tokenizer.hf_tokenizer.mask_token] * len(pieces)
         hidden = zip(pieces[:-1], masks, strict=False)
         return "".join(text.rstrip(" ") + mask for text, mask in hidden) + pieces[-1]
 
@@ -125,7 +125,7 @@ class Pretrained:
         return found
 
     def _choose_tokens(self, examples: Examples, positions: Ragged) -> list[list[Fill]]:
-        tokenizer, model = self._tokenizer.stock, self._model
+        tokenizer, model = self._tokenizer.hf_tokenizer, self._model
         examples = Examples(examples.columns | {"positions": positions, "targets": positions})
 
         def compute(batch: Any) -> torch.Tensor:
@@ -139,7 +139,7 @@ class Pretrained:
         return [fills[row] for row in range(len(examples))]
 
     def _fill(self, ids: list[float], scores: list[float]) -> Fill:
-        tokens = [self._tokenizer.stock.decode([int(id)]).strip() for id in ids]
+        tokens = [self._tokenizer.hf_tokenizer.decode([int(id)]).strip() for id in ids]
         best, *others = (
             {"token": t, "score": round(s, 7)} for t, s in zip(tokens, scores, strict=True)
         )
@@ -174,7 +174,7 @@ class Pretrained:
         return [self._span(spans.get(sentinel, [])) for sentinel in sentinels[:count]]
 
     def _span(self, tokens: list[tuple[int, float]]) -> Fill:
-        text = self._tokenizer.stock.decode([id for id, _ in tokens]).strip()
+        text = self._tokenizer.hf_tokenizer.decode([id for id, _ in tokens]).strip()
         score = float(np.prod([score for _, score in tokens])) if tokens else 0.0
         return Fill(token=text, score=round(score, 7), others=[])
 

@@ -49,8 +49,8 @@ class ModelRunner:
             return self.run(examples)
 
         if chunk.to_score:
-            tally = self.task.tally(chunk.rows, self.tokenizer, run)
-            return tally, seen + Counter(truncated=tally.get("truncated", 0))
+            state = self.task.metric_state(chunk.rows, self.tokenizer, run)
+            return state, seen + Counter(truncated=state.get("truncated", 0))
         predictions = self.task.predict(chunk.rows, self.tokenizer, run)
         return predictions, seen + Counter(
             truncated=sum(p.get("truncated", 0) for p in predictions)

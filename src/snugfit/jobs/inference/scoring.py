@@ -12,9 +12,12 @@ from typing import Any, NamedTuple, Protocol, Self
 from snugfit.core.console import log, progress
 from snugfit.core.errors import counted
 from snugfit.data.dataset.labelled import with_all_references
-from snugfit.data.dataset.source import Row, in_chunks
+from snugfit.data.dataset.source import in_chunks
+from snugfit.data.schema.rows import Row
+from snugfit.data.schema.task_schemas import SCHEMAS
 from snugfit.engine.state import diverged
 from snugfit.jobs.preparation.stores import report_cut
+from snugfit.tasks.registry import TASKS
 from snugfit.tasks.task import MetricState, Prediction, Supervised, merged
 
 _CHUNK_SHARE = 0.25  # enough to sort into even micro-batches, and little enough to show progress
@@ -49,7 +52,7 @@ class Model(Protocol):
     def about(self) -> About: ...
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
-        """A tally or the predictions, and how many rows were "cut" or "truncated"."""
+        """A metric state or the predictions, and how many rows were "cut" or "truncated"."""
 
 
 @dataclass(frozen=True)
@@ -75,24 +78,24 @@ class Scorer:
             yield predictions
         self._report(seen)
 
-    def tally(
+    def score(
         self, rows: Iterable[Row], count: int, halves: Sequence[str] = (), quiet: bool = False
     ) -> MetricStates:
         """Score `count` labelled rows. `halves` names each of their tables, to score them apart."""
         seen: Counter[str] = Counter()
-        halves = halves if self.about.task.name == "classify" else ()
-        grouped, started = self.about.task.name == "seq2seq", time.perf_counter()
+        halves = halves if SCHEMAS[self.about.task.name].label == "class" else ()
+        grouped, started = TASKS[self.about.task.name].generates, time.perf_counter()
         rows = with_all_references(rows) if grouped else rows
 
         def half_of(row: Row) -> str:
             return halves[row.table] if halves else ""
 
         chunks = (c for _, part in groupby(rows, half_of) for c in _chunks(part, to_score=True))
-        tallies: dict[str, MetricState] = {}
+        metric_states: dict[str, MetricState] = {}
         with progress("Scoring", None if grouped else count, "rows") as advance:
-            for chunk, (tally, noted) in self.each(chunks):
+            for chunk, (state, noted) in self.each(chunks):
                 half = half_of(chunk.rows[0])
-                tallies[half] = merged(tallies.get(half, {}), tally)
+                metric_states[half] = merged(metric_states.get(half, {}), state)
                 seen.update(noted, rows=len(chunk.rows))
                 advance(len(chunk.rows))
         if not quiet:
@@ -100,11 +103,10 @@ class Scorer:
             inputs = f" ({counted(seen['rows'], 'different input')})" if grouped else ""
             speed = f"{count / (time.perf_counter() - started):,.0f} a second"
             log.info(f"Scored {counted(count, 'row')}{inputs} on {self.about.where}, {speed}")
-        return MetricStates(reduce(merged, tallies.values()), tallies if halves else {})
+        return MetricStates(reduce(merged, metric_states.values()), metric_states if halves else {})
 
     def _report(self, seen: Counter[str]) -> None:
-        task = self.about.task.name if self.about.task else ""
-        report_cut(seen["cut"], seen["rows"], self.about.max_length, task=task)
+        report_cut(seen["cut"], seen["rows"], self.about.max_length, task=self.about.task)
         if seen["truncated"]:
             log.warning(
                 f"{seen['truncated']:,} of {counted(seen['rows'], 'text')} reached the limit "
@@ -112,11 +114,11 @@ class Scorer:
             )
 
 
-def judged(task: Supervised, tallies: MetricStates, advice: str) -> list[str]:
+def judged(task: Supervised, metric_states: MetricStates, advice: str) -> list[str]:
     """Refuse a broken model, and warn of a useless one."""
-    if not math.isfinite(tallies.total["loss"]):
+    if not math.isfinite(metric_states.total["loss"]):
         raise diverged("the model's outputs are not finite")
-    if (collapse := task.collapse(tallies.total)) is None:
+    if (collapse := task.collapse(metric_states.total)) is None:
         return []
     log.warning(f"{collapse} {advice}")
     return [collapse]

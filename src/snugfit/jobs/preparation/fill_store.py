@@ -8,7 +8,7 @@ from threading import Lock
 from typing import Any
 
 from snugfit.core.console import log, progress
-from snugfit.core.errors import Interrupted, UserError, counted
+from snugfit.core.errors import Interrupted, UserError, counted, flag
 from snugfit.core.files import fingerprint, remove, writing
 from snugfit.core.places import StoragePath, is_remote, scratch
 from snugfit.core.pool import Submit, cores, pool
@@ -22,7 +22,6 @@ from snugfit.data.files.text_file import TextFile
 from snugfit.data.raw.blocks import Reading
 from snugfit.data.raw.sources import opening, stamp
 from snugfit.jobs.options import PrepareOptions
-from snugfit.jobs.parsing import flag
 from snugfit.jobs.preparation.source_report import report, warn_of_unknown
 from snugfit.jobs.preparation.tokenizers import (
     keep_tokenizer,
@@ -109,13 +108,13 @@ def _plan(
     deduplicate: bool,
 ) -> dict[str, Job]:
     """By address, the files that are still to do. What is out of date is dropped."""
-    held = ledger.sources()
-    unnamed = held.keys() - {file.address for file in files}
-    moved = {held[address].opening: address for address in unnamed if held[address].last}
-    stale = {address for address in unnamed if deduplicate and not held[address].last}
+    stored = ledger.sources()
+    unnamed = stored.keys() - {file.address for file in files}
+    moved = {stored[address].opening: address for address in unnamed if stored[address].last}
+    stale = {address for address in unnamed if deduplicate and not stored[address].last}
     jobs = {}
     for file in files:
-        now, before = fingerprint(stamp(file), repr(reading)), held.get(file.address)
+        now, before = fingerprint(stamp(file), repr(reading)), stored.get(file.address)
         if before and before.stamp == now:
             if not before.last:
                 rest = Receipt(file.address, now, before.opening, "", before.stop, before.stop)
@@ -125,7 +124,7 @@ def _plan(
         if not before and receipt.opening in moved:
             log.info(f"{file.name} is in the store already, as {moved[receipt.opening]}.")
             continue
-        if before and before.last and deduplicate and len(held) > 1:
+        if before and before.last and deduplicate and len(stored) > 1:
             raise UserError(
                 f"{file.name}, or how it is read, has changed since it went into {folder}, and "
                 f"other files' documents may have been left out as copies of its own.\n"

@@ -38,7 +38,7 @@ class PretrainData(Protocol):
     @property
     def usual_length(self) -> int: ...
 
-    def feeds(
+    def sources(
         self, objective: Objective, length: int, eval_share: float
     ) -> tuple[ExampleSource, ExampleSource]:
         """The rows to train on, and those held out, of which there may be none."""
@@ -93,7 +93,7 @@ def prepared(
 @dataclass(frozen=True)
 class Text:
     corpus: Corpus
-    held: Corpus | None = None  # to validate on, instead of a share of `corpus`
+    held_out: Corpus | None = None  # to validate on, instead of a share of `corpus`
     usual_length = _USUAL_LENGTH
 
     @property
@@ -104,19 +104,19 @@ class Text:
     def tokens(self) -> int:
         return self.corpus.tokens
 
-    def feeds(
+    def sources(
         self, objective: Objective, length: int, eval_share: float
     ) -> tuple[ExampleSource, ExampleSource]:
-        train, held = hold_out(self.corpus, 0 if self.held else eval_share)
-        if self.held:
-            held, _ = hold_out(self.held, 0)
+        train, held_out = hold_out(self.corpus, 0 if self.held_out else eval_share)
+        if self.held_out:
+            held_out, _ = hold_out(self.held_out, 0)
         return objective.over(self.corpus, train, length), objective.over(
-            self.held or self.corpus, held, length
+            self.held_out or self.corpus, held_out, length
         )
 
     def addresses(self, address_of: Callable[[StoragePath], str]) -> dict[str, Any]:
-        held = self.held and address_of(self.held.folder)
-        return {"corpus": address_of(self.corpus.folder), "held": held}
+        held_out = self.held_out and address_of(self.held_out.folder)
+        return {"corpus": address_of(self.corpus.folder), "held": held_out}
 
 
 @dataclass(frozen=True)
@@ -134,8 +134,10 @@ class Instances:
         """Only those that phases of these lengths need; None is the shortest."""
         stores, tests = dict[int, Store](), dict[int, Store]()
         for size in dict.fromkeys(_fitting(files, length or min(files)) for length in lengths):
-            for side, held in ((stores, False), (tests, True)):
-                if chosen := [file for file in files[size] if importing.is_held_out(file) == held]:
+            for side, held_out in ((stores, False), (tests, True)):
+                if chosen := [
+                    file for file in files[size] if importing.is_held_out(file) == held_out
+                ]:
                     side[size] = importing.import_instances(chosen, tokenizer)
             if not stores.get(size):
                 raise UserError(
@@ -153,18 +155,18 @@ class Instances:
         """Of the first phase."""
         return next(iter(self.stores.values())).tokens
 
-    def feeds(
+    def sources(
         self, objective: Objective, length: int, eval_share: float
     ) -> tuple[ExampleSource, ExampleSource]:
         size = _fitting(self.stores, length)
         train, test = self.stores[size], self.tests.get(size)
         kept = len(train) if test else len(train) - round(eval_share * len(train))
-        held = (
+        held_out = (
             range(min(len(test), round(eval_share * len(train))))
             if test
             else range(kept, len(train))
         )
-        return objective.stored(train, range(kept)), objective.stored(test or train, held)
+        return objective.stored(train, range(kept)), objective.stored(test or train, held_out)
 
     def addresses(self, address_of: Callable[[StoragePath], str]) -> dict[str, Any]:
         return {
@@ -185,8 +187,8 @@ def _fitting(sizes: Collection[int], length: int) -> int:
 def pretrain_data_at(addresses: dict[str, Any]) -> PretrainData:
     """What `PretrainData.addresses` described, opened by a worker."""
     if "corpus" in addresses:
-        held = addresses["held"]
-        return Text(Corpus(place_of(addresses["corpus"])), held and Corpus(place_of(held)))
+        held_out = addresses["held"]
+        return Text(Corpus(place_of(addresses["corpus"])), held_out and Corpus(place_of(held_out)))
     stores, tests = (
         {int(size): Store.at(place_of(address)) for size, address in addresses[side].items()}
         for side in ("stores", "tests")

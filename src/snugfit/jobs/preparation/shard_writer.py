@@ -35,12 +35,12 @@ _SMALL_TOKENS = 1 << 18  # fewer are done before more processes would have start
 class _Pass(NamedTuple):
     shard: int
     turn: int
-    held: bool
+    held_out: bool
 
 
 class _File(NamedTuple):
     name: str
-    held: bool
+    held_out: bool
     bin: int
     start: int  # among the shuffled pairs of its bin
     rows: int
@@ -57,8 +57,8 @@ class _Work:
     masking: Masking
     names: dict[int, str]
 
-    def pairs_path(self, held: bool, bin: int) -> Path:
-        return self.place / ".pairs" / f"{held:d}-{bin}"
+    def pairs_path(self, held_out: bool, bin: int) -> Path:
+        return self.place / ".pairs" / f"{held_out:d}-{bin}"
 
     def start(self) -> Callable[[_Pass | _File], Any]:
         corpus, options = Corpus(self.store), self.options
@@ -78,8 +78,8 @@ class _Work:
 
     def _instances(self, corpus: Corpus, file: _File) -> Iterator[Examples]:
         """Past the end of the pairs the shuffle starts again, which evens out the files."""
-        pairs = np.memmap(self.pairs_path(file.held, file.bin), PAIR, "r")
-        seed = derive_seed(self.options.seed, self.length, file.held, file.bin)
+        pairs = np.memmap(self.pairs_path(file.held_out, file.bin), PAIR, "r")
+        seed = derive_seed(self.options.seed, self.length, file.held_out, file.bin)
         plan, end = BatchPlan(len(pairs), CHUNK_ROWS, seed), file.start + file.rows
         for start in range(file.start, end, CHUNK_ROWS):
             stop = min(start + CHUNK_ROWS, end)
@@ -128,9 +128,9 @@ def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOpt
             (work.place / ".num_samples.json").write_text(sizes, encoding="utf-8")
         remove(place)
         work.place.rename(place)
-    training = [file for file in files if not file.held]
+    training = [file for file in files if not file.held_out]
     bins, rows = 1 + training[-1].bin, sum(file.rows for file in training)
-    again = rows - sum(count for (held, _), count in counts.items() if not held)
+    again = rows - sum(count for (held_out, _), count in counts.items() if not held_out)
     log.info(
         f"{place}: {counted(rows, 'row')} in {counted(len(training), 'file')}; "
         f"{again:,} of them repeat a pair, with other masks, to make the files equal"
@@ -147,7 +147,7 @@ def _first_bin_size(length: int, least: int) -> int:
 
 
 def _fills_bins(counts: Counter[tuple[bool, int]]) -> bool:
-    bins = sorted(bin for held, bin in counts if not held)
+    bins = sorted(bin for held_out, bin in counts if not held_out)
     return bool(bins) and bins == list(range(len(bins)))
 
 
@@ -158,7 +158,10 @@ def _pair_up(
     sides = (False, True) if work.options.eval_share else (False,)
     turns = range(work.options.dupe_factor)
     passes = [
-        _Pass(s, turn, held) for s in range(len(corpus.sizes)) for turn in turns for held in sides
+        _Pass(s, turn, held_out)
+        for s in range(len(corpus.sizes))
+        for turn in turns
+        for held_out in sides
     ]
     counts, kept, cut = Counter[tuple[bool, int]](), 0, 0
     with writing(work.place), progress("Pairing", len(passes), "passes") as advance:
@@ -168,9 +171,9 @@ def _pair_up(
             tokens = sum(pairs[side][:, 2].astype(np.int64) - pairs[side][:, 1] for side in "ab")
             bins = (tokens + PAIR_FRAME_TOKENS - 1) // bin_size
             for bin in np.unique(bins).tolist():
-                with work.pairs_path(item.held, bin).open("ab") as file:
+                with work.pairs_path(item.held_out, bin).open("ab") as file:
                     file.write(pairs[bins == bin].tobytes())
-                counts[item.held, bin] += int((bins == bin).sum())
+                counts[item.held_out, bin] += int((bins == bin).sum())
             kept, cut = kept + int(np.sum(tokens)), cut + int(pairs["cut"].sum())
             advance(1)
     log.info(
@@ -182,18 +185,18 @@ def _pair_up(
 def _plan_files(
     counts: Counter[tuple[bool, int]], length: int, options: ShardsOptions
 ) -> list[_File]:
-    training = [count for (held, _), count in counts.items() if not held]
+    training = [count for (held_out, _), count in counts.items() if not held_out]
     number = options.shards or _file_count(min(training), sum(training) * length)
     files = []
-    for (held, bin), count in sorted(counts.items()):
-        shards = -(-count * length // _MOST_FILE_TOKENS) if held else number
+    for (held_out, bin), count in sorted(counts.items()):
+        shards = -(-count * length // _MOST_FILE_TOKENS) if held_out else number
         rows = -(-count // shards)
         for index in range(shards):
             if options.format == "hdf5":
-                name = f"corpus_{'test' if held else 'training'}_{index}.hdf5"
+                name = f"corpus_{'test' if held_out else 'training'}_{index}.hdf5"
             else:
                 name = f"shard-{index}.parquet_{bin}"
-            files.append(_File(name, held, bin, index * rows, rows))
+            files.append(_File(name, held_out, bin, index * rows, rows))
     return files
 
 

@@ -10,18 +10,18 @@ from snugfit.core.examples import Examples
 from snugfit.core.files import fingerprint
 from snugfit.data.dataset.cached_rows import keeping_the_rest
 from snugfit.data.dataset.labelled import Labelled
-from snugfit.data.dataset.source import Row, in_chunks
+from snugfit.data.dataset.source import in_chunks
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.store import FORMAT, Store, write_store
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.jobs.tasks import saved_settings
-from snugfit.tasks.task import Supervised
+from snugfit.tasks.task import CUT_WARNING, Supervised
 
 
 def store_of(rows: Labelled, task: Supervised, tokenizer: Tokenizer) -> Store:
-    key = fingerprint(rows.fingerprint, rows.labels, saved_settings(task), tokenizer.fingerprint)
+    key = fingerprint(rows.fingerprint, rows.labels, task.settings, tokenizer.fingerprint)
     encode = partial(task.encode, tokenizer=tokenizer)
     store = encoded(key, keeping_the_rest(rows), len(rows), encode, rows.source.check_unchanged)
-    report_cut(store.cut_rows, len(rows), tokenizer.max_length, "training rows", task.name)
+    report_cut(store.cut_rows, len(rows), tokenizer.max_length, "training rows", task)
     return store
 
 
@@ -47,10 +47,11 @@ def encoded(
     return cached(f"stores/{FORMAT}-{key}", Store.open, build)
 
 
-def report_cut(cut: int, rows: int, max_length: int, what: str = "rows", task: str = "") -> None:
+def report_cut(
+    cut: int, rows: int, max_length: int, what: str = "rows", task: Supervised | None = None
+) -> None:
     if cut:
-        part, limit = ("the question of ", "half of ") if task == "qa" else ("", "")
-        log.warning(
-            f"Cut {part}{cut:,} of {rows:,} {what} ({cut / rows:.1%}) to {limit}{max_length:,} "
-            "tokens. --max-length sets the limit, as far as the model allows."
-        )
+        warning = task.cut_warning if task else CUT_WARNING
+        share = f"{cut:,} of {rows:,} {what} ({cut / rows:.1%})"
+        advice = "--max-length sets the limit, as far as the model allows."
+        log.warning(f"{warning.format(rows=share, length=max_length)} {advice}")

@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.console import log
-from snugfit.core.errors import UserError
+from snugfit.core.errors import UserError, flag
 from snugfit.core.files import fingerprint
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.instances.importing import by_length, instance_files
 from snugfit.jobs.options import PretrainOptions, TextOptions
-from snugfit.jobs.parsing import flag
 from snugfit.jobs.preparation.pretrain_data import (
     Instances,
     PretrainData,
@@ -37,19 +36,19 @@ _FOR_RAW_TEXT = "text", "header", "deduplicate", "vocab_size"
 
 
 @dataclass(frozen=True)
-class LanguageInputs:
+class PretrainInputs:
     model: ModelFolder | None  # None to start anew
     config: Any
     tokenizer: Any
     tokenizer_folder: ModelFolder
     objective: Objective
-    material: PretrainData
+    data: PretrainData
     fingerprints: dict[str, str | None]
 
 
 def check_inputs(
-    source: Source, held: Source | None, model: ModelFolder | None, options: PretrainOptions
-) -> LanguageInputs:
+    source: Source, held_out: Source | None, model: ModelFolder | None, options: PretrainOptions
+) -> PretrainInputs:
     """Raw text is prepared only once all that does not need it has been checked."""
     config = model and load_config(model)
     shards = [] if isinstance(source, Corpus) else instance_files(source)
@@ -58,7 +57,7 @@ def check_inputs(
     _check_lengths(lengths, config)
     if isinstance(source, Corpus) or shards:
         _refuse_text_options(options)
-    if shards and held:
+    if shards and held_out:
         raise UserError("Shards are validated on their own _test_ files. Leave --eval out.")
 
     folder = _tokenizer_folder(source, shards, model, options)
@@ -69,28 +68,28 @@ def check_inputs(
     tokenizer, objective = open_objective(name, folder, config, options)
     _check_special_tokens(objective, tokenizer, folder.name, framed=bool(shards))
 
-    material: PretrainData
-    held_corpus = None
+    data: PretrainData
+    eval_corpus = None
     if shards:
-        material = Instances.imported(by_length(shards), tokenizer, lengths)
+        data = Instances.imported(by_length(shards), tokenizer, lengths)
     else:
         # Any tokenizer has been trained by now, and the held-out text must share it.
         reading = TextOptions(format=options.format, text=options.text, header=options.header)
-        held_corpus = as_corpus(held, reading, tokenizer, folder) if held else None
-        material = Text(as_corpus(source, options, tokenizer, folder), held_corpus)
+        eval_corpus = as_corpus(held_out, reading, tokenizer, folder) if held_out else None
+        data = Text(as_corpus(source, options, tokenizer, folder), eval_corpus)
         if objective.has_pairs:
-            _warn_of_poor_pairs(material.corpus)
+            _warn_of_poor_pairs(data.corpus)
 
     if config is None:
-        longest = max(length or material.usual_length for length in lengths)
+        longest = max(length or data.usual_length for length in lengths)
         config = config_from_scratch(options, tokenizer, objective, longest)
     fingerprints = {
-        "data": material.fingerprint,
-        "eval": held_corpus.fingerprint if held_corpus else None,
+        "data": data.fingerprint,
+        "eval": eval_corpus.fingerprint if eval_corpus else None,
         "model": model.fingerprint() if model else None,
         "tokenizer": fingerprint(tokenizer.get_vocab()),
     }
-    return LanguageInputs(model, config, tokenizer, folder, objective, material, fingerprints)
+    return PretrainInputs(model, config, tokenizer, folder, objective, data, fingerprints)
 
 
 def open_objective(

@@ -28,8 +28,8 @@ def run(
 
     def check(folder: RunFolder) -> Any:
         source = find_text(data, skipping=folder.path)
-        held = None if eval is None else find_text(eval, skipping=folder.path)
-        stores.extend(each.folder for each in (source, held) if isinstance(each, Corpus))
+        held_out = None if eval is None else find_text(eval, skipping=folder.path)
+        stores.extend(each.folder for each in (source, held_out) if isinstance(each, Corpus))
         if stores:
             require_in_view(launcher, folder.path, *(store / MANIFEST for store in stores))
         model = folder.starting_model(options.model, options) if options.model else None
@@ -37,7 +37,7 @@ def run(
         from snugfit.jobs.training.setup import check_device
 
         check_device(options)
-        return check_inputs(source, held, model, options)
+        return check_inputs(source, held_out, model, options)
 
     def build(inputs: Any, folder: RunFolder, stager: InputStager) -> JobSpec:
         from snugfit.jobs.pretrain.spec import make_spec

@@ -97,6 +97,6 @@ def eval_share(tokens: int) -> float:
     return min(max(tokens / 1000, 1 << 15), 1e6, 0.05 * tokens) / tokens
 
 
-def eval_every(first: Phase, steps: int, held_rows: int) -> int:
+def eval_every(first: Phase, steps: int, eval_rows: int) -> int:
     """At most 20 times, and seldom enough to take about a twentieth of the run."""
-    return max(math.ceil(7 * held_rows / first.batch_size), math.ceil(steps / 20), 1)
+    return max(math.ceil(7 * eval_rows / first.batch_size), math.ceil(steps / 20), 1)

@@ -10,7 +10,8 @@ from snugfit.core.places import StoragePath, address
 from snugfit.jobs.options import PretrainOptions
 from snugfit.jobs.preparation.pretrain_data import Instances
 from snugfit.jobs.pretrain import phases
-from snugfit.jobs.pretrain.inputs import LanguageInputs
+from snugfit.jobs.pretrain.inputs import PretrainInputs
+from snugfit.jobs.pretrain.worker import PretrainPayload
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training.spec import JobSpec, plain
 from snugfit.jobs.training.staging import InputStager
@@ -18,7 +19,7 @@ from snugfit.models.config import position_limit
 
 
 def make_spec(
-    inputs: LanguageInputs,
+    inputs: PretrainInputs,
     options: PretrainOptions,
     folder: RunFolder,
     stager: InputStager,
@@ -32,35 +33,28 @@ def make_spec(
         fingerprints=inputs.fingerprints,
         model_revision=inputs.model.revision if inputs.model else None,
     )
-    model = inputs.model and stager.model(inputs.model)
-    has_own = inputs.tokenizer_folder != inputs.model
-    payload = {
-        "model": model,
-        "tokenizer": stager.model(inputs.tokenizer_folder, weights=False) if has_own else model,
-        "material": inputs.material.addresses(
-            lambda store: address(store) if store in in_view else stager.cached(store)
-        ),
-    }
-    return JobSpec(address(folder.path), plain(options), manifest, payload)
+    model = stager.model(inputs.model) if inputs.model else None
+    tokenizer = model
+    if tokenizer is None or inputs.tokenizer_folder != inputs.model:
+        tokenizer = stager.model(inputs.tokenizer_folder, weights=False)
+    data = inputs.data.addresses(lambda x: address(x) if x in in_view else stager.cached(x))
+    payload = PretrainPayload(model, tokenizer, data)
+    return JobSpec(address(folder.path), plain(options), manifest, plain(payload))
 
 
-def _settle(inputs: LanguageInputs, options: PretrainOptions) -> dict[str, Any]:
-    material, config, share = inputs.material, inputs.config, options.eval_share
-    share = phases.eval_share(material.tokens) if share is None else share
-    usual = min(material.usual_length, position_limit(config) or material.usual_length)
-    settled, held_rows = [], []
+def _settle(inputs: PretrainInputs, options: PretrainOptions) -> dict[str, Any]:
+    data, config, share = inputs.data, inputs.config, options.eval_share
+    share = phases.eval_share(data.tokens) if share is None else share
+    usual = min(data.usual_length, position_limit(config) or data.usual_length)
+    settled, eval_rows = [], []
     for own in phases.phase_options(options):
         length = own.max_length or usual
-        train, held = material.feeds(inputs.objective, length, share)
+        train, held_out = data.sources(inputs.objective, length, share)
         if not train.rows:
             raise UserError("No text is left to train on. Lower --eval-share, or add text.")
-        settled.append(phases.settle_phase(own, config, length, train.rows, material.tokens))
-        held_rows.append(held.rows)
-    if (
-        isinstance(material, Instances)
-        and material.stores.keys() - material.tests
-        and any(held_rows)
-    ):
+        settled.append(phases.settle_phase(own, config, length, train.rows, data.tokens))
+        eval_rows.append(held_out.rows)
+    if isinstance(data, Instances) and data.stores.keys() - data.tests and any(eval_rows):
         log.warning(
             "The shards have no _test_ files, so their last rows are held out. Shards repeat "
             "their text, so the score will flatter the model."
@@ -72,7 +66,7 @@ def _settle(inputs: LanguageInputs, options: PretrainOptions) -> dict[str, Any]:
         objective=inputs.objective.name,  # type: ignore[arg-type]
         model=inputs.model.name if inputs.model else None,
         eval_share=share,
-        eval_every=options.eval_every or phases.eval_every(first, steps, held_rows[0]),
+        eval_every=options.eval_every or phases.eval_every(first, steps, eval_rows[0]),
         max_length=first.max_length,
         batch_size=first.batch_size,
         lr=first.lr,

@@ -1,6 +1,7 @@
 """A worker's part in pre-training: it builds the parts, runs the loop, and saves the model."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +16,7 @@ from snugfit.data.corpus.gatherer import SHARD_TOKENS
 from snugfit.data.tokens.plan import BatchPlan
 from snugfit.engine.communicator import Communicator
 from snugfit.engine.evaluation import evaluate
-from snugfit.engine.loop import Loop, Validation
+from snugfit.engine.loop import Validation
 from snugfit.engine.optim.schedule import Phases
 from snugfit.engine.state import diverged
 from snugfit.jobs.options import PretrainOptions
@@ -35,12 +36,21 @@ from snugfit.tasks.pretraining.objectives import ExampleSource
 
 
 @dataclass(frozen=True)
+class PretrainPayload:
+    """The addresses of the staged inputs."""
+
+    model: Sequence[str] | None  # its name and its address; None for a new model
+    tokenizer: Sequence[str]
+    data: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class _Stage:
     """A phase with its rows."""
 
     phase: Phase
     train: ExampleSource
-    held: ExampleSource
+    held_out: ExampleSource
     seed: int
 
     def batch(self, step: int, comm: Communicator) -> Examples:
@@ -68,15 +78,14 @@ class _Stage:
 
 def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
     options, settings = revived(PretrainOptions, spec.options), spec.manifest["settings"]
-    start = spec.payload["model"] and model_at(*spec.payload["model"])
-    config, name = start and load_config(start), spec.manifest["task"]
-    tokenizer, objective = open_objective(
-        name, model_at(*spec.payload["tokenizer"]), config, options
-    )
-    material, stages = pretrain_data_at(spec.payload["material"]), []
+    payload, name = revived(PretrainPayload, spec.payload), spec.manifest["task"]
+    start = model_at(*payload.model) if payload.model else None
+    config = start and load_config(start)
+    tokenizer, objective = open_objective(name, model_at(*payload.tokenizer), config, options)
+    data, stages = pretrain_data_at(payload.data), []
     for index, phase in enumerate(Phase(**each) for each in settings["phases"]):
-        feeds = material.feeds(objective, phase.max_length, settings["eval_share"])
-        stages.append(_Stage(phase, *feeds, derive_seed(options.seed, "phase", index)))
+        sources = data.sources(objective, phase.max_length, settings["eval_share"])
+        stages.append(_Stage(phase, *sources, derive_seed(options.seed, "phase", index)))
     longest = max(stage.phase.max_length for stage in stages)
 
     config = config or config_from_scratch(options, tokenizer, objective, longest)
@@ -94,19 +103,19 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
         metrics = _fit(context, task, stages, settings)
         if not math.isfinite(metrics.get("loss", 0)):
             raise diverged("the model's outputs are not finite")
-        shown = stages[-1].held if stages[-1].held.rows else stages[-1].train
+        shown = stages[-1].held_out if stages[-1].held_out.rows else stages[-1].train
+        is_main = context.comm.is_main
+        findings = fills_of(model, task, shown, tokenizer, context.scoring) if is_main else {}
         return context.finish(
             tokenizer,
             # A new model has learnt no position past its longest phase.
             max(longest, tokenizer.model_max_length) if start else longest,
             task=name,
             rows=stages[0].train.rows,
-            eval_rows=stages[-1].held.rows,
+            eval_rows=stages[-1].held_out.rows,
             metrics=metrics,
             warnings=[],
-            findings=fills_of(model, task, shown, tokenizer, context.scoring)
-            if context.recorder
-            else {},
+            findings=findings,
         )
 
 
@@ -115,9 +124,8 @@ def _fit(
 ) -> dict[str, float]:
     """Run the loop, and return the metrics of the model that it leaves."""
     comm, phases = context.comm, [stage.phase for stage in stages]
-    schedule = Phases(
-        tuple(setup.schedule(context.options, p.lr, p.steps, p.warmup_steps) for p in phases)
-    )
+    schedules = [setup.schedule(context.options, p.lr, p.steps, p.warmup_steps) for p in phases]
+    schedule = Phases(tuple(schedules))
     latest: dict[int, dict[str, float]] = {}  # by step; saves scoring the final model twice
 
     def batch_at(step: int) -> Examples:
@@ -126,25 +134,17 @@ def _fit(
 
     def validate() -> dict[str, float]:
         """At the length of the phase that the model has last been through."""
-        own = stages[schedule.locate(context.state.step - 1)[0]].held.chunks(comm.rank, comm.size)
+        step = context.state.step
+        own = stages[schedule.locate(step - 1)[0]].held_out.chunks(comm.rank, comm.size)
         latest.clear()
-        latest[context.state.step] = task.metrics(
-            evaluate(context.model, task, own, context.scoring, comm)
-        )
-        return latest[context.state.step]
+        latest[step] = task.metrics(evaluate(context.model, task, own, context.scoring, comm))
+        return latest[step]
 
-    validates = all(stage.held.rows for stage in stages)
+    validates = all(stage.held_out.rows for stage in stages)
     rule = "adamw" if settings["optimizer"] == "adamw" else f"lamb-{settings['lamb_variant']}"
     validation = Validation(validate, settings["eval_every"], patience=0, keeps_best=False)
-    Loop(
-        learner=context.learner(task, rule),
-        batch_at=batch_at,
-        schedule=schedule,
-        seed=context.options.seed,
-        validation=validation if validates else None,
-        recorder=context.recorder,
-        state=context.state,
-    ).run()
+    seed = context.options.seed
+    context.fit(task, batch_at, schedules, seed, validation if validates else None, rule)
     return (latest.get(context.state.step) or validate()) if validates else {}
 
 
@@ -155,6 +155,6 @@ def _announce(stages: list[_Stage], settings: dict[str, Any]) -> None:
             f"{title}: {settings['objective']}, {counted(phase.steps, 'step')} of "
             f"{phase.batch_size:,} rows of {phase.max_length} tokens "
             f"({phase.examples / stage.train.rows:.3g} epochs of "
-            f"{stage.train.rows:,} rows, {stage.held.rows:,} more held out), "
+            f"{stage.train.rows:,} rows, {stage.held_out.rows:,} more held out), "
             f"{settings['optimizer']} at {phase.lr:g}"
         )

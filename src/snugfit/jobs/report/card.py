@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.models.hub import PRESETS
+from snugfit.tasks.registry import TASKS
 
-_PIPELINES = {
+_PIPELINES = {  # by head, or by pre-training objective
     **dict.fromkeys(("classify", "multilabel", "regress"), "text-classification"),
     **dict.fromkeys(("seq2seq", "span"), "text-generation"),
     "tag": "token-classification",
@@ -24,7 +25,8 @@ _CLASSES = {
 
 def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any]) -> None:
     is_cloze = "pattern" in manifest.get("decoding", {})
-    pipeline = "fill-mask" if is_cloze else _PIPELINES.get(result["task"], "fill-mask")
+    head = TASKS[result["task"]].head if result["task"] in TASKS else result["task"]
+    pipeline = "fill-mask" if is_cloze else _PIPELINES.get(head, "fill-mask")
     facts = {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["snugfit"]}
     if base := _base_model(manifest):
         facts["base_model"] = base

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from snugfit.data.dataset.source import Row
 from snugfit.data.schema.cells import answer_start
+from snugfit.data.schema.rows import Row
 from snugfit.data.schema.tags import entities, mark_entities
 from snugfit.jobs.inference.scoring import Chunk, Scorer
 from snugfit.tasks.fewshot.ensemble import softmax
@@ -17,7 +17,6 @@ from snugfit.tasks.task import MetricState, Prediction
 
 Findings = dict[str, Any]
 _MOST_LABELS = 100  # in the matrix
-_EXAMPLES = {"multilabel": 12, "tag": 12, "qa": 8, "seq2seq": 4}
 
 
 class Piece(NamedTuple):
@@ -31,8 +30,8 @@ class Piece(NamedTuple):
 Example = dict[str, list[Piece]]  # by each line's caption
 
 
-def findings_of(scorer: Scorer, tally: MetricState, rows: Iterable[Row]) -> Findings:
-    """`tally` is of `rows`. A few are predicted again, so every worker must make this call."""
+def findings_of(scorer: Scorer, state: MetricState, rows: Iterable[Row]) -> Findings:
+    """`state` is of `rows`. A few are predicted again, so every worker must make this call."""
     task, found = scorer.about.task, dict[str, Any]()
     found["labels"] = [
         (
@@ -42,34 +41,35 @@ def findings_of(scorer: Scorer, tally: MetricState, rows: Iterable[Row]) -> Find
             right / max(true, 1),
             2 * right / (true + predicted),
         )
-        for name, (true, predicted, right) in task.by_label(tally).items()
+        for name, (true, predicted, right) in task.by_label(state).items()
         if true + predicted
     ]
-    if task.name == "classify":
-        found |= _of_classes(task.labels, tally)
-    if task.name == "regress":
-        pairs = tally["pairs"].values
+    if "confusion" in state:
+        found |= _of_classes(task.labels, state)
+    if "pairs" in state:
+        pairs = state["pairs"].values
         found["values"] = pairs[:: len(pairs) // 1000 + 1].tolist()
-    if some := list(islice(rows, _EXAMPLES.get(task.name, 0))):
+    count, example = _EXAMPLES.get(task.name, (0, None))
+    if example and (some := list(islice(rows, count))):
         ((_, (predictions, _)),) = scorer.each([Chunk(some, 0)])
         shown = zip(some, predictions, strict=True)
-        found["examples"] = [_example(task, row, prediction) for row, prediction in shown]
+        found["examples"] = [example(task, row, prediction) for row, prediction in shown]
     return found
 
 
-def _of_classes(labels: Sequence[str], tally: MetricState) -> Findings:
-    confusion: Counter[tuple[int, int]] = tally["confusion"]
-    errors = tally["true"] + tally["predicted"] - 2 * tally["right"]
-    met = np.flatnonzero(tally["true"] + tally["predicted"])
+def _of_classes(labels: Sequence[str], state: MetricState) -> Findings:
+    confusion: Counter[tuple[int, int]] = state["confusion"]
+    errors = state["true"] + state["predicted"] - 2 * state["right"]
+    met = np.flatnonzero(state["true"] + state["predicted"])
     shown = np.sort(met[np.argsort(-errors[met], kind="stable")[:_MOST_LABELS]]).tolist()
-    places, temperature = {n: place for place, n in enumerate(shown)}, tally.get("temperature", 1)
-    bins = calibration.bins_of(tally)
+    places, temperature = {n: place for place, n in enumerate(shown)}, state.get("temperature", 1)
+    bins = calibration.bins_of(state)
     return {
         "matrix": {
             "labels": [labels[n] for n in shown],
             "left_out": len(met) - len(shown),
             "cells": [
-                (places[true], places[given], count, count / tally["true"][true])
+                (places[true], places[given], count, count / state["true"][true])
                 for (true, given), count in confusion.items()
                 if true in places and given in places
             ],
@@ -82,27 +82,30 @@ def _of_classes(labels: Sequence[str], tally: MetricState) -> Findings:
         "temperature": temperature,
         "mistakes": [
             (row, labels[logs.argmax()], softmax(logs / temperature).max())
-            for _, row, logs in tally["mistakes"].worst
+            for _, row, logs in state["mistakes"].worst
         ],
     }
 
 
-def _example(task: Any, row: Row, prediction: Prediction) -> Example:
-    if task.name == "tag":
-        return _tagged(task.labels, row, prediction)
-    if task.name == "qa":
-        return _answered(row, prediction)
-    text = {"Text": [Piece(" ".join(row.texts))]}
-    if task.name == "seq2seq":
-        return text | {"Wanted": [Piece(row.label[0])], "Written": [Piece(prediction["text"])]}
-    given = [Piece(x, "right" if x in row.label else "wrong") for x in prediction["labels"]]
-    return text | {"Labelled": [Piece(label, "plain") for label in row.label], "Predicted": given}
+def _written(_: Any, row: Row, prediction: Prediction) -> Example:
+    texts = {"Text": " ".join(row.texts), "Wanted": row.label[0], "Written": prediction["text"]}
+    return {caption: [Piece(text)] for caption, text in texts.items()}
 
 
-def _tagged(labels: Sequence[str], row: Row, prediction: Prediction) -> Example:
+def _labelled(_: Any, row: Row, prediction: Prediction) -> Example:
+    return {
+        "Text": [Piece(" ".join(row.texts))],
+        "Labelled": [Piece(label, "plain") for label in row.label],
+        "Predicted": [
+            Piece(x, "right" if x in row.label else "wrong") for x in prediction["labels"]
+        ],
+    }
+
+
+def _tagged(task: Any, row: Row, prediction: Prediction) -> Example:
     def spans(tags: Sequence[str]) -> Sequence[tuple[str, int, int]]:
         each = [(tag, place, place + 1) for place, tag in enumerate(tags)]
-        return entities(tags) if mark_entities(labels) else each
+        return entities(tags) if mark_entities(task.labels) else each
 
     def line(tags: Sequence[str], is_judged: bool) -> list[Piece]:
         words, pieces, done = prediction["words"], [], 0
@@ -117,7 +120,7 @@ def _tagged(labels: Sequence[str], row: Row, prediction: Prediction) -> Example:
     return {"Labelled": line(row.label, False), "Predicted": line(prediction["tags"], True)}
 
 
-def _answered(row: Row, prediction: Prediction) -> Example:
+def _answered(_: Any, row: Row, prediction: Prediction) -> Example:
     (question, context), answers = row.texts, [text for text, _ in row.label]
 
     def line(start: int, end: int, kind: str) -> list[Piece]:
@@ -135,3 +138,12 @@ def _answered(row: Row, prediction: Prediction) -> Example:
         "Labelled": line(start, start + len(answers[0]) if answers else 0, "plain"),
         "Predicted": line(prediction["start"], prediction["end"], "right" if is_right else "wrong"),
     }
+
+
+# The tasks whose predictions the page shows: how many, and what lays each one out.
+_EXAMPLES = {
+    "multilabel": (12, _labelled),
+    "tag": (12, _tagged),
+    "qa": (8, _answered),
+    "seq2seq": (4, _written),
+}

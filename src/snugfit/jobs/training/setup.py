@@ -1,7 +1,7 @@
 """What every worker does before and after the loop, whatever the job."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,16 +11,21 @@ from torch import Tensor
 
 from snugfit.core.console import log
 from snugfit.core.errors import counted, first_line
+from snugfit.core.examples import Examples
 from snugfit.core.places import at_hand, place_of
+from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.communicator import Communicator
 from snugfit.engine.device import Device, choose_device
 from snugfit.engine.learner import Learner
+from snugfit.engine.loop import Loop, Validation
 from snugfit.engine.memory import needing_memory
 from snugfit.engine.optim.optimizer import Optimizer
-from snugfit.engine.optim.schedule import Schedule
+from snugfit.engine.optim.schedule import Phases, Schedule
 from snugfit.engine.optim.updates import OptimizerSettings
 from snugfit.engine.state import State
+from snugfit.jobs.inference.runner import ModelRunner
+from snugfit.jobs.inference.scoring import Scorer
 from snugfit.jobs.options import LoopOptions
 from snugfit.jobs.report.card import write_card
 from snugfit.jobs.report.findings import Findings
@@ -34,7 +39,7 @@ from snugfit.models.config import fits_fp16
 from snugfit.models.loading import save_model
 from snugfit.models.ops.cuda.graphs import use_graphs
 from snugfit.models.ops.recompute import recomputing
-from snugfit.tasks.task import Task
+from snugfit.tasks.task import Supervised, Task
 
 
 def check_device(options: LoopOptions) -> None:
@@ -105,7 +110,27 @@ class TrainContext:
         workers = counted(self.comm.size, "worker")
         return f"{workers}, each on {self.device.where.type} in {self.device.precision}"
 
-    def learner(self, task: Task, rule: str = "adamw") -> Learner:
+    def fit(
+        self,
+        task: Task,
+        batch_at: Callable[[int], Examples],
+        schedules: Iterable[Schedule],
+        seed: int,
+        validation: Validation | None = None,
+        rule: str = "adamw",
+    ) -> None:
+        """Run the training loop to its end. `batch_at` gives this worker's rows of a step."""
+        learner, phases = self._learner(task, rule), Phases(tuple(schedules))
+        Loop(learner, batch_at, phases, seed, validation, self.recorder, self.state).run()
+
+    def local_rows(self, batch: Examples) -> Examples:
+        """Return this worker's share of a global batch."""
+        return batch.take(self.comm.local_indices(batch["tokens"].lengths))
+
+    def scorer(self, task: Supervised, tokenizer: Tokenizer) -> Scorer:
+        return Scorer.here(ModelRunner.of(self.model, task, tokenizer, self.scoring, self.comm))
+
+    def _learner(self, task: Task, rule: str) -> Learner:
         options = self.options
         settings = OptimizerSettings(
             options.weight_decay,
@@ -116,7 +141,7 @@ class TrainContext:
             sharded=options.shard_optimizer,
             scales_loss=self.device.precision == "fp16",
         )
-        optimizer, bucket_tokens = Optimizer(self.model.stock, settings, self.comm), 0
+        optimizer, bucket_tokens = Optimizer(self.model.hf_model, settings, self.comm), 0
         # Recomputing a layer reads the random state, which cannot be done inside a graph.
         if self.device.where.type == "cuda" and not options.activation_checkpointing:
             bucket_tokens = use_graphs(self.model, at_any_size=options.compile)
@@ -155,7 +180,7 @@ class TrainContext:
         if recorder := self.recorder:
             recorder.log.flush()
             with recorder.folder.model_files(**entries) as place:
-                save_model(place, self.model.stock, tokenizer, max_length)
+                save_model(place, self.model.hf_model, tokenizer, max_length)
                 _describe(place, recorder.folder, entries, result, findings)
             recorder.folder.update(result=result)
             recorder.checkpoints.prune(keep=1)
@@ -181,7 +206,7 @@ def _describe(
 
 def placed(model: Any, options: LoopOptions, worker: WorkerContext) -> Device:
     """Move a model to the device that it would train on, and give that."""
-    device = _device(options, worker, training=True, fits_fp16=fits_fp16(model.stock.config))
+    device = _device(options, worker, training=True, fits_fp16=fits_fp16(model.hf_model.config))
     device.place(model)
     return device
 

@@ -97,7 +97,7 @@ class Stages:
                     context.recorder.log.flush()
                     with atomic_write(place) as aside:
                         save_model(
-                            aside, context.model.stock, tokenizer, tokenizer.model_max_length
+                            aside, context.model.hf_model, tokenizer, tokenizer.model_max_length
                         )
             resumed_from.append(context.resumed_from)
             return [context.state.step, context.state.tokens, context.state.seconds]

@@ -11,7 +11,6 @@ from snugfit.core.packed import Packed
 from snugfit.models.backbones.families import Encoder, Layer
 from snugfit.models.ops.attention import Attention, project
 from snugfit.models.ops.primitives import (
-    activate,
     add_and_norm,
     as_residual,
     dropout,
@@ -106,5 +105,5 @@ def _layer(
     seen = attend(layer, hidden, context, attention, heads, training)
     update = linear(seen.flatten(1), layer.merge)
     hidden = add_and_norm(hidden, update, merge_rate, layer.attention_norm)
-    update = linear(activate(layer.activation, linear(hidden, layer.up)), layer.down)
+    update = linear(layer.activation(linear(hidden, layer.up)), layer.down)
     return add_and_norm(hidden, update, down_rate, layer.output_norm)

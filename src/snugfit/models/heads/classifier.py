@@ -1,5 +1,6 @@
 """Sequence classifiers: a stock model, run on packed batches."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +18,7 @@ class Headed(nn.Module):
     """A model with a head that gives a logit for each label.
 
     Attributes:
-        stock: The `transformers` model that owns every parameter.
+        hf_model: The `transformers` model that owns every parameter.
         is_packed: Whether the forward pass is ours, and so there is a `backbone`.
     """
 
@@ -26,14 +27,24 @@ class Headed(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.stock = model
+        self.hf_model = model
 
     @property
     def output(self) -> nn.Linear | None:
         """The layer that gives the logits, if it is a linear one."""
-        base = set(self.stock.base_model.modules())
-        head = [x for x in self.stock.modules() if isinstance(x, nn.Linear) and x not in base]
-        return head[-1] if head and head[-1].out_features == self.stock.config.num_labels else None
+        base = set(self.hf_model.base_model.modules())
+        head = [x for x in self.hf_model.modules() if isinstance(x, nn.Linear) and x not in base]
+        return (
+            head[-1] if head and head[-1].out_features == self.hf_model.config.num_labels else None
+        )
+
+    @property
+    def has_bias(self) -> bool:
+        return self.output is not None and self.output.bias is not None
+
+    def set_bias(self, logits: Sequence[float]) -> None:
+        if (output := self.output) is not None and self.has_bias:
+            output.bias.data.copy_(torch.tensor(logits))
 
 
 class Classifier(Headed):
@@ -92,11 +103,11 @@ class ModernBertClassifier(Classifier):
         self.backbone = Backbone(partial(encode, model.base_model))
 
     def features(self, batch: Packed) -> Tensor:
-        return self.stock.head(self.backbone(batch, self.training))
+        return self.hf_model.head(self.backbone(batch, self.training))
 
     def forward(self, batch: Packed) -> Tensor:
-        return self.stock.classifier(
-            dropout(self.features(batch), self.stock.drop.p * self.training)
+        return self.hf_model.classifier(
+            dropout(self.features(batch), self.hf_model.drop.p * self.training)
         )
 
 
@@ -109,9 +120,9 @@ class StockClassifier(Classifier):
         self.can_warm_start = self.output is not None and stock.gives_logits(model, self.output)
 
     def forward(self, batch: Packed) -> Tensor:
-        config = self.stock.config
+        config = self.hf_model.config
         calls = stock.padded_inputs(batch, config) if self.pads else stock.unpadded_inputs(batch)
-        return torch.cat([self.stock(**inputs).logits for inputs in calls])
+        return torch.cat([self.hf_model(**inputs).logits for inputs in calls])
 
     def features(self, batch: Packed) -> Tensor:
         assert self.output is not None

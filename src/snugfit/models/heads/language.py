@@ -20,13 +20,17 @@ class LanguageModel(nn.Module):
     """Maps a batch to one state for each position that is read, and scores tokens from those.
 
     Attributes:
-        stock: The `transformers` model that owns every parameter.
+        hf_model: The `transformers` model that owns every parameter.
         is_packed: Whether the forward pass is ours.
     """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.stock, self.is_packed, kind = model, is_packed(model.config), model.config.model_type
+        self.hf_model, self.is_packed, kind = (
+            model,
+            is_packed(model.config),
+            model.config.model_type,
+        )
         self.backbone: Callable[[Any, bool], Tensor]
         self.backbone = backbone_of(model) if self.is_packed else stock.token_states(model)
         self._transform: Callable[[Tensor], Tensor] = lambda states: states
@@ -37,7 +41,7 @@ class LanguageModel(nn.Module):
 
     @property
     def decoder(self) -> nn.Linear:
-        return self.stock.get_output_embeddings()
+        return self.hf_model.get_output_embeddings()
 
     def forward(self, batch: Packed | PackedPair) -> Tensor:
         return self.backbone(batch, self.training)
@@ -74,8 +78,8 @@ class LanguageModel(nn.Module):
     ) -> list[list[tuple[int, float]]]:
         """For each source, the likeliest tokens and their probabilities, up to one of `ends`."""
         rows = [torch.tensor(source) for source in sources]
-        tokens = nn.utils.rnn.pad_sequence(rows, True, -1).to(self.stock.device)
-        written = self.stock.generate(
+        tokens = nn.utils.rnn.pad_sequence(rows, True, -1).to(self.hf_model.device)
+        written = self.hf_model.generate(
             tokens.clamp_min(0),
             attention_mask=(tokens >= 0).long(),
             max_new_tokens=most,
@@ -93,7 +97,7 @@ class LanguageModel(nn.Module):
 
     def pair_scores(self, first_states: Tensor, labels: Tensor) -> Tensor:
         """[sequences, 2]: each one's loss, and 1 if the model chose its label."""
-        head = PAIR_HEADS[self.stock.config.model_type](self.stock)
+        head = PAIR_HEADS[self.hf_model.config.model_type](self.hf_model)
         logits = apply_head(head, first_states, self.training).to(first_states.dtype)
         losses = functional.cross_entropy(logits, labels, reduction="none")
         return torch.stack([losses, logits.argmax(1) == labels], 1)

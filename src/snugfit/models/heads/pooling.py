@@ -20,13 +20,13 @@ _UNFIT = ("mpnet", "albert")
 
 def mean_pooled(model: Classifier) -> Classifier:
     """The same model with a frozen last layer that averages, if its architecture allows one."""
-    stock, config = model.stock, model.stock.config
+    hf_model, config = model.hf_model, model.hf_model.config
     if config.model_type == "modernbert":
         config.classifier_pooling = "mean"
-        return wrap_classifier(stock)
+        return wrap_classifier(hf_model)
     if not isinstance(model, PackedClassifier) or config.model_type in _UNFIT:
         return model
-    base = stock.base_model
+    base = hf_model.base_model
     layers = (base.transformer if config.model_type == "distilbert" else base.encoder).layer
     if model.encoder.layers[-1].query.weight.any():  # or else it has one already
         layers.append(copy.deepcopy(layers[-1], {id(config): config}))
@@ -34,7 +34,7 @@ def mean_pooled(model: Classifier) -> Classifier:
     for module in layers[-1].requires_grad_(False).modules():
         if isinstance(module, nn.Dropout):
             module.p = 0.0
-    pooled: Any = wrap_classifier(stock)
+    pooled: Any = wrap_classifier(hf_model)
     last = pooled.encoder.layers[-1]
     for parameter in layers[-1].parameters():
         parameter.zero_()

@@ -22,56 +22,58 @@ class Seq2SeqModel(nn.Module):
     """Scores target tokens and writes texts.
 
     Attributes:
-        stock: The `transformers` model that owns every parameter.
+        hf_model: The `transformers` model that owns every parameter.
     """
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.stock, self.is_packed = model, is_packed(model.config)
+        self.hf_model, self.is_packed = model, is_packed(model.config)
         self.backbone = backbone_of(model) if self.is_packed else None
 
     def summed_loss(self, batch: PackedPair, targets: Tensor) -> Tensor:
         if self.backbone is None:
             return self._stock_losses(batch, targets).sum()
         states = self.backbone(batch, self.training)
-        return vocabulary_loss.summed_loss(states, self.stock.lm_head, targets)
+        return vocabulary_loss.summed_loss(states, self.hf_model.lm_head, targets)
 
     def losses(self, batch: PackedPair, targets: Tensor) -> Tensor:
         """That of each target token. Not for training."""
         if self.backbone is None:
             return self._stock_losses(batch, targets)
         states = self.backbone(batch, self.training)
-        return vocabulary_loss.scores(states, self.stock.lm_head, targets)[:, 0]
+        return vocabulary_loss.scores(states, self.hf_model.lm_head, targets)[:, 0]
 
     def _stock_losses(self, batch: PackedPair, targets: Tensor) -> Tensor:
         """The model gets the labels, and makes the decoder's input of them in its own way."""
         keys, queries = batch.cross_layout.keys, batch.cross_layout.queries
         sources = batch.source.tokens[keys.sources].masked_fill(~keys.real, self._pad)
         labels = targets[queries.sources].masked_fill(~queries.real, _IGNORED)
-        limit, losses = position_limit(self.stock.config), []
+        limit, losses = position_limit(self.hf_model.config), []
         groups = groups_of(sources, keys), groups_of(keys.real, keys), groups_of(labels, queries)
         for group in zip(*groups, strict=True):
             tokens, real, wanted = (slots[:, :limit].contiguous() for slots in group)
-            logits = self.stock(input_ids=tokens, attention_mask=real.long(), labels=wanted).logits
-            flat = logits.flatten(0, 1).to(self.stock.dtype), wanted.flatten()
+            logits = self.hf_model(
+                input_ids=tokens, attention_mask=real.long(), labels=wanted
+            ).logits
+            flat = logits.flatten(0, 1).to(self.hf_model.dtype), wanted.flatten()
             losses.append(functional.cross_entropy(*flat, reduction="none").view_as(wanted))
         return stock.unpad(losses, queries)
 
     @property
     def _pad(self) -> int:
-        return self.stock.config.pad_token_id or 0
+        return self.hf_model.config.pad_token_id or 0
 
     @property
     def stated_limit(self) -> int | None:
         """The most new tokens, if the generation config has more to say than its default of 20."""
-        settings = self.stock.generation_config
+        settings = self.hf_model.generation_config
         whole = settings.max_length or 0
         return settings.max_new_tokens or (whole - 1 if whole > 20 else None)
 
     def write(self, batch: Packed, most: int, beams: int | None) -> Tensor:
         """[sequences, at most `most`]: what was written, and -1 from the end token on."""
-        most = min(most, (position_limit(self.stock.config) or most + 1) - 1)
-        settings = deepcopy(self.stock.generation_config)
+        most = min(most, (position_limit(self.hf_model.config) or most + 1) - 1)
+        settings = deepcopy(self.hf_model.generation_config)
         settings.max_new_tokens, settings.max_length, settings.do_sample = most, None, False
         settings.num_beams = beams or settings.num_beams or 1
         settings.num_return_sequences, settings.forced_eos_token_id = 1, None
@@ -79,7 +81,7 @@ class Seq2SeqModel(nn.Module):
             settings.early_stopping = settings.length_penalty = None
         rows = batch.tokens.split(batch.lengths)
         tokens = nn.utils.rnn.pad_sequence(list(rows), batch_first=True, padding_value=-1)
-        written = self.stock.generate(
+        written = self.hf_model.generate(
             input_ids=tokens.masked_fill(tokens < 0, self._pad),
             attention_mask=(tokens >= 0).long(),
             generation_config=settings,
@@ -90,10 +92,10 @@ class Seq2SeqModel(nn.Module):
 
     def set_generation(self, most: int | None, beams: int | None) -> None:
         """Forget the lengths and penalties of the task that the model was trained on before."""
-        earlier = self.stock.generation_config.to_dict()
+        earlier = self.hf_model.generation_config.to_dict()
         tokens = {k: v for k, v in earlier.items() if k.endswith("_token_id")}
         tokens |= {"forced_eos_token_id": None}
-        self.stock.generation_config = GenerationConfig(
+        self.hf_model.generation_config = GenerationConfig(
             max_new_tokens=most, num_beams=beams or 1, **tokens
         )
-        self.stock.config.task_specific_params = None
+        self.hf_model.config.task_specific_params = None

@@ -29,14 +29,14 @@ class Tagger(Headed):
 
     def forward(self, batch: Packed) -> Tensor:
         if self.is_packed:
-            output = getattr(self.stock, "qa_outputs", None) or self.stock.classifier
+            output = getattr(self.hf_model, "qa_outputs", None) or self.hf_model.classifier
             states = self.backbone(batch, self.training)
-            if self.stock.config.model_type == "modernbert":
-                states = self.stock.head(states)
+            if self.hf_model.config.model_type == "modernbert":
+                states = self.hf_model.head(states)
             return output(dropout(states, self._dropout * self.training))
-        config = self.stock.config
+        config = self.hf_model.config
         calls = stock.padded_inputs(batch, config) if self._pads else stock.unpadded_inputs(batch)
-        groups = [stock.logits_of(self.stock(**call)) for call in calls]
+        groups = [stock.logits_of(self.hf_model(**call)) for call in calls]
         if self._pads:
             return stock.unpad(groups, batch.layout.keys)[batch.reads]
         return torch.cat([group.flatten(0, 1) for group in groups])[batch.reads]

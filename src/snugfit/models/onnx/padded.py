@@ -23,21 +23,21 @@ class Padded(nn.Module):
     def forward(
         self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor | None = None
     ) -> tuple[Tensor, ...]:
-        model, stock = self.model, self.model.stock
+        model, hf_model = self.model, self.model.hf_model
         ids = {"input_ids": input_ids}
         if token_type_ids is not None:
             ids["token_type_ids"] = token_type_ids
-        if not (model.is_packed and stock.config.model_type in FAMILIES):
-            output = stock(**ids, attention_mask=attention_mask)
+        if not (model.is_packed and hf_model.config.model_type in FAMILIES):
+            output = hf_model(**ids, attention_mask=attention_mask)
             return tuple(value for name, value in output.items() if name.endswith("logits"))
-        encoder = FAMILIES[stock.config.model_type].encoder(stock.base_model)
+        encoder = FAMILIES[hf_model.config.model_type].encoder(hf_model.base_model)
         if isinstance(model, PackedClassifier):
             first = _encode(encoder, ids, attention_mask, slice(1))[:, 0]
             return (apply_head(model.head, first, training=False),)
         states = _encode(encoder, ids, attention_mask, slice(None))
-        if hasattr(stock, "qa_outputs"):
-            return stock.qa_outputs(states).unbind(-1)
-        return (stock.classifier(states),)
+        if hasattr(hf_model, "qa_outputs"):
+            return hf_model.qa_outputs(states).unbind(-1)
+        return (hf_model.classifier(states),)
 
 
 def _encode(encoder: Encoder, ids: dict[str, Any], mask: Tensor, reads: slice) -> Tensor:

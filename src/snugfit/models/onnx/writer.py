@@ -32,7 +32,7 @@ def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool
             )
     except torch.onnx.OnnxExporterError as error:
         raise UserError(
-            f"torch cannot turn a {model.stock.config.model_type} model into ONNX: "
+            f"torch cannot turn a {model.hf_model.config.model_type} model into ONNX: "
             f"{first_line(error.__cause__ or error)}.\nPredict with the model itself, or train "
             "one of the BERT family."
         ) from error

@@ -1,6 +1,6 @@
 """Operations that are worth doing our own way. Each is tested against torch's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -80,21 +80,8 @@ def product(a: Tensor, b: Tensor, start: Tensor | None = None, out: Tensor | Non
     return torch.mm(a, b, out=out) if start is None else torch.addmm(start, a, b, out=out)
 
 
-def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    exact_gelu = getattr(activation, "act", activation) is functional.gelu
-    if exact_gelu and x.dtype == torch.float32 and gate.suits(x):
-        from snugfit.models.ops.native.gelu import gelu
-
-        return gelu(x)
-    return activation(x)
-
-
 def add_and_norm(x: Tensor, update: Tensor, rate: float, norm: nn.LayerNorm) -> Tensor:
     """`norm(x + dropout(update, rate))`, for [tokens, width]."""
-    if x.dtype == torch.float32 and gate.suits(x):
-        from snugfit.models.ops.native import norm as native
-
-        return native.add_and_norm(x, update, rate, norm)
     if cuda_norm.suits(x):
         return cuda_norm.add_and_norm(x, update, rate, norm)
     return norm(x + dropout(update, rate))

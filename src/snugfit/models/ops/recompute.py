@@ -24,14 +24,14 @@ def run_layer(layer: Callable[..., Tensor], *inputs: Any) -> Tensor:
 def recomputing(model: Any) -> Iterator[None]:
     """For any of our wrappers of a stock model."""
     if not model.is_packed:
-        if not model.stock.supports_gradient_checkpointing:
+        if not model.hf_model.supports_gradient_checkpointing:
             raise UserError(
-                f"{type(model.stock).__name__} has no activation checkpointing. Leave that option "
-                "out, and lower --micro-batch-tokens to save memory."
+                f"{type(model.hf_model).__name__} has no activation checkpointing. Leave that "
+                "option out, and lower --micro-batch-tokens to save memory."
             )
         # Older versions of transformers have only the second name, and newer ones warn of it.
-        enable = getattr(model.stock, "activation_checkpointing_enable", None)
-        (enable or model.stock.gradient_checkpointing_enable)({"use_reentrant": False})
+        enable = getattr(model.hf_model, "activation_checkpointing_enable", None)
+        (enable or model.hf_model.gradient_checkpointing_enable)({"use_reentrant": False})
     before = _RECOMPUTING.set(True)
     try:
         yield

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
 from snugfit.core.packed import Array, Packed, pack
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.fewshot.patterns import Pattern
 from snugfit.tasks.fewshot.verbalizer import Verbalizer, Words, written_in
@@ -68,7 +68,7 @@ class Cloze(Classify):
         tokenizer: Tokenizer,
     ) -> Self:
         verbalizer = Verbalizer.of(Pattern(pattern, tuple(columns)), words, labels, tokenizer)
-        return cls(labels, verbalizer=verbalizer, mask=tokenizer.stock.mask_token_id)
+        return cls(labels, verbalizer=verbalizer, mask=tokenizer.hf_tokenizer.mask_token_id)
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
         """With one mask each. A row without a label gets the first."""

@@ -21,13 +21,13 @@ def candidates(
     Args:
         uses: How often the pool has each token. Then only its commonest words are taken.
     """
-    tokens = np.arange(len(tokenizer.stock))
+    tokens = np.arange(len(tokenizer.hf_tokenizer))
     if uses is not None:
         tokens = np.argsort(-uses, kind="stable")[: np.count_nonzero(uses)]
-    spelt = map(str.strip, tokenizer.stock.batch_decode(tokens[:, None].tolist()))
+    spelt = map(str.strip, tokenizer.hf_tokenizer.batch_decode(tokens[:, None].tolist()))
     words = {w: t for w, t in zip(spelt, tokens, strict=True) if re.fullmatch(r"[^\W\d_]{2,}", w)}
     ids = {spaced: tokenizer.encode_phrases(list(words), spaced) for spaced in {True, *spacings}}
-    special = set(tokenizer.stock.all_special_ids)
+    special = set(tokenizer.hf_tokenizer.all_special_ids)
     kept = [
         index
         for index in range(len(words))

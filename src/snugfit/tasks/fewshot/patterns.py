@@ -171,7 +171,7 @@ class Pattern:
 
         Only the rows' own texts are cut, the longest first, until each has room for so many masks.
         """
-        filled = [self._fill(texts, tokenizer.stock.mask_token) for texts in rows]
+        filled = [self._fill(texts, tokenizer.hf_tokenizer.mask_token) for texts in rows]
         encodings = tokenizer.encode_whole([segments for segments, _, _ in filled])
         tokens, segments, slots, cut = [], [], [], []
         for (_, asked, fields), encoding, count in zip(filled, encodings, masks, strict=True):

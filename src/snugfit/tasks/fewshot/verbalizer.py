@@ -86,7 +86,7 @@ class Verbalizer:
         flat = flat if other is None else [flat[1 - other]] * 2
         encoded = tokenizer.encode_phrases(flat, pattern.has_space_before_mask)
         ids = [() if text_fields(w) else tuple(e) for w, e in zip(flat, encoded, strict=True)]
-        special, seen = set(tokenizer.stock.all_special_ids), dict[object, tuple[str, int]]()
+        special, seen = set(tokenizer.hf_tokenizer.all_special_ids), dict[object, tuple[str, int]]()
         for word, owner, tokens in zip(flat, owners, ids, strict=True):
             resolved(word, pattern.columns)
             if not text_fields(word) and (not tokens or special & set(tokens)):
@@ -128,7 +128,7 @@ class Verbalizer:
             for parts in words
         ]
         whole = tokenizer.encode_phrases(phrases, self.pattern.has_space_before_mask)
-        unknown = [tokenizer.stock.unk_token_id or 0]
+        unknown = [tokenizer.hf_tokenizer.unk_token_id or 0]
         ids = Ragged.from_rows([each[:_MOST_TOKENS] or unknown for each in whole], np.int32)
         sizes = ids.lengths.astype(np.int32)
         examples = self.pattern.encode(rows, tokenizer, sizes.reshape(len(rows), -1).max(1))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.core.examples import Indices
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.tasks.task import MetricState
 
 TEMPERATURES = 2 ** (np.arange(-12, 21) / 8)
@@ -24,7 +24,7 @@ class Bin(NamedTuple):
     accuracy: float
 
 
-def tally_of(logs: NDArray[Any], true: Indices) -> NDArray[Any]:
+def metric_state(logs: NDArray[Any], true: Indices) -> NDArray[Any]:
     """[temperatures, bins of the score, 4]: the sums of 1, score, being right and loss."""
     gaps, right = logs - logs.max(1, keepdims=True), logs.argmax(1) == true
     sums = np.zeros((len(TEMPERATURES), _BINS, 4))
@@ -36,16 +36,16 @@ def tally_of(logs: NDArray[Any], true: Indices) -> NDArray[Any]:
     return sums
 
 
-def tempered(tally: MetricState) -> MetricState:
+def tempered(state: MetricState) -> MetricState:
     """With the "temperature" of the lowest loss, and that loss; unless too few rows say so."""
-    rows, _, right, losses = tally["tempered"].sum(1).T
+    rows, _, right, losses = state["tempered"].sum(1).T
     if rows[0] < _FEWEST_ROWS or rows[0] - right[0] < _FEWEST_ERRORS:
-        return tally
-    return tally | {"temperature": float(TEMPERATURES[losses.argmin()]), "loss": losses.min()}
+        return state
+    return state | {"temperature": float(TEMPERATURES[losses.argmin()]), "loss": losses.min()}
 
 
-def bins_of(tally: MetricState) -> list[Bin]:
-    sums = tally["tempered"][np.abs(TEMPERATURES - tally.get("temperature", 1)).argmin()]
+def bins_of(state: MetricState) -> list[Bin]:
+    sums = state["tempered"][np.abs(TEMPERATURES - state.get("temperature", 1)).argmin()]
     return [Bin(int(n), score / n, right / n) for n, score, right, _ in sums.tolist() if n]
 
 

@@ -20,7 +20,7 @@ class _Words:
         return _WORD.findall(text.lower())
 
 
-def tally_texts(texts: Sequence[str], references: Sequence[Sequence[str]]) -> MetricState:
+def text_metric_state(texts: Sequence[str], references: Sequence[Sequence[str]]) -> MetricState:
     from rouge_score.rouge_scorer import RougeScorer
     from sacrebleu.metrics.bleu import BLEU
 
@@ -35,11 +35,11 @@ def tally_texts(texts: Sequence[str], references: Sequence[Sequence[str]]) -> Me
     }
 
 
-def text_metrics(tally: MetricState) -> dict[str, float]:
+def text_metrics(state: MetricState) -> dict[str, float]:
     """Corpus BLEU against all references, and the mean ROUGE F1 against each text's best one."""
     from sacrebleu.metrics.bleu import BLEU
 
-    *grams, length, reference_length = tally["bleu"].tolist()
+    *grams, length, reference_length = state["bleu"].tolist()
     bleu = BLEU.compute_bleu(grams[:4], grams[4:], length, reference_length, smooth_method="exp")
-    rouge = {name: float(tally[name] / tally["texts"]) for name in _ROUGE}
+    rouge = {name: float(state[name] / state["texts"]) for name in _ROUGE}
     return {"bleu": min(bleu.score / 100, 1.0), **rouge}

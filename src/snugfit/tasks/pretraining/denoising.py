@@ -73,17 +73,17 @@ class Denoising:
         scores[count:] = model.pair_scores(states[batch.first_states], batch.pairs)
         return scores
 
-    def tally(self, outputs: NDArray[Any], examples: Examples) -> MetricState:
+    def metric_state(self, outputs: NDArray[Any], examples: Examples) -> MetricState:
         """For each kind of target: its loss, how many were right, and how many there were."""
         targets = examples["targets"].values
         tokens, pairs = np.split(np.c_[outputs, np.ones(len(outputs))], [len(targets)])
         text = tokens[~self.vocabulary.is_special[targets]]
         return {"token": tokens.sum(0), "text": text.sum(0), "pair": pairs.sum(0)}
 
-    def metrics(self, tally: MetricState) -> dict[str, float]:
+    def metrics(self, state: MetricState) -> dict[str, float]:
         """Here "loss" is what training lowers, and the "token" scores are of hidden text alone."""
-        token, text, pair = (tally[k][:2] / max(tally[k][2], 1) for k in ("token", "text", "pair"))
+        token, text, pair = (state[k][:2] / max(state[k][2], 1) for k in ("token", "text", "pair"))
         metrics = {"loss": token[0] + pair[0], "token_loss": text[0], "token_accuracy": text[1]}
-        if tally["pair"][2]:
+        if state["pair"][2]:
             metrics["pair_accuracy"] = pair[1]
         return {name: float(value) for name, value in metrics.items()}

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from snugfit.core.errors import quoted
 from snugfit.core.examples import Examples, Indices, Ragged
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics import calibration
 from snugfit.tasks.supervised.sequence import (
@@ -94,7 +94,7 @@ class Classify(Supervised):
             for index, score in zip(best, scores, strict=True)
         ]
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
+    def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         outputs = self.log_probabilities(rows, tokenizer, run)
         true, predicted, size = self._classes(rows), outputs.argmax(1), len(self.labels)
         return {
@@ -103,22 +103,22 @@ class Classify(Supervised):
             "predicted": np.bincount(predicted, minlength=size),
             "right": np.bincount(true[true == predicted], minlength=size),
             "confusion": Counter(zip(true.tolist(), predicted.tolist(), strict=True)),
-            "tempered": calibration.tally_of(outputs, true),
+            "tempered": calibration.metric_state(outputs, true),
             "mistakes": calibration.Mistakes.of(rows, outputs, true),
         }
 
-    def by_label(self, tally: MetricState) -> dict[str, Sequence[float]]:
-        return counts_by_name(self.labels, tally["true"], tally["predicted"], tally["right"])
+    def by_label(self, state: MetricState) -> dict[str, Sequence[float]]:
+        return counts_by_name(self.labels, state["true"], state["predicted"], state["right"])
 
-    def metrics(self, tally: MetricState) -> dict[str, float]:
+    def metrics(self, state: MetricState) -> dict[str, float]:
         """As scikit-learn defines them. With two classes, "f1" is that of the second."""
         true, predicted, right = (
-            tally[key].astype(float) for key in ("true", "predicted", "right")
+            state[key].astype(float) for key in ("true", "predicted", "right")
         )
         rows, f1 = true.sum(), f1_scores(right, true, predicted)
         spread = np.sqrt((rows**2 - predicted @ predicted) * (rows**2 - true @ true))
         metrics = {
-            "loss": tally["loss"] / rows,
+            "loss": state["loss"] / rows,
             "accuracy": right.sum() / rows,
             "macro_f1": f1[true + predicted > 0].mean(),
             "matthews": (rows * right.sum() - true @ predicted) / spread if spread else 0,
@@ -127,14 +127,14 @@ class Classify(Supervised):
             metrics["f1"] = f1[1]
         return {name: float(value) for name, value in metrics.items()}
 
-    def collapse(self, tally: MetricState) -> str | None:
-        true, predicted = tally["true"], tally["predicted"]
+    def collapse(self, state: MetricState) -> str | None:
+        true, predicted = state["true"], state["predicted"]
         if np.count_nonzero(true) < 2:
             return None
         if np.count_nonzero(predicted) == 1:
             label = quoted(self.labels[predicted.argmax()])
             return f"The model has collapsed to one class: it predicts {label} for every row."
-        if self.class_weights is None and tally["right"].sum() <= true.max():
+        if self.class_weights is None and state["right"].sum() <= true.max():
             label = quoted(self.labels[true.argmax()])
             return f"The model is no more accurate than always answering {label}."
         return None

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Ragged
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.supervised.sequence import (
     Batch,
@@ -32,8 +32,8 @@ from snugfit.tasks.task import (
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-# The thresholds that can be chosen. A tally counts the rows at or above each, so it can be scored
-# for any of them and does not grow with the rows.
+# The thresholds that can be chosen. The metric state counts the rows at or above each, so it can
+# be scored for any of them and does not grow with the rows.
 _GRID = np.arange(1, 100) / 100
 _FEWEST_ROWS = 20  # of a label, for a threshold of its own; the rarer ones share one
 
@@ -47,6 +47,10 @@ class Multilabel(Supervised):
     name = "multilabel"
     choices = ("macro_f1", "f1", "loss")
     saved = ("thresholds",)
+
+    def initial_bias(self, counts: NDArray[Any], rows: int) -> list[float]:
+        """Most labels of a row are off, which a head need not spend steps on."""
+        return (np.log(counts + 1) - np.log(np.maximum(rows + 1 - counts, 1))).tolist()
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
         return encode_texts(rows, tokenizer, classes=self._classes(rows))
@@ -89,7 +93,7 @@ class Multilabel(Supervised):
             for row in _sigmoid(outputs_of(rows, tokenizer, run))
         ]
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
+    def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         logits, flags = outputs_of(rows, tokenizer, run), self._flags(self._classes(rows))
         passed = np.searchsorted(_GRID, _sigmoid(logits), side="right")  # thresholds, by each score
         cells = (passed * len(self.labels) + np.arange(len(self.labels))).ravel()
@@ -106,10 +110,10 @@ class Multilabel(Supervised):
             "right": at_or_above(flags.ravel()),
         }
 
-    def tuned(self, tally: MetricState) -> Self:
-        f1 = f1_scores(tally["right"], tally["true"], tally["predicted"])
+    def tuned(self, state: MetricState) -> Self:
+        f1 = f1_scores(state["right"], state["true"], state["predicted"])
         shared = _best(f1.mean(1))
-        own = (tally["true"] >= _FEWEST_ROWS).tolist()
+        own = (state["true"] >= _FEWEST_ROWS).tolist()
         return replace(
             self, thresholds=[_best(f) if own[n] else shared for n, f in enumerate(f1.T)]
         )
@@ -118,26 +122,26 @@ class Multilabel(Supervised):
         nearest = np.abs(_GRID[:, None] - self._limits).argmin(0)
         return counts[nearest, np.arange(len(self.labels))]
 
-    def metrics(self, tally: MetricState) -> dict[str, float]:
+    def metrics(self, state: MetricState) -> dict[str, float]:
         """ "f1" is the micro average. The macro one is over labels that occur or are predicted."""
-        right, predicted = (self._at_thresholds(tally[key]) for key in ("right", "predicted"))
-        true = tally["true"]
+        right, predicted = (self._at_thresholds(state[key]) for key in ("right", "predicted"))
+        true = state["true"]
         met = f1_scores(right, true, predicted)[true + predicted > 0]
         return {
-            "loss": float(tally["loss"] / tally["rows"]),
+            "loss": float(state["loss"] / state["rows"]),
             "macro_f1": float(met.mean()) if len(met) else 0.0,
             "f1": float(f1_scores(right.sum(), true.sum(), predicted.sum())),
         }
 
-    def by_label(self, tally: MetricState) -> dict[str, Sequence[float]]:
-        counts = (self._at_thresholds(tally[key]) for key in ("predicted", "right"))
-        return counts_by_name(self.labels, tally["true"], *counts)
+    def by_label(self, state: MetricState) -> dict[str, Sequence[float]]:
+        counts = (self._at_thresholds(state[key]) for key in ("predicted", "right"))
+        return counts_by_name(self.labels, state["true"], *counts)
 
-    def collapse(self, tally: MetricState) -> str | None:
+    def collapse(self, state: MetricState) -> str | None:
         predicted, true, rows = (
-            self._at_thresholds(tally["predicted"]),
-            tally["true"],
-            tally["rows"],
+            self._at_thresholds(state["predicted"]),
+            state["true"],
+            state["rows"],
         )
         if np.isin(predicted, (0, rows)).all() and not np.isin(true, (0, rows)).all():
             return "The model has collapsed: it predicts the same labels for every row."

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.packed import Array, Packed, pack
-from snugfit.data.dataset.source import Row
 from snugfit.data.dataset.survey import DatasetStats
 from snugfit.data.schema.cells import answer_start
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.answer_scores import score_answer
 from snugfit.tasks.supervised.windows import windows
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _CANDIDATES = 20
 _USUAL_ANSWER_TOKENS = 30
-# The no-answer thresholds that can be chosen. A tally has the scores for each of them.
+# The no-answer thresholds that can be chosen. The metric state has the scores for each of them.
 _GRID = np.arange(-400, 401) / 20
 
 
@@ -72,7 +72,8 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class QuestionAnswering(Supervised):
-    """
+    """Predicts the first and last token of the answer, in windows over the context.
+
     Attributes:
         no_answer_threshold: The answer is empty if the null odds exceed it. None always answers.
         with_candidates: Whether predictions also hold what SQuAD's other two files need.
@@ -87,6 +88,12 @@ class QuestionAnswering(Supervised):
     name = "qa"
     choices = ("f1", "exact_match", "loss")
     saved = ("overlap", "no_answer_threshold", "max_answer_tokens")
+    cut_warning = "Cut the question of {rows} to half of {length:,} tokens."
+    check_rows = 4  # it has no collapse to notice
+
+    @classmethod
+    def create(cls, labels: tuple[str, ...], config: Any) -> Self:
+        return cls()
 
     def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
         lengths = np.concatenate([np.diff(x["span"].values.reshape(-1, 2))[:, 0] for x in examples])
@@ -119,7 +126,9 @@ class QuestionAnswering(Supervised):
             tokens, segments = (
                 [*(x[n] for n in before), *x[body], *(x[n] for n in after)] for x in (ids, types)
             )
-            null = len(tokens) - 1 if tokens[-1] == tokenizer.stock.cls_token_id else 0  # XLNet
+            null = (
+                len(tokens) - 1 if tokens[-1] == tokenizer.hf_tokenizer.cls_token_id else 0
+            )  # XLNet
             span = null, null
             if answer and answer[0] in cut and answer[1] in cut:
                 span = answer[0] - cut.start + len(before), answer[1] - cut.start + len(before)
@@ -214,7 +223,7 @@ class QuestionAnswering(Supervised):
         ]
         return prediction | {"candidates": candidates, "null_odds": reading.null_odds}
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
+    def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         own = self.no_answer_threshold
         may_abstain, thresholds = own is not None, np.append(_GRID, np.inf if own is None else own)
         scores, loss, cuts = np.zeros((len(thresholds), 2)), 0.0, 0
@@ -229,18 +238,18 @@ class QuestionAnswering(Supervised):
             loss, cuts = loss + reading.loss, cuts + reading.windows
         return {"rows": len(rows), "loss": loss, "windows": cuts, "scores": scores}
 
-    def tuned(self, tally: MetricState) -> Self:
+    def tuned(self, state: MetricState) -> Self:
         if self.no_answer_threshold is None:
             return self
-        f1 = tally["scores"][:-1, 1]
+        f1 = state["scores"][:-1, 1]
         tied = _GRID[f1 >= f1.max() - 1e-9]
         return replace(self, no_answer_threshold=float(tied[np.abs(tied).argmin()]))
 
-    def metrics(self, tally: MetricState) -> dict[str, float]:
-        # After the grid comes the threshold that the tally was made with.
+    def metrics(self, state: MetricState) -> dict[str, float]:
+        # After the grid comes the threshold that the state was made with.
         row = np.append(np.flatnonzero(self.no_answer_threshold == _GRID), -1)[0]
-        exact, f1 = (tally["scores"][row] / tally["rows"]).tolist()
-        return {"loss": tally["loss"] / tally["windows"], "exact_match": exact, "f1": f1}
+        exact, f1 = (state["scores"][row] / state["rows"]).tolist()
+        return {"loss": state["loss"] / state["windows"], "exact_match": exact, "f1": f1}
 
 
 def _examples(cuts: list[Window], tokenizer: Tokenizer) -> Examples:

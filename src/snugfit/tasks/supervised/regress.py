@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Ragged
 from snugfit.core.seeds import row_keys
-from snugfit.data.dataset.source import Row
 from snugfit.data.dataset.survey import DatasetStats
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
 from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, widened
@@ -54,6 +54,20 @@ class Regress(Supervised):
     def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
         return replace(self, mean=found.mean, spread=(found.squares / found.rows) ** 0.5 or 1.0)
 
+    def before_training(self, model: Any, is_trained: bool) -> Self:
+        if not model.has_bias:
+            return replace(self, mean=0.0, spread=1.0)
+        if is_trained:
+            model.output.weight.data.div_(self.spread)
+            model.output.bias.data.sub_(self.mean).div_(self.spread)
+        return self
+
+    def after_training(self, model: Any) -> None:
+        """Make the output layer give the values themselves, as a stock model's should."""
+        if model.has_bias:
+            model.output.weight.data.mul_(self.spread)
+            model.output.bias.data.mul_(self.spread).add_(self.mean)
+
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
         values = Ragged.from_scalars(np.array([row.label for row in rows], np.float64))
         return encode_texts(rows, tokenizer, value=values)
@@ -79,7 +93,7 @@ class Regress(Supervised):
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
         return [{"score": float(f"{value:.7g}")} for value in self._values(rows, tokenizer, run)]
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
+    def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         true, predicted = np.array([row.label for row in rows]), self._values(rows, tokenizer, run)
         keys = row_keys(0, np.array([row.table << 40 | row.number for row in rows]))
         return {
@@ -89,19 +103,19 @@ class Regress(Supervised):
             "pairs": Pairs(np.c_[true, predicted], keys),
         }
 
-    def metrics(self, tally: MetricState) -> dict[str, float]:
+    def metrics(self, state: MetricState) -> dict[str, float]:
         """ "loss" is the mean squared error. A correlation with a constant counts as 0."""
-        true, predicted = tally["pairs"].values.T
+        true, predicted = state["pairs"].values.T
         return {
-            "loss": float(tally["loss"] / tally["rows"]),
-            "mae": float(tally["error"] / tally["rows"]),
+            "loss": float(state["loss"] / state["rows"]),
+            "mae": float(state["error"] / state["rows"]),
             "pearson": _correlation(true, predicted),
             "spearman": _correlation(_ranks(true), _ranks(predicted)),
         }
 
-    def collapse(self, tally: MetricState) -> str | None:
-        true = tally["pairs"].values[:, 0]
-        if len(true) > 10 and 0 < true.var() <= tally["loss"] / tally["rows"]:
+    def collapse(self, state: MetricState) -> str | None:
+        true = state["pairs"].values[:, 0]
+        if len(true) > 10 and 0 < true.var() <= state["loss"] / state["rows"]:
             return "The model is no nearer to the values than their mean is."
         return None
 

@@ -12,10 +12,10 @@ from snugfit.core.console import log
 from snugfit.core.errors import counted
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.packed import Array, Packed, PackedPair, pack, pack_pair
-from snugfit.data.dataset.source import Row
 from snugfit.data.dataset.survey import DatasetStats
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.tasks.metrics.text_scores import tally_texts, text_metrics
+from snugfit.tasks.metrics.text_scores import text_metric_state, text_metrics
 from snugfit.tasks.task import MetricState, Prediction, Run, Supervised
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Seq2Seq(Supervised):
-    """
+    """Generates a text for each input, trained with teacher forcing.
+
     Attributes:
         decoder_start: The token that the decoder sees first.
         prefix: Goes before every input.
@@ -48,6 +49,16 @@ class Seq2Seq(Supervised):
     name = "seq2seq"
     choices = ("rouge_l", "bleu", "loss")
     saved = ("prefix", "beams", "max_new_tokens")
+    check_rows = 4  # it has no collapse to notice
+
+    @classmethod
+    def create(cls, labels: tuple[str, ...], config: Any) -> Self:
+        starts = (getattr(config, f"{x}_token_id", None) for x in ("decoder_start", "pad"))
+        return cls(next((start for start in starts if start is not None), 0))
+
+    def before_training(self, model: Any, is_trained: bool) -> Self:
+        model.set_generation(self.max_new_tokens, self.beams)
+        return self
 
     def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
         longest = unknown = 0
@@ -71,7 +82,7 @@ class Seq2Seq(Supervised):
         owners = np.repeat(np.arange(len(rows)), [len(row.label) for row in rows])
         sources = self._sources(rows, tokenizer).take(owners)
         targets, cut = tokenizer.encode_targets([text for row in rows for text in row.label])
-        is_unknown = targets.values == tokenizer.stock.unk_token_id
+        is_unknown = targets.values == tokenizer.hf_tokenizer.unk_token_id
         unknown = np.logical_or.reduceat(is_unknown, targets.offsets[:-1])
         flags = {"cut": sources["cut"].values | np.array(cut), "unknown": unknown}
         columns = {name: Ragged.from_scalars(x.astype(np.uint8)) for name, x in flags.items()}
@@ -107,20 +118,22 @@ class Seq2Seq(Supervised):
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
         written = run(self._sources(rows, tokenizer)).values
         ids = [row[row >= 0].tolist() for row in written]
-        texts = tokenizer.stock.batch_decode(ids, skip_special_tokens=True)
+        texts = tokenizer.hf_tokenizer.batch_decode(ids, skip_special_tokens=True)
         return [
             {"text": text.strip(), "truncated": bool(last >= 0)}
             for text, last in zip(texts, written[:, -1], strict=True)
         ]
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
+    def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         examples, written = self.encode(rows, tokenizer), self.predict(rows, tokenizer, run)
         losses = run(Examples({name: examples[name] for name in ("tokens", "targets")})).values
-        return tally_texts([each["text"] for each in written], [row.label for row in rows]) | {
+        return text_metric_state(
+            [each["text"] for each in written], [row.label for row in rows]
+        ) | {
             "loss": losses.sum(dtype=np.float64),
             "tokens": len(losses),
             "truncated": sum(each["truncated"] for each in written),
         }
 
-    def metrics(self, tally: MetricState) -> dict[str, float]:
-        return {"loss": float(tally["loss"] / tally["tokens"]), **text_metrics(tally)}
+    def metrics(self, state: MetricState) -> dict[str, float]:
+        return {"loss": float(state["loss"] / state["tokens"]), **text_metrics(state)}

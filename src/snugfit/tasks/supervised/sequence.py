@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Ragged
 from snugfit.core.packed import Array, Packed, pack
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.task import Run
 

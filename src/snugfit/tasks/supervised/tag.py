@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, chain, pairwise
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import regex
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.packed import Array, Packed, pack
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.schema.tags import entities, mark_entities, nearest, parts
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.supervised.sequence import f1_scores
@@ -65,6 +65,15 @@ class Tag(Supervised):
     name = "tag"
     choices = ("f1", "macro_f1", "accuracy", "loss")
     saved = ("overlap",)
+
+    @classmethod
+    def create(cls, labels: tuple[str, ...], config: Any) -> Self:
+        return cls(labels) if mark_entities(labels) else cls(labels, metric="accuracy")
+
+    def initial_bias(self, counts: NDArray[Any], rows: int) -> list[float]:
+        """Most words are O, which a head need not spend steps on."""
+        logits = np.log(counts + 1)
+        return (logits - logits.mean()).tolist()
 
     @cached_property
     def _marks_entities(self) -> bool:
@@ -157,7 +166,7 @@ class Tag(Supervised):
         names = (parts(label)[1] if self._marks_entities else label for label in self.labels)
         return list(dict.fromkeys(names))
 
-    def tally(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
+    def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         kinds = {name: index for index, name in enumerate(self._kinds)}
         counts = {key: np.zeros(len(kinds)) for key in ("true", "predicted", "right")}
         everything = []
@@ -175,13 +184,13 @@ class Tag(Supervised):
             "loss": -outputs[np.arange(len(ids)), ids].sum(dtype=np.float64),
         }
 
-    def metrics(self, tally: MetricState) -> dict[str, float]:
+    def metrics(self, state: MetricState) -> dict[str, float]:
         """As seqeval's default mode has them. "loss" and "accuracy" are over words."""
-        right, true, predicted = tally["right"], tally["true"], tally["predicted"]
+        right, true, predicted = state["right"], state["true"], state["predicted"]
         met = f1_scores(right, true, predicted)[true + predicted > 0]
         metrics = {
-            "loss": tally["loss"] / tally["words"],
-            "accuracy": tally["right_words"] / tally["words"],
+            "loss": state["loss"] / state["words"],
+            "accuracy": state["right_words"] / state["words"],
             "f1": f1_scores(right.sum(), true.sum(), predicted.sum()),
             "precision": right.sum() / max(predicted.sum(), 1),
             "recall": right.sum() / max(true.sum(), 1),
@@ -189,10 +198,10 @@ class Tag(Supervised):
         }
         return {name: float(value) for name, value in metrics.items()}
 
-    def by_label(self, tally: MetricState) -> dict[str, Sequence[float]]:
-        return counts_by_name(self._kinds, tally["true"], tally["predicted"], tally["right"])
+    def by_label(self, state: MetricState) -> dict[str, Sequence[float]]:
+        return counts_by_name(self._kinds, state["true"], state["predicted"], state["right"])
 
-    def collapse(self, tally: MetricState) -> str | None:
-        if tally["true"].any() and not tally["predicted"].any():
+    def collapse(self, state: MetricState) -> str | None:
+        if state["true"].any() and not state["predicted"].any():
             return "The model has collapsed: it finds no entity at all."
         return None

@@ -7,7 +7,7 @@ import numpy as np
 
 from snugfit.core.console import log
 from snugfit.core.examples import Examples
-from snugfit.data.dataset.source import Row
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs.fewshot.context import FewshotContext
 from snugfit.jobs.fewshot.methods import student

@@ -81,7 +81,7 @@ def run(job: FewshotContext) -> TrainResult:
                 name, start = f"untrained-p{index}", lambda: job.cloze.folder
                 teachers.append(_teacher(asker, name, start, weights[index], _UNTRAINED_BIAS))
                 continue
-            folder = job.stages.trained(name, job.masked_lm, fit, job.cloze.tokenizer.stock)
+            folder = job.stages.trained(name, job.masked_lm, fit, job.cloze.tokenizer.hf_tokenizer)
             teachers.append(_teacher(asker, name, folder, weights[index], _TRAINED_BIAS))
             job.stages.discard(name)
     return student.distil(job, _merged(teachers))
@@ -153,7 +153,7 @@ def _fit(
     restores = task.mlm_weight > 0 and not task.is_decoupled
     labelled = asker.store("rows") if shots else None
     pool = asker.store("pool") if len(added) or restores else None
-    vocabulary = Vocabulary.of(job.cloze.tokenizer.stock) if task.mlm_weight else None
+    vocabulary = Vocabulary.of(job.cloze.tokenizer.hf_tokenizer) if task.mlm_weight else None
 
     def batch(step: int) -> Examples:
         rows, parts = rows_at(step, shots + len(added), job.plan.batch_size, seed), []
@@ -180,8 +180,8 @@ def _fit(
 def _keep(asker: _Asker, name: str, fit: Callable[[TrainContext], None]) -> TrainResult:
     """End in the masked LM itself, which `predict` and `evaluate` ask through its pattern."""
     job, model = asker.job, asker.job.masked_lm()
-    model.stock.config.id2label = dict(enumerate(job.labels))
-    model.stock.config.label2id = {label: index for index, label in enumerate(job.labels)}
+    model.hf_model.config.id2label = dict(enumerate(job.labels))
+    model.hf_model.config.label2id = {label: index for index, label in enumerate(job.labels)}
     with job.stages.context(name, model) as context:
         fit(context)
         decoding = {"pattern": asker.pattern, "words": asker.words}

@@ -60,7 +60,7 @@ def _uses(job: FewshotContext) -> Indices | None:
     """How often the pool has each token."""
     if not job.payload.has_pool:
         return None
-    uses = np.zeros(len(job.cloze.tokenizer.stock), np.int64)
+    uses = np.zeros(len(job.cloze.tokenizer.hf_tokenizer), np.int64)
     for chunk in job.texts("pool", job.cloze).chunks():
         uses += np.bincount(chunk["tokens"].values, minlength=len(uses))
     return uses

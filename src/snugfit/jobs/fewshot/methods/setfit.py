@@ -36,7 +36,7 @@ def run(job: FewshotContext) -> TrainResult:
 
     with job.stages.context("setfit", model) as context:
         log.info(f"Training {job.student.folder.name} on pairs, on {context.where}")
-        with training_used_rows(model.stock, store.vocabulary):
+        with training_used_rows(model.hf_model, store.vocabulary):
             job.fit(context, Contrast(job.labels), batch, plan.steps[0], plan.lr, seed)
         heads.warm_start(context, task, store, MOST_SHOTS, soften=False, precise=True)
         return job.finish(context, task, job.student, [])

@@ -59,7 +59,7 @@ def distil(job: FewshotContext, logits: Iterable[NDArray[Any]]) -> TrainResult:
         def batch(step: int) -> Examples:
             return lesson.take(rows_at(step, len(lesson), plan.student_batch_size, seed))
 
-        with training_used_rows(model.stock, lesson.vocabulary):
+        with training_used_rows(model.hf_model, lesson.vocabulary):
             job.fit(context, task, batch, plan.student_steps, plan.student_lr, seed)
         return job.finish(context, Classify(job.labels), job.student, warnings)
 

@@ -44,7 +44,7 @@ def use_graphs(model: Any, at_any_size: bool) -> int:
     if not model.is_packed or not are_allowed():
         return 0
     model.backbone.graphs = Graphs([p for p in model.parameters() if p.requires_grad])
-    return 1 << 62 if at_any_size else _MOST_ACTIVATIONS // model.stock.config.hidden_size
+    return 1 << 62 if at_any_size else _MOST_ACTIVATIONS // model.hf_model.config.hidden_size
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from snugfit.core.console import log
 from snugfit.core.errors import first_line
@@ -16,7 +15,7 @@ _FEWEST = 12_288  # elements: a text or two would never repay the second that co
 
 
 def suits(x: Tensor) -> bool:
-    """For a kernel that makes its inputs float32."""
+    """Whether a kernel that casts its inputs to float32 should run on this tensor."""
     eager = x.is_cpu and not torch.compiler.is_compiling()
     return eager and x.element_size() <= 4 and x.numel() >= _FEWEST and works()
 
@@ -39,10 +38,10 @@ def works() -> bool:
     if sys.platform != "linux" or not vectors or os.environ.get("SNUGFIT_NATIVE") == "0":
         return False
     try:
-        from snugfit.models.ops.native.gelu import gelu
+        from snugfit.models.ops.native.products import product
 
-        x = torch.linspace(-6, 6, 101, dtype=torch.float32, device="cpu")
-        torch.testing.assert_close(gelu(x), functional.gelu(x))
+        x = torch.linspace(-6, 6, 119, dtype=torch.float32, device="cpu").view(17, 7)
+        torch.testing.assert_close(product(x, x.t()), (x[:, None] * x).sum(2), rtol=0, atol=1e-3)
     except Exception as error:  # another LLVM, torch without OpenMP, or a ban on generated code
         log.warning(f"The CPU kernels fail their check ({first_line(error)}). Using torch's.")
         return False

@@ -136,9 +136,6 @@ class Value:
         function = f"llvm.vector.reduce.fadd.v{LANES}f32"
         return call(FLOAT, function, as_kind(0, FLOAT), self, flags="reassoc")
 
-    def sqrt(self) -> Value:
-        return call(FLOAT, "llvm.sqrt.f32", self)
-
     def max(self) -> Value:
         return call(FLOAT, f"llvm.vector.reduce.fmax.v{LANES}f32", self)
 
