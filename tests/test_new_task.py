@@ -59,6 +59,8 @@ class Count(Supervised):
 
 @pytest.fixture
 def counts(monkeypatch, tmp_path):
+    for name in snugfit.__all__:  # a function lists the tasks in its docstring when first imported
+        getattr(snugfit, name)
     monkeypatch.setitem(SCHEMAS, "count", Schema("number", read_number))
     monkeypatch.setitem(TASKS, "count", TaskInfo(Count, "regress", "Counting"))
     rows = [row | {"label": list(tiny.TOPICS).index(row["label"]) + 1} for row in tiny.rows(200)]
