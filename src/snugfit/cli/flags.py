@@ -1,8 +1,8 @@
 """Gives a command one flag for each field of an options class."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import Field
+from inspect import Parameter, Signature
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import typer
@@ -19,7 +19,7 @@ def with_flags(kind: type[Options]) -> Callable[[Function], Function]:
     """The command receives them as `**options`, with None for a flag that was not given."""
 
     def decorate(command: Function) -> Function:
-        signature = inspect.signature(command)
+        signature = Signature.from_callable(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         signature = signature.replace(parameters=[*own, *map(_parameter, options_of(kind))])
         command.__signature__ = signature  # type: ignore[attr-defined]
@@ -29,10 +29,10 @@ def with_flags(kind: type[Options]) -> Callable[[Function], Function]:
     return decorate
 
 
-def _parameter(option: Field[Any]) -> inspect.Parameter:
+def _parameter(option: Field[Any]) -> Parameter:
     kind, name = value_type(option), flag(option.name)
     metavar = option.metadata["metavar"] or {int: "N", float: "X", bool: ""}.get(kind, "NAME")
-    text = option.metadata["help"]
+    text, group = option.metadata["help"], option.metadata["group"]
     if get_origin(kind) is Literal:  # checked with the other options, and worded like them
         kind, text = str, f"{text} One of: {', '.join(get_args(kind))}."
     elif get_origin(kind) is tuple:
@@ -42,14 +42,6 @@ def _parameter(option: Field[Any]) -> inspect.Parameter:
     if option.default and kind is not bool:
         shown = option.default if isinstance(option.default, tuple) else [option.default]
         text += f" Default: {' and '.join(map(str, shown))}."
-    described = typer.Option(
-        name,
-        help=text,
-        metavar=metavar,
-        rich_help_panel=option.metadata["group"],
-        show_default=False,
-    )
-    annotation = Annotated[kind | None, described]  # type: ignore[valid-type]
-    return inspect.Parameter(
-        option.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+    info = typer.Option(name, help=text, metavar=metavar, rich_help_panel=group, show_default=False)
+    annotation = Annotated[kind | None, info]  # type: ignore[valid-type]
+    return Parameter(option.name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

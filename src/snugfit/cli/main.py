@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -47,18 +48,21 @@ _DATA_HELP = (
     "such as glue:cola. - is standard input."
 )
 _TEXT_HELP = "Text, JSON lines, CSV, Parquet or Wikipedia: files, globs, folders or URLs."
-Data = Annotated[list[str], typer.Argument(help=_DATA_HELP, show_default=False)]
-Model = Annotated[
-    str, typer.Argument(help="A run's folder, or any trained model.", show_default=False)
-]
-Config = Annotated[
-    Path | None, typer.Option(help="A TOML file of options. Flags win over it.", metavar="FILE")
-]
-Out = Annotated[str, typer.Option(help="Where the model goes.", metavar="FOLDER")]
-Json = Annotated[
-    bool, typer.Option("--json", help="Print the result as one JSON object.", metavar="")
-]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace that file.", metavar="")]
+_CONFIG_HELP = f"A TOML file of options, or one of: {', '.join(RECIPES)}."
+_INPUT_HELP = "A text. Repeatable; a pair, or a question and its context, is two."
+_PREDICTIONS_HELP = "Write .jsonl, .csv or .parquet; or SQuAD's .json."
+
+_argument = partial(typer.Argument, show_default=False)
+_file = partial(typer.Option, metavar="FILE")
+_folder = partial(typer.Option, metavar="FOLDER")
+_switch = partial(typer.Option, metavar="")
+
+Data = Annotated[list[str], _argument(help=_DATA_HELP)]
+Model = Annotated[str, _argument(help="A run's folder, or any trained model.")]
+Config = Annotated[Path | None, _file(help="A TOML file of options. Flags win over it.")]
+Out = Annotated[str, _folder(help="Where the model goes.")]
+Json = Annotated[bool, _switch("--json", help="Print the result as one JSON object.")]
+Overwrite = Annotated[bool, _switch("--overwrite", help="Replace that file.")]
 
 
 def _command(example: str) -> Callable[[Function], Function]:
@@ -85,9 +89,7 @@ def _root(
 def train(
     data: Data,
     out: Out,
-    eval: Annotated[
-        str | None, typer.Option(help="Validate on this file or glob.", metavar="FILE")
-    ] = None,
+    eval: Annotated[str | None, _file(help="Validate on this file or glob.")] = None,
     config: Config = None,
     as_json: Json = False,
     **options: Any,
@@ -104,16 +106,12 @@ def train(
 def fewshot(
     out: Out,
     data: Annotated[
-        list[str] | None,
-        typer.Argument(help="A few labelled rows; or none, with --labels.", show_default=False),
+        list[str] | None, _argument(help="A few labelled rows; or none, with --labels.")
     ] = None,
     unlabeled: Annotated[
-        str | None,
-        typer.Option(help="The pool: texts like those, without labels.", metavar="FILE"),
+        str | None, _file(help="The pool: texts like those, without labels.")
     ] = None,
-    eval: Annotated[
-        str | None, typer.Option(help="Score the final model on this file.", metavar="FILE")
-    ] = None,
+    eval: Annotated[str | None, _file(help="Score the final model on this file.")] = None,
     config: Config = None,
     as_json: Json = False,
     **options: Any,
@@ -130,9 +128,7 @@ def fewshot(
 @with_flags(TrainOptions)
 def check(
     data: Data,
-    eval: Annotated[
-        str | None, typer.Option(help="Also check this validation data.", metavar="FILE")
-    ] = None,
+    eval: Annotated[str | None, _file(help="Also check this validation data.")] = None,
     config: Config = None,
     as_json: Json = False,
     **options: Any,
@@ -147,9 +143,7 @@ def check(
 @with_flags(ConvertOptions)
 def convert(
     data: Data,
-    out: Annotated[
-        str | None, typer.Option(help="Write .jsonl, .csv or .parquet.", metavar="FILE")
-    ] = None,
+    out: Annotated[str | None, _file(help="Write .jsonl, .csv or .parquet.")] = None,
     overwrite: Overwrite = False,
     config: Config = None,
     **options: Any,
@@ -181,38 +175,23 @@ def evaluate(
 ) -> None:
     """Score a fine-tuned model on labelled data, or a pre-trained model on text."""
     with exit_codes(), with_stdin(data) as files:
-        show_metrics(
-            snugfit.evaluate(model, files, report=report, config=config, **options), as_json
-        )
+        result = snugfit.evaluate(model, files, report=report, config=config, **options)
+        show_metrics(result, as_json)
 
 
 @_command(example='predict runs/tickets --input "my card has not arrived"')
 @with_flags(PredictOptions)
 def predict(
     model: Model,
-    data: Annotated[
-        list[str] | None,
-        typer.Argument(help=f"{_DATA_HELP} Or one text a line.", show_default=False),
-    ] = None,
+    data: Annotated[list[str] | None, _argument(help=f"{_DATA_HELP} Or one text a line.")] = None,
     inputs: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--input",
-            help="A text. Repeatable; a pair, or a question and its context, is two.",
-            metavar="TEXT",
-        ),
+        list[str] | None, typer.Option("--input", help=_INPUT_HELP, metavar="TEXT")
     ] = None,
-    target: Annotated[
-        str | None,
-        typer.Option(
-            "--out", help="Write .jsonl, .csv or .parquet; or SQuAD's .json.", metavar="FILE"
-        ),
-    ] = None,
+    target: Annotated[str | None, _file("--out", help=_PREDICTIONS_HELP)] = None,
     overwrite: Overwrite = False,
     config: Config = None,
     as_json: Annotated[
-        bool,
-        typer.Option("--json", help="With --out, print the number of rows as JSON.", metavar=""),
+        bool, _switch("--json", help="With --out, print the number of rows as JSON.")
     ] = False,
     **options: Any,
 ) -> None:
@@ -240,10 +219,8 @@ def predict(
 @with_flags(ExportOptions)
 def export(
     model: Model,
-    out: Annotated[str, typer.Option(help="Where the export goes.", metavar="FOLDER")],
-    eval: Annotated[
-        str | None, typer.Option(help="Score the model and the export on this.", metavar="FILE")
-    ] = None,
+    out: Annotated[str, _folder(help="Where the export goes.")],
+    eval: Annotated[str | None, _file(help="Score the model and the export on this.")] = None,
     config: Config = None,
     as_json: Json = False,
     **options: Any,
@@ -258,11 +235,8 @@ def export(
 @_command(example="glue glue_data --tasks cola,rte --out runs/glue")
 @with_flags(GlueOptions)
 def glue(
-    data: Annotated[
-        str,
-        typer.Argument(help="The folder of GLUE's tasks, or glue to download.", show_default=False),
-    ],
-    out: Annotated[str, typer.Option(help="Where the runs and results go.", metavar="FOLDER")],
+    data: Annotated[str, _argument(help="The folder of GLUE's tasks, or glue to download.")],
+    out: Annotated[str, _folder(help="Where the runs and results go.")],
     config: Config = None,
     as_json: Json = False,
     **options: Any,
@@ -279,8 +253,8 @@ def glue(
 @_command(example='prepare "parts/*.txt.gz" --vocab-size 32000 --out store')
 @with_flags(PrepareOptions)
 def prepare(
-    data: Annotated[list[str], typer.Argument(help=_TEXT_HELP, show_default=False)],
-    out: Annotated[str, typer.Option(help="Where the token store goes.", metavar="FOLDER")],
+    data: Annotated[list[str], _argument(help=_TEXT_HELP)],
+    out: Annotated[str, _folder(help="Where the token store goes.")],
     config: Config = None,
     as_json: Json = False,
     **options: Any,
@@ -296,20 +270,10 @@ def prepare(
 @_command(example="pretrain store --arch bert --size mini --out runs/mini")
 @with_flags(PretrainOptions)
 def pretrain(
-    data: Annotated[
-        list[str],
-        typer.Argument(help="A token store, raw text, or HDF5 or LDDL shards.", show_default=False),
-    ],
+    data: Annotated[list[str], _argument(help="A token store, raw text, or HDF5 or LDDL shards.")],
     out: Out,
-    eval: Annotated[
-        str | None, typer.Option(help="Validate on this text or store.", metavar="FILE")
-    ] = None,
-    config: Annotated[
-        Path | None,
-        typer.Option(
-            help=f"A TOML file of options, or one of: {', '.join(RECIPES)}.", metavar="FILE"
-        ),
-    ] = None,
+    eval: Annotated[str | None, _file(help="Validate on this text or store.")] = None,
+    config: Annotated[Path | None, _file(help=_CONFIG_HELP)] = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
@@ -323,8 +287,8 @@ def pretrain(
 @_command(example="shards store --out data")
 @with_flags(ShardsOptions)
 def shards(
-    store: Annotated[str, typer.Argument(help="What prepare made.", show_default=False)],
-    out: Annotated[str, typer.Option(help="Where 128 and 512 go.", metavar="FOLDER")],
+    store: Annotated[str, _argument(help="What prepare made.")],
+    out: Annotated[str, _folder(help="Where 128 and 512 go.")],
     config: Config = None,
     as_json: Json = False,
     **options: Any,

@@ -24,13 +24,11 @@ def with_stdin(paths: list[str]) -> Iterator[list[str]]:
         files = list(paths)
         for index, path in enumerate(paths):
             if path == "-" or Path(path).is_fifo():
-                files[index] = str(Path(folder, "stdin" if path == "-" else f"pipe-{index}"))
-                with (
-                    nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as pipe,
-                    writing(Path(files[index])),
-                    Path(files[index]).open("wb") as copy,
-                ):
-                    shutil.copyfileobj(pipe, copy)
+                copy = Path(folder, "stdin" if path == "-" else f"pipe-{index}")
+                source = nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb")
+                with source as pipe, writing(copy), copy.open("wb") as target:
+                    shutil.copyfileobj(pipe, target)
+                files[index] = str(copy)
         yield files
 
 

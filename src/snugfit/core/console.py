@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Protocol
 
@@ -90,8 +90,5 @@ def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterato
             log.info(f"{title}: {', '.join(parts)}")
             printed = now
 
-    if live:
-        with bar:
-            yield advance
-    else:
+    with bar if live else nullcontext():
         yield advance

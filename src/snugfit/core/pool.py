@@ -36,6 +36,11 @@ def cores() -> int:
     return loky.cpu_count()
 
 
+def omp_threads() -> int | None:
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return int(text) or None if text.isdecimal() else None
+
+
 @contextmanager
 def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Submit]:
     """Give a way to submit items. Each worker calls `make` once, and its result on each item.

@@ -130,14 +130,11 @@ def _find(name: str) -> torch.device:
         gpus.note_missing_cuda()
         usable = (f"cuda:{n}" for n in range(count) if gpus.is_usable(n, required=False))
         return torch.device(next(usable, others[0]))
-    present, wanted = (
-        [f"cuda:{n}" for n in range(count)] + others,
-        {"cuda": "cuda:0"}.get(name, name),
-    )
+    present = [f"cuda:{n}" for n in range(count)] + others
+    wanted = "cuda:0" if name == "cuda" else name
     if wanted not in present:
-        advice = (
-            name.startswith("cuda") and gpus.missing_cuda()
-        ) or "Pass one of those as --device, or leave it out."
+        no_cuda = name.startswith("cuda") and gpus.missing_cuda()
+        advice = no_cuda or "Pass one of those as --device, or leave it out."
         raise UserError(
             f"There is no device {quoted(name)} here: torch {torch.__version__} sees "
             f"{', '.join(present)}. {advice}"

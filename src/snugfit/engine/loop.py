@@ -155,9 +155,8 @@ class Loop:
         if best and self._comm.is_main:
             self._best = self.learner.optimizer.weights.to("cpu", copy=True)
         self._record(validation=metrics)
-        scores = ", ".join(
-            f"{name} {metrics[name]:.4f}" for name in dict.fromkeys([metric, "loss"])
-        )
+        shown = dict.fromkeys([metric, "loss"])
+        scores = ", ".join(f"{name} {metrics[name]:.4f}" for name in shown)
         log.info(f"Step {state.step:,}: validation {scores}{' (best)' if best else ''}")
 
     def _keep_best(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -93,8 +92,3 @@ def uses_gpus(device: str, has_gpus: bool) -> bool:
     if device == "cuda" and not has_gpus:
         raise UserError("--device cuda, but the workers have no GPU. Leave --device out.")
     return has_gpus and device != "cpu"
-
-
-def threads_asked() -> int | None:
-    text = os.environ.get("OMP_NUM_THREADS", "")
-    return int(text) or None if text.isdecimal() else None

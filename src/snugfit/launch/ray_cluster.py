@@ -10,10 +10,10 @@ from typing import Any
 
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, UserError, counted, first_line
-from snugfit.core.pool import cores
+from snugfit.core.pool import cores, omp_threads
 from snugfit.core.signals import deferred_signals
 from snugfit.launch import ray_compat
-from snugfit.launch.launcher import Scaling, threads_asked, unseen_here, uses_gpus
+from snugfit.launch.launcher import Scaling, unseen_here, uses_gpus
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _OBJECT_STORE_BYTES = 1 << 29  # Ray would take 30% of the memory, and little passes through it
@@ -44,19 +44,20 @@ class Cluster:
         self.scaling, self._stack = scaling, stack
         self.is_foreign = bool(scaling.ray_address) or ray.is_initialized()
         if scaling.ray_address and not ray.is_initialized():
-            stack.enter_context(_joined(scaling.ray_address))
-        self.resources = (
-            _resources_of_cluster(scaling) if self.is_foreign else _resources_here(scaling)
-        )
+            _join(scaling.ray_address, stack)
+        measure = _resources_of_cluster if self.is_foreign else _resources_here
+        self.resources = measure(scaling)
 
     def start(self) -> None:
         import ray
 
         if not ray.is_initialized():
-            log.info(
-                f"Starting Ray on this machine, for {counted(self.resources.workers, 'worker')}"
-            )
-            self._stack.enter_context(_started(self.resources))
+            workers, cpus = self.resources.workers, self.resources.cpus
+            log.info(f"Starting Ray on this machine, for {counted(workers, 'worker')}")
+            limits = {"num_cpus": workers * cpus, "object_store_memory": _OBJECT_STORE_BYTES}
+            self._stack.enter_context(ray_compat.on_loopback())
+            self._stack.enter_context(ray_compat.out_of_the_way())
+            self._stack.enter_context(_connected("local", include_dashboard=False, **limits))
 
     def measure_again(self) -> None:
         """Nodes may have come or gone."""
@@ -67,20 +68,18 @@ class Cluster:
         import ray
 
         look = ray.remote(num_cpus=0, max_calls=1)(unseen_here)
-        tasks = {
-            node["NodeManagerHostname"] + f" ({node['NodeManagerAddress']})": look.options(
-                **on_node(node["NodeID"])
-            ).remote(addresses)
-            for node in _nodes()
-            if node["Resources"].get("GPU" if self.resources.gpus else "CPU")
-        }
+        tasks = {}
+        for node in _nodes():
+            if node["Resources"].get("GPU" if self.resources.gpus else "CPU"):
+                name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+                tasks[name] = look.options(**on_node(node["NodeID"])).remote(addresses)
         faults = []
-        for node, task in tasks.items():
+        for name, task in tasks.items():
             try:
                 faults += ray.get(task)
             except ray.exceptions.RayError as error:
                 raise UserError(
-                    f"{node} cannot run snugfit: {str(error).strip().splitlines()[-1]}\n"
+                    f"{name} cannot run snugfit: {str(error).strip().splitlines()[-1]}\n"
                     "Install the same version of it on every node."
                 ) from error
         return faults
@@ -90,36 +89,17 @@ def on_node(node_id: str) -> dict[str, Any]:
     return {"label_selector": {"ray.io/node-id": node_id}}
 
 
-@contextmanager
-def _started(resources: Resources) -> Iterator[None]:
-    room = {
-        "num_cpus": resources.workers * resources.cpus,
-        "object_store_memory": _OBJECT_STORE_BYTES,
-    }
-    with (
-        ray_compat.on_loopback(),
-        ray_compat.out_of_the_way(),
-        _connected("local", include_dashboard=False, **room),
-    ):
-        yield
-
-
-@contextmanager
-def _joined(address: str) -> Iterator[None]:
+def _join(address: str, stack: ExitStack) -> None:
     advice = "Give the HOST:PORT that `ray start --head` printed, or auto, on one of its nodes."
     host, _, port = address.rpartition(":")
     if address != "auto" and ("://" in address or not port.isdecimal()):
         raise UserError(f"--ray-address {address} is not one that Ray Train can use. {advice}")
-    with ExitStack() as stack:
-        try:
-            if address != "auto":  # Ray would keep trying for minutes
-                socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
-            stack.enter_context(_connected(address))
-        except (OSError, OverflowError, RuntimeError, ValueError) as error:
-            raise UserError(
-                f"Cannot join Ray at {address}: {first_line(error)}.\n{advice}"
-            ) from error
-        yield
+    try:
+        if address != "auto":  # Ray would keep trying for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        stack.enter_context(_connected(address))
+    except (OSError, OverflowError, RuntimeError, ValueError) as error:
+        raise UserError(f"Cannot join Ray at {address}: {first_line(error)}.\n{advice}") from error
 
 
 @contextmanager
@@ -145,14 +125,13 @@ def _resources_here(scaling: Scaling) -> Resources:
 
     gpus = uses_gpus(scaling.device, has_usable(scaling.device))
     places, kind = (device_count(), "GPU") if gpus else (cores(), "core")
+    available = counted(places, kind)
     if scaling.least > places * (1 if gpus else _WORKERS_FOR_A_CORE):
-        raise _too_many(scaling, f"this machine has {counted(places, kind)}", "--ray-address")
+        raise _too_many(scaling, f"this machine has {available}", "--ray-address")
     if scaling.least > places:
-        log.warning(
-            f"{scaling.least} workers on {counted(places, kind)} gain nothing over {places}."
-        )
+        log.warning(f"{scaling.least} workers on {available} gain nothing over {places}.")
     workers = max(min(scaling.most or places, places), scaling.least)
-    return Resources(workers, 1, threads_asked() or max(cores() // workers, 1), int(gpus))
+    return Resources(workers, 1, omp_threads() or max(cores() // workers, 1), int(gpus))
 
 
 def _resources_of_cluster(scaling: Scaling) -> Resources:

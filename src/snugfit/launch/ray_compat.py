@@ -3,7 +3,7 @@
 import os
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -49,11 +49,9 @@ def out_of_the_way() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def off_stdout() -> Iterator[None]:
+def off_stdout() -> AbstractContextManager[None]:
     """Even when told to be quiet, Ray reports a lost worker on stdout, where our results go."""
-    with _replaced("worker:print_to_stdstream", _nothing):
-        yield
+    return _replaced("worker:print_to_stdstream", _nothing)
 
 
 @contextmanager

@@ -117,14 +117,12 @@ class RayTrain:
         scaling, resources = self.cluster.scaling, self.cluster.resources
         grows = self.is_spread and scaling.most is not None and scaling.least < scaling.most
         workers: Any = (scaling.least, scaling.most) if grows else resources.workers
+        per_worker: Any = {"CPU": resources.cpus} | ({"GPU": 1} if resources.gpus else {})
         return LeanTrainer(
             lambda: serve(),
             backend_config=_NoProcessGroup(),
             scaling_config=ScalingConfig(
-                num_workers=workers,
-                use_gpu=bool(resources.gpus),
-                resources_per_worker={"CPU": resources.cpus}
-                | ({"GPU": 1} if resources.gpus else {}),
+                num_workers=workers, use_gpu=bool(resources.gpus), resources_per_worker=per_worker
             ),
             run_config=RunConfig(
                 name="snugfit",

@@ -29,9 +29,8 @@ def serve(work: Work, spec: Json, mailbox: Any, threads: int) -> None:
         worker = _worker_context(threads, lambda line: post("log", line))
         if rank == 0:
             post("begun")
-            threading.Thread(
-                target=_listen, args=(mailbox, worker.comm.signals), daemon=True
-            ).start()
+            signals = worker.comm.signals
+            threading.Thread(target=_listen, args=(mailbox, signals), daemon=True).start()
         result = work(spec, worker)
         if rank == 0:
             post("result", result)

@@ -21,18 +21,10 @@ from torch.distributed.rendezvous import rendezvous
 
 from snugfit.core.console import log
 from snugfit.core.errors import Interrupted, LostWorker, UserError, first_line
-from snugfit.core.pool import cores
+from snugfit.core.pool import cores, omp_threads
 from snugfit.engine.communicator import Communicator
 from snugfit.engine.gpus import has_usable
-from snugfit.launch.launcher import (
-    Json,
-    OnLog,
-    Work,
-    WorkerContext,
-    threads_asked,
-    unseen_here,
-    uses_gpus,
-)
+from snugfit.launch.launcher import Json, OnLog, Work, WorkerContext, unseen_here, uses_gpus
 from snugfit.launch.network import GLOO_INTERFACE, address_towards, interface_of
 
 _ENDLESS = timedelta(days=21)
@@ -74,7 +66,7 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
             "--nproc-per-node gpu."
         )
     # torchrun sets 1 unless told otherwise, which would leave most cores idle.
-    if threads_asked() in (None, 1):
+    if omp_threads() in (None, 1):
         torch.set_num_threads(max(cores() // neighbours, 1))
     if not dist.is_initialized():
         _join(is_spread=neighbours < int(os.environ["WORLD_SIZE"]))

@@ -33,26 +33,20 @@ def describe(arch: str, size: str, tokenizer: Any, separator: int, length: int) 
     common |= {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": heads}
     ends = {"bos_token_id": start, "eos_token_id": separator}
     if arch == "modernbert":
-        return (
-            common
-            | ends
-            | {
-                "intermediate_size": 2624 if size == "large" else 3 * width // 2,
-                "max_position_embeddings": max(length, 8192),
-                "cls_token_id": start,
-                "sep_token_id": separator,
-                "classifier_pooling": "mean",
-            }
-        )
+        modernbert = {
+            "intermediate_size": 2624 if size == "large" else 3 * width // 2,
+            "max_position_embeddings": max(length, 8192),
+            "cls_token_id": start,
+            "sep_token_id": separator,
+            "classifier_pooling": "mean",
+        }
+        return common | ends | modernbert
     common |= {"intermediate_size": 4 * width, "max_position_embeddings": max(length, 512)}
     if arch == "bert":
         return common
-    return (
-        common
-        | ends
-        | {
-            "max_position_embeddings": max(length, 512) + pad + 1,
-            "type_vocab_size": 1 + ("token_type_ids" in tokenizer.model_input_names),
-            "layer_norm_eps": 1e-5,
-        }
-    )
+    roberta = {
+        "max_position_embeddings": max(length, 512) + pad + 1,
+        "type_vocab_size": 1 + ("token_type_ids" in tokenizer.model_input_names),
+        "layer_norm_eps": 1e-5,
+    }
+    return common | ends | roberta

@@ -57,10 +57,8 @@ class ModelFolder:
         files = self.files()
         wanted = _matching(files, _TOKENIZER)
         if weights:
-            wanted += [
-                "config.json",
-                *(_matching(files, _SAFETENSORS) or _matching(files, _PICKLES)),
-            ]
+            weight_files = _matching(files, _SAFETENSORS) or _matching(files, _PICKLES)
+            wanted += ["config.json", *weight_files]
         return fingerprint({name: file_digest(self.path / name) for name in wanted})
 
 

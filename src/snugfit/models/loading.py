@@ -132,9 +132,8 @@ def load_language_model(
     with _loading(folder, "weights"):
         model, fresh = _load(_language_class(config, pairs), folder, config)
         wrapped = LanguageModel(model).eval()
-    _refuse_random(
-        folder, fresh if trained or config.is_encoder_decoder else _in_body(model, fresh)
-    )
+    is_whole = trained or config.is_encoder_decoder
+    _refuse_random(folder, fresh if is_whole else _in_body(model, fresh))
     if fresh:
         log.warning(
             f"{folder.name} has no trained {listed(sorted(fresh), 2)}. That head starts from "

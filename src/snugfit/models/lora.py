@@ -35,12 +35,8 @@ def training_adapters(model: Any, rank: int) -> Iterator[None]:
     layers: list[Any] = [part for part in body if type(part) is nn.Linear and part is not output]
     if not layers:
         raise UserError(f"{type(model).__name__} has no linear layers to adapt. Leave --lora out.")
-    frozen = [
-        parameter
-        for part in (body if output is None else [*body, output])
-        for parameter in part.parameters(recurse=False)
-        if parameter.requires_grad
-    ]
+    parts = body if output is None else [*body, output]
+    frozen = [p for part in parts for p in part.parameters(recurse=False) if p.requires_grad]
     for parameter in frozen:
         parameter.requires_grad_(False)
     for layer in layers:

@@ -62,24 +62,15 @@ class Optimizer:
         return [slice(*ends) for ends in pairwise(cuts)]
 
     def _groups_in(self, own: slice) -> Iterator[Group]:
-        for is_matrices in (True, False):
-            edges = (
-                self._edges[: self._matrices + 1] if is_matrices else self._edges[self._matrices :]
-            )
+        matrices, vectors = self._edges[: self._matrices + 1], self._edges[self._matrices :]
+        for edges, is_matrices in ((matrices, True), (vectors, False)):
             edges = sorted({min(max(edge, own.start), own.stop) for edge in edges})
             if sizes := [stop - start for start, stop in pairwise(edges)]:
                 part = slice(edges[0], edges[-1])
-                exp_avg, exp_avg_sq = (
-                    x[part.start - own.start :][: sum(sizes)] for x in self._moments.values()
-                )
-                yield Group(
-                    self.weights[part],
-                    self.gradients[part],
-                    exp_avg,
-                    exp_avg_sq,
-                    sizes,
-                    is_matrices,
-                )
+                in_shard = slice(part.start - own.start, part.stop - own.start)
+                weights, gradients = self.weights[part], self.gradients[part]
+                exp_avg, exp_avg_sq = (moment[in_shard] for moment in self._moments.values())
+                yield Group(weights, gradients, exp_avg, exp_avg_sq, sizes, is_matrices)
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of a buffer that is laid out like `weights`."""

@@ -1,6 +1,7 @@
 """The packed forward pass of the BERT family."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,15 +33,16 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
 
     (*layers, last), heads = encoder.layers, encoder.heads
     hidden = as_residual(hidden)
-    attention = Attention(batch.layout, hidden, encoder.bias)
+    attend = partial(_attend, Attention(batch.layout, hidden, encoder.bias), heads)
     for layer in layers:
-        hidden = run_layer(_layer, _attend, layer, hidden, hidden, attention, heads, training)
+        hidden = run_layer(_layer, attend, layer, hidden, hidden, training)
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
     attention = Attention(batch.read_layout, hidden, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))
     few = hidden.is_cpu and len(batch.reads) <= len(batch.lengths) and is_plain(last.key)
-    # Its backward pass comes at once, so nothing would be saved by running it twice.
-    states = _layer(_attend_few if few else _attend, last, read, hidden, attention, heads, training)
+    attend = partial(_attend_few if few else _attend, attention, heads)
+    # The last layer's backward pass comes at once, so checkpointing it would save no memory.
+    states = _layer(attend, last, read, hidden, training)
     return states[: len(batch.reads)] if states.is_cpu else states.to(last.up.weight.dtype)
 
 
@@ -64,7 +66,7 @@ def _positions_after_padding(batch: Packed, pad: int) -> Tensor:
 
 
 def _attend(
-    layer: Layer, hidden: Tensor, context: Tensor, attention: Attention, heads: int, training: bool
+    attention: Attention, heads: int, layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
     """What `hidden`, [queries, width], sees in `context`, [keys, width]."""
     query, key, value = project(hidden, context, (layer.query, layer.key, layer.value), heads)
@@ -73,7 +75,7 @@ def _attend(
 
 
 def _attend_few(
-    layer: Layer, hidden: Tensor, context: Tensor, attention: Attention, heads: int, training: bool
+    attention: Attention, heads: int, layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
     """The same, with the key and value layers applied to the few queries instead of every token.
 
@@ -93,16 +95,10 @@ def _attend_few(
 
 
 def _layer(
-    attend: Callable[..., Tensor],
-    layer: Layer,
-    hidden: Tensor,
-    context: Tensor,
-    attention: Attention,
-    heads: int,
-    training: bool,
+    attend: Callable[..., Tensor], layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
     merge_rate, down_rate = (layer.merge_dropout, layer.down_dropout) if training else (0.0, 0.0)
-    seen = attend(layer, hidden, context, attention, heads, training)
+    seen = attend(layer, hidden, context, training)
     update = linear(seen.flatten(1), layer.merge)
     hidden = add_and_norm(hidden, update, merge_rate, layer.attention_norm)
     update = linear(layer.activation(linear(hidden, layer.up)), layer.down)

@@ -12,26 +12,22 @@ from snugfit.models.ops.primitives import dropout, embed, is_plain, linear, rms_
 from snugfit.models.ops.recompute import run_layer
 
 MODEL_TYPES = ("t5", "mt5")
+Memory = tuple[Tensor, Attention]  # the encoder's final states, and the cross-attention to them
 
 
 def decode(model: Any, batch: PackedPair, training: bool) -> Tensor:
     """What the output layer receives for each of the decoder's tokens, as [tokens, width]."""
     config = model.config
     rate = config.dropout_rate * training
-    memory = _stack(model.encoder, batch.source, rate)
-    states = _stack(
-        model.decoder, batch.target, rate, (memory, Attention(batch.cross_layout, memory))
-    )
-    states = states[: len(batch.target.tokens)]
-    scaled = getattr(
-        config, "scale_decoder_outputs", config.model_type == "t5" and config.tie_word_embeddings
-    )
+    encoded = _stack(model.encoder, batch.source, rate)
+    memory = encoded, Attention(batch.cross_layout, encoded)
+    states = _stack(model.decoder, batch.target, rate, memory)[: len(batch.target.tokens)]
+    is_tied_t5 = config.model_type == "t5" and config.tie_word_embeddings
+    scaled = getattr(config, "scale_decoder_outputs", is_tied_t5)
     return states * config.d_model**-0.5 if scaled else states
 
 
-def _stack(
-    stack: Any, batch: Packed, rate: float, source: tuple[Tensor, Attention] | None = None
-) -> Tensor:
+def _stack(stack: Any, batch: Packed, rate: float, source: Memory | None = None) -> Tensor:
     """The encoder or, given the encoder's states and how to attend to them, the decoder."""
     bias = partial(_position_bias, stack.block[0].layer[0].SelfAttention, source is None)
     hidden = round_rows(dropout(embed(batch.tokens, stack.embed_tokens), rate))
@@ -42,11 +38,7 @@ def _stack(
 
 
 def _block(
-    block: Any,
-    hidden: Tensor,
-    attention: Attention,
-    source: tuple[Tensor, Attention] | None,
-    rate: float,
+    block: Any, hidden: Tensor, attention: Attention, source: Memory | None, rate: float
 ) -> Tensor:
     own, *others, last = block.layer
     normed = _norm(hidden, own.layer_norm)
@@ -63,9 +55,8 @@ def _norm(hidden: Tensor, layer: Any) -> Tensor:
 
 def _position_bias(layer: Any, both_ways: bool, distance: Tensor) -> Tensor:
     sizes = layer.relative_attention_num_buckets, layer.relative_attention_max_distance
-    return layer.relative_attention_bias(
-        layer._relative_position_bucket(distance, both_ways, *sizes)
-    )
+    buckets = layer._relative_position_bucket(distance, both_ways, *sizes)
+    return layer.relative_attention_bias(buckets)
 
 
 def _attend(

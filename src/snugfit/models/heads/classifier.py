@@ -34,9 +34,8 @@ class Headed(nn.Module):
         """The layer that gives the logits, if it is a linear one."""
         base = set(self.hf_model.base_model.modules())
         head = [x for x in self.hf_model.modules() if isinstance(x, nn.Linear) and x not in base]
-        return (
-            head[-1] if head and head[-1].out_features == self.hf_model.config.num_labels else None
-        )
+        labels = self.hf_model.config.num_labels
+        return head[-1] if head and head[-1].out_features == labels else None
 
     @property
     def has_bias(self) -> bool:
@@ -106,9 +105,8 @@ class ModernBertClassifier(Classifier):
         return self.hf_model.head(self.backbone(batch, self.training))
 
     def forward(self, batch: Packed) -> Tensor:
-        return self.hf_model.classifier(
-            dropout(self.features(batch), self.hf_model.drop.p * self.training)
-        )
+        rate = self.hf_model.drop.p * self.training
+        return self.hf_model.classifier(dropout(self.features(batch), rate))
 
 
 class StockClassifier(Classifier):

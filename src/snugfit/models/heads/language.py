@@ -26,18 +26,15 @@ class LanguageModel(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.hf_model, self.is_packed, kind = (
-            model,
-            is_packed(model.config),
-            model.config.model_type,
-        )
+        self.hf_model, self.is_packed = model, is_packed(model.config)
         self.backbone: Callable[[Any, bool], Tensor]
         self.backbone = backbone_of(model) if self.is_packed else stock.token_states(model)
-        self._transform: Callable[[Tensor], Tensor] = lambda states: states
+        self.features: Callable[[Tensor], Tensor] = lambda states: states
+        kind = model.config.model_type
         if kind == "modernbert":
-            self._transform = model.head.forward
+            self.features = model.head.forward
         elif self.is_packed and kind in FAMILIES:
-            self._transform = FAMILIES[kind].token_head(model)
+            self.features = FAMILIES[kind].token_head(model)
 
     @property
     def decoder(self) -> nn.Linear:
@@ -47,14 +44,10 @@ class LanguageModel(nn.Module):
         return self.backbone(batch, self.training)
 
     def token_loss(self, states: Tensor, targets: Tensor) -> Tensor:
-        return vocabulary_loss.summed_loss(self._transform(states), self.decoder, targets)
+        return vocabulary_loss.summed_loss(self.features(states), self.decoder, targets)
 
     def token_scores(self, states: Tensor, targets: Tensor) -> Tensor:
-        return vocabulary_loss.scores(self._transform(states), self.decoder, targets)
-
-    def features(self, states: Tensor) -> Tensor:
-        """What the output layer receives."""
-        return self._transform(states)
+        return vocabulary_loss.scores(self.features(states), self.decoder, targets)
 
     def logits_of(self, states: Tensor, tokens: Tensor) -> Tensor:
         """[states, tokens], without a look at the rest of the vocabulary."""
@@ -69,7 +62,7 @@ class LanguageModel(nn.Module):
         """[states, 2, count]: the top ids among the first `tokens`, and their probabilities."""
         tops = [
             self.decoder(part).float().softmax(1)[:, :tokens].topk(min(count, tokens))
-            for part in self._transform(states).split(256)
+            for part in self.features(states).split(256)
         ]
         return torch.cat([torch.stack([top.indices.float(), top.values], 1) for top in tops])
 

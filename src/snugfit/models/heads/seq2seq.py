@@ -52,9 +52,8 @@ class Seq2SeqModel(nn.Module):
         groups = groups_of(sources, keys), groups_of(keys.real, keys), groups_of(labels, queries)
         for group in zip(*groups, strict=True):
             tokens, real, wanted = (slots[:, :limit].contiguous() for slots in group)
-            logits = self.hf_model(
-                input_ids=tokens, attention_mask=real.long(), labels=wanted
-            ).logits
+            mask = real.long()
+            logits = self.hf_model(input_ids=tokens, attention_mask=mask, labels=wanted).logits
             flat = logits.flatten(0, 1).to(self.hf_model.dtype), wanted.flatten()
             losses.append(functional.cross_entropy(*flat, reduction="none").view_as(wanted))
         return stock.unpad(losses, queries)
@@ -95,7 +94,6 @@ class Seq2SeqModel(nn.Module):
         earlier = self.hf_model.generation_config.to_dict()
         tokens = {k: v for k, v in earlier.items() if k.endswith("_token_id")}
         tokens |= {"forced_eos_token_id": None}
-        self.hf_model.generation_config = GenerationConfig(
-            max_new_tokens=most, num_beams=beams or 1, **tokens
-        )
+        settings = GenerationConfig(max_new_tokens=most, num_beams=beams or 1, **tokens)
+        self.hf_model.generation_config = settings
         self.hf_model.config.task_specific_params = None

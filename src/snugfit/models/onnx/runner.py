@@ -31,9 +31,8 @@ class Graph:
         try:
             self._session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
         except Exception as error:  # its errors share no base class
-            raise UserError(
-                f"Cannot load {path}: {first_line(error)}.\nExport it again."
-            ) from error
+            message = f"Cannot load {path}: {first_line(error)}.\nExport it again."
+            raise UserError(message) from error
         self._inputs = [each.name for each in self._session.get_inputs()]
         self._pad = pad
 
@@ -51,13 +50,10 @@ class Graph:
 
     def __call__(self, batch: Packed) -> NDArray[Any]:
         real = np.arange(max(batch.lengths)) < np.array(batch.lengths)[:, None]
-        ids, segments = (
-            np.full(real.shape, self._pad or 0, np.int64),
-            np.zeros(real.shape, np.int64),
-        )
+        ids, mask = np.full(real.shape, self._pad or 0, np.int64), real.astype(np.int64)
+        segments = np.zeros(real.shape, np.int64)
         ids[real], segments[real] = batch.tokens, 0 if batch.segments is None else batch.segments
-        known = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
-        known["token_type_ids"] = segments
+        known = {"input_ids": ids, "attention_mask": mask, "token_type_ids": segments}
         outputs = self._session.run(None, {name: known[name] for name in self._inputs})
         logits = np.stack(outputs, -1) if outputs[1:] else outputs[0]
         return logits if logits.ndim == 2 else logits[real][batch.reads]

@@ -27,13 +27,14 @@ class Groups(NamedTuple):
 def attend(q: Tensor, k: Tensor, v: Tensor, groups: Groups, scale: float, rate: float) -> Tensor:
     """The result is laid out like `q`. `rate` is that of dropout on the attention weights."""
     masks = [mask if mask is None else mask.to(q.dtype) for mask in groups.masks]
+    groups = groups._replace(masks=masks)
     if not q.is_cpu:
-        return _fused(q, k, v, groups._replace(masks=masks), scale, rate)
+        return _fused(q, k, v, groups, scale, rate)
     with torch.autocast("cpu", enabled=False):
         # torch's CPU kernel has no dropout and no gradient for a bias, and its fallback is slow.
         if rate or any(mask is not None and mask.requires_grad for mask in masks):
-            return _Unfused.apply(q, k, v, groups.queries, groups.keys, scale, rate, *masks)
-        return _fused(q, k, v, groups._replace(masks=masks), scale, rate)
+            return _Unfused.apply(q, k, v, (groups.queries, groups.keys, scale, rate), *masks)
+        return _fused(q, k, v, groups, scale, rate)
 
 
 def _split(slots: Tensor, shapes: Shapes) -> list[Tensor]:
@@ -66,16 +67,9 @@ class _Unfused(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        queries: Shapes,
-        keys: Shapes,
-        scale: float,
-        rate: float,
-        *masks: Tensor | None,
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, settings: tuple[Any, ...], *masks: Tensor | None
     ) -> Tensor:
+        queries, keys, scale, rate = settings
         output, saved, nothing = torch.empty_like(q), [], q.new_empty(())
         sides = (q, queries), (k, keys), (v, keys), (output, queries)
         parts = (_matrices(slots, shapes, keys) for slots, shapes in sides)
@@ -99,9 +93,8 @@ class _Unfused(torch.autograd.Function):
         shapes = queries, keys, keys, queries, keys, keys, queries
         parts = (_matrices(x, shape, keys) for x, shape in zip(slots, shapes, strict=True))
         mask_grads: list[Tensor | None] = []
-        for index, (query, key, value, to_query, to_key, to_value, seen) in enumerate(
-            zip(*parts, strict=True)
-        ):
+        for index, group in enumerate(zip(*parts, strict=True)):
+            query, key, value, to_query, to_key, to_value, seen = group
             weights, kept = saved[2 * index : 2 * index + 2]
             torch.bmm(kept.mT, seen, out=to_value)
             # Back through dropout and softmax together, since `kept` is the product of the two.
@@ -109,7 +102,7 @@ class _Unfused(torch.autograd.Function):
             scores.addcmul_(weights, scores.sum(-1, keepdim=True), value=-1)
             to_query.baddbmm_(scores, key, beta=0, alpha=scale)
             to_key.baddbmm_(scores.mT, query, beta=0, alpha=scale)
-            wanted = ctx.needs_input_grad[7 + index]
+            wanted = ctx.needs_input_grad[4 + index]
             scores = scores.view(*queries[index], key.shape[1])
             mask_grads.append(scores.sum_to_size(mask_shapes[index]) if wanted else None)
-        return *grads, None, None, None, None, *mask_grads
+        return *grads, None, *mask_grads

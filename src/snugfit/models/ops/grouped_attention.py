@@ -50,9 +50,8 @@ class Grouped:
         keys = self._map("keys", key.shape[1])
         padded_keys = keys.pad(key)
         padded = queries.pad(query), padded_keys, padded_keys if value is key else keys.pad(value)
-        seen = attend(
-            *padded, Groups(queries.shapes, keys.shapes, self._masks), scale, dropout_rate
-        )
+        groups = Groups(queries.shapes, keys.shapes, self._masks)
+        seen = attend(*padded, groups, scale, dropout_rate)
         return queries.unpad(seen, len(query)).to(query.dtype)
 
     def _map(self, side: str, heads: int) -> "_SlotMap":

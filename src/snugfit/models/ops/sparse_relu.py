@@ -66,9 +66,8 @@ class _Sparse(torch.autograd.Function):
         grad, units = grad.contiguous(), torch.from_numpy(ctx.units)
         with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
             pattern = torch.sparse_csr_tensor(starts, units, mask, (len(x), len(up)))
-            inner_grad = (
-                torch.sparse.sampled_addmm(pattern, grad, turned.t(), beta=0).values() * mask
-            )
+            sampled = torch.sparse.sampled_addmm(pattern, grad, turned.t(), beta=0)
+            inner_grad = sampled.values() * mask
 
         # The same entries by unit rather than by token. Small integers sort in linear time.
         order = np.argsort(ctx.units.astype(np.min_scalar_type(len(up))), kind="stable")

@@ -49,9 +49,8 @@ class Native(NamedTuple):
         heads = q.shape[1]
         bias = None if self.bias is None else self.bias.float().expand(heads, -1).contiguous()
         if k.shape[1] < heads:
-            return self._as_one_head(heads, bias)(q.flatten(0, 1)[:, None], k, v, scale, rate).view(
-                q.shape
-            )
+            one_head = self._as_one_head(heads, bias)
+            return one_head(q.flatten(0, 1)[:, None], k, v, scale, rate).view(q.shape)
         assert q.shape[1:] == k.shape[1:] == v.shape[1:]
         assert self.queries[-1] <= len(q)
         assert self.keys[-1] <= len(k) == len(v)
@@ -176,17 +175,13 @@ def _backward(task: Value, thread: Value, *arguments: Value) -> None:
         multiply(queries, head.of_keys(head.k).t, weights)
         multiply(seen, head.of_keys(head.v).t, errors)
         for n in loop(0, count):
-            row, error, query = (
-                weights.start + n * weights.row,
-                errors.start + n * errors.row,
-                start + n,
-            )
+            row, error = weights.start + n * weights.row, errors.start + n * errors.row
+            query = start + n
             factor, total = head.exponentiate(row, query), Variable(0)
             for column in loop(0, head.keys, LANES):
                 kept = (row + column).load() * factor * head.mask(query, column)
-                (error + column).store(
-                    part := (error + column).load_first(head.keys - column) * kept
-                )
+                part = (error + column).load_first(head.keys - column) * kept
+                (error + column).store(part)
                 total.value += part
             mean = total.value.sum()
             for column in loop(0, head.keys, LANES):

@@ -50,10 +50,8 @@ def kernel(work: Callable[..., None]) -> Callable[..., None]:
         with _COMPILING:
             _, address = _compiled(work, codes)
         values = (x.data_ptr() if isinstance(x, Tensor) else x for x in arguments)
-        shared = ctypes.create_string_buffer(
-            struct.pack("qqq" + "".join(codes), 0, 0, tasks, *values)
-        )
-        _in_parallel(address, shared, torch.get_num_threads(), 0)
+        shared = struct.pack("qqq" + "".join(codes), 0, 0, tasks, *values)
+        _in_parallel(address, ctypes.create_string_buffer(shared), torch.get_num_threads(), 0)
 
     return launch
 

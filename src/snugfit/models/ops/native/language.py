@@ -157,9 +157,8 @@ class Variable:
 
 
 def stack(floats: int) -> Value:
-    bodies[-1].slots.append(
-        f"{(name := f'%v{next(_numbers)}')} = alloca [{floats} x float], align 64"
-    )
+    name = f"%v{next(_numbers)}"
+    bodies[-1].slots.append(f"{name} = alloca [{floats} x float], align 64")
     return Value(POINTER, name)
 
 

@@ -104,23 +104,16 @@ def _multiply(
         wide = least(columns - column, width)
         for done in loop(0, where(depth < 1, 1, depth), _DEPTH):
             deep = least(depth - done, _DEPTH)
-            _copy(
-                Matrix(b + (done * b_step + column * b_column), deep, wide, b_step, b_column),
-                panel,
-                width,
-            )
+            right = Matrix(b + (done * b_step + column * b_column), deep, wide, b_step, b_column)
+            _copy(right, panel, width)
             base, base_row = where(done > 0, out, start), where(done > 0, out_row, start_row)
             for row in loop(0, rows, _ROWS):
                 high = least(rows - row, _ROWS)
                 for down in loop(0, high):  # these arrive while the tile is worked out
                     for line in range(0, width, _CACHE_LINE):
                         (out + ((row + down) * out_row + column + line)).prefetch()
-                _tile(
-                    Matrix(a + (row * a_row + done * a_step), high, deep, a_row, a_step),
-                    panel,
-                    tile,
-                    vectors,
-                )
+                left = Matrix(a + (row * a_row + done * a_step), high, deep, a_row, a_step)
+                _tile(left, panel, tile, vectors)
                 for down in loop(0, high):
                     for across in loop(0, wide, LANES):
                         lanes = wide - across
