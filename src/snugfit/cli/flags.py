@@ -1,4 +1,4 @@
-"""Gives a command one flag for each field of an options class."""
+"""Command-line flags, generated from the fields of an options class."""
 
 from collections.abc import Callable
 from dataclasses import Field
@@ -16,7 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., None])
 
 
 def with_flags(kind: type[Options]) -> Callable[[Function], Function]:
-    """The command receives them as `**options`, with None for a flag that was not given."""
+    """Add a flag for each field of `kind`, passed in `**options`; None if it was not given."""
 
     def decorate(command: Function) -> Function:
         signature = Signature.from_callable(command)

@@ -30,6 +30,6 @@ class Commands(TyperGroup):
         return super().parse_args(ctx, args)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        """Each with its whole description, which typer would cut to one line."""
+        """List each command with its whole description, which typer would cut to one line."""
         with formatter.section("Commands"):
             formatter.write_dl([(name, command.help) for name, command in self.commands.items()])

@@ -52,12 +52,13 @@ def exit_codes() -> Iterator[None]:
 
 
 def hush_all_but_first() -> None:
-    """Under torchrun every process gets the result, and one is enough to print it."""
+    """Discard stdout on all but rank 0, since under torchrun every process gets the result."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def apart_from(files: list[str], target: str) -> Path:
+    """Resolve --out, and refuse it if it is one of the input files."""
     from snugfit.data.dataset.named import fetch
     from snugfit.data.files.finding import list_files
 

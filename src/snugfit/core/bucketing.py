@@ -1,4 +1,4 @@
-"""Repacking a batch for an accelerator, where a launch or a new shape costs more than padding."""
+"""Shape bucketing for accelerators, where a launch or a new shape costs more than padding."""
 
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ _ONE_GROUP = Grouping(int.__add__, 1 << 62, round_width)
 
 
 def regroup(batch: Packed | PackedPair) -> Packed | PackedPair:
-    """Lay attention out again, in few groups with rounded widths."""
+    """Rebuild a batch's attention layouts with few length groups, of rounded widths."""
     return _packed(batch, _sides(batch), _FEW_GROUPS)
 
 
@@ -41,7 +41,7 @@ def bucket(batch: Packed | PackedPair) -> Packed | PackedPair:
 
 
 def _sides(batch: Packed | PackedPair) -> list[Ragged]:
-    """The tokens, and then the decoder's tokens or the positions that are read, unless all are."""
+    """List the tokens, then the decoder's tokens or the read positions (unless all are read)."""
     if isinstance(batch, PackedPair):
         return [*_sides(batch.source), *_sides(batch.target)]
     tokens = Ragged(batch.tokens, batch.offsets)
@@ -53,7 +53,7 @@ def _sides(batch: Packed | PackedPair) -> list[Ragged]:
 def _packed(
     like: Packed | PackedPair, sides: list[Ragged], grouping: Grouping
 ) -> Packed | PackedPair:
-    """The inverse of `_sides`, whose result may since have gained filler rows."""
+    """Invert `_sides`, whose result may since have gained filler rows."""
     if isinstance(like, PackedPair):
         source, target = (pack(side, grouping=grouping) for side in sides)
         return join_pair(source, target, grouping)
@@ -66,7 +66,7 @@ def _packed(
 
 
 def _filler_rows(lengths: Indices) -> int:
-    """How many rows hold the spare tokens of any batch in this one's bucket."""
+    """Count the filler rows that hold the spare tokens of any batch in this one's bucket."""
     most = _token_step(int(lengths.sum())) + _ROW_MULTIPLE
     return -(-most // (round_width(int(lengths.max())) - 1))
 
@@ -86,7 +86,7 @@ def _extended(values: Indices, size: int) -> Indices:
 
 
 def _token_step(tokens: int) -> int:
-    """Eight sizes to each doubling, so filler adds at most an eighth to a large batch."""
+    """Return the gap between bucket sizes: eight per doubling, so a large batch grows by <= 1/8."""
     return max(_power_of_two(tokens) // 16, 128)
 
 

@@ -39,7 +39,7 @@ def cached(name: str, load: Callable[[Path], T | None], build: Callable[[Path], 
 
 
 def local_copy(folder: StoragePath, wanted: Callable[[list[str]], list[str]] = sorted) -> Path:
-    """A folder itself or, if it is remote, a copy of the files in it that are wanted."""
+    """Return a local folder as it is, or a cached copy of a remote one's `wanted` files."""
     if not is_remote(folder):
         return folder
     files = listing(folder)

@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Something the user can put right. The message says where, what, and what to do."""
+    """An error that the user can fix. The message says where, what, and what to do."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal stopped training, and a checkpoint was saved first."""
+    """Raised when a signal stops training, after a checkpoint has been saved."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
@@ -19,7 +19,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class LostWorker(RuntimeError):
-    """Another worker has died or failed, which is why this one cannot go on."""
+    """Raised in a worker that cannot go on because another has died or failed."""
 
 
 def quoted(text: object, limit: int = 60) -> str:
@@ -43,11 +43,11 @@ def counted(number: int, noun: str) -> str:
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
-    """A sentence, with its leading space, naming the nearest choice; empty if none is near."""
+    """Suggest the nearest choice in a sentence with a leading space; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.7)
     return f" Did you mean {quoted(nearest[0])}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's error says, without the essay that often follows."""
+    """Return the first line of an error's message, or its type's name if it has none."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -1,4 +1,4 @@
-"""Encoded rows on the host: what a store holds and a batch is cut from."""
+"""Tokenized examples as ragged numpy arrays, which stores hold and batches are cut from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,13 +16,13 @@ def offsets_of(lengths: NDArray[Any]) -> Indices:
 
 
 def positions_in(offsets: Indices) -> Indices:
-    """Each value's place within its own row: [0, 2, 5] gives [0, 1, 0, 1, 2]."""
+    """Return each value's index within its own row: offsets [0, 2, 5] give [0, 1, 0, 1, 2]."""
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], np.diff(offsets))
 
 
 @dataclass(frozen=True)
 class Ragged:
-    """Rows of uneven length, end to end. Row i is values[offsets[i]:offsets[i + 1]]."""
+    """Concatenated rows of varying length. Row i is values[offsets[i]:offsets[i + 1]]."""
 
     values: NDArray[Any]
     offsets: Indices
@@ -57,7 +57,7 @@ class Ragged:
         return [self.values[start:end] for start, end in pairwise(self.offsets.tolist())]
 
     def take(self, rows: Indices) -> Self:
-        """Copy these rows, touching nothing else: the arrays may be memory-mapped."""
+        """Copy the given rows and read no others, since the arrays may be memory-mapped."""
         starts = self.offsets[rows]
         lengths = self.offsets[rows + 1] - starts
         offsets = offsets_of(lengths)
@@ -89,7 +89,7 @@ class Examples:
 
 
 def side_by_side(*parts: Ragged | tuple[int, ...]) -> Ragged:
-    """Join the parts within each row. A tuple is the same in every row."""
+    """Concatenate the parts row by row. A tuple is repeated in every row."""
     rows = next(len(part) for part in parts if isinstance(part, Ragged))
     columns = [part if isinstance(part, Ragged) else _repeated(part, rows) for part in parts]
     order: Indices = np.arange(len(columns) * rows).reshape(len(columns), rows).T.ravel()

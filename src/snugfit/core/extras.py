@@ -1,4 +1,4 @@
-"""Packages that only some jobs need."""
+"""The check for optional dependencies."""
 
 from importlib.util import find_spec
 

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and the fingerprints and versions that vouch for them."""
+"""Atomic writes, folder locks, versioned manifests and fingerprints."""
 
 import errno
 import hashlib
@@ -21,7 +21,7 @@ _HARMLESS = {_LOCK, FOR_WORKERS, ".DS_Store", "Thumbs.db", ".gitkeep"}
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn a failure to write `path` into a message."""
+    """Turn a failure to write `path` into a `UserError`."""
     try:
         yield
     except Exception as error:
@@ -42,11 +42,11 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def atomic_write(path: StoragePath) -> Iterator[Path]:
-    """Give a place to write a file or folder, then sync it and rename it to `path`.
+    """Yield a temporary path for a file or folder, then sync it and rename it to `path`.
 
-    The caller must be the only writer of `path`: the place aside has a fixed name, so that what
-    a killed process left there is cleared by the next. A remote folder has no rename, and is whole
-    once its manifest is there.
+    The caller must be the only writer of `path`: the temporary name is fixed, so that the next
+    process clears what a killed one left. A remote folder has no rename, and is complete once its
+    manifest is there.
     """
     if is_remote(path):
         with scratch(path.name) as aside:
@@ -72,7 +72,7 @@ def atomic_write(path: StoragePath) -> Iterator[Path]:
 
 
 def out_folder(out: str | os.PathLike[str]) -> StoragePath:
-    """The folder that --out names, which need not exist yet."""
+    """Resolve the folder that --out names, which need not exist yet."""
     path = place_of(out)
     if path.exists() and not path.is_dir():
         raise UserError(f"{path} is a file. Give --out a folder that is new or empty.")
@@ -80,7 +80,7 @@ def out_folder(out: str | os.PathLike[str]) -> StoragePath:
 
 
 def strangers(folder: StoragePath, manifest: str) -> list[str]:
-    """What is in a folder that a job which has yet to write this manifest cannot have left."""
+    """List a folder's entries, except those that a job may leave before it writes `manifest`."""
     with writing(folder):
         found = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
     return sorted(found - _HARMLESS - {manifest + PARTIAL})
@@ -88,7 +88,7 @@ def strangers(folder: StoragePath, manifest: str) -> list[str]:
 
 @contextmanager
 def locked(folder: StoragePath, wait: bool = False) -> Iterator[None]:
-    """Be a folder's only writer. The lock is the operating system's, and goes with the process.
+    """Hold a folder's write lock, which the operating system releases if the process dies.
 
     Object storage has no locks, so there it is up to the user.
     """
@@ -153,7 +153,7 @@ def read_manifest(path: StoragePath, newest_format: int) -> dict[str, Any] | Non
 
 
 def fingerprint(*parts: Any) -> str:
-    """A short hash of anything that JSON can hold."""
+    """Return a short hash of JSON-serialisable values."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 

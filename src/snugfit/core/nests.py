@@ -1,4 +1,4 @@
-"""Walking a batch, which is any nest of dataclasses with arrays in its fields."""
+"""Tree utilities for batches, which are nested dataclasses with arrays in their fields."""
 
 from collections.abc import Callable
 from typing import Any

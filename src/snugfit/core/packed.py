@@ -1,4 +1,4 @@
-"""Sequences end to end, with every index that a forward pass needs worked out on the host."""
+"""Packed (padding-free) batches, with every index of a forward pass computed on the host."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ Array: TypeAlias = Any
 
 
 class Grouping(NamedTuple):
-    """When padding a sequence to its neighbours' length is cheaper than starting another group."""
+    """The cost model that decides between padding a sequence and starting a new length group."""
 
-    work: Callable[[int, int], int]  # of one sequence, from its numbers of queries and keys
-    cost: int  # of one more group, in those units
-    width: Callable[[int], int]  # of a group, from its longest sequence
+    work: Callable[[int, int], int]  # one sequence's cost, from its numbers of queries and keys
+    cost: int  # the overhead of one more group, in the same units
+    width: Callable[[int], int]  # a group's padded length, from its longest sequence
 
 
 _ON_CPU = Grouping(int.__mul__, 2048, int)
@@ -25,7 +25,7 @@ _ON_CPU = Grouping(int.__mul__, 2048, int)
 
 @dataclass(frozen=True)
 class Padding:
-    """How attention lays queries, or keys, into one rectangle of slots per group of sequences.
+    """The map from packed queries, or keys, to one padded rectangle of slots per length group.
 
     Attributes:
         shapes: (sequences, width) of each group. Their slots lie end to end.
@@ -50,7 +50,7 @@ class Padding:
 
 @dataclass(frozen=True)
 class Layout:
-    """The queries of sequence i see the keys of sequence i, and no others."""
+    """An attention layout: the queries of sequence i attend only to the keys of sequence i."""
 
     queries: Padding
     keys: Padding
@@ -87,7 +87,7 @@ class Packed:
 
 @dataclass(frozen=True)
 class PackedPair:
-    """For an encoder and a decoder: target i attends to itself, and across to source i."""
+    """An encoder-decoder batch: target i attends to itself, and cross-attends to source i."""
 
     source: Packed
     target: Packed
@@ -127,7 +127,7 @@ def pack(
 
 
 def pack_pair(sources: Ragged, targets: Ragged, start: int) -> PackedPair:
-    """The decoder sees `start`, and then each target token but the last."""
+    """Pack an encoder-decoder batch, shifting each target right to begin with `start`."""
     shifted = np.roll(targets.values, 1)
     shifted[targets.offsets[:-1]] = start
     return join_pair(pack(sources), pack(Ragged(shifted, targets.offsets)))

@@ -1,4 +1,4 @@
-"""Folders that may be URLs. A remote one is a `UPath`, which is read just as a `Path` is."""
+"""Local and remote storage paths. A remote one is a `UPath`, which is read just as a `Path` is."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -9,13 +9,14 @@ from typing import Any, TypeAlias
 
 from snugfit.core.errors import UserError, first_line
 
-# Code that takes a Place must not rename, append to, lock or map what is in it.
+# It may be remote, so code that takes one must not rename, append to, lock or map what is in it.
 StoragePath: TypeAlias = Path
 
 _VERSIONS = "mtime", "LastModified", "last_modified", "updated", "ETag", "etag", "blob_id"
 
 
 def place_of(name: str | os.PathLike[str]) -> StoragePath:
+    """Parse a local path or a URL, and check that a URL's storage can be reached."""
     text = str(name).removeprefix("file://")
     if "://" not in text:
         return Path(text).expanduser()
@@ -33,12 +34,13 @@ def is_remote(place: StoragePath) -> bool:
 
 
 def address(place: StoragePath) -> str:
-    """Its name for another process, whose working folder may differ."""
+    """Return a path or URL that is valid in a process with another working directory."""
     return str(place if is_remote(place) else place.absolute())
 
 
 @contextmanager
 def reaching(place: object) -> Iterator[None]:
+    """Turn any error of a remote storage client into a `UserError`."""
     try:
         yield
     except Exception as error:  # each storage's client has errors of its own
@@ -49,7 +51,7 @@ def reaching(place: object) -> Iterator[None]:
 
 
 def listing(folder: Any) -> dict[str, dict[str, Any]]:
-    """What the storage says of each file in a remote folder, by name, in one request."""
+    """Fetch the metadata of each file in a remote folder, by name, in one request."""
     with reaching(folder):
         entries = folder.fs.ls(folder.path, detail=True) if folder.exists() else []
     return {entry["name"].rpartition("/")[2]: entry for entry in entries if entry["type"] == "file"}
@@ -64,7 +66,7 @@ def file_sizes(folder: StoragePath) -> dict[str, int]:
 
 
 def version(details: dict[str, Any]) -> list[str]:
-    """Changes when a file does, without reading it."""
+    """Return the fields of a remote file's metadata that change when its content does."""
     return [str(details[key]) for key in ("size", *_VERSIONS) if key in details]
 
 
@@ -102,14 +104,14 @@ def remove_remote(place: Any) -> None:
 
 @contextmanager
 def scratch(name: str) -> Iterator[Path]:
-    """A local path, not yet made, that goes afterwards."""
+    """Yield a temporary local path, not yet created, and remove it afterwards."""
     with TemporaryDirectory(prefix="snugfit-", ignore_cleanup_errors=True) as folder:
         yield Path(folder, name)
 
 
 @contextmanager
 def at_hand(place: StoragePath) -> Iterator[Path]:
-    """A file itself or, if it is remote, a copy for the time being."""
+    """Yield a local file as it is, or a temporary copy of a remote one."""
     if not is_remote(place):
         yield place
         return

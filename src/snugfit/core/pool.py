@@ -1,4 +1,4 @@
-"""Work spread over this machine's cores, in processes that go when their parent does."""
+"""Local process pools, whose workers exit when their parent does."""
 
 import logging
 import multiprocessing
@@ -32,18 +32,19 @@ _work: Callable[[Any], Any]  # set in a worker, and only there
 
 
 def cores() -> int:
-    """Those that this process may use, which in a container is not all of the machine's."""
+    """Count the cores that this process may use, which a container may limit."""
     return loky.cpu_count()
 
 
 def omp_threads() -> int | None:
+    """Return OMP_NUM_THREADS, or None unless it is a positive integer."""
     text = os.environ.get("OMP_NUM_THREADS", "")
     return int(text) or None if text.isdecimal() else None
 
 
 @contextmanager
 def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Submit]:
-    """Give a way to submit items. Each worker calls `make` once, and its result on each item.
+    """Yield a `submit(item)` function. Each worker calls `make` once, and its result on each item.
 
     One worker is a thread of this process. More are loky's processes, which unlike the standard
     library's do not run the user's script again.
@@ -69,9 +70,9 @@ def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Sub
 
 @contextmanager
 def meanwhile(work: Callable[[], object]) -> Iterator[None]:
-    """Let another core fill the cache for as long as the block runs.
+    """Run `work` in a background process, to warm the cache, until the block ends.
 
-    Nothing comes back, not even an error: `cached` waits for an entry that is being built, and
+    Its result and its errors are dropped: `cached` waits for an entry that is being built, and
     builds one that is missing.
     """
     if cores() == 1 or multiprocessing.current_process().daemon:  # which may have no children
@@ -87,7 +88,7 @@ def meanwhile(work: Callable[[], object]) -> Iterator[None]:
 
 
 def in_order(submit: Submit, items: Iterable[T], ahead: int) -> Iterator[tuple[T, Any]]:
-    """Each item with its result, with at most `ahead` of them under way."""
+    """Yield each item with its result, in order, with at most `ahead` of them in flight."""
     pending: deque[tuple[T, Future[Any]]] = deque()
     for item in items:
         pending.append((item, submit(item)))

@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from snugfit.core.examples import Indices, offsets_of, positions_in
 
-Keys = NDArray[np.uint64]  # one for each row, from which all that is random in it follows
+Keys = NDArray[np.uint64]  # one random key for each row, which seeds every draw for that row
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
 def derive_seed(*key: int | str) -> int:
-    """A 63-bit seed. Hashed rather than added, so (1, 2) and (2, 1) have nothing in common."""
+    """Hash a key into a 63-bit seed. Unlike with a sum, (1, 2) and (2, 1) are unrelated."""
     digest = hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
@@ -22,20 +22,20 @@ def row_keys(seed: int, rows: Indices) -> Keys:
 
 
 def draw(keys: Keys, purpose: str, counts: Indices) -> Indices:
-    """counts[i] random 63-bit numbers for each key i, end to end."""
+    """Draw counts[i] random 63-bit integers for each key i, concatenated."""
     starts = np.repeat(_mix(keys ^ np.uint64(derive_seed(purpose))), counts)
     numbers = _mix(starts + positions_in(offsets_of(counts)).astype(np.uint64) * _GOLDEN)
     return (numbers >> np.uint64(1)).astype(np.int64)
 
 
 def shuffled_within_rows(keys: Keys, purpose: str, counts: Indices) -> Indices:
-    """The indices of rows of these lengths laid end to end, each row's in a random order."""
+    """Return indices that shuffle each row of a ragged array with these row lengths."""
     rows = np.repeat(np.arange(len(counts)), counts)
     return np.argsort(rows << 40 | draw(keys, purpose, counts) >> 23, kind="stable")
 
 
 def permute(indices: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int64]:
-    """Where a random permutation of range(size) sends `indices`, without building it.
+    """Map `indices` through a random permutation of range(size), without building it.
 
     A Feistel network permutes the next power of four; values that land past `size` go through it
     again until they fall inside ("cycle walking"), which keeps it one-to-one.
@@ -55,7 +55,7 @@ def permute(indices: NDArray[np.int64], size: int, seed: int) -> NDArray[np.int6
 
 
 def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The SplitMix64 finaliser."""
+    """Apply the SplitMix64 finaliser."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))

@@ -1,4 +1,4 @@
-"""Holding Ctrl-C and SIGTERM back until a step has ended."""
+"""Deferral of Ctrl-C and SIGTERM until a step has ended."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ STOPS = signal.SIGINT, signal.SIGTERM
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Give a list that receives the signals.
+    """Defer SIGINT and SIGTERM, and yield the list in which they are recorded.
 
     A second Ctrl-C has its usual effect at once. A second SIGTERM does not, since a scheduler
     sends one to every process of a job, and torchrun passes its own on.

@@ -1,4 +1,4 @@
-"""Settings for a whole process of our own. The Python API has no business changing a user's."""
+"""GC and malloc settings for snugfit's own processes. The Python API leaves a user's alone."""
 
 import atexit
 import ctypes

@@ -1,4 +1,4 @@
-"""Checkpoints: step-N folders of tensors and JSON, each whole or ignored."""
+"""Checkpoints: step-N folders of tensors and JSON. An incomplete one is ignored."""
 
 import re
 import time
@@ -43,7 +43,7 @@ class Checkpoints:
         self._saved_at = time.monotonic()
 
     def newest(self) -> State | None:
-        """The state of the newest whole checkpoint. Damaged ones after it are removed."""
+        """Return the state of the newest intact checkpoint, and remove damaged ones after it."""
         for path in self._newest_first():
             manifest = read_manifest(path / _MANIFEST, FORMAT)
             tensors = path / _TENSORS

@@ -25,7 +25,9 @@ PATIENCE = timedelta(minutes=30)  # rank 0 may be uploading a checkpoint
 
 @dataclass(frozen=True)
 class Communicator:
-    """Every worker must make the same calls in the same order. Only rank 0 writes.
+    """One worker's handle on the process groups.
+
+    Every worker must make the same calls in the same order. Only rank 0 writes.
 
     Attributes:
         signals: Receives a request to stop from whatever launched the workers.
@@ -39,7 +41,7 @@ class Communicator:
 
     @classmethod
     def form(cls, device: str, patience: timedelta = PATIENCE) -> Self:
-        """Make one from the processes that have joined `torch.distributed`."""
+        """Create the groups from the processes that have joined `torch.distributed`."""
         with _together():
             host, gpu = dist.new_group(backend="gloo", timeout=patience), None
             if device.startswith("cuda"):
@@ -100,7 +102,7 @@ class Communicator:
                 dist.recv(tensor, source, group=self.host_group)
 
     def all_gather(self, arrays: Arrays) -> list[Arrays]:
-        """Every worker's arrays, by rank."""
+        """Return every worker's arrays, by rank."""
         if self.size == 1:
             return [arrays]
         packed = safetensors.numpy.save({k: np.ascontiguousarray(x) for k, x in arrays.items()})

@@ -1,4 +1,4 @@
-"""The one decision on where, and in what precision, a model runs."""
+"""The choice of device and precision, and the transfer of batches to the device."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -42,21 +42,21 @@ class Device:
         return torch.autocast(self.where.type, _HALF[self.precision])
 
     def seed(self, seed: int) -> None:
-        """Like `torch.manual_seed`, which takes far longer since it visits every back end."""
+        """Seed the CPU and this device. `torch.manual_seed` visits every back end, slowly."""
         torch.default_generator.manual_seed(seed)
         if self.where.type in ("cuda", "mps"):
             torch.get_device_module(self.where).manual_seed(seed)
 
     def place(self, model: torch.nn.Module) -> None:
-        """Move a model here."""
+        """Move a model to this device."""
         size = sum(parameter.nbytes for parameter in model.parameters())
         with needing_memory(self.where, "the model", size):
             model.to(self.where)
 
     def put(self, batch: T, bucket: bool = False) -> T:
-        """Move a nest of dataclasses here in one copy, its numpy arrays becoming tensors.
+        """Move nested dataclasses to this device in one copy, turning numpy arrays into tensors.
 
-        `bucket` asks for one of few shapes. MPS always gets that, since it compiles each.
+        `bucket` asks for shape bucketing. MPS always gets it, since it compiles each shape.
         """
         if self.where.type == "cpu":
             return map_leaves(batch, np.ndarray, torch.from_numpy)
@@ -101,7 +101,7 @@ def choose_device(
     training: bool,
     fits_fp16: bool = True,
 ) -> Device:
-    """Settle "auto".
+    """Choose the device and the precision, resolving "auto".
 
     Training takes bf16, or else fp16, where the hardware has instructions for it. Scoring stays in
     fp32 unless asked, so that it equals what stock `transformers` gives and does not move with the

@@ -1,4 +1,4 @@
-"""Running a model without training it, one chunk of rows at a time."""
+"""Inference and evaluation, one chunk of rows at a time."""
 
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
@@ -20,7 +20,7 @@ from snugfit.tasks.task import MetricState, SelfSupervised, Supervised, Task, me
 def forward(
     compute: Callable[[Any], Tensor], task: Task, examples: Examples, device: Device
 ) -> Tensor:
-    """One evaluation step: `compute` on one micro-batch, its result still on the device."""
+    """Run `compute` on one micro-batch without gradients, leaving the result on the device."""
     with device.autocast():
         return compute(device.put(task.collate(examples)))
 
@@ -28,7 +28,7 @@ def forward(
 def infer(
     compute: Callable[[Any], Tensor], task: Task, examples: Examples, device: Device
 ) -> list[tuple[Indices, NDArray[Any]]]:
-    """For each micro-batch, which rows it holds and what `compute` gave for them."""
+    """Run `compute` on each micro-batch, and return its row indices and outputs."""
 
     def run(micro_batches: list[Indices]) -> list[tuple[Indices, NDArray[Any]]]:
         outputs = [forward(compute, task, examples.take(rows), device) for rows in micro_batches]
@@ -44,7 +44,7 @@ def outputs_in_order(
     examples: Examples,
     comm: Communicator = SINGLE_PROCESS,
 ) -> Ragged:
-    """Each example's outputs, with dropout off. A worker computes its share, and gets them all."""
+    """Return every example's outputs, with dropout off. Workers split the rows, then all-gather."""
     if model.training:
         model.eval()
     own = comm.local_indices(examples["tokens"].lengths)
@@ -54,7 +54,7 @@ def outputs_in_order(
 
 
 def joined(comm: Communicator, parts: list[tuple[NDArray[Any], ...]]) -> list[NDArray[Any]]:
-    """The first arrays of every worker's parts end to end, then the second ones, and so on."""
+    """All-gather tuples of arrays, and concatenate the first arrays, the second, and so on."""
     own = {str(n): np.concatenate(arrays) for n, arrays in enumerate(zip(*parts, strict=True))}
     everyone = [arrays for arrays in comm.all_gather(own) if arrays]
     return [np.concatenate([arrays[name] for arrays in everyone]) for name in sorted(everyone[0])]

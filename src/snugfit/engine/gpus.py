@@ -1,4 +1,4 @@
-"""Which GPUs torch can really use. It also lists those that its driver or build cannot run."""
+"""Checks that a GPU works, since torch also lists those that its driver or build cannot run."""
 
 import shutil
 import subprocess
@@ -12,7 +12,7 @@ from snugfit.core.errors import UserError, first_line
 
 
 def is_usable(index: int, required: bool) -> bool:
-    """Whether a small product runs on this GPU. If not, raise if it is `required`, or else warn."""
+    """Try a small matmul on this GPU. If it fails, raise if it is `required`, or else warn."""
     fault = _fault(index)
     if fault and required:
         raise UserError(
@@ -25,7 +25,7 @@ def is_usable(index: int, required: bool) -> bool:
 
 
 def has_usable(device: str, index: int = 0) -> bool:
-    """Whether workers can take this machine's GPUs under `--device`, going by one of them."""
+    """Return whether workers can use this machine's GPUs under `--device`, by testing one."""
     if device not in ("auto", "cuda"):
         return False
     if device == "cuda" and missing_cuda():
@@ -35,14 +35,14 @@ def has_usable(device: str, index: int = 0) -> bool:
 
 
 def note_missing_cuda() -> None:
-    """Tell the owner of an NVIDIA card that this torch has no CUDA."""
+    """Warn once if this machine has an NVIDIA card and torch has no CUDA."""
     if advice := missing_cuda():
         _warn_once(advice)
 
 
 @cache
 def missing_cuda() -> str:
-    """Advice for a machine that has an NVIDIA card and a CPU-only torch; else empty."""
+    """Return advice if this machine has an NVIDIA card and a CPU-only torch; else ""."""
     if torch.backends.cuda.is_built() or not (tool := shutil.which("nvidia-smi")):
         return ""
     try:

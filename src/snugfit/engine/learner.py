@@ -15,7 +15,9 @@ from snugfit.tasks.task import Task
 
 @dataclass(frozen=True)
 class Learner:
-    """`examples` is always this worker's share of the global batch, and may be empty.
+    """A model, its task and its optimizer, which together take training steps.
+
+    `examples` is always this worker's share of the global batch, and may be empty.
 
     Attributes:
         bucket_tokens: Micro-batches up to this size get one of few shapes, for CUDA graphs.
@@ -28,7 +30,7 @@ class Learner:
     bucket_tokens: int = 0
 
     def step(self, examples: Examples, lr: float, seed: int) -> Tensor:
-        """Returns [loss, gradient norm, the loss scale that was used], still on the device."""
+        """Take one step, and return [loss, gradient norm, loss scale used] on the device."""
         loss, scale = self.backward(examples, seed), self.optimizer.loss_scale
         factor = scale.factor.clone() if scale else torch.ones_like(loss)
         return torch.stack([loss, self.optimizer.step(lr), factor])

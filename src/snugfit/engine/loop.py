@@ -30,13 +30,13 @@ class Validation:
 
 
 class RunRecorder(Protocol):
-    """Writes a run's log and checkpoints. Only rank 0 has one."""
+    """The writer of a run's log and checkpoints. Only rank 0 has one."""
 
     def record(self, line: dict[str, Any]) -> None:
         """Add a line to the run's log."""
 
     def due(self, step: int) -> bool:
-        """Whether it is time for a checkpoint."""
+        """Return whether a checkpoint is due."""
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None: ...
 
@@ -45,11 +45,11 @@ class RunRecorder(Protocol):
 
 @dataclass
 class Loop:
-    """Takes steps until the schedule ends, and leaves the best weights in the model.
+    """The training loop, which runs to the schedule's end and leaves the best weights in the model.
 
     A step is a function of its number and the tensors alone, which is why a run can resume from
-    any checkpoint and end as if it had never stopped. Every worker runs it, and takes every turn
-    that the others do.
+    any checkpoint and end as if it had never stopped. Every worker runs it, and takes the same
+    branches as the others.
 
     Attributes:
         batch_at: This worker's share of the global batch of a step, counted from 0.
@@ -66,7 +66,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._best: Tensor | None = None  # the best weights, once later steps may spoil them
-        self._unread: list[Tensor] = []  # how the latest steps went, still on the device
+        self._unread: list[Tensor] = []  # the latest results of `Learner.step`, on the device
         self._loss = ""
         self._comm = self.learner.optimizer.comm
 
@@ -109,7 +109,7 @@ class Loop:
                 self.recorder.restore(tensors | self._best_tensors())
 
     def _save_or_stop(self, signals: list[int]) -> None:
-        """Clocks and signals differ between workers, so they decide together."""
+        """Save or stop if any worker asks to. Clocks and signals differ, so they all-reduce."""
         due = self.recorder is not None and self.recorder.due(self.state.step)
         saving, *caught = self._comm.all_reduce_sum([due, *(number in signals for number in STOPS)])
         stops = [number for number, count in zip(STOPS, caught, strict=True) if count]

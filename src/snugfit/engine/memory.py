@@ -1,4 +1,4 @@
-"""Running out of a device's memory: noticing it, freeing some, and saying what to do."""
+"""Out-of-memory handling: detecting the error, freeing caches, and advising the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def empty_cache(where: torch.device) -> None:
-    """Hand cached memory back and, on MPS, the graph that it has compiled for each shape."""
+    """Free the allocator's cache and, on MPS, the graph that it has compiled for each shape."""
     if where.type == "cuda":
         torch.cuda.empty_cache()
     elif where.type == "mps":

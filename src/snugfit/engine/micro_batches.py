@@ -1,4 +1,4 @@
-"""Cutting examples into pieces that fit in memory, and smaller ones when they turn out not to."""
+"""Micro-batching by token count, with smaller micro-batches after an out-of-memory error."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -38,9 +38,9 @@ def cut_by_tokens(lengths: Indices, limit: int) -> list[Indices]:
 
 
 def in_micro_batches(examples: Examples, device: Device, work: Callable[[list[Indices]], T]) -> T:
-    """Call `work` with the rows of each micro-batch, and again with smaller ones if need be.
+    """Call `work` with each micro-batch's rows, and retry with smaller ones if memory runs out.
 
-    `work` must start from nothing each time.
+    `work` must reset its own state on each call.
     """
     lengths = examples["tokens"].lengths
     while True:

@@ -1,4 +1,4 @@
-"""Summing the workers' gradients once a step, while the last backward pass is still running."""
+"""The gradient all-reduce, once a step, overlapped with the last backward pass."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -12,7 +12,7 @@ BUCKET_VALUES = 1 << 22
 
 
 class GradientReducer:
-    """For one step. Every worker sends the same buckets in the same order, whatever its rows."""
+    """One step's all-reduce. Every worker sends the same buckets in order, whatever its rows."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._comm, self._buckets = optimizer.comm, optimizer.buckets(BUCKET_VALUES)
@@ -20,7 +20,7 @@ class GradientReducer:
         self._summed: list[Tensor] = []
 
     def last_backward(self, loss: Tensor) -> None:
-        """`loss.backward()`, sending each bucket as soon as it and those before it are final.
+        """Run `loss.backward()`, reducing each bucket once it and those before it are final.
 
         Gradients that are added in place bypass a parameter's own hooks. Its node in the graph
         still runs, and only after every operation that uses it.
@@ -44,7 +44,7 @@ class GradientReducer:
                 hook.remove()
 
     def set_aside(self) -> None:
-        """Before the pass starts over for lack of memory: what was sent cannot be sent again."""
+        """Copy reduced buckets to the host before an out-of-memory retry: none is sent twice."""
         for index in range(len(self._summed), len(self._waits)):
             self._waits[index]()
             self._summed.append(self._buckets[index][0].to("cpu", copy=True))

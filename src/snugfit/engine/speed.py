@@ -1,4 +1,4 @@
-"""How fast a device is, for sizing a plan to a time."""
+"""A short benchmark of a device, for fitting a training plan to a time budget."""
 
 import math
 import platform
@@ -25,14 +25,17 @@ _SAME = 1.5  # times; a smaller change is taken for noise
 
 @dataclass(frozen=True)
 class Speed:
-    products: float  # of a weight with a token's value, in a second of a forward pass
-    updates: float  # of a weight by the optimizer, in a second
-    launches: float = math.inf  # of an operator by the host, in a second; no limit on a CPU
+    products: float  # multiply-adds per second in a forward pass
+    updates: float  # weights that the optimizer updates per second
+    launches: float = math.inf  # operators that the host launches per second; no limit on a CPU
     replays: float = math.inf  # the same within a CUDA graph, or `launches` where there are none
 
 
 def speed_of(device: Device, graphs: bool = False) -> Speed:
-    """As it was last time, unless it has clearly changed, so that one command gives one plan.
+    """Measure a device's speed.
+
+    The stored result is returned unless the speed has clearly changed, so that one command gives
+    one plan.
 
     Args:
         graphs: Whether training may use CUDA graphs.
@@ -89,7 +92,7 @@ def _replays(small: Tensor) -> float:
 
 
 def _time(work: Callable[[], Tensor], repeats: int) -> float:
-    """The seconds that one call takes, at best."""
+    """Return the seconds that one call takes, as the best of five trials."""
     times = []
     for _ in range(5):
         started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""All that a run knows besides its tensors. It goes into each checkpoint as JSON."""
+"""A run's training state besides its tensors. Each checkpoint stores it as JSON."""
 
 import math
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ class State:
     step: int = 0  # steps taken
     tokens: int = 0
     seconds: float = 0.0
-    # The finite steps since the last line of the log.
+    # The losses of the finite steps since the last line of the log.
     losses: list[float] = field(default_factory=list)
     skipped_steps: int = 0
     recent_skips: list[int] = field(default_factory=list)
@@ -27,7 +27,7 @@ class State:
     stalled: int = 0
 
     def note_step(self, step: int, loss: float, norm: float, loss_scale: float) -> None:
-        """Take in how a step went, and stop the run if such steps keep being skipped."""
+        """Record a step's loss, or that it was skipped. Raise if too many recent steps were."""
         if math.isfinite(norm):
             self.losses.append(loss)
             return
@@ -40,7 +40,7 @@ class State:
         log.warning(f"Skipped step {step:,}: its gradient was not finite.")
 
     def note_validation(self, score: float, loss: float) -> bool:
-        """Take in a validation, higher being better, and say whether this model is the best.
+        """Record a validation score (higher is better), and return whether it is the best.
 
         A tie goes to the later model, which has seen more. Progress is a new best score or a new
         lowest loss, since a score on a few rows can stand still while the model improves.

@@ -1,1 +1,1 @@
-"""One process, torchrun or Ray Train, all calling one worker function. Only this imports Ray."""
+"""Launchers that call one worker function: local, torchrun or Ray Train. Only these import Ray."""

@@ -1,4 +1,4 @@
-"""What a job asks of whatever runs its workers, and the simplest answer: this process."""
+"""The `Launcher` interface through which a job runs its workers, and its one-process form."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ OnLog: TypeAlias = Callable[[Json], None]
 
 @dataclass(frozen=True)
 class Scaling:
-    """How many workers to run, and where. `most` is None for as many as there is room for."""
+    """The number of workers and where they run. `most` is None for as many as fit."""
 
     least: int
     most: int | None
@@ -30,7 +30,7 @@ class Scaling:
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What a worker is told about itself. `on_log` reaches the process that made the call."""
+    """A worker's communicator and device, and `on_log`, which reaches the calling process."""
 
     comm: Communicator
     device: str
@@ -46,7 +46,7 @@ class Launcher(Protocol):
         """Whether a worker may be on another machine."""
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
-        """Have each machine look for these, and say what it could not see."""
+        """Return a message for each of these paths or URLs that a machine cannot access."""
 
     def ask_one(self, question: Callable[[], Any]) -> Any:
         """Call `question` on hardware like a worker's, and return its answer."""

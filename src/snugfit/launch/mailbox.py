@@ -1,6 +1,6 @@
-"""The Ray actor between the calling process and its workers. It goes when that process does.
+"""The Ray actor that carries messages between the driver and its workers, and dies with it.
 
-A call waits for news, since polling would take processor time from the workers.
+Calls block until there is a message, since polling would take CPU time from the workers.
 """
 
 import asyncio
@@ -23,7 +23,7 @@ class Mailbox:
         self._is_signalled.set()
 
     async def wait_for_signal(self) -> int:
-        """Every caller hears it, since an elastic run has one rank 0 after another."""
+        """Wait for a stop signal. Every caller gets it, since an elastic run replaces rank 0."""
         await self._is_signalled.wait()
         return self._signal
 

@@ -1,4 +1,4 @@
-"""Choosing the network interface on which workers listen for each other."""
+"""The choice of the network interface on which workers listen for each other."""
 
 import socket
 from ipaddress import ip_address
@@ -9,7 +9,7 @@ GLOO_INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
 def address_towards(target: str) -> str:
-    """This machine's address on the route to another. Connecting a UDP socket sends nothing."""
+    """Return this machine's address on the route to `target`. A UDP connect sends nothing."""
     family = socket.AF_INET6 if ip_address(target).version == 6 else socket.AF_INET
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
         probe.connect((target, 9))
@@ -17,6 +17,6 @@ def address_towards(target: str) -> str:
 
 
 def interface_of(address: str) -> str | None:
-    """The name of the interface that has this address."""
+    """Return the name of the interface that has this address."""
     owners = psutil.net_if_addrs().items()
     return next((name for name, own in owners if address in (x.address for x in own)), None)

@@ -1,4 +1,4 @@
-"""Starting Ray on this machine or joining a cluster, and how many workers that has room for."""
+"""A Ray cluster, started on this machine or joined, and the number of workers that it can hold."""
 
 import logging
 import socket
@@ -22,7 +22,7 @@ _WORKERS_FOR_A_CORE = 2
 
 @dataclass(frozen=True)
 class Resources:
-    """How many workers fit now, and what each has. On this machine, cores may be shared."""
+    """The number of workers that fit now, and each one's resources. Local ones may share cores."""
 
     workers: int
     cpus: int  # that Ray reserves
@@ -31,7 +31,7 @@ class Resources:
 
 
 class Cluster:
-    """One that exists is joined at once. A local one starts only when `start` is first called."""
+    """A Ray cluster. An existing one is joined at once; a local one starts at the first `start`."""
 
     def __init__(self, scaling: Scaling, stack: ExitStack) -> None:
         if find_spec("ray") is None:
@@ -60,11 +60,12 @@ class Cluster:
             self._stack.enter_context(_connected("local", include_dashboard=False, **limits))
 
     def measure_again(self) -> None:
-        """Nodes may have come or gone."""
+        """Recount an external cluster's resources, since nodes may have come or gone."""
         if self.is_foreign:
             self.resources = _resources_of_cluster(self.scaling)
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
+        """Return a message for each of these paths or URLs that a node cannot access."""
         import ray
 
         look = ray.remote(num_cpus=0, max_calls=1)(unseen_here)

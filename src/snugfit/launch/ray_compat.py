@@ -1,4 +1,4 @@
-"""The private names of Ray that we replace, since no setting does the same. Any may move."""
+"""Monkeypatches of Ray's private names, where no setting does the same. Any name may move."""
 
 import os
 import subprocess
@@ -50,7 +50,7 @@ def out_of_the_way() -> Iterator[None]:
 
 
 def off_stdout() -> AbstractContextManager[None]:
-    """Even when told to be quiet, Ray reports a lost worker on stdout, where our results go."""
+    """Keep Ray from reporting lost workers on stdout, where our results go, even when quiet."""
     return _replaced("worker:print_to_stdstream", _nothing)
 
 

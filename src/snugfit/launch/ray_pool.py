@@ -1,4 +1,4 @@
-"""Like `core.pool`, over Ray: for work that comes in items, whose results go back in order."""
+"""A pool of Ray actors like `core.pool`, for items whose results are read back in order."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -35,7 +35,7 @@ class _Server:
 def ray_pool(
     scaling: Scaling, make: Make, one_core_each: bool = False
 ) -> Iterator[tuple[Submit, int]]:
-    """Give a way to submit items, and the number of workers. A lost one's items are done again."""
+    """Yield `submit(item)` and the number of workers. A lost worker's items are retried."""
     with ExitStack() as stack:
         cluster = Cluster(scaling, stack)
         cluster.start()

@@ -1,4 +1,4 @@
-"""Workers on Ray Train, as the calling process sees them: started, heard, stopped and restarted.
+"""The driver's side of Ray Train: it starts, listens to, stops and restarts the workers.
 
 Ray's own retries cannot tell a dead worker, which is worth a restart, from an error, which is
 not. So each attempt is a Ray Train run without any, and restarts are counted here.
@@ -30,13 +30,13 @@ _WINDING_UP_SECONDS = 5
 
 
 class _GpusInView(Backend):
-    """NCCL needs a machine's workers to see each other's GPUs."""
+    """A backend that lets a machine's workers see each other's GPUs, as NCCL needs."""
 
     share_cuda_visible_devices = True
 
 
 class _NoProcessGroup(BackendConfig):
-    """The workers form their own, since the one that Ray forms listens on every interface."""
+    """A config that leaves the process group to the workers: Ray's listens on every interface."""
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -45,8 +45,11 @@ class _NoProcessGroup(BackendConfig):
 
 class LeanTrainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        """Less two helpers. One feeds Ray Data. The other needs the dashboard, and without that
-        holds up the end of every run by 12 seconds."""
+        """Return Ray's default callbacks, without two that we do not use.
+
+        One feeds Ray Data. The other needs the dashboard, and without that holds up the end of
+        every run by 12 seconds.
+        """
         unused = "DatasetsCallback", "PlacementGroupCleanerCallback"
         return [c for c in super()._create_default_callbacks() if type(c).__name__ not in unused]
 
@@ -101,7 +104,7 @@ class RayTrain:
             self.cluster.measure_again()
 
     def _attempt(self, work: Work, spec: Json, on_log: OnLog) -> Json:
-        """How it ended, as the workers told it; nothing if one was lost."""
+        """Run the workers once, and return the outcome they report; empty if one was lost."""
         here = on_node(ray.get_runtime_context().get_node_id())
         mailbox: Any = ray.remote(num_cpus=0, **here)(Mailbox).remote()
         serving = partial(serve, work, spec, mailbox, self.cluster.resources.threads)
@@ -134,7 +137,7 @@ class RayTrain:
 
 
 def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> Json:
-    """Pass the workers' letters on, and our signals to them, until `fit` has ended."""
+    """Relay the workers' messages to us, and our signals to them, until `fit` has ended."""
     ending: Json = {}
     letter, has_begun, has_signalled = mailbox.next_letter.remote(), False, False
     while has_begun or not signals:
@@ -178,7 +181,7 @@ def _rays_ending(fit: Future[Any]) -> Json:
 
 
 def _in_background(trainer: DataParallelTrainer) -> Future[Any]:
-    """In a thread that does not hold the process up if it is left waiting."""
+    """Run `trainer.fit` in a daemon thread, so that a hung one cannot keep the process alive."""
     fitted: Future[Any] = Future()
 
     def fit() -> None:

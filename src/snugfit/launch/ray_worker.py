@@ -1,4 +1,4 @@
-"""One of Ray Train's workers: it joins the others, does the work, and tells how that ended."""
+"""A Ray Train worker: it joins the process group, does the work, and reports the outcome."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Workers that torchrun has started, each running the same command.
+"""The launcher for workers that torchrun has started, each running the same command.
 
 Rank 0 runs the job, and so checks, downloads and tokenizes once. The others wait for its specs,
 with no time limit that this could reach.
@@ -32,13 +32,13 @@ _ENDLESS = timedelta(days=21)
 
 @dataclass
 class Torchrun:
-    """Rank 0's side."""
+    """Rank 0's `Launcher`, which directs the other ranks through the `control` group."""
 
     lobby: Communicator
     comm: Communicator
     device: str
     is_spread: bool
-    others_wait: bool = True  # which they do not if a run has failed
+    others_wait: bool = True  # whether the other ranks await a message; not after a failed `run`
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         self.lobby.broadcast_json({"look": list(addresses)})
@@ -56,7 +56,7 @@ class Torchrun:
 
 
 def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
-    """Lead `job`, or else do `work` for the rank that does. All return the job's result."""
+    """Run `job` on rank 0, and `work` on its request elsewhere. Every rank returns its result."""
     neighbours, number = (int(os.environ[name]) for name in ("LOCAL_WORLD_SIZE", "LOCAL_RANK"))
     gpus = torch.cuda.device_count()
     on_gpu = uses_gpus(device, has_usable(device, min(number, max(gpus - 1, 0))))
@@ -97,10 +97,10 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
 
 
 def _join(is_spread: bool) -> None:
-    """Form the process group, under keys of this attempt's own.
+    """Form the process group, under store keys that are unique to this attempt.
 
     torchrun's store outlives a restart, with the addresses of dead workers in it, and machines may
-    disagree on the number of restarts. So each worker asks rank 0 with a word that is new.
+    disagree on the number of restarts. So each worker asks rank 0 for the prefix with a new nonce.
     """
     store, rank, size = next(rendezvous("env://"))
     word = uuid.uuid4().hex

@@ -21,7 +21,7 @@ _OWN_DEPTHS = {("t5", "small"): 6, ("modernbert", "base"): 22, ("modernbert", "l
 
 
 def describe(arch: str, size: str, tokenizer: Any, separator: int, length: int) -> dict[str, Any]:
-    """The arguments of `AutoConfig.for_model`, for a model that takes at least `length` tokens."""
+    """Return `AutoConfig.for_model`'s arguments for a model that takes `length` tokens or more."""
     layers, width = _SIZES[size]
     layers, heads = _OWN_DEPTHS.get((arch, size), layers), width // 64
     pad, start = tokenizer.pad_token_id, tokenizer.cls_token_id

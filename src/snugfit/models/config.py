@@ -1,4 +1,4 @@
-"""What a model's config.json says, read without loading the model."""
+"""Facts from a model's config.json, read without loading the model."""
 
 import re
 from typing import Any
@@ -23,7 +23,7 @@ _POSITIONS_AFTER_PADDING = {
 
 
 def trained_task(config: dict[str, Any]) -> str | None:
-    """The task that a model has a head for. None if it has none, or only a pre-training one."""
+    """Return the task that a model has a head for; None for no head, or a pre-training one."""
     names = " ".join(config.get("architectures") or ())
     if "ForSequenceClassification" in names:
         if config.get("problem_type") == "multi_label_classification":
@@ -51,7 +51,7 @@ def trained_labels(config: dict[str, Any]) -> tuple[str, ...]:
 
 
 def position_limit(config: Any) -> int | None:
-    """The longest sequence that the model can take; None if it has no such limit."""
+    """Return the longest sequence that the model can take, or None if it has no limit."""
     positions = getattr(config, "max_position_embeddings", None)
     if not isinstance(positions, int) or positions <= 0:
         return None
@@ -61,7 +61,7 @@ def position_limit(config: Any) -> int | None:
 
 
 def set_dropout(config: Any, every_kind: float | None, attention: float | None) -> None:
-    """Each architecture has its own names for its rates. One that is None follows another."""
+    """Set a config's dropout rates, whatever it calls them, skipping any that defaults to another."""
     for name, value in config.to_dict().items():
         if _DROPOUT.search(name) and type(value) in (int, float):
             rate = attention if attention is not None and _ATTENTION.search(name) else every_kind
@@ -70,5 +70,5 @@ def set_dropout(config: Any, every_kind: float | None, attention: float | None) 
 
 
 def fits_fp16(config: Any) -> bool:
-    """The T5 family was trained in bf16, and its activations pass fp16's limit of 65,504."""
+    """Return False for the T5 family, trained in bf16, whose activations exceed fp16's 65,504."""
     return "t5" not in config.model_type

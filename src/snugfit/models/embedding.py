@@ -1,4 +1,4 @@
-"""Training only the rows of the word embedding that the data uses.
+"""Training of only those rows of the word embedding that the data uses.
 
 AdamW does nothing to a row that never gets a gradient except shrink it by the weight decay, and
 shrinks all such rows alike. So the rows in use become one small parameter, and a single number
@@ -18,6 +18,8 @@ from snugfit.core.examples import Indices
 
 
 class UsedRows(nn.Module):
+    """An embedding that trains the rows in `vocabulary`, and one decay factor for the others."""
+
     table: Tensor  # [vocabulary, width], as it was before training
     slots: Tensor  # [vocabulary]: each token's place in `rows`, or -1
 
@@ -42,7 +44,7 @@ class UsedRows(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The whole table as it now stands."""
+        """The whole table, with its current values."""
         table = self.table * self.shrink.detach()
         table[self.slots >= 0] = self.rows
         return table

@@ -1,4 +1,4 @@
-"""From a preset, hub name, folder or URL to a local folder that holds a usable model."""
+"""Resolution of a preset, hub name, folder or URL to a local folder with a usable model."""
 
 import json
 from collections.abc import Collection
@@ -53,7 +53,7 @@ class ModelFolder:
         return _needed(self.files(), weights)
 
     def fingerprint(self, weights: bool = True) -> str:
-        """A hash of the tokenizer's files and, with `weights`, of the model's."""
+        """Hash the tokenizer's files and, with `weights`, the model's."""
         files = self.files()
         wanted = _matching(files, _TOKENIZER)
         if weights:
@@ -100,7 +100,7 @@ def _copied(url: str, weights: bool) -> ModelFolder:
 
 
 def _needed(files: Collection[str], weights: bool) -> list[str]:
-    """What loading reads, of all that a folder may hold."""
+    """Select the files that loading reads."""
     small = _matching(files, ("snugfit.json", EXPORT_MANIFEST, *_SMALL))
     kinds = (_matching(files, kind) for kind in (_SAFETENSORS, _PICKLES, [f"{GRAPH}*"]))
     return small + next(filter(None, kinds), []) * weights
@@ -149,7 +149,7 @@ def _choose_weights(name: str, files: Collection[str], allow_pickle: bool) -> li
 
 
 def _in_cache(repo: str, revision: str | None, weights: bool) -> Path | None:
-    """The cached copy, if it is whole. `_download` fetches the weights last."""
+    """Return the cached copy, if it is complete. `_download` fetches the weights last."""
     from huggingface_hub import try_to_load_from_cache
 
     try:

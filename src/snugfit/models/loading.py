@@ -120,7 +120,7 @@ def load_for_task(
 
 
 def new_language_model(config: Any, pairs: bool) -> LanguageModel:
-    """`pairs` adds the head for next sentence or sentence order."""
+    """Build an untrained language model. `pairs` adds a next-sentence or sentence-order head."""
     with _quiet():
         return LanguageModel(_language_class(config, pairs).from_config(config)).eval()
 
@@ -128,7 +128,7 @@ def new_language_model(config: Any, pairs: bool) -> LanguageModel:
 def load_language_model(
     folder: ModelFolder, config: Any, pairs: bool, trained: bool = False
 ) -> LanguageModel:
-    """Unless it must be `trained`, a head that the folder lacks starts out random."""
+    """Load a language model. A missing head starts out random, or is refused if `trained`."""
     with _loading(folder, "weights"):
         model, fresh = _load(_language_class(config, pairs), folder, config)
         wrapped = LanguageModel(model).eval()
@@ -149,7 +149,7 @@ def _language_class(config: Any, pairs: bool) -> Any:
 
 
 def _load(kind: Any, folder: ModelFolder, config: Any) -> tuple[Any, set[str]]:
-    """A model in float32, and the names of its weights that the folder did not fill."""
+    """Load a model in float32, and name the weights that the folder did not fill."""
     model, report = kind.from_pretrained(
         folder.path,
         config=config,

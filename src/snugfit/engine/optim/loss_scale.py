@@ -8,7 +8,7 @@ _STEPS_TO_GROW = 2000
 
 
 class LossScale:
-    """Halves at each overflow, and doubles after a long run without one. It stays on the device."""
+    """An on-device loss scale that halves at each overflow and doubles after many steps without."""
 
     def __init__(self, where: torch.device) -> None:
         self.factor = torch.full((), _START, device=where)

@@ -1,4 +1,4 @@
-"""The owner of the weights, gradients and moments, which it keeps in flat buffers."""
+"""The optimizer, which keeps the weights, gradients and moments in flat buffers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,13 +20,13 @@ def _room(shape: torch.Size) -> int:
 
 
 class Optimizer:
-    """Clips as `clip_grad_norm_` does, updates by its rule, and never waits for the device.
+    """An optimizer that clips as `clip_grad_norm_` does, and never synchronises with the device.
 
     It moves a model's parameters into one buffer, `weights`, and makes their `.grad` views of
     another, `gradients`. Matrices come first and are decayed; biases and norms follow and are not.
 
-    If it is sharded, each worker has the moments of one stretch of the buffer, updates that
-    stretch, and hands the new weights to the others.
+    If it is sharded (ZeRO stage 1), each worker has the moments of one slice of the buffer, updates
+    that slice, and broadcasts the new weights.
     """
 
     def __init__(
@@ -54,7 +54,7 @@ class Optimizer:
         self._groups = list(self._groups_in(own))
 
     def _cut(self) -> list[slice]:
-        """Equal stretches or, since LAMB needs the norm of each tensor, the nearest whole ones."""
+        """Cut the buffer into equal shards; for LAMB's per-tensor norms, at the nearest tensors."""
         lines, workers = len(self.weights) // _LINE, self.comm.size
         cuts = [rank * lines // workers * _LINE for rank in range(workers + 1)]
         if self.settings.rule != "adamw":
@@ -73,14 +73,14 @@ class Optimizer:
                 yield Group(weights, gradients, exp_avg, exp_avg_sq, sizes, is_matrices)
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        """Views of a buffer that is laid out like `weights`."""
+        """Split a buffer that is laid out like `weights` into a view for each parameter."""
         return {
             name: flat[start : start + parameter.numel()].view(parameter.shape)
             for (name, parameter), start in zip(self._parameters.items(), self._edges, strict=False)
         }
 
     def buckets(self, size: int) -> list[tuple[Tensor, list[nn.Parameter]]]:
-        """Stretches of `gradients` with their parameters, as a backward pass finishes them."""
+        """Split `gradients` into (slice, parameters) buckets, in the order backward ends them."""
         parameters, cuts = list(self._parameters.values()), [self._matrices]
         for index in reversed(range(self._matrices)):
             if index == 0 or self._edges[cuts[-1]] - self._edges[index] >= size:
@@ -95,7 +95,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float) -> Tensor:
-        """Update the weights, unless the gradient's norm, which is returned, is not finite."""
+        """Update the weights, unless the gradient's norm is not finite. Return that norm."""
         scale = self.loss_scale.factor if self.loss_scale else 1
         first, *others = (part.dot(part) for part in self.gradients.split(_LONGEST_DOT))
         norm = sum(others, first).sqrt() / scale
@@ -112,12 +112,12 @@ class Optimizer:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """On rank 0, all that a checkpoint must hold, under names that no layout affects."""
+        """Gather a checkpoint's tensors on rank 0, under names that no layout affects."""
         return self._named({kind: self._collected(own) for kind, own in self._moments.items()})
 
     @contextmanager
     def restoring(self) -> Iterator[dict[str, Tensor]]:
-        """Give rank 0 a `state` to fill, and afterwards hand that out."""
+        """Yield a `state` for rank 0 to fill, and afterwards send it to the other workers."""
         moments = {kind: self._collected(own) for kind, own in self._moments.items()}
         yield self._named(moments)
         for tensor in (self.weights, *self._scalars().values()):
@@ -137,7 +137,7 @@ class Optimizer:
         }
 
     def _collected(self, own: Tensor) -> Tensor:
-        """On rank 0, the whole of a moment. If it is sharded, that is a copy on the host."""
+        """Gather a whole moment on rank 0. If it is sharded, the result is a copy on the host."""
         if not self._shards:
             return own
         if not self.comm.is_main:

@@ -1,4 +1,4 @@
-"""The learning rate of each step."""
+"""Learning-rate schedules."""
 
 import math
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Schedule:
-    """A linear rise to `peak`, and then a fall.
+    """A linear warm-up to `peak`, and then a decay.
 
     Attributes:
-        power: Of "polynomial".
-        decay_share: Of the steps over which "wsd" (warm-up, stable, decay) falls, at the end.
+        power: The exponent of "polynomial".
+        decay_share: The final fraction of the steps, over which "wsd" (warm-up, stable, decay)
+            decays.
     """
 
     peak: float
@@ -21,7 +22,7 @@ class Schedule:
     decay_share: float = 0.2
 
     def lr(self, step: int) -> float:
-        """The rate of step `step`, counted from 0. No step is wasted on a rate of 0."""
+        """Return the learning rate of `step`, counted from 0. It is never 0."""
         if step < self.warmup_steps:
             return self.peak * (step + 1) / (self.warmup_steps + 1)
         return self.peak * self._share(step)
@@ -54,7 +55,7 @@ class Phases:
         return sum(schedule.steps for schedule in self.schedules)
 
     def locate(self, step: int) -> tuple[int, int]:
-        """The phase that takes this step, and which of its own steps it is."""
+        """Return the phase that contains `step`, and the step's index within it."""
         for phase, schedule in enumerate(self.schedules[:-1]):
             if step < schedule.steps:
                 return phase, step

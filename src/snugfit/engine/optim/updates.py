@@ -1,4 +1,4 @@
-"""The update rules, over flat buffers. None waits for the device, not even to skip a step."""
+"""AdamW and LAMB over flat buffers. Neither synchronises with the device, even to skip a step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class OptimizerSettings:
 
 @dataclass(frozen=True)
 class Group:
-    """Parameters that share a weight decay, end to end. A rule may overwrite `gradients`."""
+    """A flat group of parameters with one weight decay. A rule may overwrite `gradients`."""
 
     weights: Tensor
     gradients: Tensor
@@ -67,7 +67,7 @@ def _adamw(group: Group, step: Step, settings: OptimizerSettings) -> None:
 
 
 def _lamb(group: Group, step: Step, settings: OptimizerSettings, nvidia: bool) -> None:
-    """LAMB (You et al. 2019): Adam's step for each tensor, rescaled to the norm of its weights.
+    """Apply LAMB (You et al. 2019): Adam's step, rescaled to the norm of each tensor's weights.
 
     NVIDIA's corrects the moments' bias, and leaves biases and norms to plain Adam. DeepSpeed's, as
     its BERT recipe sets it, does neither, and keeps the ratio of the norms within [0.01, 0.3].

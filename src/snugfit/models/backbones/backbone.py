@@ -1,4 +1,4 @@
-"""The one way in to a packed forward pass, whatever the architecture and the head."""
+"""The entry point to a packed forward pass, for any architecture and head."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from snugfit.models.ops.cuda.graphs import Graphs
 
 @dataclass
 class Backbone:
-    """Maps a batch to the final states of the tokens that it reads, [reads, width].
+    """A map from a batch to the final states of the tokens that it reads, [reads, width].
 
     Attributes:
         encode: Does the same for a batch as it is, given whether dropout is on.
@@ -37,14 +37,14 @@ class Backbone:
 
 
 def is_packed(config: Any) -> bool:
-    """Whether there is a packed forward pass for this architecture."""
+    """Return whether there is a packed forward pass for this architecture."""
     if config.model_type in FAMILIES:
         return not getattr(config, "is_decoder", False)
     return config.model_type in ("modernbert", *t5.MODEL_TYPES)
 
 
 def backbone_of(model: Any) -> Backbone:
-    """For a `transformers` model that `is_packed`. T5's reads all of its decoder's tokens."""
+    """Build the backbone of a model that `is_packed`. T5's reads all of its decoder's tokens."""
     kind = model.config.model_type
     if kind in t5.MODEL_TYPES:
         return Backbone(partial(t5.decode, model))

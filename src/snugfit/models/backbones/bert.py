@@ -24,7 +24,7 @@ from snugfit.models.ops.recompute import run_layer
 
 
 def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
-    """The final states of the tokens in `batch.reads`, as [outputs, width]."""
+    """Return the final states of the tokens in `batch.reads`, as [outputs, width]."""
     hidden = _embed(encoder.embeddings, batch)
     hidden = dropout(hidden, encoder.embeddings.dropout.p * training)
     hidden = round_rows(hidden)
@@ -58,7 +58,7 @@ def _embed(embeddings: Any, batch: Packed) -> Tensor:
 
 
 def _positions_after_padding(batch: Packed, pad: int) -> Tensor:
-    """RoBERTa's numbering, which passes over a "<pad>" that the text itself holds."""
+    """Compute RoBERTa's position ids, which skip a "<pad>" that the text itself holds."""
     counted = (batch.tokens != pad).long()
     so_far = counted.cumsum(0)
     starts = torch.arange(len(counted), device=counted.device) - batch.positions
@@ -68,7 +68,7 @@ def _positions_after_padding(batch: Packed, pad: int) -> Tensor:
 def _attend(
     attention: Attention, heads: int, layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
-    """What `hidden`, [queries, width], sees in `context`, [keys, width]."""
+    """Attend from `hidden`, [queries, width], to `context`, [keys, width]."""
     query, key, value = project(hidden, context, (layer.query, layer.key, layer.value), heads)
     rate = layer.attention_dropout if training else 0.0
     return attention(query, key, value, query.shape[2] ** -0.5, rate)
@@ -77,7 +77,7 @@ def _attend(
 def _attend_few(
     attention: Attention, heads: int, layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
-    """The same, with the key and value layers applied to the few queries instead of every token.
+    """Attend like `_attend`, applying the key and value layers to the few queries, not all tokens.
 
     q . (K x) is (K' q) . x, and a weighted sum of V x is V times the weighted sum of x. A column
     of ones carries the biases.

@@ -1,6 +1,6 @@
-"""Where each member of the BERT family keeps the parts that they all share.
+"""A common view of the BERT family's layers and heads, which each member names differently.
 
-These are views: every module here belongs to the stock model, which is what gets saved.
+Every module here belongs to the `transformers` model, which is what gets saved.
 """
 
 from collections.abc import Callable
@@ -37,12 +37,12 @@ class Layer:
 
 @dataclass(frozen=True)
 class Encoder:
-    """Everything between token ids and final states.
+    """The modules between token ids and final states.
 
     Attributes:
         embeddings: Has word_embeddings, position_embeddings, LayerNorm, dropout and maybe
             token_type_embeddings. With a padding_idx, positions count from just after it.
-        widen: From the embeddings' width to the layers', where the two differ.
+        embedding_projection: From the embeddings' width to the layers', where the two differ.
         bias: See `Attention`.
     """
 
@@ -65,7 +65,7 @@ class Head:
 
 
 def _bert_layer(layer: Any, attention: Any, merge: nn.Linear, after: Any) -> Layer:
-    """BERT and MPNet differ only in what they call the attention's parts."""
+    """View a BERT or MPNet layer. They differ only in the names of the attention's parts."""
     names = ("query", "key", "value") if hasattr(attention, "query") else ("q", "k", "v")
     query, key, value = (getattr(attention, name) for name in names)
     return Layer(

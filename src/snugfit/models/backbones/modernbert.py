@@ -14,7 +14,7 @@ from snugfit.models.ops.recompute import run_layer
 
 
 def encode(base: Any, batch: Packed, training: bool) -> Tensor:
-    """The final states of the tokens in `batch.reads`, as [outputs, width]."""
+    """Return the final states of the tokens in `batch.reads`, as [outputs, width]."""
     config, embeddings = base.config, base.embeddings
     hidden = embeddings.norm(embed(batch.tokens, embeddings.tok_embeddings))
     hidden = round_rows(dropout(hidden, embeddings.drop.p * training))
@@ -51,7 +51,7 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
 
 
 def encode_mean(base: Any, batch: Packed, training: bool) -> Tensor:
-    """The mean of each sequence's final states, as [sequences, width]."""
+    """Return the mean of each sequence's final states, as [sequences, width]."""
     every, padding = torch.arange(len(batch.tokens), device=batch.tokens.device), batch.layout.keys
     states = encode(base, replace(batch, reads=every, read_layout=batch.layout), training)
     slots = states.index_select(0, padding.sources) * padding.real[:, None]
@@ -60,7 +60,7 @@ def encode_mean(base: Any, batch: Packed, training: bool) -> Tensor:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [tokens, heads, head width], and the others [1, tokens, head width]."""
+    """Apply RoPE to x, [tokens, heads, head width]. cos and sin are [1, tokens, head width]."""
     first, second = x.chunk(2, -1)
     turned = torch.cat([-second, first], -1)
     return torch.addcmul(x * cos[0, :, None], turned, sin[0, :, None]).to(x.dtype)

@@ -1,4 +1,4 @@
-"""Any other architecture, run through its own module on groups of similar length."""
+"""The fallback for other architectures: their `transformers` module, run on length groups."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
@@ -14,7 +14,7 @@ from snugfit.models.ops.primitives import with_rows
 
 
 def padded_inputs(batch: Packed, config: Any) -> Iterator[dict[str, Tensor]]:
-    """The keyword arguments of one stock call for each group of the batch's layout, in order.
+    """Yield the model's padded keyword arguments for each group of the batch's layout, in order.
 
     A group whose width was rounded up past the model's last position is cut back to that.
     """
@@ -39,7 +39,7 @@ def unpad(groups: Iterable[Tensor], padding: Padding) -> Tensor:
 
 
 def unpadded_inputs(batch: Packed) -> Iterator[dict[str, Tensor]]:
-    """The same for each run of sequences of equal length, which needs no padding at all."""
+    """Yield the model's keyword arguments for each run of equal-length sequences, unpadded."""
     inputs = {"input_ids": batch.tokens, "attention_mask": torch.ones_like(batch.tokens)}
     if batch.segments is not None:
         inputs["token_type_ids"] = batch.segments
@@ -51,7 +51,7 @@ def unpadded_inputs(batch: Packed) -> Iterator[dict[str, Tensor]]:
 
 
 def token_states(model: Any) -> Callable[[Packed, bool], Tensor]:
-    """How to get what a masked LM's output layer receives, at the positions that a batch reads.
+    """Build a function that gives a masked LM's output-layer inputs at a batch's read positions.
 
     Raises:
         ValueError: If the logits are not simply that layer's output.
@@ -77,7 +77,7 @@ def token_states(model: Any) -> Callable[[Packed, bool], Tensor]:
 
 
 def ignores_padding(model: Any) -> bool:
-    """Whether padding on the right leaves a model's logits alone.
+    """Test whether padding on the right leaves a model's logits unchanged.
 
     Not so for one that reads the last slot (XLNet), or mixes tokens outside attention (FNet,
     ConvBERT).
@@ -90,7 +90,7 @@ def ignores_padding(model: Any) -> bool:
 
 
 def gives_logits(model: Any, layer: nn.Linear) -> bool:
-    """Whether the output of `layer` is the model's logits, with nothing picked or pooled after."""
+    """Test whether `layer` outputs the model's logits, with nothing picked or pooled after it."""
     outputs: list[Tensor] = []
     with layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output)):
         logits = _probe(model)
@@ -99,7 +99,7 @@ def gives_logits(model: Any, layer: nn.Linear) -> bool:
 
 @torch.no_grad()
 def _probe(model: Any, padding: int = 0) -> Tensor:
-    """The logits of one made-up row. Leaves the model in evaluation mode."""
+    """Return the logits of one synthetic row, and leave the model in evaluation mode."""
     pad, end = model.config.pad_token_id, getattr(model.config, "eos_token_id", None)
     ordinary = [token for token in range(4, 16) if token not in (pad, end)][:7]
     row = [*ordinary, end if isinstance(end, int) else ordinary[0]]  # BART reads its end token
@@ -109,7 +109,7 @@ def _probe(model: Any, padding: int = 0) -> Tensor:
 
 
 def logits_of(output: Any) -> Tensor:
-    """Those of a question answerer's start and end go side by side."""
+    """Return an output's logits. A QA model's start and end logits are stacked on the last axis."""
     if "start_logits" in output:
         return torch.stack([output.start_logits, output.end_logits], -1)
     return output.logits

@@ -16,7 +16,7 @@ Memory = tuple[Tensor, Attention]  # the encoder's final states, and the cross-a
 
 
 def decode(model: Any, batch: PackedPair, training: bool) -> Tensor:
-    """What the output layer receives for each of the decoder's tokens, as [tokens, width]."""
+    """Return the output layer's input for each of the decoder's tokens, as [tokens, width]."""
     config = model.config
     rate = config.dropout_rate * training
     encoded = _stack(model.encoder, batch.source, rate)
@@ -28,7 +28,7 @@ def decode(model: Any, batch: PackedPair, training: bool) -> Tensor:
 
 
 def _stack(stack: Any, batch: Packed, rate: float, source: Memory | None = None) -> Tensor:
-    """The encoder or, given the encoder's states and how to attend to them, the decoder."""
+    """Run the encoder or, given `source`, the decoder."""
     bias = partial(_position_bias, stack.block[0].layer[0].SelfAttention, source is None)
     hidden = round_rows(dropout(embed(batch.tokens, stack.embed_tokens), rate))
     attention = Attention(batch.layout, hidden, bias, causal=source is not None)

@@ -1,4 +1,4 @@
-"""Sequence classifiers: a stock model, run on packed batches."""
+"""Sequence classifiers: a `transformers` model, run on packed batches."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -47,7 +47,7 @@ class Headed(nn.Module):
 
 
 class Classifier(Headed):
-    """Maps a batch that reads each sequence's first token to logits, [sequences, labels].
+    """A map from a batch that reads each sequence's first token to logits, [sequences, labels].
 
     Attributes:
         can_warm_start: Whether the logits are `output` applied to one vector for each sequence.
@@ -56,7 +56,7 @@ class Classifier(Headed):
     can_warm_start = True
 
     def features(self, batch: Packed) -> Tensor:
-        """What the head starts from, [sequences, width]."""
+        """Return the head's input, [sequences, width]."""
         raise NotImplementedError
 
     def adapt_head(self, features: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ class StockClassifier(Classifier):
 
 
 def wrap_classifier(model: Any) -> Classifier:
-    """Use our forward pass where we have one, and the stock module otherwise."""
+    """Wrap a classifier in our forward pass where we have one, and else in its own."""
     if model.config.model_type == "modernbert":
         return ModernBertClassifier(model).eval()
     packed = model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False)

@@ -1,4 +1,4 @@
-"""Models that predict tokens: a stock model, run on packed batches."""
+"""Masked and encoder-decoder language models: a `transformers` model, run on packed batches."""
 
 from collections.abc import Callable
 from itertools import takewhile
@@ -17,11 +17,12 @@ from snugfit.models.ops.primitives import linear, rows_of
 
 
 class LanguageModel(nn.Module):
-    """Maps a batch to one state for each position that is read, and scores tokens from those.
+    """A map from a batch to a state for each position that is read, with token losses on those.
 
     Attributes:
         hf_model: The `transformers` model that owns every parameter.
         is_packed: Whether the forward pass is ours.
+        features: From final states to the output layer's input.
     """
 
     def __init__(self, model: Any) -> None:
@@ -50,7 +51,7 @@ class LanguageModel(nn.Module):
         return vocabulary_loss.scores(self.features(states), self.decoder, targets)
 
     def logits_of(self, states: Tensor, tokens: Tensor) -> Tensor:
-        """[states, tokens], without a look at the rest of the vocabulary."""
+        """Compute only these tokens' logits, [states, tokens], and not the whole vocabulary's."""
         bias = None if self.decoder.bias is None else self.decoder.bias[tokens]
         return functional.linear(self.features(states), rows_of(self.decoder.weight, tokens), bias)
 
@@ -59,7 +60,7 @@ class LanguageModel(nn.Module):
         return logits.log_softmax(1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
     def likeliest(self, states: Tensor, tokens: int, count: int) -> Tensor:
-        """[states, 2, count]: the top ids among the first `tokens`, and their probabilities."""
+        """Return the top ids below `tokens` and their probabilities, as [states, 2, count]."""
         tops = [
             self.decoder(part).float().softmax(1)[:, :tokens].topk(min(count, tokens))
             for part in self.features(states).split(256)
@@ -69,7 +70,7 @@ class LanguageModel(nn.Module):
     def write(
         self, sources: list[list[int]], most: int, ends: list[int]
     ) -> list[list[tuple[int, float]]]:
-        """For each source, the likeliest tokens and their probabilities, up to one of `ends`."""
+        """Decode each source greedily, up to one of `ends`, into (token, probability) pairs."""
         rows = [torch.tensor(source) for source in sources]
         tokens = nn.utils.rnn.pad_sequence(rows, True, -1).to(self.hf_model.device)
         written = self.hf_model.generate(
@@ -89,7 +90,7 @@ class LanguageModel(nn.Module):
         ]
 
     def pair_scores(self, first_states: Tensor, labels: Tensor) -> Tensor:
-        """[sequences, 2]: each one's loss, and 1 if the model chose its label."""
+        """Score the sentence-pair head, [sequences, 2]: the loss, and 1 if it chose the label."""
         head = PAIR_HEADS[self.hf_model.config.model_type](self.hf_model)
         logits = apply_head(head, first_states, self.training).to(first_states.dtype)
         losses = functional.cross_entropy(logits, labels, reduction="none")

@@ -1,4 +1,4 @@
-"""Giving a stock classifier the mean of its tokens' states, where it would read the first alone.
+"""Mean pooling for a `transformers` classifier that would read only its first token's state.
 
 Sentence encoders are trained through that mean, and from a few rows it classifies about five
 points better. No stock BERT head takes a mean, but a stock layer can: with no queries or keys it
@@ -19,7 +19,7 @@ _UNFIT = ("mpnet", "albert")
 
 
 def mean_pooled(model: Classifier) -> Classifier:
-    """The same model with a frozen last layer that averages, if its architecture allows one."""
+    """Give a classifier a frozen last layer that averages, if its architecture allows one."""
     hf_model, config = model.hf_model, model.hf_model.config
     if config.model_type == "modernbert":
         config.classifier_pooling = "mean"

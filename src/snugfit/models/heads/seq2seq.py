@@ -1,4 +1,4 @@
-"""Encoder-decoders: T5 trains packed, and any other through its stock module."""
+"""Encoder-decoders: T5 trains packed, and any other through its `transformers` module."""
 
 from copy import deepcopy
 from typing import Any
@@ -19,7 +19,7 @@ _IGNORED = -100
 
 
 class Seq2SeqModel(nn.Module):
-    """Scores target tokens and writes texts.
+    """An encoder-decoder that scores target tokens and generates text.
 
     Attributes:
         hf_model: The `transformers` model that owns every parameter.
@@ -37,14 +37,14 @@ class Seq2SeqModel(nn.Module):
         return vocabulary_loss.summed_loss(states, self.hf_model.lm_head, targets)
 
     def losses(self, batch: PackedPair, targets: Tensor) -> Tensor:
-        """That of each target token. Not for training."""
+        """Return each target token's loss. Not for training."""
         if self.backbone is None:
             return self._stock_losses(batch, targets)
         states = self.backbone(batch, self.training)
         return vocabulary_loss.scores(states, self.hf_model.lm_head, targets)[:, 0]
 
     def _stock_losses(self, batch: PackedPair, targets: Tensor) -> Tensor:
-        """The model gets the labels, and makes the decoder's input of them in its own way."""
+        """Compute token losses with `hf_model`, which makes its decoder's input from the labels."""
         keys, queries = batch.cross_layout.keys, batch.cross_layout.queries
         sources = batch.source.tokens[keys.sources].masked_fill(~keys.real, self._pad)
         labels = targets[queries.sources].masked_fill(~queries.real, _IGNORED)
@@ -64,13 +64,13 @@ class Seq2SeqModel(nn.Module):
 
     @property
     def stated_limit(self) -> int | None:
-        """The most new tokens, if the generation config has more to say than its default of 20."""
+        """The generation config's limit on new tokens, or None if it has only the default of 20."""
         settings = self.hf_model.generation_config
         whole = settings.max_length or 0
         return settings.max_new_tokens or (whole - 1 if whole > 20 else None)
 
     def write(self, batch: Packed, most: int, beams: int | None) -> Tensor:
-        """[sequences, at most `most`]: what was written, and -1 from the end token on."""
+        """Generate token ids, [sequences, at most `most`], with -1 from the end token on."""
         most = min(most, (position_limit(self.hf_model.config) or most + 1) - 1)
         settings = deepcopy(self.hf_model.generation_config)
         settings.max_new_tokens, settings.max_length, settings.do_sample = most, None, False
@@ -90,7 +90,7 @@ class Seq2SeqModel(nn.Module):
         return functional.pad(written, (0, most - written.shape[1]), value=-1)
 
     def set_generation(self, most: int | None, beams: int | None) -> None:
-        """Forget the lengths and penalties of the task that the model was trained on before."""
+        """Reset the generation config, dropping the lengths and penalties of an earlier task."""
         earlier = self.hf_model.generation_config.to_dict()
         tokens = {k: v for k, v in earlier.items() if k.endswith("_token_id")}
         tokens |= {"forced_eos_token_id": None}

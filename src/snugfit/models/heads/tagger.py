@@ -1,4 +1,4 @@
-"""Token classifiers and question answerers: a stock model, run on packed batches."""
+"""Token classifiers and extractive QA models: a `transformers` model, run on packed batches."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from snugfit.models.ops.primitives import dropout
 
 
 class Tagger(Headed):
-    """Maps a batch to logits at the positions that it reads, [reads, labels].
+    """A map from a batch to logits at the positions that it reads, [reads, labels].
 
     A question answerer has two labels: the start of the answer, and its end.
     """

@@ -10,7 +10,7 @@ from snugfit.models.heads.classifier import Headed, PackedClassifier
 
 
 class Padded(nn.Module):
-    """Takes and gives what the stock model does, with the padding on the right.
+    """A module with the `transformers` model's inputs and outputs, padded on the right.
 
     The BERT family gets a plain graph that runtimes fuse well, and in which a classifier's last
     layer computes only the first token.
@@ -41,7 +41,7 @@ class Padded(nn.Module):
 
 
 def _encode(encoder: Encoder, ids: dict[str, Any], mask: Tensor, reads: slice) -> Tensor:
-    """The final states at `reads`, [rows, those positions, width]."""
+    """Return the final states at `reads`, as [rows, those positions, width]."""
     hidden = encoder.embeddings(**ids)
     if encoder.widen is not None:
         hidden = encoder.widen(hidden)

@@ -16,7 +16,7 @@ _CALL_COST = 32  # tokens: one more call takes about as long as this much paddin
 
 
 class Graph:
-    """Maps a batch of numpy arrays to logits, as a `Headed` model does. Threads may share it.
+    """An ONNX session that maps a numpy batch to logits, as `Headed` does. Threads may share it.
 
     Args:
         pad: The padding token; None if padding would change the outputs.
@@ -60,7 +60,7 @@ class Graph:
 
 
 def _threads() -> int:
-    """As many as torch would take, if they were limited; 0 leaves it to the runtime."""
+    """Return torch's thread count if the process has a limit, or 0 to leave it to the runtime."""
     if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         return int(stated)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0

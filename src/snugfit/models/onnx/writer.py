@@ -16,7 +16,7 @@ _OPSET = 20  # the first with GELU
 
 
 def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool) -> None:
-    """Its inputs and outputs have the stock model's names, for any number and length of rows."""
+    """Export a model with `transformers`' input and output names, for any batch size and length."""
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * has_segments
     example = tuple(torch.full((2, 9), value) for value in (5, 1, 0)[: len(names)])
     try:
@@ -43,7 +43,7 @@ def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool
 
 
 def quantise(source: Path, target: Path) -> None:
-    """Weights become 8-bit integers, with a scale for each output; activations do as it runs."""
+    """Quantise weights to int8, with a scale for each output, and activations at run time."""
     from onnxruntime.quantization import quantize_dynamic
 
     with _quiet():

@@ -25,7 +25,7 @@ def project(
 
 
 class Attention:
-    """Who sees whom. Built once for a forward pass, then called by each layer.
+    """The attention pattern of a batch, built once per forward pass and called by each layer.
 
     Cross-attention is a layout whose queries and keys come from different sequences.
 

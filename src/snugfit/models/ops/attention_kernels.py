@@ -25,7 +25,7 @@ class Groups(NamedTuple):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, groups: Groups, scale: float, rate: float) -> Tensor:
-    """The result is laid out like `q`. `rate` is that of dropout on the attention weights."""
+    """Attend within each group, with attention dropout at `rate`. The output is shaped like q."""
     masks = [mask if mask is None else mask.to(q.dtype) for mask in groups.masks]
     groups = groups._replace(masks=masks)
     if not q.is_cpu:
@@ -53,7 +53,7 @@ def _fused(q: Tensor, k: Tensor, v: Tensor, groups: Groups, scale: float, rate: 
 
 
 def _matrices(slots: Tensor, shapes: Shapes, keys: Shapes) -> list[Tensor]:
-    """Each group as one [rows, head width] matrix for each head of the keys."""
+    """View each group as one [rows, head width] matrix for each head of the keys."""
     views, start = [], 0
     for (sequences, heads, length), (_, key_heads, _) in zip(shapes, keys, strict=True):
         stop, rows = start + sequences * heads * length, heads // key_heads * length
@@ -63,7 +63,10 @@ def _matrices(slots: Tensor, shapes: Shapes, keys: Shapes) -> list[Tensor]:
 
 
 class _Unfused(torch.autograd.Function):
-    """Every product is written straight to its place, and the scores are passed over few times."""
+    """Attention from batched matmuls that write in place, with few passes over the scores.
+
+    `settings` is the queries' shapes, the keys' shapes, the scale and the dropout rate.
+    """
 
     @staticmethod
     def forward(

@@ -8,18 +8,18 @@ _DRAWS = 1 << 16
 
 
 def odds(rate: float) -> tuple[int, float]:
-    """How many of the 65,536 draws drop an element, and what the others multiply it by."""
+    """Return how many of the 65,536 draws drop an element, and the scale of those that are kept."""
     dropped = min(round(rate * _DRAWS), _DRAWS - 1)
     return dropped, _DRAWS / (_DRAWS - dropped)
 
 
 def seed() -> int:
-    """A mask follows from torch's seed, through this one draw."""
+    """Draw a mask's seed from torch's generator, so that torch's seed decides the mask."""
     return int(torch.randint(1 << 62, ()))
 
 
 def dropout_mask(rate: float, out: Tensor) -> Tensor:
-    """Fill a tensor with what dropout multiplies by.
+    """Fill `out` with a dropout mask: 0 where dropped, and the scale where kept.
 
     torch draws one number per element, which costs 80 times a multiplication. Here each 64-bit
     draw decides four elements.

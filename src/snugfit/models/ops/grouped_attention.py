@@ -14,7 +14,7 @@ UNSEEN = -3e4  # finite even in half precision, so a padding query that sees not
 
 
 class Grouped:
-    """Called as `Attention` is.
+    """Padded attention over length groups, called as `Attention` is.
 
     Args:
         added: From key position minus query position, [...], to what is added to the scores,
@@ -71,7 +71,7 @@ def groups_of(slots: Tensor, padding: Padding) -> list[Tensor]:
 
 
 class _SlotMap:
-    """Moves [tokens, heads, width] to and from [sequences, heads, length, width] for each group.
+    """The map between [tokens, heads, width] and each group's [sequences, heads, length, width].
 
     One gather both pads and transposes, so that the products read contiguous memory.
     """
@@ -101,7 +101,7 @@ class _SlotMap:
 
 
 class _Gather(torch.autograd.Function):
-    """`x[index]`, whose gradient is a gather too, since padding neither gets nor gives any."""
+    """A gather, `x[index]`, whose backward is a gather too, since padding carries no gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor, real: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Operations that are worth doing our own way. Each is tested against torch's."""
+"""Faster forms of dropout, linear, embedding and norm layers. Each is tested against torch's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _ROW_MULTIPLE = 16
 
 
 def dropout(x: Tensor, rate: float) -> Tensor:
-    """Dropout, with `rate` rounded to a multiple of 1/65,536 on a CPU."""
+    """Apply dropout, with `rate` rounded to a multiple of 1/65,536 on a CPU."""
     if rate == 0:
         return x
     if not x.is_cpu:
@@ -28,7 +28,7 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
 
 def with_rows(x: Tensor, rows: int) -> Tensor:
-    """Append zeros, to make up this many rows."""
+    """Pad x with zeros to this many rows."""
     return x if rows == len(x) else torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])])
 
 
@@ -40,7 +40,7 @@ def round_rows(x: Tensor) -> Tensor:
 
 
 def linear(x: Tensor, layer: nn.Linear) -> Tensor:
-    """`layer(x)` for x of [tokens, width].
+    """Compute `layer(x)`, for x of [tokens, width].
 
     Where the weight already has a `.grad`, as the optimizer's flat buffer gives it, the backward
     pass adds to that inside the matrix product, instead of making a new tensor for autograd to add.
@@ -72,7 +72,7 @@ def _accumulates_on_cuda(x: Tensor, layers: Sequence[nn.Linear]) -> bool:
 
 
 def product(a: Tensor, b: Tensor, start: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """`start + a @ b`, for use where no gradient is recorded. `start` may be `out`."""
+    """Compute `start + a @ b`, where no gradient is recorded. `start` may be `out`."""
     if gate.suits_product(a, b) and not _autocasting(a):
         from snugfit.models.ops.native import products
 
@@ -81,7 +81,7 @@ def product(a: Tensor, b: Tensor, start: Tensor | None = None, out: Tensor | Non
 
 
 def add_and_norm(x: Tensor, update: Tensor, rate: float, norm: nn.LayerNorm) -> Tensor:
-    """`norm(x + dropout(update, rate))`, for [tokens, width]."""
+    """Compute `norm(x + dropout(update, rate))`, for [tokens, width]."""
     if cuda_norm.suits(x):
         return cuda_norm.add_and_norm(x, update, rate, norm)
     return norm(x + dropout(update, rate))
@@ -93,7 +93,7 @@ def as_residual(x: Tensor) -> Tensor:
 
 
 def embed(tokens: Tensor, table: nn.Module) -> Tensor:
-    """`table(tokens)`. Like `linear`, it adds to a `.grad` in place, only in the rows used."""
+    """Compute `table(tokens)`. Like `linear`, it adds to `.grad` in place, in the rows used."""
     plain = type(table) is nn.Embedding
     return rows_of(table.weight, tokens, table.padding_idx) if plain else table(tokens)
 
@@ -105,14 +105,14 @@ def rows_of(weight: Any, tokens: Tensor, padding: Any = None) -> Tensor:
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """For x of [tokens, width]."""
+    """Apply RMSNorm to x of [tokens, width]."""
     if x.is_cpu:
         return _RmsNorm.apply(x.to(weight.dtype), weight, epsilon)
     return functional.rms_norm(x.to(weight.dtype), weight.shape, weight, epsilon)
 
 
 def is_plain(layer: nn.Linear) -> bool:
-    """Whether its weight and bias are all there is to it, which is not so under LoRA."""
+    """Return whether a layer is a bare `nn.Linear`, which it is not under LoRA."""
     return type(layer) is nn.Linear
 
 
@@ -126,7 +126,7 @@ def _autocasting(x: Tensor) -> bool:
 
 
 class _RmsNorm(torch.autograd.Function):
-    """On a CPU, torch builds this from parts, whose backward pass is twice as long."""
+    """RMSNorm for a CPU, where torch composes it from parts whose backward takes twice as long."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:

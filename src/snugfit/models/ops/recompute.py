@@ -22,7 +22,7 @@ def run_layer(layer: Callable[..., Tensor], *inputs: Any) -> Tensor:
 
 @contextmanager
 def recomputing(model: Any) -> Iterator[None]:
-    """For any of our wrappers of a stock model."""
+    """Turn activation checkpointing on, for any of our wrappers of a `transformers` model."""
     if not model.is_packed:
         if not model.hf_model.supports_gradient_checkpointing:
             raise UserError(

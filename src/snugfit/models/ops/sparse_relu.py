@@ -22,7 +22,7 @@ _FEWEST_ROWS = 128  # with fewer, turning the weights around costs more than is 
 
 
 def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, rate: float) -> Tensor:
-    """`down(dropout(relu(up(x)), rate))`, for x of [tokens, width] and layers without a bias."""
+    """Compute `down(dropout(relu(up(x)), rate))`, for [tokens, width] and layers without bias."""
     inner = primitives.linear(x, up)
     if x.is_cpu and inner.element_size() >= 4 and len(x) >= _FEWEST_ROWS:
         values = inner.detach().numpy().ravel()
@@ -35,7 +35,7 @@ def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, rate: float) -> Tens
 
 
 def _product(starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
-    """A sparse matrix, given by compressed rows, times a dense one."""
+    """Multiply a sparse matrix in CSR form by a dense one."""
     return functional.embedding_bag(
         columns, dense, starts, mode="sum", per_sample_weights=values, include_last_offset=True
     )
@@ -46,7 +46,7 @@ def _starts(ascending: Indices, count: int) -> Tensor:
 
 
 class _Sparse(torch.autograd.Function):
-    """`places` are those of the active units in [tokens, units], and `values` their inputs."""
+    """The sparse layer. `places` index the active [tokens, units], and `values` are their inputs."""
 
     @staticmethod
     def forward(

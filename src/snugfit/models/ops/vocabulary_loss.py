@@ -1,4 +1,4 @@
-"""Cross-entropy over a vocabulary, a few rows at a time, so that the logits are never all there."""
+"""Chunked cross-entropy over a vocabulary, which never materialises all the logits."""
 
 from collections import deque
 from typing import Any
@@ -17,13 +17,13 @@ _FEWEST_ROWS = 64  # below this, a product only waits for the weights to be read
 
 
 def summed_loss(states: Tensor, decoder: nn.Linear, targets: Tensor) -> Tensor:
-    """The sum of `cross_entropy(decoder(states), targets)`, for states of [targets, width]."""
+    """Sum `cross_entropy(decoder(states), targets)`, for states of [targets, width]."""
     loss = fused.summed_loss if fused.suits(states, decoder.weight) else _SummedLoss.apply
     return loss(states, decoder.weight, decoder.bias, targets)
 
 
 def scores(states: Tensor, decoder: nn.Linear, targets: Tensor) -> Tensor:
-    """[targets, 2]: each one's loss, and 1 if it has the highest logit. Without gradients."""
+    """Return [targets, 2], without gradients: each one's loss, and 1 if its logit is highest."""
     parts = []
     for rows in _chunks(states, decoder.weight):
         logits = _widened(decoder(states[rows]))
@@ -33,7 +33,7 @@ def scores(states: Tensor, decoder: nn.Linear, targets: Tensor) -> Tensor:
 
 
 def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
-    """At least one, and of about equal size."""
+    """Split the rows into one or more chunks of about equal size."""
     logits = _CHUNK_LOGITS.get(states.device.type, _ACCELERATOR_CHUNK_LOGITS)
     count = max(-(-len(states) // max(logits // len(weight), _FEWEST_ROWS)), 1)
     return [slice(n * len(states) // count, (n + 1) * len(states) // count) for n in range(count)]
@@ -44,14 +44,14 @@ def _widened(x: Tensor) -> Tensor:
 
 
 def _exponentiate(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn logits, in place, into probabilities times a sum. Returns the losses and those sums."""
+    """Turn logits into unnormalised probabilities, in place. Return the losses and row sums."""
     chosen = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets[:, None])
     sums = logits.exp_().sum(1, keepdim=True)
     return (sums.log() - chosen)[:, 0], sums
 
 
 class _SummedLoss(torch.autograd.Function):
-    """Keeps the last few chunks for the backward pass, and works out the others again."""
+    """The chunked loss. It keeps the last few chunks for backward, and recomputes the others."""
 
     @staticmethod
     def forward(

@@ -1,1 +1,1 @@
-"""What runs only on CUDA: attention on packed sequences, fused kernels and CUDA graphs."""
+"""CUDA-only code: attention on packed sequences, fused kernels and CUDA graphs."""

@@ -21,7 +21,7 @@ def suits(states: Tensor, weight: Tensor) -> bool:
 
 
 def summed_loss(states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    """The sum of `cross_entropy(linear(states, weight, bias), targets)`, under autocast."""
+    """Sum `cross_entropy(linear(states, weight, bias), targets)`, under autocast."""
     return _SummedLoss.apply(states.to(gate.half_dtype(states)), weight, bias, targets)
 
 
@@ -33,7 +33,7 @@ def _aligned(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class _SummedLoss(torch.autograd.Function):
-    """The forward pass works out the gradients too, so no logits outlive their chunk."""
+    """The fused loss. Its forward pass computes the gradients, so no logits outlive their chunk."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""When the CUDA kernels run: each is first held against a plain version on the device itself."""
+"""The checks that enable CUDA kernels: each is first compared with a reference on the device."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -21,14 +21,14 @@ def is_cuda(x: Tensor) -> bool:
 
 
 def half_dtype(x: Tensor) -> torch.dtype | None:
-    """The dtype of matrix products, if `x` is on CUDA under autocast."""
+    """Return the autocast dtype if `x` is on CUDA under autocast, or else None."""
     is_half = is_cuda(x) and torch.is_autocast_enabled(DEVICE_TYPE)
     return torch.get_autocast_dtype(DEVICE_TYPE) if is_half else None
 
 
 @cache
 def has_triton() -> bool:
-    """Triton comes with torch's CUDA builds for Linux."""
+    """Return whether Triton is installed and allowed. It comes with torch's Linux CUDA builds."""
     return os.environ.get("SNUGFIT_NATIVE") != "0" and find_spec("triton") is not None
 
 
@@ -61,12 +61,12 @@ def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
 
 
 def wavy_like(x: Tensor) -> Tensor:
-    """Fixed values from -1 to 1. Under a constant gradient, a layer norm would hide any fault."""
+    """Return fixed values from -1 to 1: under a constant gradient, a layer norm hides any fault."""
     return torch.arange(x.numel(), device=x.device).cos().view_as(x).to(x.dtype)
 
 
 def draw(device: torch.device, dtype: torch.dtype, *shape: int) -> Tensor:
-    """Normal values that are the same each time, as a leaf that takes a gradient."""
+    """Draw reproducible normal values, as a leaf tensor that requires a gradient."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
     return values.to(device, dtype).requires_grad_()
 

@@ -59,7 +59,7 @@ class _Recording:
 
 
 class Graphs:
-    """The recordings of one model. They share their memory, so only one may await its backward."""
+    """One model's CUDA graphs. They share a memory pool, so only one may await its backward."""
 
     def __init__(self, parameters: list[Any]) -> None:
         self._parameters = parameters
@@ -71,7 +71,7 @@ class Graphs:
         self.replays = 0
 
     def run(self, encode: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
-        """`encode(batch)`, from a graph if this shape recurs. Dropout draws the same either way."""
+        """Run `encode(batch)`, from a graph if this shape recurs. Dropout is the same either way."""
         shape = shape_of(batch)
         if self._is_recording and shape not in self.recordings:
             self._seen[shape] += 1
@@ -91,7 +91,7 @@ class Graphs:
         return _Replay.apply(self, recording, *self._parameters)
 
     def release(self) -> bool:
-        """Give up every graph for good, and say whether that has freed any memory."""
+        """Drop every graph and stop recording. Return whether that has freed any memory."""
         had_any, self._is_recording = bool(self.recordings), False
         self.recordings.clear()
         return had_any
@@ -110,14 +110,14 @@ class Graphs:
             self.release()
 
     def _has_room(self) -> bool:
-        """Graphs keep their activations' memory for good, and plain passes need their own."""
+        """Check that memory suffices: graphs keep their activations, and eager passes need more."""
         needed = 3 * self._activations
         if torch.cuda.mem_get_info()[0] < needed:
             torch.cuda.empty_cache()  # which the allocator cannot do during a capture
         return torch.cuda.mem_get_info()[0] >= needed
 
     def _check(self, recording: _Recording, encode: Callable[..., Tensor], batch: Batch) -> None:
-        """Hold a replay against a plain pass: the states, and the norm of each gradient."""
+        """Compare a replay with an eager pass: the states, and the norm of each gradient."""
         where, buffers = recording.states.device, [p.grad for p in self._parameters]
         so_far, results = [buffer.clone() for buffer in buffers], []
         try:
@@ -153,7 +153,7 @@ class Graphs:
 
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
-        """Like `torch.cuda.graph`, which would wait for the device and empty its cache."""
+        """Capture a graph, without the synchronisation and cache flush of `torch.cuda.graph`."""
         graph, outer = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(outer)  # a capture resets the random state that replays read
         with torch.cuda.stream(self._stream), _refusing_to_wait():
@@ -167,7 +167,7 @@ class Graphs:
 
 @contextmanager
 def _refusing_to_wait() -> Iterator[None]:
-    """Make a wait for the device a plain error. Within a capture, CUDA's own is hard to undo."""
+    """Make a device sync raise in Python. Within a capture, CUDA's own error is hard to undo."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
@@ -178,14 +178,14 @@ def _refusing_to_wait() -> Iterator[None]:
 
 
 def shape_of(batch: Batch) -> Hashable:
-    """All that a forward pass reads of a batch on the host."""
+    """Return a batch's graph key: all that a forward pass reads of it on the host."""
     sides = (side for layout in leaves(batch, Layout) for side in (layout.queries, layout.keys))
     flags = tuple((side.shapes, side.padded, side.consecutive) for side in sides)
     return flags, tuple(x.shape for x in leaves(batch, Tensor | np.ndarray))
 
 
 class _Replay(torch.autograd.Function):
-    """The parameters are inputs so that hooks on them run once their gradients are there."""
+    """A graph replay. It takes the parameters so that their hooks run once gradients are ready."""
 
     @staticmethod
     def forward(ctx: Any, graphs: Graphs, recording: _Recording, *_parameters: Tensor) -> Tensor:

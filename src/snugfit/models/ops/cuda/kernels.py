@@ -9,7 +9,7 @@ import triton.language as tl
 def _dropout_mask(
     seed: tl.tensor, row: tl.tensor, dropped: int, scale: float, block: tl.constexpr
 ) -> tl.tensor:
-    """What dropout multiplies a row by. Each Philox draw gives 16 bits to eight elements."""
+    """Return a row's scaled dropout mask. Each Philox draw gives 16 bits to eight elements."""
     a, b, c, d = tl.randint4x(seed, row * (block // 8) + tl.arange(0, block // 8))
     words = tl.join(tl.join(a, b), tl.join(c, d)).to(tl.uint32, bitcast=True)
     draws = tl.reshape(tl.join(words & 0xFFFF, words >> 16), (block,)).to(tl.int32)
@@ -32,7 +32,7 @@ def norm_forward(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """One thread block for each row. `normed` and `rstd` are written for the backward pass."""
+    """Drop out, add and normalise a row per thread block. Save `normed` and `rstd` for backward."""
     row, columns = tl.program_id(0), tl.arange(0, block)
     places, real = row.to(tl.int64) * width + columns, columns < width
     mask = _dropout_mask(tl.load(seed), row, dropped, scale, block)
@@ -63,7 +63,10 @@ def norm_backward(
     width: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """`sums`, [blocks, 2, width], gets each block's part of the weight's and bias's gradient."""
+    """Compute the input gradients, and each block's part of the weight's and the bias's.
+
+    Those parts go to `sums`, [blocks, 2, width].
+    """
     columns = tl.arange(0, block)
     real = columns < width
     gain, key = tl.load(weight + columns, real, 0.0), tl.load(seed)

@@ -25,12 +25,12 @@ def suits(x: Tensor) -> bool:
 
 
 def add_and_norm(x: Tensor, update: Tensor, rate: float, norm: nn.LayerNorm) -> Tensor:
-    """`norm(x + dropout(update, rate))`, for [tokens, width], in the dtype of `update`."""
+    """Compute `norm(x + dropout(update, rate))`, for [tokens, width], in the dtype of `update`."""
     return _AddAndNorm.apply(x.to(update.dtype), update, norm.weight, norm.bias, rate, norm.eps)
 
 
 class _AddAndNorm(torch.autograd.Function):
-    """The dropout mask is not kept: the backward pass draws it again from the same seed."""
+    """The fused operation. Its backward pass redraws the dropout mask from the same seed."""
 
     @staticmethod
     def forward(

@@ -29,7 +29,7 @@ class Spans(NamedTuple):
 
 @dataclass(frozen=True)
 class Varlen:
-    """The sequences of one batch. Inputs are [tokens, heads, head width], with no spare rows."""
+    """Variable-length attention for a batch: [tokens, heads, head width], with no spare rows."""
 
     queries: Spans
     keys: Spans
@@ -37,7 +37,7 @@ class Varlen:
 
     @classmethod
     def of(cls, layout: Layout, window: int | None, causal: bool) -> Self | None:
-        """None off CUDA, and where the operators would not mask as this layout needs."""
+        """Build it for a layout; None off CUDA, or if the operators cannot mask as it needs."""
         if not gate.is_cuda(layout.keys.offsets) or not len(layout.queries.slots):
             return None
         # They line the last query up with the last key, which is right only for self-attention.
@@ -80,7 +80,7 @@ class Varlen:
 
 
 def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
-    """Flash attention needs 16 bits, Ampere or later, and a torch that was built with it."""
+    """Check for what flash attention needs: 16 bits, Ampere or later, and a torch built with it."""
     is_built = dtype.itemsize == 2 and torch.backends.cuda.is_flash_attention_available()
     return is_built and torch.cuda.get_device_capability(device)[0] >= 8
 
@@ -96,7 +96,7 @@ def _check_efficient(device: torch.device, dtype: torch.dtype, width: int) -> No
 
 
 def check(name: str, drawn: Tensor, window: Window, rate: float) -> None:
-    """Hold an operator against `plain`. One-hot values make its output show what it dropped.
+    """Compare an operator with `plain`. One-hot values make its output show what it dropped.
 
     Args:
         drawn: The queries and the keys, [2, twice the head width, heads, head width].
@@ -121,7 +121,7 @@ def check(name: str, drawn: Tensor, window: Window, rate: float) -> None:
 def plain(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: Window, kept: Tensor | int = 1
 ) -> Tensor:
-    """The reference, for one sequence. `kept` multiplies the weights, [heads, queries, keys]."""
+    """Compute one sequence's reference output. `kept` scales the weights, [heads, queries, keys]."""
     visible = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device)
     visible = visible if window[0] < 0 else visible.triu(-window[0])
     visible = visible if window[1] < 0 else visible.tril(window[1])

@@ -1,4 +1,4 @@
-"""Attention on packed sequences as they lie. A task is one head of one sequence.
+"""A CPU attention kernel for packed sequences, unpadded. A task is one head of one sequence.
 
 Scores exist for a block of queries at a time, and the backward pass works them out again.
 """
@@ -29,7 +29,7 @@ _BLOCK = 96  # queries
 
 
 class Native(NamedTuple):
-    """Called as `Attention` is. Each sequence's keys must be at positions 0, 1, 2 and so on."""
+    """The kernel, called as `Attention` is. Each sequence's key positions must be 0, 1, 2, ..."""
 
     queries: Tensor  # int64, [sequences + 1]: where each one's begin
     keys: Tensor
@@ -58,7 +58,7 @@ class Native(NamedTuple):
         return _Attend.apply(*tensors, bias, self, float(scale), Dropout.draw(rate)).to(q.dtype)
 
     def _as_one_head(self, heads: int, bias: Tensor | None) -> "Native":
-        """Where the heads share their keys, each is one more query."""
+        """Fold heads that share their keys into one head, each becoming one more query."""
         starts = self.starts[:, None] + torch.arange(heads) * (2 * self.longest - 1)
         bias = None if bias is None else bias.view(1, -1)
         return Native(self.queries * heads, self.keys, starts.flatten(), bias, self.longest)
@@ -84,7 +84,7 @@ class _Attend(torch.autograd.Function):
 
 
 def _like(x: Tensor, offsets: Tensor) -> Tensor:
-    """No task writes to the spare rows."""
+    """Allocate a tensor like x, and zero its spare rows, which no task writes."""
     out = torch.empty_like(x)
     if (used := int(offsets[-1])) < len(x):
         out[used:] = 0
@@ -101,7 +101,7 @@ def _launch(work: Any, own: list[Any], q: Tensor, k: Tensor, v: Tensor, *setting
 
 
 class _Head:
-    """Inside a kernel: what a task works on. `own` is the arguments that only its kernel has."""
+    """One task's view of a kernel's arguments. `own` holds those that only its kernel has."""
 
     def __init__(self, task: Value, thread: Value, *arguments: Value) -> None:
         self.q, self.k, self.v, self._heads, self._width, queries, keys, *rest = arguments
@@ -115,7 +115,7 @@ class _Head:
         self._scratch = scratch + thread * (2 * _BLOCK) * self._room
 
     def blocks(self) -> Iterator[tuple[Value, Value]]:
-        """The first query and how many. There is one even if empty, so that gradients get set."""
+        """Yield each block's first query and size; once even if empty, so gradients get set."""
         stop = where(self.end > self.first_query, self.end, self.end + 1)
         for start in loop(self.first_query, stop, _BLOCK):
             yield start, least(self.end - start, _BLOCK)
@@ -137,7 +137,7 @@ class _Head:
         return (self._starts + 2 * query).load(INT)
 
     def exponentiate(self, row: Value, query: Value) -> Value:
-        """Make a row of products, in place, into weights but for a factor, which is returned."""
+        """Turn a row of q . k into unnormalised softmax weights in place, and return 1 / sum."""
         top, total = Variable(-1e30), Variable(0)
         for column in loop(0, self.keys, LANES):
             lanes, scores = self.keys - column, Variable((row + column).load() * self.scale)

@@ -1,4 +1,4 @@
-"""From a function in the kernels' language to machine code that runs on torch's own threads."""
+"""The JIT compiler from the kernels' language to machine code that runs on torch's threads."""
 
 import ctypes
 import inspect
@@ -38,7 +38,7 @@ _in_parallel.restype = None
 
 
 def kernel(work: Callable[..., None]) -> Callable[..., None]:
-    """`work(task, thread, *arguments)` becomes a function of (tasks, *arguments).
+    """Turn `work(task, thread, *arguments)` into a parallel function of (tasks, *arguments).
 
     The arguments are ints, floats and tensors, whose bounds the caller vouches for. Each thread
     takes the next task as it finishes one, so tasks must not write to the same place.
@@ -57,7 +57,7 @@ def kernel(work: Callable[..., None]) -> Callable[..., None]:
 
 
 def routine(work: Callable[..., None]) -> Callable[..., None]:
-    """Compile it once for all its calls in a kernel. Keyword arguments are constants."""
+    """Compile a function once for all its calls in a kernel. Keyword arguments are constants."""
 
     @wraps(work)
     def invoke(*arguments: Value | int, **constants: int) -> None:
@@ -86,7 +86,7 @@ def _function(name: str, *parameters: Value) -> Iterator[None]:
 
 @cache
 def _compiled(work: Callable[..., None], codes: tuple[str, ...]) -> tuple[Any, int]:
-    """What owns the machine code, and its address."""
+    """Compile a kernel, and return the engine that owns its machine code, and its address."""
     definitions.clear()
     with _function("kernel", shared := Value(POINTER, "%shared")):
         places = (shared + 2 * n for n in range(2, len(codes) + 3))

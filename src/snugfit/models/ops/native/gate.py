@@ -1,4 +1,4 @@
-"""When the native kernels run. Elsewhere torch's own operations give the same results."""
+"""The checks that enable the native kernels. Elsewhere torch's operators give the same results."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ _FEWEST = 12_288  # elements: a text or two would never repay the second that co
 
 
 def suits(x: Tensor) -> bool:
-    """Whether a kernel that casts its inputs to float32 should run on this tensor."""
+    """Return whether a kernel that casts its inputs to float32 should run on this tensor."""
     eager = x.is_cpu and not torch.compiler.is_compiling()
     return eager and x.element_size() <= 4 and x.numel() >= _FEWEST and works()
 
@@ -26,14 +26,14 @@ def suits_product(a: Tensor, b: Tensor) -> bool:
 
 @cache
 def _beats_mkl() -> bool:
-    """torch's library for products leaves AVX-512 unused on AMD's processors."""
+    """Detect an AMD processor with AVX-512, which torch's matmul library leaves unused there."""
     cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return "AMD" in cpu.get("cpu_name", "") and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 @cache
 def works() -> bool:
-    """Whether code can be compiled and run here, and a first kernel agrees with torch."""
+    """Check that code can be compiled and run here, and that a first kernel agrees with torch."""
     vectors = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     if sys.platform != "linux" or not vectors or os.environ.get("SNUGFIT_NATIVE") == "0":
         return False

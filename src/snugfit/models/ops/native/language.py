@@ -1,4 +1,4 @@
-"""The little language of the kernels: Python that writes LLVM IR as it runs.
+"""The kernels' embedded language: Python that emits LLVM IR as it runs.
 
 A `Value` stands for what will be in a register. `loop` and `when` become the kernel's control
 flow, while Python's own `for` and `if` are unrolled or decided on the spot.
@@ -22,7 +22,7 @@ FLOATS, BITS, MASK = (f"<{LANES} x {kind}>" for kind in ("float", "i32", "i1"))
 
 @dataclass
 class Body:
-    """A function that is being written."""
+    """The body of an LLVM function that is being emitted."""
 
     slots: list[str] = field(default_factory=list)  # its stack, which LLVM wants declared first
     lines: list[str] = field(default_factory=list)
@@ -53,7 +53,7 @@ def call(kind: str, function: str, *arguments: Value, flags: str = "") -> Value:
 
 
 def as_kind(x: Any, kind: str) -> Value:
-    """A number becomes a constant, and a single value fills every lane."""
+    """Convert x to an LLVM type. A number becomes a constant, and a scalar fills every lane."""
     if isinstance(x, Value) and x.kind == kind:
         return x
     if kind in (FLOATS, BITS):
@@ -85,7 +85,7 @@ def _operator(integers: str, floats: str = "", reflected: bool = False) -> Calla
 
 @dataclass(frozen=True)
 class Value:
-    """A pointer is to 32-bit values, and adding to it counts those."""
+    """An LLVM value with its type. Pointer arithmetic counts 32-bit elements."""
 
     kind: str
     name: str
@@ -112,7 +112,7 @@ class Value:
         write(f"store {value}, {self}, align 4")
 
     def load_first(self, lanes: Value) -> Value:
-        """The others are 0, and their memory is not touched."""
+        """Load the first `lanes` lanes. The others are 0, and their memory is not touched."""
         operands = self, Value("i32", "4"), first(lanes), as_kind(0, FLOATS)
         return call(FLOATS, f"llvm.masked.load.v{LANES}f32.p0", *operands)
 
@@ -141,7 +141,7 @@ class Value:
 
 
 class Variable:
-    """What changes from one turn of a loop to the next."""
+    """A mutable variable on the kernel's stack, for values that change between iterations."""
 
     def __init__(self, start: Any, kind: str = FLOATS) -> None:
         self._kind, self._place = kind, stack(LANES)
@@ -199,7 +199,7 @@ def least(a: Any, b: Any) -> Value:
 
 
 def shuffle(a: Value, places: list[int], b: Value | None = None) -> Value:
-    """Lanes of `a`, or from LANES on of `b`."""
+    """Pick lanes of `a` by index. Indices from LANES on pick those of `b`."""
     return emit(a.kind, f"shufflevector {a}, {a if b is None else b}, {numbered(places)}")
 
 

@@ -13,7 +13,7 @@ _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
 def exp(x: Value) -> Value:
-    """For x <= 0, to about one unit in the last place."""
+    """Compute exp(x) for x <= 0, to about one unit in the last place."""
     rounded = x * math.log2(math.e) + _ROUNDER
     twos = rounded - _ROUNDER
     rest = x - twos * _LN2 - twos * (math.log(2) - _LN2)
@@ -23,7 +23,7 @@ def exp(x: Value) -> Value:
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
-    """The constant comes first."""
+    """Evaluate a polynomial by Horner's rule. The constant coefficient comes first."""
     total = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
         total = total * x + coefficient
@@ -31,7 +31,7 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
 
 
 class Dropout(NamedTuple):
-    """A mask is a hash of its seed, row and column, so the backward pass makes it again.
+    """Dropout whose mask is a hash of seed, row and column, so the backward pass recomputes it.
 
     The fields are numbers outside a kernel, and `Value`s inside.
     """
@@ -45,7 +45,7 @@ class Dropout(NamedTuple):
         return cls(dropout_masks.seed() if rate else 0, *dropout_masks.odds(rate))
 
     def mask(self, row: Value, column: Value) -> Value:
-        """What to multiply by, from this column on."""
+        """Return one vector of a row's scaled mask, from this column on."""
         # Multiples of the golden ratio keep the rows' stretches of numbers far apart.
         bits = numbered() + ((((row + self.seed) * _GOLDEN) >> 32) + column)
         bits = (bits ^ (bits >> 16)) * 0x7FEB352D

@@ -1,4 +1,4 @@
-"""Matrix products, with either factor transposed at no cost, and added to what is there."""
+"""A matmul kernel that transposes either factor at no cost, and can accumulate into its output."""
 
 from typing import Any, NamedTuple
 
@@ -27,7 +27,7 @@ _NO_START = -1
 
 
 def product(a: Tensor, b: Tensor, start: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """`start + a @ b`. `start` is a row or a matrix, and may be `out`."""
+    """Compute `start + a @ b`. `start` is a row or a matrix, and may be `out`."""
     (rows, depth), columns = a.shape, b.shape[1]
     out = a.new_empty(rows, columns) if out is None else out
     b = b if min(b.stride()) == 1 else b.contiguous()
@@ -59,7 +59,7 @@ def _product(task: Value, _thread: Value, *arguments: Value) -> None:
 
 
 class Matrix(NamedTuple):
-    """Inside a kernel: where it starts, its shape, and the steps to the next row and column."""
+    """A matrix inside a kernel: its pointer, its shape, and its row and column strides."""
 
     start: Value
     rows: Value
@@ -73,7 +73,7 @@ class Matrix(NamedTuple):
 
 
 def multiply(a: Matrix, b: Matrix, out: Matrix, add: Value | None = None) -> None:
-    """Inside a kernel, for narrow matrices. Where `add` holds, `out` is added to."""
+    """Emit `out = a @ b` for narrow matrices, or `out += a @ b` where `add` holds."""
     start_row = _NO_START if add is None else where(add, out.row, _NO_START)
     factors = a.start, a.row, a.column, b.start, b.row, b.column
     sizes = a.rows, b.columns, a.columns
@@ -124,7 +124,7 @@ def _multiply(
 
 
 def _tile(a: Matrix, panel: Value, tile: Value, vectors: int) -> None:
-    """Where `a` has too few rows, its last one is repeated."""
+    """Multiply `a` by the panel into `tile`. If `a` has too few rows, its last one is repeated."""
     rows = [a.start + least(a.rows - 1, n) * a.row for n in range(_ROWS)]
     sums = [[Variable(0) for _ in range(vectors)] for _ in rows]
     for step in loop(0, a.columns):
@@ -138,7 +138,7 @@ def _tile(a: Matrix, panel: Value, tile: Value, vectors: int) -> None:
 
 
 def _copy(b: Matrix, panel: Value, width: int) -> None:
-    """Lay `b` out in rows of `width`, of which only its own columns mean anything."""
+    """Pack `b` into the panel, in rows of `width`. Columns past its own hold arbitrary values."""
     with when(b.column < 2):
         for step in loop(0, b.rows):
             for lane in range(0, width, LANES):
@@ -154,7 +154,7 @@ def _copy(b: Matrix, panel: Value, width: int) -> None:
 
 
 def _transposed(square: list[Value]) -> list[Value]:
-    """Dealing two halves together, like cards, log2(LANES) times."""
+    """Transpose a square of vectors by interleaving its two halves log2(LANES) times."""
     half = LANES // 2
     dealt = [[start + n // 2 + n % 2 * LANES for n in range(LANES)] for start in (0, half)]
     for _ in range(half.bit_length()):
