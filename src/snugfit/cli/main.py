@@ -13,8 +13,8 @@ import typer
 import snugfit
 from snugfit.cli.flags import Function, with_flags
 from snugfit.cli.help import Command, Commands
-from snugfit.cli.overview import comparison, overview, show_metrics, suggest_predict
-from snugfit.cli.process import apart_from, exit_codes, hush_all_but_first, with_stdin
+from snugfit.cli.overview import format_check, format_export, show_metrics, suggest_predict
+from snugfit.cli.process import exit_codes, output_path, silence_other_ranks, with_stdin
 from snugfit.core.console import inert, log
 from snugfit.core.errors import UserError, counted
 from snugfit.core.tuning import tune_process
@@ -136,7 +136,7 @@ def check(
     """Show what train would make of this data and these flags, and what is wrong with it."""
     with exit_codes(), with_stdin(data) as files:
         result = snugfit.check(files, eval=eval, config=config, **options)
-        print(json.dumps(result) if as_json else inert(overview(result)))
+        print(json.dumps(result) if as_json else inert(format_check(result)))
 
 
 @_command(example="convert tickets.xlsx --out tickets.jsonl")
@@ -157,7 +157,7 @@ def convert(
         if out is None:
             write_json_lines(sys.stdout, chunks)
         else:
-            rows = write_rows(apart_from(files, out), chunks, overwrite)
+            rows = write_rows(output_path(files, out), chunks, overwrite)
             log.info(f"Wrote {counted(rows, 'row')} to {out}")
 
 
@@ -203,7 +203,7 @@ def predict(
     with exit_codes(), with_stdin(data or []) as files:
         if bool(data) == bool(inputs):
             raise UserError('Give either a file (- for standard input) or --input "a text".')
-        out = None if target is None else apart_from(files, target)
+        out = None if target is None else output_path(files, target)
         settings = parse(PredictOptions, with_config(options, config))
         chunks = job(model, files or None, inputs or [], settings, out)
         if out is None:
@@ -228,7 +228,7 @@ def export(
     """Write a model as ONNX, which predict and evaluate run without torch."""
     with exit_codes():
         result = snugfit.export(model, out, eval=eval, config=config, **options)
-        print(json.dumps(result) if as_json else comparison(result))
+        print(json.dumps(result) if as_json else format_export(result))
         log.info(f"The export is in {out}. Try: snugfit predict {shlex.quote(out)} FILE")
 
 
@@ -301,5 +301,5 @@ def shards(
 
 def main() -> None:
     tune_process()
-    hush_all_but_first()
+    silence_other_ranks()
     app(prog_name="snugfit")

@@ -14,7 +14,7 @@ from snugfit.jobs.results import CheckResult, ExportResult
 _SHOWN = 6  # of the commonest labels, and as many of the rarest
 
 
-def overview(result: CheckResult) -> str:
+def format_check(result: CheckResult) -> str:
     tokens = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**result["tokens"])
     lines = {
         "Format": result["format"],
@@ -26,11 +26,11 @@ def overview(result: CheckResult) -> str:
         "Warnings": f"{len(result['warnings'])}, above" if result["warnings"] else "none",
     }
     if result["labels"]:
-        lines["Labels"] = "\n".join([f"{len(result['labels']):,}", *_balance(result["labels"])])
+        lines["Labels"] = "\n".join([f"{len(result['labels']):,}", *_label_rows(result["labels"])])
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
 
 
-def comparison(result: ExportResult) -> str:
+def format_export(result: ExportResult) -> str:
     lines = [
         f"{'int8' if result['int8'] else 'fp32'}, {result['megabytes']:,} MB",
         f"On random tokens its logits differ from the model's by up to {result['difference']:.2g}; "
@@ -42,7 +42,7 @@ def comparison(result: ExportResult) -> str:
     return "\n".join(lines)
 
 
-def _balance(counts: dict[str, int]) -> list[str]:
+def _label_rows(counts: dict[str, int]) -> list[str]:
     total = sum(counts.values())
     ranked = sorted(counts.items(), key=lambda entry: -entry[1])
     lines = [f"{count:>12,} {count / total:>6.1%}  {quoted(label)}" for label, count in ranked]

@@ -24,11 +24,13 @@ def with_stdin(paths: list[str]) -> Iterator[list[str]]:
         files = list(paths)
         for index, path in enumerate(paths):
             if path == "-" or Path(path).is_fifo():
-                copy = Path(folder, "stdin" if path == "-" else f"pipe-{index}")
-                source = nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb")
-                with source as pipe, writing(copy), copy.open("wb") as target:
-                    shutil.copyfileobj(pipe, target)
-                files[index] = str(copy)
+                files[index] = str(Path(folder, "stdin" if path == "-" else f"pipe-{index}"))
+                with (
+                    nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as pipe,
+                    writing(Path(files[index])),
+                    Path(files[index]).open("wb") as copy,
+                ):
+                    shutil.copyfileobj(pipe, copy)
         yield files
 
 
@@ -51,13 +53,13 @@ def exit_codes() -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def hush_all_but_first() -> None:
+def silence_other_ranks() -> None:
     """Discard stdout on all but rank 0, since under torchrun every process gets the result."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def apart_from(files: list[str], target: str) -> Path:
+def output_path(files: list[str], target: str) -> Path:
     """Resolve --out, and refuse it if it is one of the input files."""
     from snugfit.data.dataset.named import fetch
     from snugfit.data.files.finding import list_files

@@ -31,8 +31,8 @@ def cached(name: str, load: Callable[[Path], T | None], build: Callable[[Path], 
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
             if (entry := load(path)) is None:
-                with atomic_write(path) as aside:
-                    build(aside)
+                with atomic_write(path) as temporary:
+                    build(temporary)
                 entry = load(path)
     assert entry is not None
     return entry

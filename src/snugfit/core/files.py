@@ -49,26 +49,26 @@ def atomic_write(path: StoragePath) -> Iterator[Path]:
     manifest is there.
     """
     if is_remote(path):
-        with scratch(path.name) as aside:
-            with writing(aside):
-                yield aside
-            upload(aside, path)
+        with scratch(path.name) as temporary:
+            with writing(temporary):
+                yield temporary
+            upload(temporary, path)
         return
-    aside = path.with_name(path.name + PARTIAL)
+    temporary = path.with_name(path.name + PARTIAL)
     with writing(path):
-        remove(aside)
+        remove(temporary)
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            yield aside
-            for entry in aside.iterdir() if aside.is_dir() else ():
+            yield temporary
+            for entry in temporary.iterdir() if temporary.is_dir() else ():
                 _sync(entry)
-            _sync(aside)
-            if aside.is_dir():
+            _sync(temporary)
+            if temporary.is_dir():
                 remove(path)
-            aside.replace(path)
+            temporary.replace(path)
             _sync(path.parent)
         finally:
-            remove(aside)
+            remove(temporary)
 
 
 def out_folder(out: str | os.PathLike[str]) -> StoragePath:
@@ -132,8 +132,8 @@ def remove(path: StoragePath) -> None:
 
 
 def write_json(path: StoragePath, content: dict[str, Any]) -> None:
-    with atomic_write(path) as aside:
-        aside.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    with atomic_write(path) as temporary:
+        temporary.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
 def read_manifest(path: StoragePath, newest_format: int) -> dict[str, Any] | None:

@@ -55,7 +55,7 @@ def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Sub
             yield lambda item: thread.submit(work, item)
         return
     executor = loky.ProcessPoolExecutor(
-        workers, initializer=_start, initargs=(make, os.getpid()), env=_ONE_THREAD
+        workers, initializer=_init_worker, initargs=(make, os.getpid()), env=_ONE_THREAD
     )
     try:
         yield partial(executor.submit, _call)
@@ -78,7 +78,8 @@ def meanwhile(work: Callable[[], object]) -> Iterator[None]:
     if cores() == 1 or multiprocessing.current_process().daemon:  # which may have no children
         yield
         return
-    helper = get_context("loky").Process(target=_help, args=(work, os.getpid()), env=_ONE_THREAD)
+    context = get_context("loky")
+    helper = context.Process(target=_run_in_background, args=(work, os.getpid()), env=_ONE_THREAD)
     helper.start()
     try:
         yield
@@ -99,25 +100,25 @@ def in_order(submit: Submit, items: Iterable[T], ahead: int) -> Iterator[tuple[T
         yield item, future.result()
 
 
-def _start(make: Callable[[], Callable[[Any], Any]], parent: int) -> None:
+def _init_worker(make: Callable[[], Callable[[Any], Any]], parent: int) -> None:
     global _work
-    _attach(parent)
+    _init_child(parent)
     _work = make()
 
 
-def _help(work: Callable[[], object], parent: int) -> None:
+def _run_in_background(work: Callable[[], object], parent: int) -> None:
     log.setLevel(logging.CRITICAL)
-    _attach(parent)
+    _init_child(parent)
     with suppress(Exception):
         work()
 
 
-def _attach(parent: int) -> None:
+def _init_child(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
 
 
-def _follow(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     # On Windows the parent may be a launcher, and its id does not change when it dies.
     while os.name == "nt" or os.getppid() == parent:
         time.sleep(0.5)

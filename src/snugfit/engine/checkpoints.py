@@ -34,11 +34,13 @@ class Checkpoints:
         return by_steps or time.monotonic() - self._saved_at >= self._every_seconds
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
-        with atomic_write(self.folder / f"step-{state.step}") as aside:
-            aside.mkdir()
-            save_file({name: tensor.cpu() for name, tensor in tensors.items()}, aside / _TENSORS)
-            manifest = {"sha256": file_digest(aside / _TENSORS), "state": asdict(state)}
-            write_json(aside / _MANIFEST, {"format": FORMAT, **manifest})
+        with atomic_write(self.folder / f"step-{state.step}") as temporary:
+            temporary.mkdir()
+            save_file(
+                {name: tensor.cpu() for name, tensor in tensors.items()}, temporary / _TENSORS
+            )
+            manifest = {"sha256": file_digest(temporary / _TENSORS), "state": asdict(state)}
+            write_json(temporary / _MANIFEST, {"format": FORMAT, **manifest})
         self.prune(keep=2)  # one more than is needed, in case the newest gets damaged
         self._saved_at = time.monotonic()
 

@@ -20,7 +20,7 @@ from snugfit.core.examples import Indices
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
-PATIENCE = timedelta(minutes=30)  # rank 0 may be uploading a checkpoint
+TIMEOUT = timedelta(minutes=30)  # rank 0 may be uploading a checkpoint
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Communicator:
     signals: list[int] = field(default_factory=list)
 
     @classmethod
-    def form(cls, device: str, patience: timedelta = PATIENCE) -> Self:
+    def form(cls, device: str, timeout: timedelta = TIMEOUT) -> Self:
         """Create the groups from the processes that have joined `torch.distributed`."""
-        with _together():
-            host, gpu = dist.new_group(backend="gloo", timeout=patience), None
+        with _as_lost_worker():
+            host, gpu = dist.new_group(backend="gloo", timeout=timeout), None
             if device.startswith("cuda"):
                 torch.cuda.set_device(device)
-                gpu = dist.new_group(backend="nccl", timeout=patience)
+                gpu = dist.new_group(backend="nccl", timeout=timeout)
         return cls(dist.get_rank(), dist.get_world_size(), host, gpu)
 
     @property
@@ -84,18 +84,18 @@ class Communicator:
         """Begin to sum a tensor over the workers, in place. Call the result before reading it."""
         if self.size == 1:
             return lambda: None
-        with _together():
+        with _as_lost_worker():
             work = dist.all_reduce(tensor, group=self._group(tensor), async_op=True)
-        return _together()(lambda: work.wait() and None)
+        return _as_lost_worker()(lambda: work.wait() and None)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.size > 1 and tensor.numel():
-            with _together():
+            with _as_lost_worker():
                 dist.broadcast(tensor, source, group=self._group(tensor))
 
     def send(self, tensor: Tensor, source: int, target: int) -> None:
         """Copy a CPU tensor from one worker to another. Only those two call it."""
-        with _together():
+        with _as_lost_worker():
             if self.rank == source:
                 dist.send(tensor, target, group=self.host_group)
             else:
@@ -121,7 +121,7 @@ class Communicator:
         sizes = self.all_reduce_sum([len(own) * (rank == self.rank) for rank in range(self.size)])
         parts = [torch.empty(int(max(sizes)), dtype=torch.uint8) for _ in sizes]
         padded = torch.frombuffer(bytearray(own.ljust(len(parts[0]))), dtype=torch.uint8)
-        with _together():
+        with _as_lost_worker():
             dist.all_gather(parts, padded, group=self.host_group)
         return [part[: int(n)].numpy().tobytes() for part, n in zip(parts, sizes, strict=True)]
 
@@ -133,7 +133,7 @@ SINGLE_PROCESS = Communicator()
 
 
 @contextmanager
-def _together() -> Iterator[None]:
+def _as_lost_worker() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

@@ -56,7 +56,7 @@ class Learner:
             return loss.detach()
 
         def accumulate(micro_batches: list[Indices]) -> Tensor:
-            reducer.set_aside()
+            reducer.stash_reduced()
             # For dropout, so that a checkpoint needs no random state.
             self.device.seed(seed + comm.rank)
             total = self.optimizer.gradients.zero_().new_zeros(())

@@ -66,7 +66,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._best: Tensor | None = None  # the best weights, once later steps may spoil them
-        self._unread: list[Tensor] = []  # the latest results of `Learner.step`, on the device
+        self._pending: list[Tensor] = []  # the latest results of `Learner.step`, on the device
         self._loss = ""
         self._comm = self.learner.optimizer.comm
 
@@ -84,7 +84,9 @@ class Loop:
             while not self._finished():
                 examples = self.batch_at(state.step)
                 seed = derive_seed(self.seed, "dropout", state.step)
-                self._unread.append(self.learner.step(examples, self.schedule.lr(state.step), seed))
+                self._pending.append(
+                    self.learner.step(examples, self.schedule.lr(state.step), seed)
+                )
                 state.step += 1
                 state.tokens += round(self._comm.all_reduce_sum([examples.tokens])[0])
 
@@ -132,9 +134,9 @@ class Loop:
         return self.state.step >= self.schedule.steps or 0 < patience <= self.state.stalled
 
     def _read_steps(self) -> None:
-        unread, self._unread = self._unread, []
-        first = self.state.step - len(unread) + 1
-        for step, figures in enumerate(torch.stack(unread).tolist() if unread else (), first):
+        pending, self._pending = self._pending, []
+        first = self.state.step - len(pending) + 1
+        for step, figures in enumerate(torch.stack(pending).tolist() if pending else (), first):
             self.state.note_step(step, *figures)
 
     def _log_loss(self) -> None:

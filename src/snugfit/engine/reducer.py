@@ -43,7 +43,7 @@ class GradientReducer:
             for hook in hooks:
                 hook.remove()
 
-    def set_aside(self) -> None:
+    def stash_reduced(self) -> None:
         """Copy reduced buckets to the host before an out-of-memory retry: none is sent twice."""
         for index in range(len(self._summed), len(self._waits)):
             self._waits[index]()

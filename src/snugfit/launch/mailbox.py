@@ -9,14 +9,14 @@ from typing import Any
 
 class Mailbox:
     def __init__(self) -> None:
-        self._letters: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
+        self._messages: asyncio.Queue[tuple[str, Any]] = asyncio.Queue()
         self._signal, self._is_signalled = 0, asyncio.Event()
 
     async def post(self, kind: str, content: Any = None) -> None:
-        self._letters.put_nowait((kind, content))
+        self._messages.put_nowait((kind, content))
 
-    async def next_letter(self) -> tuple[str, Any]:
-        return await self._letters.get()
+    async def next_message(self) -> tuple[str, Any]:
+        return await self._messages.get()
 
     async def signal(self, number: int) -> None:
         self._signal = number
@@ -27,5 +27,5 @@ class Mailbox:
         await self._is_signalled.wait()
         return self._signal
 
-    async def wait_for_good(self) -> None:
+    async def wait_forever(self) -> None:
         await asyncio.Event().wait()

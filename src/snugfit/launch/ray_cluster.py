@@ -42,10 +42,10 @@ class Cluster:
         import ray
 
         self.scaling, self._stack = scaling, stack
-        self.is_foreign = bool(scaling.ray_address) or ray.is_initialized()
+        self.is_external = bool(scaling.ray_address) or ray.is_initialized()
         if scaling.ray_address and not ray.is_initialized():
             _join(scaling.ray_address, stack)
-        measure = _resources_of_cluster if self.is_foreign else _resources_here
+        measure = _resources_of_cluster if self.is_external else _resources_here
         self.resources = measure(scaling)
 
     def start(self) -> None:
@@ -61,7 +61,7 @@ class Cluster:
 
     def measure_again(self) -> None:
         """Recount an external cluster's resources, since nodes may have come or gone."""
-        if self.is_foreign:
+        if self.is_external:
             self.resources = _resources_of_cluster(self.scaling)
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
@@ -125,13 +125,13 @@ def _resources_here(scaling: Scaling) -> Resources:
     from snugfit.engine.gpus import has_usable
 
     gpus = uses_gpus(scaling.device, has_usable(scaling.device))
-    places, kind = (device_count(), "GPU") if gpus else (cores(), "core")
-    available = counted(places, kind)
-    if scaling.least > places * (1 if gpus else _WORKERS_FOR_A_CORE):
+    capacity, kind = (device_count(), "GPU") if gpus else (cores(), "core")
+    available = counted(capacity, kind)
+    if scaling.least > capacity * (1 if gpus else _WORKERS_FOR_A_CORE):
         raise _too_many(scaling, f"this machine has {available}", "--ray-address")
-    if scaling.least > places:
-        log.warning(f"{scaling.least} workers on {available} gain nothing over {places}.")
-    workers = max(min(scaling.most or places, places), scaling.least)
+    if scaling.least > capacity:
+        log.warning(f"{scaling.least} workers on {available} gain nothing over {capacity}.")
+    workers = max(min(scaling.most or capacity, capacity), scaling.least)
     return Resources(workers, 1, omp_threads() or max(cores() // workers, 1), int(gpus))
 
 
@@ -141,19 +141,19 @@ def _resources_of_cluster(scaling: Scaling) -> Resources:
     nodes = [node["Resources"] for node in _nodes()]
     gpus = uses_gpus(scaling.device, any("GPU" in node for node in nodes))
 
-    def places(cpus: int) -> int:
+    def capacity(cpus: int) -> int:
         each = [(node.get("CPU", 0) // cpus, node.get("GPU", 0)) for node in nodes]
         return int(sum(min(pair) if gpus else pair[0] for pair in each))
 
     kind = "GPU" if gpus else "CPU"
-    if scaling.least > places(1):
-        has = f"the cluster has {counted(places(1), kind)} on {counted(len(nodes), 'node')}"
+    if scaling.least > capacity(1):
+        has = f"the cluster has {counted(capacity(1), kind)} on {counted(len(nodes), 'node')}"
         raise _too_many(scaling, has, "more nodes")
-    free, workers = ray.available_resources(), min(scaling.most or places(1), places(1))
+    free, workers = ray.available_resources(), min(scaling.most or capacity(1), capacity(1))
     if workers > (unused := free.get(kind, 0)):
         log.warning(f"{unused:g} of the {workers} {kind}s are free, so this may wait for others.")
     cpus = 1
-    while places(cpus + 1) >= workers and (cpus + 1) * workers <= free.get("CPU", 0):
+    while capacity(cpus + 1) >= workers and (cpus + 1) * workers <= free.get("CPU", 0):
         cpus += 1
     return Resources(workers, cpus, cpus, int(gpus))
 

@@ -29,7 +29,7 @@ _POLL_SECONDS = 0.25
 _WINDING_UP_SECONDS = 5
 
 
-class _GpusInView(Backend):
+class _SharedGpus(Backend):
     """A backend that lets a machine's workers see each other's GPUs, as NCCL needs."""
 
     share_cuda_visible_devices = True
@@ -40,7 +40,7 @@ class _NoProcessGroup(BackendConfig):
 
     @property
     def backend_cls(self) -> type[Backend]:
-        return _GpusInView
+        return _SharedGpus
 
 
 class LeanTrainer(DataParallelTrainer):
@@ -60,7 +60,7 @@ class RayTrain:
 
     @property
     def is_spread(self) -> bool:
-        return self.cluster.is_foreign
+        return self.cluster.is_external
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         return self.cluster.unseen(addresses)
@@ -112,7 +112,7 @@ class RayTrain:
         with TemporaryDirectory(prefix="snugfit-") as folder, deferred_signals() as signals:
             fit = _in_background(self._trainer(serving, folder))
             try:
-                return _hear(mailbox, fit, signals, on_log)
+                return _relay(mailbox, fit, signals, on_log)
             finally:
                 ray.kill(mailbox)
 
@@ -136,10 +136,10 @@ class RayTrain:
         )
 
 
-def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> Json:
+def _relay(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> Json:
     """Relay the workers' messages to us, and our signals to them, until `fit` has ended."""
-    ending: Json = {}
-    letter, has_begun, has_signalled = mailbox.next_letter.remote(), False, False
+    outcome: Json = {}
+    message, has_begun, has_signalled = mailbox.next_message.remote(), False, False
     while has_begun or not signals:
         if signals and not has_signalled:
             log.info("Asking the workers to save and stop. Ctrl-C stops them at once.")
@@ -147,9 +147,9 @@ def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> 
             has_signalled = True
         if fit.done():
             mailbox.post.remote("over")  # which comes after all that they have posted
-        elif not ray.wait([letter], timeout=_POLL_SECONDS)[0]:
+        elif not ray.wait([message], timeout=_POLL_SECONDS)[0]:
             continue
-        (kind, content), letter = ray.get(letter), mailbox.next_letter.remote()
+        (kind, content), message = ray.get(message), mailbox.next_message.remote()
         if kind == "over":
             break
         if kind == "begun":
@@ -159,18 +159,18 @@ def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> 
         elif kind == "log":
             on_log(content)
         else:
-            ending.setdefault(kind, content)
+            outcome.setdefault(kind, content)
             if signals:  # which may have reached Ray too, and left it unable to wind up
                 wait([fit], _WINDING_UP_SECONDS)
                 break
     if signals:
-        if not ending:
+        if not outcome:
             log.info("Stopped, with nothing new saved.")
-        return ending | {"stopped": signals[0]}
-    return ending or _rays_ending(fit)
+        return outcome | {"stopped": signals[0]}
+    return outcome or _ray_outcome(fit)
 
 
-def _rays_ending(fit: Future[Any]) -> Json:
+def _ray_outcome(fit: Future[Any]) -> Json:
     error = fit.exception()
     cause = type(getattr(error, "controller_failure", None)).__name__
     if cause in ("WorkerGroupStartupTimeoutError", "InsufficientClusterResourcesError"):

@@ -58,7 +58,7 @@ class _Forward(logging.Handler):
 def _listen(mailbox: Any, signals: list[int]) -> None:
     try:
         signals.append(ray.get(mailbox.wait_for_signal.remote()))
-        ray.get(mailbox.wait_for_good.remote())
+        ray.get(mailbox.wait_forever.remote())
     except ray.exceptions.RayError:
         os._exit(1)  # the caller has gone, and with it the lock on the run's folder
 
@@ -81,7 +81,7 @@ def _join() -> None:
     import torch.distributed as dist
     from ray.train.collective import broadcast_from_rank_zero
 
-    from snugfit.engine.communicator import PATIENCE
+    from snugfit.engine.communicator import TIMEOUT
 
     context, host = ray.train.get_context(), ray.util.get_node_ip_address()
     rank, size = context.get_world_rank(), context.get_world_size()
@@ -96,7 +96,7 @@ def _join() -> None:
     host, port = broadcast_from_rank_zero(where)
     try:
         store = dist.TCPStore(  # type: ignore[attr-defined]
-            host, port, size, rank == 0, PATIENCE, master_listen_fd=listening
+            host, port, size, rank == 0, TIMEOUT, master_listen_fd=listening
         )
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     except dist.DistError as error:

@@ -34,21 +34,21 @@ _ENDLESS = timedelta(days=21)
 class Torchrun:
     """Rank 0's `Launcher`, which directs the other ranks through the `control` group."""
 
-    lobby: Communicator
+    control: Communicator
     comm: Communicator
     device: str
     is_spread: bool
     others_wait: bool = True  # whether the other ranks await a message; not after a failed `run`
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
-        self.lobby.broadcast_json({"look": list(addresses)})
-        return [fault for faults in self.lobby.all_gather_json([]) for fault in faults]
+        self.control.broadcast_json({"look": list(addresses)})
+        return [fault for faults in self.control.all_gather_json([]) for fault in faults]
 
     def ask_one(self, question: Callable[[], Any]) -> Any:
         return question()
 
     def run(self, work: Work, spec: Json, on_log: OnLog) -> Any:
-        self.lobby.broadcast_json({"spec": spec})
+        self.control.broadcast_json({"spec": spec})
         self.others_wait = False
         result = work(spec, WorkerContext(self.comm, self.device, on_log))
         self.others_wait = True
@@ -57,42 +57,42 @@ class Torchrun:
 
 def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
     """Run `job` on rank 0, and `work` on its request elsewhere. Every rank returns its result."""
-    neighbours, number = (int(os.environ[name]) for name in ("LOCAL_WORLD_SIZE", "LOCAL_RANK"))
+    local_size, local_rank = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
     gpus = torch.cuda.device_count()
-    on_gpu = uses_gpus(device, has_usable(device, min(number, max(gpus - 1, 0))))
-    if on_gpu and neighbours > gpus:
+    on_gpu = uses_gpus(device, has_usable(device, min(local_rank, max(gpus - 1, 0))))
+    if on_gpu and local_size > gpus:
         raise UserError(
-            f"torchrun started {neighbours} workers on a machine with {gpus} GPUs. Pass it "
+            f"torchrun started {local_size} workers on a machine with {gpus} GPUs. Pass it "
             "--nproc-per-node gpu."
         )
     # torchrun sets 1 unless told otherwise, which would leave most cores idle.
     if omp_threads() in (None, 1):
-        torch.set_num_threads(max(cores() // neighbours, 1))
+        torch.set_num_threads(max(cores() // local_size, 1))
     if not dist.is_initialized():
-        _join(is_spread=neighbours < int(os.environ["WORLD_SIZE"]))
-    lobby = Communicator.form("cpu", _ENDLESS)
-    if 0 < (with_gpu := lobby.all_reduce_sum([on_gpu])[0]) < lobby.size:
+        _join(is_spread=local_size < int(os.environ["WORLD_SIZE"]))
+    control = Communicator.form("cpu", _ENDLESS)
+    if 0 < (with_gpu := control.all_reduce_sum([on_gpu])[0]) < control.size:
         raise UserError(
-            f"Only {with_gpu:g} of the {lobby.size} workers can use a GPU. Leave the others' "
+            f"Only {with_gpu:g} of the {control.size} workers can use a GPU. Leave the others' "
             "machines out, or pass --device cpu."
         )
-    device = f"cuda:{number}" if on_gpu else "cpu"
+    device = f"cuda:{local_rank}" if on_gpu else "cpu"
     comm = Communicator.form(device)
     if not comm.is_main:
-        return _follow(lobby, WorkerContext(comm, device, lambda _: None), work)
+        return _serve_rank_zero(control, WorkerContext(comm, device, lambda _: None), work)
 
-    launcher = Torchrun(lobby, comm, device, is_spread=neighbours < comm.size)
+    launcher = Torchrun(control, comm, device, is_spread=local_size < comm.size)
     try:
         result = job(launcher)
     except UserError as error:
         if launcher.others_wait:
-            lobby.broadcast_json({"refused": str(error)})
+            control.broadcast_json({"refused": str(error)})
         raise
     except Interrupted as stop:
         if launcher.others_wait:
-            lobby.broadcast_json({"stopped": stop.signal})
+            control.broadcast_json({"stopped": stop.signal})
         raise
-    lobby.broadcast_json({"result": result})
+    control.broadcast_json({"result": result})
     return result
 
 
@@ -103,17 +103,17 @@ def _join(is_spread: bool) -> None:
     disagree on the number of restarts. So each worker asks rank 0 for the prefix with a new nonce.
     """
     store, rank, size = next(rendezvous("env://"))
-    word = uuid.uuid4().hex
+    nonce = uuid.uuid4().hex
     if rank == 0:
-        while store.add(f"heard/{word}", 0) < size - 1:
+        while store.add(f"heard/{nonce}", 0) < size - 1:
             for asked in store.multi_get([f"asks/{other}" for other in range(1, size)]):
-                store.set(f"answer/{asked.decode()}", word)
+                store.set(f"answer/{asked.decode()}", nonce)
             time.sleep(0.05)
     else:
-        store.set(f"asks/{rank}", word)
-        word = store.get(f"answer/{word}").decode()
-        store.add(f"heard/{word}", 1)
-    own = dist.PrefixStore(word, store)  # type: ignore[attr-defined]
+        store.set(f"asks/{rank}", nonce)
+        nonce = store.get(f"answer/{nonce}").decode()
+        store.add(f"heard/{nonce}", 1)
+    own = dist.PrefixStore(nonce, store)  # type: ignore[attr-defined]
     if is_spread:
         _choose_interface(own, rank, size)
     try:
@@ -141,12 +141,12 @@ def _choose_interface(store: Any, rank: int, size: int) -> None:
         os.environ.setdefault(GLOO_INTERFACE, interface)
 
 
-def _follow(lobby: Communicator, worker: WorkerContext, work: Work) -> Any:
+def _serve_rank_zero(control: Communicator, worker: WorkerContext, work: Work) -> Any:
     log.setLevel(logging.ERROR)  # rank 0 says it all once
     while True:
-        match lobby.broadcast_json(None):
+        match control.broadcast_json(None):
             case {"look": addresses}:
-                lobby.all_gather_json(unseen_here(addresses))
+                control.all_gather_json(unseen_here(addresses))
             case {"spec": spec}:
                 work(spec, worker)
             case {"refused": message}:

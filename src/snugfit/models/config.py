@@ -61,7 +61,7 @@ def position_limit(config: Any) -> int | None:
 
 
 def set_dropout(config: Any, every_kind: float | None, attention: float | None) -> None:
-    """Set a config's dropout rates, whatever it calls them, skipping any that defaults to another."""
+    """Set a config's dropout rates, whatever their names. A None there follows another rate."""
     for name, value in config.to_dict().items():
         if _DROPOUT.search(name) and type(value) in (int, float):
             rate = attention if attention is not None and _ATTENTION.search(name) else every_kind

@@ -112,7 +112,7 @@ def load_for_task(
         model, fresh = _load(getattr(transformers, kind), folder, config)
         wrapped = wrap(model).eval()
     is_whole = new_labels is None or wrap is Seq2SeqModel
-    _refuse_random(folder, fresh if is_whole else _in_body(model, fresh))
+    _refuse_random(folder, fresh if is_whole else _in_base_model(model, fresh))
     # A trained head with as many labels as the new one was loaded without complaint.
     if not is_whole and trained_task(folder.config()) and wrapped.output:
         wrapped.output.reset_parameters()
@@ -133,7 +133,7 @@ def load_language_model(
         model, fresh = _load(_language_class(config, pairs), folder, config)
         wrapped = LanguageModel(model).eval()
     is_whole = trained or config.is_encoder_decoder
-    _refuse_random(folder, fresh if is_whole else _in_body(model, fresh))
+    _refuse_random(folder, fresh if is_whole else _in_base_model(model, fresh))
     if fresh:
         log.warning(
             f"{folder.name} has no trained {listed(sorted(fresh), 2)}. That head starts from "
@@ -161,7 +161,7 @@ def _load(kind: Any, folder: ModelFolder, config: Any) -> tuple[Any, set[str]]:
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
-def _in_body(model: Any, names: set[str]) -> set[str]:
+def _in_base_model(model: Any, names: set[str]) -> set[str]:
     base = model.base_model_prefix + "."
     return {name for name in names if name.startswith(base) and "pooler" not in name}
 

@@ -13,7 +13,7 @@ from snugfit.core.errors import UserError
 _SCALE = 2.0  # alpha / rank
 
 
-class Adapted(nn.Linear):
+class LoraLinear(nn.Linear):
     """A frozen linear layer, plus `up` times `down`."""
 
     down: nn.Parameter  # [rank, inputs]
@@ -40,7 +40,7 @@ def training_adapters(model: Any, rank: int) -> Iterator[None]:
     for parameter in frozen:
         parameter.requires_grad_(False)
     for layer in layers:
-        layer.__class__ = Adapted
+        layer.__class__ = LoraLinear
         # Drawn on the CPU, so that a seed gives the same start on every device.
         start = torch.empty(rank, layer.in_features).uniform_(-1, 1) * layer.in_features**-0.5
         layer.down = nn.Parameter(start.to(layer.weight))

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from snugfit.engine.communicator import SINGLE_PROCESS, Communicator
 from snugfit.engine.optim.loss_scale import LossScale
-from snugfit.engine.optim.updates import RULES, Group, OptimizerSettings, Step
+from snugfit.engine.optim.updates import RULES, OptimizerSettings, ParamGroup, Step
 
 _LINE = 16  # values. Each parameter starts on a cache line, which the matrix kernels count on.
 _LONGEST_DOT = 1 << 30  # cuBLAS counts elements in 32 bits
 
 
-def _room(shape: torch.Size) -> int:
+def _padded_size(shape: torch.Size) -> int:
     return shape.numel() + -shape.numel() % _LINE
 
 
@@ -35,7 +35,7 @@ class Optimizer:
         self.settings, self.comm = settings, comm
         trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         self._parameters = dict(sorted(trained, key=lambda entry: entry[1].ndim < 2))
-        self._edges = [0, *accumulate(_room(p.shape) for p in self._parameters.values())]
+        self._edges = [0, *accumulate(_padded_size(p.shape) for p in self._parameters.values())]
         self._matrices = sum(parameter.ndim >= 2 for _, parameter in trained)
 
         self.weights = trained[0][1].new_zeros(self._edges[-1])
@@ -45,7 +45,7 @@ class Optimizer:
             parameter.data = weights[name].copy_(parameter.detach())
             parameter.grad = gradients[name]
 
-        self._shards = self._cut() if settings.sharded and comm.size > 1 else []
+        self._shards = self._split_shards() if settings.sharded and comm.size > 1 else []
         own = self._shards[comm.rank] if self._shards else slice(0, len(self.weights))
         # Adam's exp_avg and exp_avg_sq, under the names that checkpoints store.
         self._moments = {kind: torch.zeros_like(self.weights[own]) for kind in ("mean", "square")}
@@ -53,7 +53,7 @@ class Optimizer:
         self.loss_scale = LossScale(self.weights.device) if settings.scales_loss else None
         self._groups = list(self._groups_in(own))
 
-    def _cut(self) -> list[slice]:
+    def _split_shards(self) -> list[slice]:
         """Cut the buffer into equal shards; for LAMB's per-tensor norms, at the nearest tensors."""
         lines, workers = len(self.weights) // _LINE, self.comm.size
         cuts = [rank * lines // workers * _LINE for rank in range(workers + 1)]
@@ -61,7 +61,7 @@ class Optimizer:
             cuts = [min((abs(edge - cut), edge) for edge in self._edges)[1] for cut in cuts]
         return [slice(*ends) for ends in pairwise(cuts)]
 
-    def _groups_in(self, own: slice) -> Iterator[Group]:
+    def _groups_in(self, own: slice) -> Iterator[ParamGroup]:
         matrices, vectors = self._edges[: self._matrices + 1], self._edges[self._matrices :]
         for edges, is_matrices in ((matrices, True), (vectors, False)):
             edges = sorted({min(max(edge, own.start), own.stop) for edge in edges})
@@ -70,7 +70,7 @@ class Optimizer:
                 in_shard = slice(part.start - own.start, part.stop - own.start)
                 weights, gradients = self.weights[part], self.gradients[part]
                 exp_avg, exp_avg_sq = (moment[in_shard] for moment in self._moments.values())
-                yield Group(weights, gradients, exp_avg, exp_avg_sq, sizes, is_matrices)
+                yield ParamGroup(weights, gradients, exp_avg, exp_avg_sq, sizes, is_matrices)
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Split a buffer that is laid out like `weights` into a view for each parameter."""
@@ -113,17 +113,17 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """Gather a checkpoint's tensors on rank 0, under names that no layout affects."""
-        return self._named({kind: self._collected(own) for kind, own in self._moments.items()})
+        return self._named({kind: self._gather(own) for kind, own in self._moments.items()})
 
     @contextmanager
     def restoring(self) -> Iterator[dict[str, Tensor]]:
         """Yield a `state` for rank 0 to fill, and afterwards send it to the other workers."""
-        moments = {kind: self._collected(own) for kind, own in self._moments.items()}
+        moments = {kind: self._gather(own) for kind, own in self._moments.items()}
         yield self._named(moments)
         for tensor in (self.weights, *self._scalars().values()):
             self.comm.broadcast(tensor)
         for kind, own in self._moments.items():
-            self._hand_out(moments[kind], own)
+            self._scatter(moments[kind], own)
 
     def _scalars(self) -> dict[str, Tensor]:
         return {"updates": self._updates} | (self.loss_scale.state() if self.loss_scale else {})
@@ -136,7 +136,7 @@ class Optimizer:
             for name, view in self.by_name(flat).items()
         }
 
-    def _collected(self, own: Tensor) -> Tensor:
+    def _gather(self, own: Tensor) -> Tensor:
         """Gather a whole moment on rank 0. If it is sharded, the result is a copy on the host."""
         if not self._shards:
             return own
@@ -149,7 +149,7 @@ class Optimizer:
             self.comm.send(whole[shard], rank, 0)
         return whole
 
-    def _hand_out(self, whole: Tensor, own: Tensor) -> None:
+    def _scatter(self, whole: Tensor, own: Tensor) -> None:
         if not self._shards:
             self.comm.broadcast(own)
         elif self.comm.is_main:

@@ -21,7 +21,7 @@ class OptimizerSettings:
 
 
 @dataclass(frozen=True)
-class Group:
+class ParamGroup:
     """A flat group of parameters with one weight decay. A rule may overwrite `gradients`."""
 
     weights: Tensor
@@ -40,7 +40,7 @@ class Step:
     updates: Tensor  # how many there have been before this one
 
 
-def _adamw(group: Group, step: Step, settings: OptimizerSettings) -> None:
+def _adamw(group: ParamGroup, step: Step, settings: OptimizerSettings) -> None:
     folded = group.weights.device.type != "mps"  # whose kernel may not take the divisor and skip
     if not folded:
         if step.skip:
@@ -66,7 +66,7 @@ def _adamw(group: Group, step: Step, settings: OptimizerSettings) -> None:
     )
 
 
-def _lamb(group: Group, step: Step, settings: OptimizerSettings, nvidia: bool) -> None:
+def _lamb(group: ParamGroup, step: Step, settings: OptimizerSettings, nvidia: bool) -> None:
     """Apply LAMB (You et al. 2019): Adam's step, rescaled to the norm of each tensor's weights.
 
     NVIDIA's corrects the moments' bias, and leaves biases and norms to plain Adam. DeepSpeed's, as
@@ -91,7 +91,7 @@ def _lamb(group: Group, step: Step, settings: OptimizerSettings, nvidia: bool) -
     group.weights.addcmul_(update, taken, value=-step.lr)
 
 
-RULES: dict[str, Callable[[Group, Step, OptimizerSettings], None]] = {
+RULES: dict[str, Callable[[ParamGroup, Step, OptimizerSettings], None]] = {
     "adamw": _adamw,
     "lamb-nvidia": partial(_lamb, nvidia=True),
     "lamb-deepspeed": partial(_lamb, nvidia=False),

@@ -28,8 +28,8 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
     hidden = _embed(encoder.embeddings, batch)
     hidden = dropout(hidden, encoder.embeddings.dropout.p * training)
     hidden = round_rows(hidden)
-    if encoder.widen is not None:
-        hidden = linear(hidden, encoder.widen)
+    if encoder.projection is not None:
+        hidden = linear(hidden, encoder.projection)
 
     (*layers, last), heads = encoder.layers, encoder.heads
     hidden = as_residual(hidden)
@@ -97,9 +97,9 @@ def _attend_few(
 def _layer(
     attend: Callable[..., Tensor], layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
-    merge_rate, down_rate = (layer.merge_dropout, layer.down_dropout) if training else (0.0, 0.0)
-    seen = attend(layer, hidden, context, training)
-    update = linear(seen.flatten(1), layer.merge)
-    hidden = add_and_norm(hidden, update, merge_rate, layer.attention_norm)
+    out_rate, down_rate = (layer.out_dropout, layer.down_dropout) if training else (0.0, 0.0)
+    attended = attend(layer, hidden, context, training)
+    update = linear(attended.flatten(1), layer.out_proj)
+    hidden = add_and_norm(hidden, update, out_rate, layer.attention_norm)
     update = linear(layer.activation(linear(hidden, layer.up)), layer.down)
     return add_and_norm(hidden, update, down_rate, layer.output_norm)

@@ -25,8 +25,8 @@ class Layer:
     key: nn.Linear
     value: nn.Linear
     attention_dropout: float
-    merge: nn.Linear
-    merge_dropout: float
+    out_proj: nn.Linear
+    out_dropout: float
     attention_norm: nn.LayerNorm
     up: nn.Linear
     activation: Activation
@@ -42,14 +42,14 @@ class Encoder:
     Attributes:
         embeddings: Has word_embeddings, position_embeddings, LayerNorm, dropout and maybe
             token_type_embeddings. With a padding_idx, positions count from just after it.
-        embedding_projection: From the embeddings' width to the layers', where the two differ.
+        projection: From the embeddings' width to the layers', where the two differ.
         bias: See `Attention`.
     """
 
     embeddings: Any
     layers: list[Layer]
     heads: int
-    widen: nn.Linear | None = None
+    projection: nn.Linear | None = None
     bias: Callable[[Tensor], Tensor] | None = None
 
 
@@ -64,7 +64,7 @@ class Head:
     output: nn.Linear
 
 
-def _bert_layer(layer: Any, attention: Any, merge: nn.Linear, after: Any) -> Layer:
+def _bert_layer(layer: Any, attention: Any, out_proj: nn.Linear, after: Any) -> Layer:
     """View a BERT or MPNet layer. They differ only in the names of the attention's parts."""
     names = ("query", "key", "value") if hasattr(attention, "query") else ("q", "k", "v")
     query, key, value = (getattr(attention, name) for name in names)
@@ -73,8 +73,8 @@ def _bert_layer(layer: Any, attention: Any, merge: nn.Linear, after: Any) -> Lay
         key=key,
         value=value,
         attention_dropout=attention.dropout.p,
-        merge=merge,
-        merge_dropout=after.dropout.p,
+        out_proj=out_proj,
+        out_dropout=after.dropout.p,
         attention_norm=after.LayerNorm,
         up=layer.intermediate.dense,
         activation=layer.intermediate.intermediate_act_fn,
@@ -89,8 +89,8 @@ def _bert(base: Any) -> Encoder:
         _bert_layer(x, x.attention.self, x.attention.output.dense, x.attention.output)
         for x in base.encoder.layer
     ]
-    widen = getattr(base, "embeddings_project", None)  # ELECTRA
-    return Encoder(base.embeddings, layers, base.config.num_attention_heads, widen)
+    projection = getattr(base, "embeddings_project", None)  # ELECTRA
+    return Encoder(base.embeddings, layers, base.config.num_attention_heads, projection)
 
 
 def _mpnet(base: Any) -> Encoder:
@@ -112,8 +112,8 @@ def _distilbert(base: Any) -> Encoder:
             key=x.attention.k_lin,
             value=x.attention.v_lin,
             attention_dropout=x.attention.dropout.p,
-            merge=x.attention.out_lin,
-            merge_dropout=0.0,
+            out_proj=x.attention.out_lin,
+            out_dropout=0.0,
             attention_norm=x.sa_layer_norm,
             up=x.ffn.lin1,
             activation=x.ffn.activation,
@@ -135,8 +135,8 @@ def _albert(base: Any) -> Encoder:
             key=x.attention.key,
             value=x.attention.value,
             attention_dropout=x.attention.attention_dropout.p,
-            merge=x.attention.dense,
-            merge_dropout=x.attention.output_dropout.p,
+            out_proj=x.attention.dense,
+            out_dropout=x.attention.output_dropout.p,
             attention_norm=x.attention.LayerNorm,
             up=x.ffn,
             activation=x.activation,
@@ -147,8 +147,8 @@ def _albert(base: Any) -> Encoder:
         for depth in range(config.num_hidden_layers)
         for x in groups[int(depth / uses)].albert_layers
     ]
-    widen = base.encoder.embedding_hidden_mapping_in
-    return Encoder(base.embeddings, layers, config.num_attention_heads, widen)
+    projection = base.encoder.embedding_hidden_mapping_in
+    return Encoder(base.embeddings, layers, config.num_attention_heads, projection)
 
 
 def _pooler_head(model: Any) -> Head:

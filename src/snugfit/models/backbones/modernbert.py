@@ -36,10 +36,10 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
         if reads_first:
             hidden, query = (round_rows(x.index_select(0, batch.reads)) for x in (hidden, query))
             attention = Attention(batch.read_layout, key, window=windows[kind])
-        seen = attention(query, key, value, query.shape[2] ** -0.5, rate)
+        attended = attention(query, key, value, query.shape[2] ** -0.5, rate)
         if is_last and not reads_first:
-            hidden, seen = (x.index_select(0, batch.reads) for x in (hidden, seen))
-        hidden = hidden + dropout(linear(seen.flatten(1), layer.attn.Wo), rate)
+            hidden, attended = (x.index_select(0, batch.reads) for x in (hidden, attended))
+        hidden = hidden + dropout(linear(attended.flatten(1), layer.attn.Wo), rate)
 
         inner, gate = linear(layer.mlp_norm(hidden), layer.mlp.Wi).chunk(2, 1)
         inner = dropout(layer.mlp.act(inner) * gate, layer.mlp.drop.p * training)

@@ -15,7 +15,7 @@ from snugfit.models.heads.classifier import Classifier, PackedClassifier, wrap_c
 
 _GAIN = 128.0  # so that the mean drowns the first token's own state; exact in half precision
 # MPNet adds a bias for distance to all its attention, and ALBERT shares its layers.
-_UNFIT = ("mpnet", "albert")
+_UNSUPPORTED = ("mpnet", "albert")
 
 
 def mean_pooled(model: Classifier) -> Classifier:
@@ -24,7 +24,7 @@ def mean_pooled(model: Classifier) -> Classifier:
     if config.model_type == "modernbert":
         config.classifier_pooling = "mean"
         return wrap_classifier(hf_model)
-    if not isinstance(model, PackedClassifier) or config.model_type in _UNFIT:
+    if not isinstance(model, PackedClassifier) or config.model_type in _UNSUPPORTED:
         return model
     base = hf_model.base_model
     layers = (base.transformer if config.model_type == "distilbert" else base.encoder).layer
@@ -41,5 +41,5 @@ def mean_pooled(model: Classifier) -> Classifier:
     for norm in (last.attention_norm, last.output_norm):
         norm.weight.fill_(1.0)
     last.value.weight.copy_(torch.eye(len(last.value.weight)))
-    last.merge.weight.copy_(_GAIN * last.value.weight)
+    last.out_proj.weight.copy_(_GAIN * last.value.weight)
     return pooled

@@ -43,8 +43,8 @@ class Padded(nn.Module):
 def _encode(encoder: Encoder, ids: dict[str, Any], mask: Tensor, reads: slice) -> Tensor:
     """Return the final states at `reads`, as [rows, those positions, width]."""
     hidden = encoder.embeddings(**ids)
-    if encoder.widen is not None:
-        hidden = encoder.widen(hidden)
+    if encoder.projection is not None:
+        hidden = encoder.projection(hidden)
     bias = (1 - mask[:, None, None].to(hidden.dtype)) * -3e4
     if encoder.bias is not None:
         positions = torch.arange(mask.shape[1])
@@ -61,6 +61,6 @@ def _layer(layer: Layer, hidden: Tensor, context: Tensor, bias: Tensor, heads: i
         for x in (layer.query(hidden), layer.key(context), layer.value(context))
     )
     weights = (query @ key.mT * query.shape[3] ** -0.5 + bias).softmax(-1)
-    seen = (weights @ value).transpose(1, 2).flatten(2)
-    hidden = layer.attention_norm(hidden + layer.merge(seen))
+    attended = (weights @ value).transpose(1, 2).flatten(2)
+    hidden = layer.attention_norm(hidden + layer.out_proj(attended))
     return layer.output_norm(hidden + layer.down(layer.activation(layer.up(hidden))))

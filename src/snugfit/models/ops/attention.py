@@ -65,9 +65,9 @@ class Attention:
             [queries, heads, head width].
         """
         if self._varlen is not None:
-            seen = self._varlen.attend(query, key, value, scale, dropout_rate)
-            if seen is not None:
-                return seen
+            attended = self._varlen.attend(query, key, value, scale, dropout_rate)
+            if attended is not None:
+                return attended
         return self._general(query, key, value, scale, dropout_rate)
 
     @cached_property

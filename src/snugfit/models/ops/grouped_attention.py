@@ -51,8 +51,8 @@ class Grouped:
         padded_keys = keys.pad(key)
         padded = queries.pad(query), padded_keys, padded_keys if value is key else keys.pad(value)
         groups = Groups(queries.shapes, keys.shapes, self._masks)
-        seen = attend(*padded, groups, scale, dropout_rate)
-        return queries.unpad(seen, len(query)).to(query.dtype)
+        attended = attend(*padded, groups, scale, dropout_rate)
+        return queries.unpad(attended, len(query)).to(query.dtype)
 
     def _map(self, side: str, heads: int) -> "_SlotMap":
         if (side, heads) not in self._maps:

@@ -46,7 +46,7 @@ def _starts(ascending: Indices, count: int) -> Tensor:
 
 
 class _Sparse(torch.autograd.Function):
-    """The sparse layer. `places` index the active [tokens, units], and `values` are their inputs."""
+    """The sparse layer. `places` index the active [tokens, units]; `values` are their inputs."""
 
     @staticmethod
     def forward(
@@ -55,18 +55,18 @@ class _Sparse(torch.autograd.Function):
         ctx.tokens, ctx.units = np.divmod(places, len(up))
         mask = dropout_mask(rate, torch.empty_like(values)) if rate else torch.ones_like(values)
         values, starts = values * mask, _starts(ctx.tokens, len(x))
-        turned = down.detach().t().contiguous()
-        ctx.save_for_backward(x, up, turned, starts, values, mask)
+        down_t = down.detach().t().contiguous()
+        ctx.save_for_backward(x, up, down_t, starts, values, mask)
         ctx.buffers = (up.grad, down.grad) if primitives.has_gradient_buffer(up) else None
-        return _product(starts, torch.from_numpy(ctx.units), values, turned)
+        return _product(starts, torch.from_numpy(ctx.units), values, down_t)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, up, turned, starts, values, mask = ctx.saved_tensors
+        x, up, down_t, starts, values, mask = ctx.saved_tensors
         grad, units = grad.contiguous(), torch.from_numpy(ctx.units)
         with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
             pattern = torch.sparse_csr_tensor(starts, units, mask, (len(x), len(up)))
-            sampled = torch.sparse.sampled_addmm(pattern, grad, turned.t(), beta=0)
+            sampled = torch.sparse.sampled_addmm(pattern, grad, down_t.t(), beta=0)
             inner_grad = sampled.values() * mask
 
         # The same entries by unit rather than by token. Small integers sort in linear time.

@@ -26,7 +26,7 @@ def scores(states: Tensor, decoder: nn.Linear, targets: Tensor) -> Tensor:
     """Return [targets, 2], without gradients: each one's loss, and 1 if its logit is highest."""
     parts = []
     for rows in _chunks(states, decoder.weight):
-        logits = _widened(decoder(states[rows]))
+        logits = _upcast(decoder(states[rows]))
         right = logits.argmax(1) == targets[rows]
         parts.append(torch.stack([_exponentiate(logits, targets[rows])[0], right], 1))
     return torch.cat(parts)
@@ -39,7 +39,7 @@ def _chunks(states: Tensor, weight: Tensor) -> list[slice]:
     return [slice(n * len(states) // count, (n + 1) * len(states) // count) for n in range(count)]
 
 
-def _widened(x: Tensor) -> Tensor:
+def _upcast(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -60,7 +60,7 @@ class _SummedLoss(torch.autograd.Function):
         total, ctx.kept = weight.new_zeros(()), deque(maxlen=_KEPT_CHUNKS)
         for rows in _chunks(states, weight):
             logits = product(states[rows], weight.t(), bias)
-            ctx.precision, logits = logits.dtype, _widened(logits)
+            ctx.precision, logits = logits.dtype, _upcast(logits)
             losses, sums = _exponentiate(logits, targets[rows])
             ctx.kept.append((logits, sums))
             total += losses.sum()
@@ -80,7 +80,7 @@ class _SummedLoss(torch.autograd.Function):
 
         for rows in reversed(_chunks(states, weight)):
             if not ctx.kept:
-                errors = _widened(product(states[rows].to(ctx.precision), low_weight.t(), low_bias))
+                errors = _upcast(product(states[rows].to(ctx.precision), low_weight.t(), low_bias))
                 _, sums = _exponentiate(errors, targets[rows])
             else:
                 errors, sums = ctx.kept.pop()

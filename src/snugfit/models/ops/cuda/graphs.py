@@ -71,7 +71,7 @@ class Graphs:
         self.replays = 0
 
     def run(self, encode: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
-        """Run `encode(batch)`, from a graph if this shape recurs. Dropout is the same either way."""
+        """Run `encode(batch)`, from a graph if its shape recurs. Dropout is the same either way."""
         shape = shape_of(batch)
         if self._is_recording and shape not in self.recordings:
             self._seen[shape] += 1

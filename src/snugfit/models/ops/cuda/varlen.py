@@ -121,7 +121,7 @@ def check(name: str, drawn: Tensor, window: Window, rate: float) -> None:
 def plain(
     query: Tensor, key: Tensor, value: Tensor, scale: float, window: Window, kept: Tensor | int = 1
 ) -> Tensor:
-    """Compute one sequence's reference output. `kept` scales the weights, [heads, queries, keys]."""
+    """Compute the reference for one sequence. `kept` scales the weights, [heads, queries, keys]."""
     visible = torch.ones(len(query), len(key), dtype=torch.bool, device=query.device)
     visible = visible if window[0] < 0 else visible.triu(-window[0])
     visible = visible if window[1] < 0 else visible.tril(window[1])

@@ -8,7 +8,7 @@ from snugfit.models.ops.native.language import BITS, FLOATS, Value, numbered, wh
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _LN2 = 0.693359375  # to few enough bits that its multiples are exact
-_NOTHING = -60.0  # smaller powers count as 0, since their products would be slow subnormals
+_UNDERFLOW = -60.0  # smaller powers count as 0, since their products would be slow subnormals
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
@@ -19,7 +19,7 @@ def exp(x: Value) -> Value:
     rest = x - twos * _LN2 - twos * (math.log(2) - _LN2)
     power = ((rounded.view(BITS) + 127) << 23).view(FLOATS)
     series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
-    return where(x < _NOTHING, 0, series * power)
+    return where(x < _UNDERFLOW, 0, series * power)
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
