@@ -134,10 +134,6 @@ class Supervised(Task, Protocol):
         return None
 
 
-def counts_by_name(names: Iterable[str], *counts: NDArray[Any]) -> dict[str, Sequence[float]]:
-    return dict(zip(names, np.stack(counts, 1).tolist(), strict=True))
-
-
 def widened(logits: Tensor) -> Tensor:
     """Cast 16-bit logits to float32, since a loss would be too coarse in half precision."""
     return logits.float() if logits.itemsize < 4 else logits

@@ -48,9 +48,8 @@ def fit_head(
     # A head without a bias cannot centre its input.
     mean = inputs.mean(0) if output.bias is not None else inputs.new_zeros(inputs.shape[1])
     spread = (inputs - mean).square().mean().sqrt().clamp_min(1e-6)
-    inputs = functional.pad(
-        (inputs - mean) / spread, (0, 1), value=_BIAS_INPUT * (output.bias is not None)
-    )
+    bias_input = _BIAS_INPUT * (output.bias is not None)
+    inputs = functional.pad((inputs - mean) / spread, (0, 1), value=bias_input)
 
     regress = _regress_precisely if precise else _regress_quickly
     penalty, start = _choose_penalty(regress, inputs, classes, weights, output.out_features)
@@ -77,11 +76,9 @@ def _choose_penalty(
     best = 10.0, inputs.new_zeros(labels, inputs.shape[1])
     if not held_out.any():
         return best
-    lowest = float("inf")
+    train, lowest = ~held_out, float("inf")
     for penalty in _PENALTIES:
-        fitted = regress(
-            inputs[~held_out], classes[~held_out], weights[~held_out], penalty, best[1]
-        )
+        fitted = regress(inputs[train], classes[train], weights[train], penalty, best[1])
         loss = float(_loss(inputs[held_out] @ fitted.T, classes[held_out], weights[held_out]))
         if loss >= lowest:
             break

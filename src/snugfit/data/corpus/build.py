@@ -10,6 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from snugfit.data.tokens.batching import in_batches
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.pool import Submit, in_order
@@ -114,7 +115,7 @@ class Builder:
             return self.submit([piece.block for piece in pieces])
 
         pieces = (piece for job in part if not self._stop.is_set() for piece in self._read(job))
-        for task, results in in_order(submit, _tasks(pieces), ahead):
+        for task, results in in_order(submit, in_batches(pieces, _TASK_BYTES, _task_bytes), ahead):
             yield from zip(task, results, strict=True)
 
     def _read(self, job: Job) -> Iterator[_Piece]:
@@ -137,16 +138,9 @@ class Builder:
         shards.add(receipt, rows, counts, last=piece.share == 1)
 
 
-def _tasks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    task, size = [], 0
-    for piece in pieces:
-        task.append(piece)
-        size += 1024 + piece.job.file.size if piece.share == 1 else _TASK_BYTES
-        if size >= _TASK_BYTES:
-            yield task
-            task, size = [], 0
-    if task:
-        yield task
+def _task_bytes(piece: _Piece) -> int:
+    """Return how much of a worker's task a piece takes up: all, unless it ends its file."""
+    return 1024 + piece.job.file.size if piece.share == 1 else _TASK_BYTES
 
 
 def _bad_start(piece: _Piece, documents: int, counts: Counts) -> str | None:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from snugfit.data.tokens.tokenizer import raw_tokenizer
+from snugfit.data.tokens.batching import in_batches
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
 from snugfit.data.tokens.sentences import UNSPACED_STOPS, starts_sentence
-from snugfit.data.tokens.word_cache import WordCache, in_batches
+from snugfit.data.tokens.word_cache import WordCache
 from snugfit.data.tokens.words import is_word_by_word, word_starts
 
 _BATCH_BYTES = 1 << 17  # the library's result takes a hundred times the memory of its input
@@ -24,11 +26,7 @@ class Rules:
     separator: int  # the token that ends each document
 
     def build(self) -> Any:
-        tokenizer = tokenizers.Tokenizer.from_str(self.backend)
-        tokenizer.encode_special_tokens = self.split_special_tokens
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+        return raw_tokenizer(self.backend, self.split_special_tokens)
 
 
 class Encoder:
@@ -77,18 +75,16 @@ class Encoder:
         firsts = np.searchsorted(sentences, tokens.offsets)
         within = sentences - np.repeat(tokens.offsets[:-1], np.diff(firsts))
         ids = np.insert(tokens.values.astype(self._dtype), tokens.offsets[1:], self._separator)
-        return Examples(
-            {
-                "tokens": Ragged(ids, tokens.offsets + np.arange(len(tokens.offsets))),
-                "sentences": Ragged(within.astype(np.uint32), firsts),
-            }
-        )
+        separated = Ragged(ids, tokens.offsets + np.arange(len(tokens.offsets)))
+        starts = Ragged(within.astype(np.uint32), firsts)
+        return Examples({"tokens": separated, "sentences": starts})
 
     def _encode_whole(self, documents: list[bytes], edges: Indices) -> tuple[Ragged, Indices]:
         """The tokens, and the character of the joined documents before which each one ends."""
         ids, ends, lengths = array("I"), array("q"), []
-        for batch in in_batches(documents, _BATCH_BYTES):
-            for encoding in self._tokenizer.encode_batch(batch, add_special_tokens=False):
+        for batch in in_batches(documents, _BATCH_BYTES, len):
+            texts = [document.decode() for document in batch]
+            for encoding in self._tokenizer.encode_batch(texts, add_special_tokens=False):
                 ids.extend(encoding.ids)
                 ends.extend([end for _, end in encoding.offsets])
                 lengths.append(len(encoding))

@@ -78,9 +78,8 @@ class Ledger:
     @property
     def shards(self) -> list[Shard]:
         """In an order that does not depend on when each was made."""
-        return sorted(
-            self._shards.values(), key=lambda s: (s.receipts[0].address, s.receipts[0].start)
-        )
+        shards = self._shards.values()
+        return sorted(shards, key=lambda s: (s.receipts[0].address, s.receipts[0].start))
 
     def sources(self) -> dict[str, Receipt]:
         """By address, one receipt for all that is held of each source."""
@@ -163,7 +162,5 @@ def _read_shard(path: StoragePath) -> Shard | None:
     note = read_note(path)
     if note is None or note["file"] != path.name:
         return None
-    receipts = (
-        Receipt(**entry | {"counts": Counts(**entry["counts"])}) for entry in note["receipts"]
-    )
+    receipts = (Receipt(**r | {"counts": Counts(**r["counts"])}) for r in note["receipts"])
     return Shard(path.name, tuple(receipts), note["sentences"])

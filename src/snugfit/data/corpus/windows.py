@@ -25,10 +25,9 @@ class Spans:
         """From stretches of all the shards laid end to end, in order and not overlapping."""
         edges = offsets_of(sizes)
         cuts = np.unique(np.concatenate([edges, starts, ends]))
-        inside = np.searchsorted(starts, cuts[:-1], "right") > np.searchsorted(
-            ends, cuts[:-1], "right"
-        )
-        first, stop = cuts[:-1][inside], cuts[1:][inside]
+        first, stop = cuts[:-1], cuts[1:]
+        inside = np.searchsorted(starts, first, "right") > np.searchsorted(ends, first, "right")
+        first, stop = first[inside], stop[inside]
         shards = np.searchsorted(edges, first, side="right") - 1
         return cls(shards, first - edges[shards], stop - edges[shards])
 
@@ -65,9 +64,8 @@ class Windows:
     def find(self, windows: Indices) -> Spans:
         span = np.searchsorted(self._firsts, windows, side="right") - 1
         number = windows - self._firsts[span]
-        return Spans(
-            self._spans.shards[span], self._edges(span, number), self._edges(span, number + 1)
-        )
+        starts, ends = self._edges(span, number), self._edges(span, number + 1)
+        return Spans(self._spans.shards[span], starts, ends)
 
     def take(self, windows: Indices) -> Ragged:
         found = self.find(windows)

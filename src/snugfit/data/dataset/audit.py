@@ -19,7 +19,7 @@ from snugfit.core.pool import meanwhile
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.files.file_table import FileTable
 
-_FORMAT = 1
+_FORMAT, _FILE = 1, "audit.json"
 _MANY_ROWS = 100_000  # enough to repay the start of a process
 _SKEW = 20  # times as many rows in the largest class as in the smallest
 _USUAL_ROWS = 10  # in the other classes, on average, for a class of one row to look like a slip
@@ -61,7 +61,7 @@ def auditing(rows: Labelled, held_out: Labelled, is_english: bool) -> Iterator[N
     `held_out` are the rows to validate on; `is_english` is of the model.
     """
     in_files = all(isinstance(t, FileTable) for t, _ in rows.source.tables + held_out.source.tables)
-    if len(rows) < _MANY_ROWS or not in_files or _load(cache_folder() / _entry(rows, held_out)):
+    if len(rows) < _MANY_ROWS or not in_files or _is_cached(rows, held_out):
         _warn(rows, held_out, is_english)
         yield
         return
@@ -74,16 +74,13 @@ def _entry(rows: Labelled, held_out: Labelled) -> str:
     return f"audits/{_FORMAT}-{fingerprint(rows.fingerprint, held_out.fingerprint)}"
 
 
-def _load(path: Path) -> dict[str, Any] | None:
-    return read_manifest(path / "audit.json", _FORMAT)
+def _is_cached(rows: Labelled, held_out: Labelled) -> bool:
+    return read_manifest(cache_folder() / _entry(rows, held_out) / _FILE, _FORMAT) is not None
 
 
 def _findings(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
-    def build(path: Path) -> None:
-        write_json(path / "audit.json", {"format": _FORMAT, **_examine(rows, held_out)})
-        rows.source.check_unchanged()
-
-    return cached(_entry(rows, held_out), _load, build)
+    entry = _entry(rows, held_out)
+    return rows.source.cached_json(entry, _FILE, _FORMAT, lambda: _examine(rows, held_out))
 
 
 def _warn(rows: Labelled, held_out: Labelled, is_english: bool) -> None:
@@ -122,9 +119,7 @@ def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
         scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(advance))
         scratch.execute(_ALIKE)
         total = {"total": _hash("total") if rows.source.schema.label == "number" else None}
-        found = {
-            fault: scratch.execute(query, total).fetchone() for fault, query in _QUERIES.items()
-        }
+        found = {fault: scratch.execute(sql, total).fetchone() for fault, sql in _QUERIES.items()}
     return found | {"is_foreign": _is_foreign(words)}
 
 

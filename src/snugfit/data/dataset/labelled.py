@@ -80,9 +80,8 @@ class Labelled:
                 row = self._renamed(row, schema)
                 group = classes[row.label] if schema.label == "class" else bucket(row, schema)
                 seen[group] += 1
-                is_held = (
-                    seen[group] * self.held_out[group] % self.totals[group] < self.held_out[group]
-                )
+                quota = self.held_out[group]
+                is_held = seen[group] * quota % self.totals[group] < quota
             except (KeyError, ZeroDivisionError):  # a row that the survey did not see
                 self.source.check_unchanged()
                 raise
@@ -107,9 +106,7 @@ def held_out_counts(counts: Sequence[int], share: float) -> list[int]:
     """How many rows of each class to hold out. Each class keeps at least one for training."""
     wanted = max(1, round(sum(counts) * share)) if share else 0
     held_out = [int(count * share) for count in counts]
-    by_remainder = sorted(
-        range(len(counts)), key=lambda index: held_out[index] - counts[index] * share
-    )
+    by_remainder = sorted(range(len(counts)), key=lambda n: held_out[n] - counts[n] * share)
     able = [index for index in by_remainder if held_out[index] + 1 < counts[index]]
     for index in able[: wanted - sum(held_out)]:
         held_out[index] += 1

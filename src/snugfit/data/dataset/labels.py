@@ -96,9 +96,8 @@ def find_labels(
     labels: dict[str, str] = {}
     spelt = [names[spelling] for spelling, _ in Counter(found.counts).most_common()]
     for label in (*spelt, *(also or ())):
-        labels.setdefault(
-            label_key(label), label_key(label) if _WHOLE_NUMBER.fullmatch(label) else label
-        )
+        key = label_key(label)
+        labels.setdefault(key, key if _WHOLE_NUMBER.fullmatch(label) else label)
     if len(labels) < 2:
         has = f"the label {listed(labels.values())}" if labels else "no label"
         unit = "word" if source.schema.is_per_word else "row"

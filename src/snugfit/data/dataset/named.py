@@ -79,10 +79,8 @@ def _glue(task: str, folder: Path) -> None:
         _checked(_get(_GLUE, "AX.tsv", folder / "diagnostic.tsv"), "sentence1")
     else:
         file = f"{_ARCHIVES.get(task, glue.TASKS[task].folder)}.zip"
-        unpack(
-            _get(_GLUE, file, folder / file),
-            lambda path: len(path.parts) <= 2 and bool(_GLUE_FILE.fullmatch(path.name)),
-        )
+        archive = _get(_GLUE, file, folder / file)
+        unpack(archive, lambda path: len(path.parts) <= 2 and bool(_GLUE_FILE.fullmatch(path.name)))
         if not (folder / "train.tsv").exists():
             raise UserError(f"The download {file} holds no train.tsv. Check where it comes from.")
 

@@ -40,14 +40,8 @@ class Pool:
 
     @classmethod
     def of(cls, source: Source) -> Self:
-        def load(path: Path) -> dict[str, Any] | None:
-            return read_manifest(path / "pool.json", _FORMAT)
-
-        def build(path: Path) -> None:
-            write_json(path / "pool.json", {"format": _FORMAT, **_count(source)})
-            source.check_unchanged()
-
-        found = cached(f"pools/{_FORMAT}-{source.fingerprint}", load, build)
+        entry = f"pools/{_FORMAT}-{source.fingerprint}"
+        found = source.cached_json(entry, "pool.json", _FORMAT, lambda: _count(source))
         if not found["rows"]:
             raise UserError(f"{source.name} has no text. Add some, or leave --unlabeled out.")
         if found["empty"]:

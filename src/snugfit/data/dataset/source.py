@@ -1,12 +1,15 @@
 """A data set as a task sees it: rows of text and label, from one table or many."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+from snugfit.core.files import read_manifest, write_json
+from snugfit.core.cache import cached
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.core.files import fingerprint
@@ -65,6 +68,17 @@ class Source:
         """Call before caching anything under the fingerprint."""
         if self._hash() != self.fingerprint:
             raise UserError(f"{self.name} changed while it was read. Run the command again.")
+
+    def cached_json(
+        self, entry: str, file: str, version: int, compute: Callable[[], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """Return a summary of the rows from a cache entry's JSON file, computing it if need be."""
+
+        def build(folder: Path) -> None:
+            write_json(folder / file, {"format": version, **compute()})
+            self.check_unchanged()
+
+        return cached(entry, lambda folder: read_manifest(folder / file, version), build)
 
     def _hash(self) -> str:
         tables = [(table.digest(), astuple(columns)) for table, columns in self.tables]
@@ -133,9 +147,8 @@ def sample_of(table: Table, skips: bool = False, may_skip: bool = False) -> Samp
             raise UserError(f"{table.place(number)}: this is nested too deeply to be a row.")
     if not records:
         raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
-    is_reshaped = (
-        records[0].keys() != next(filter(None, (r for _, r in table.records())), {}).keys()
-    )
+    as_read = next(filter(None, (record for _, record in table.records())), {})
+    is_reshaped = records[0].keys() != as_read.keys()
     return Sample(table.name, tuple(records[0]) if is_reshaped else table.columns, records)
 
 
@@ -155,9 +168,7 @@ def open_source(
 ) -> Source:
     """Open data, settle its task and columns (see `choose_task`) and say which they are."""
     earlier, hints = earlier or Columns(), hints or Hints()
-    expected = given.text or earlier.text
-    if labelled:
-        expected = (*given.names, *earlier.names)
+    expected = (*given.names, *earlier.names) if labelled else given.text or earlier.text
     tables: list[tuple[Table, Columns]] = []
     lines, metric, names = not labelled and not given.text, None, tuple[str, ...]()
     for table in open_tables(data, hints, expected, lines, task):
@@ -195,9 +206,7 @@ def _warn_of_strays(table: Table, columns: Columns) -> None:
     beyond = heading.columns[heading.named :] if heading else ()
     unnamed = [name for name in beyond if name not in columns.names]
     records = table.records() if unnamed else ()
-    cells = (
-        (n, " ".join(record.get(name, "") for name in unnamed).strip()) for n, record in records
-    )
+    cells = ((n, " ".join(row.get(name, "") for name in unnamed).strip()) for n, row in records)
     strays = ((number, text) for number, text in cells if text)
     if first := next(strays, None):
         log.warning(
@@ -210,11 +219,8 @@ def _warn_of_strays(table: Table, columns: Columns) -> None:
 def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) -> None:
     """Predictions are matched to rows by their order alone, so say what could upset that."""
     known = known_names(expected)
-    if (
-        guessed
-        and table.heading.header
-        and not any(plain_name(name) in known for name in table.columns)
-    ):
+    has_known_name = any(plain_name(name) in known for name in table.columns)
+    if guessed and table.heading.header and not has_known_name:
         log.warning(f"Taking the first line of {table.name} as a header; if not, pass --no-header.")
     if empty := table.empty_rows():
         log.warning(

@@ -54,15 +54,11 @@ def bucket(row: Row, schema: Schema) -> int:
 
 
 def survey(source: Source) -> DatasetStats:
-    def load(path: Path) -> DatasetStats | None:
-        stored = read_manifest(path / "survey.json", _FORMAT)
-        return None if stored is None else DatasetStats(**stored["survey"])
-
-    def build(path: Path) -> None:
-        write_json(path / "survey.json", {"format": _FORMAT, "survey": asdict(_count(source))})
-        source.check_unchanged()
-
-    found = cached(f"surveys/{_FORMAT}-{source.fingerprint}", load, build)
+    entry = f"surveys/{_FORMAT}-{source.fingerprint}"
+    stored = source.cached_json(
+        entry, "survey.json", _FORMAT, lambda: {"survey": asdict(_count(source))}
+    )
+    found = DatasetStats(**stored["survey"])
     if not found.rows:
         raise UserError(
             f"{source.name}: the column {quoted(source.columns.label)} is empty in every row. "

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from typing import Any, TypeAlias
 
@@ -33,6 +34,7 @@ def sound_records(table: Any) -> Iterator[tuple[int, Record]]:
 @dataclass(frozen=True)
 class FileTable:
     file: TextFile
+    unit = "line"  # what a record's number counts, for messages
 
     @property
     def name(self) -> str:
@@ -42,7 +44,18 @@ class FileTable:
         return f"{self.file.digest()}/{type(self).__name__}"
 
     def place(self, number: int) -> str:
-        return f"{self.name}, line {number}"
+        return f"{self.name}, {self.unit} {number}"
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        raise NotImplementedError
+
+
+class KeyedTable(FileTable):
+    """A table without a header, whose columns are the keys of its first records."""
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return keys_of(self.records())
 
 
 def keys_of(records: Iterable[tuple[int, Record]]) -> tuple[str, ...]:

@@ -16,16 +16,8 @@ from snugfit.data.files.text_file import TextFile
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes")
-TABLE_SUFFIXES = (
-    ".csv",
-    ".tsv",
-    ".jsonl",
-    ".ndjson",
-    ".parquet",
-    ".arrow",
-    ".xlsx",
-    *CONLL_SUFFIXES,
-)
+_ROW_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx")
+TABLE_SUFFIXES = _ROW_SUFFIXES + CONLL_SUFFIXES
 
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])")
 

@@ -83,10 +83,10 @@ class PairBuilder:
                 break
             if len(documents) > 1:
                 found = shard, int(documents[rng.randrange(len(documents))])
-            elif len(
-                others := self._documents(far := rng.randrange(len(self.corpus.sizes)), held_out)
-            ):
-                found = far, int(others[rng.randrange(len(others))])
+            else:
+                far = rng.randrange(len(self.corpus.sizes))
+                if len(others := self._documents(far, held_out)):
+                    found = far, int(others[rng.randrange(len(others))])
         return found[0], self._edges(*found)
 
 

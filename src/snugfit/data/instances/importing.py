@@ -46,24 +46,22 @@ def is_held_out(file: TextFile) -> bool:
 
 
 def import_instances(files: Sequence[TextFile], tokenizer: Any) -> Store:
-    ids = tokenizer.get_vocab()
+    ids, start, end = tokenizer.get_vocab(), tokenizer.cls_token_id, tokenizer.sep_token_id
 
     def chunks() -> Iterator[Examples]:
         names: set[str] = set()
         with progress("Importing shards", len(files), "files") as advance:
             for file in files:
-                frame = tokenizer.cls_token_id, tokenizer.sep_token_id
                 is_hdf5 = _HDF5.search(file.path)
-                for examples in (
-                    hdf5.read_hdf5(file) if is_hdf5 else lddl.read_lddl(file, ids, *frame)
-                ):
+                parts = hdf5.read_hdf5(file) if is_hdf5 else lddl.read_lddl(file, ids, start, end)
+                for examples in parts:
                     names = names or set(examples.columns)
                     if names != set(examples.columns):
                         raise UserError(
                             f"Only one of {files[0].name} and {file.name} holds masks. "
                             "Train on one kind."
                         )
-                    _check(file, examples, len(tokenizer), frame[0])
+                    _check(file, examples, len(tokenizer), start)
                     yield examples
                 advance(1)
 

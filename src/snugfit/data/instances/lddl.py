@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
+from snugfit.data.readers.parquet import open_for_arrow
 from snugfit.core.errors import UserError, first_line, quoted
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.files.text_file import TextFile
@@ -34,10 +35,8 @@ def write_lddl(path: Path, chunks: Iterable[Examples], names: Mapping[int, str],
     with path.open("wb") as stream, parquet.ParquetWriter(stream, _SCHEMA) as writer:
         for examples in chunks:
             columns = (examples[n].rows() for n in ("tokens", "segments", "positions", "targets"))
-            rows = []
-            for ids, segments, positions, targets, label in zip(
-                *columns, examples["pair"].values.tolist(), strict=True
-            ):
+            labels, rows = examples["pair"].values.tolist(), []
+            for ids, segments, positions, targets, label in zip(*columns, labels, strict=True):
                 second, saved = int(segments.argmax()), io.BytesIO()
                 np.save(saved, positions.astype(np.uint16))
                 texts = spelt(ids[1 : second - 1]), spelt(ids[second:-1])
@@ -73,11 +72,10 @@ def read_lddl(file: TextFile, ids: Mapping[str, int], start: int, end: int) -> I
             cells = batch.to_pydict()
             firsts = [[start, *numbered(text), end] for text in cells["A"]]
             pairs = list(zip(firsts, ([*numbered(text), end] for text in cells["B"]), strict=True))
+            segments = [[0] * len(a) + [1] * len(b) for a, b in pairs]
             columns = {
                 "tokens": Ragged.from_rows([a + b for a, b in pairs], np.int32),
-                "segments": Ragged.from_rows(
-                    [[0] * len(a) + [1] * len(b) for a, b in pairs], np.uint8
-                ),
+                "segments": Ragged.from_rows(segments, np.uint8),
                 "pair": Ragged.from_scalars(np.array(cells["is_random_next"], np.uint8)),
             }
             if "masked_lm_labels" in cells:
@@ -90,10 +88,5 @@ def read_lddl(file: TextFile, ids: Mapping[str, int], start: int, end: int) -> I
 
 @contextmanager
 def _table(file: TextFile) -> Iterator[Any]:
-    try:
-        with file.opened() as stream:
-            yield parquet.ParquetFile(stream)
-    except (pa.ArrowException, ValueError) as error:
-        raise UserError(
-            f"Cannot read {file.name}: {first_line(error)}.\nCheck that the file is whole."
-        ) from error
+    with open_for_arrow(file, ValueError) as stream:
+        yield parquet.ParquetFile(stream)

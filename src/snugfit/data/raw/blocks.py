@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
+from snugfit.data.readers.parquet import open_for_arrow
 from snugfit.core.errors import UserError, first_line
 from snugfit.data.files.file_table import sound_records
 from snugfit.data.files.hints import Hints
@@ -93,9 +94,8 @@ def _text_columns(file: TextFile, records: list[Any], reading: Reading) -> Colum
     if not records:
         raise UserError(f"{file.name} does not start with any record. Check it, or pass --format.")
     names = tuple({key: None for record in records for key in record})
-    return choose_columns(
-        Sample(file.name, names, records), Columns(reading.text), Columns(), False
-    )
+    sample = Sample(file.name, names, records)
+    return choose_columns(sample, Columns(reading.text), Columns(), labelled=False)
 
 
 def _cut(
@@ -154,20 +154,14 @@ def _csv(file: TextFile, reading: Reading) -> Opened:
 
 
 def _parquet(file: TextFile, reading: Reading) -> Opened:
-    import pyarrow as pa
     from pyarrow import parquet
 
     def records(names: list[str] | None) -> Iterator[tuple[dict[str, Any], int]]:
-        try:
-            with file.opened() as stream:
-                # Without these two, a whole row group is read at once, and one may be gigabytes.
-                table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-                for batch in table.iter_batches(256, columns=names, use_threads=False):
-                    yield from ((record, table.metadata.num_rows) for record in batch.to_pylist())
-        except pa.ArrowException as error:
-            raise UserError(
-                f"Cannot read {file.name}: {first_line(error)}.\nCheck that the file is whole."
-            ) from error
+        with open_for_arrow(file) as stream:
+            # Without these two, a whole row group is read at once, and one may be gigabytes.
+            table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            for batch in table.iter_batches(256, columns=names, use_threads=False):
+                yield from ((record, table.metadata.num_rows) for record in batch.to_pylist())
 
     sample = [record for record, _ in islice(records(None), _SAMPLE_ROWS)]
     columns = _text_columns(file, sample, reading)

@@ -34,9 +34,7 @@ def find_sources(data: Data, skipping: StoragePath | None = None) -> list[TextFi
         found = [f for f in found if skipping is None or not _is_in(f, skipping)]
         if folder is not None:
             aside = {file.path for file in found if _is_aside(file.path.removeprefix(folder))}
-            if shown := [
-                PurePosixPath(path).name for path in sorted(aside) if not path.endswith("/.lock")
-            ]:
+            if shown := [PurePosixPath(p).name for p in sorted(aside) if not p.endswith("/.lock")]:
                 log.info(f"In {pattern}, not reading {listed(shown, 4)}")
             found = [file for file in found if file.path not in aside]
         if not found:

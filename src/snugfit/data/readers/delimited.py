@@ -31,8 +31,8 @@ class Dialect(NamedTuple):
             lines, quoting=mode, skipinitialspace=self.is_spaced, strict=strict, **marks
         )
 
-    def widths(self, lines: list[str]) -> list[int]:
-        return [len(cells) for cells in self.reader(lines, strict=False) if _is_row(cells)]
+    def rows(self, lines: list[str]) -> list[list[str]]:
+        return [cells for cells in self.reader(lines, strict=False) if _is_row(cells)]
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,8 @@ class Delimited(FileTable):
         return SEPARATORS.get(self.dialect.separator, repr(self.dialect.separator))
 
     def digest(self) -> str:
-        return (
-            f"{self.file.digest()}/{tuple(self.dialect)}/{self.heading.start}/{self.heading.header}"
-        )
+        heading = self.heading
+        return f"{self.file.digest()}/{tuple(self.dialect)}/{heading.start}/{heading.header}"
 
     def empty_rows(self) -> int:
         """How many rows `records` passes over, not counting any at the very start or end."""
@@ -144,8 +143,7 @@ def find_separator(lines: list[str], suffix: str, expected: Collection[str]) -> 
     """The one that cuts most lines into as many cells as the table's first, and their share."""
 
     def fit(separator: str, quote: str) -> float:
-        reader = Dialect(separator, quote, is_spaced=True).reader(lines, strict=False)
-        rows = [cells for cells in reader if _is_row(cells)]
+        rows = Dialect(separator, quote, is_spaced=True).rows(lines)
         # A title counts against a separator, or a header cut by another would pass for one.
         count, rows = len(rows), rows[title_rows(rows, expected) :]
         if not rows or (width := len(rows[0])) == 1:
@@ -154,11 +152,8 @@ def find_separator(lines: list[str], suffix: str, expected: Collection[str]) -> 
         return sum(len(row) >= least and not any(row[width:]) for row in rows) / count
 
     def best_fit(separator: str) -> float:
-        quotes = {
-            "" if separator == "\t" else '"',
-            '"',
-            *(x.quote for x in _unusual(lines, separator)),
-        }
+        quotes = {"" if separator == "\t" else '"', '"'}
+        quotes.update(dialect.quote for dialect in _unusual(lines, separator))
         return max(fit(separator, quote) for quote in quotes)
 
     usual = "\t" if suffix == ".tsv" else ","
@@ -190,7 +185,7 @@ def _find_quotes(file: TextFile, lines: list[str], separator: str) -> Dialect:
     shown = [way for way in others if rows[1:] and all(_encloses(way, line) for line in rows)]
 
     def evenness(dialect: Dialect) -> float:
-        widths = dialect.widths(lines)
+        widths = list(map(len, dialect.rows(lines)))
         return max(Counter(widths).values(), default=0) / max(len(widths), 1)
 
     return max([*shown, usual, *others], key=evenness)

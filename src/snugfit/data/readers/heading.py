@@ -88,15 +88,10 @@ def title_rows(rows: Sequence[list[str]], expected: Collection[str]) -> int:
         names = {plain_name(cell) for cell in filled} & known
         if len(names) > 1 or (names and len(filled) > 1 and not index):
             return index
-        if (
-            len(filled) > 1
-            and is_sparse
-            and index
-            and _is_header(cells, rows[index + 1 :], expected)
-        ):
+        rest = rows[index + 1 :]
+        if len(filled) > 1 and is_sparse and index and _is_header(cells, rest, expected):
             is_brief = all(len(cell.split()) <= 5 for cell in filled)
-            below = [row for row in rows[index + 1 :] if len(row) == len(cells)]
-            if is_brief and len(below) > 0.9 * (len(rows) - index - 1):
+            if is_brief and sum(len(row) == len(cells) for row in rest) > 0.9 * len(rest):
                 return index
         is_sparse = is_sparse and len(filled) <= 1 and not names
     return 0

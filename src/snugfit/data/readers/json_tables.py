@@ -9,6 +9,7 @@ from typing import Any
 
 import ijson
 
+from snugfit.data.files.file_table import KeyedTable
 from snugfit.core.errors import UserError, first_line, quoted
 from snugfit.data.files.file_table import FileTable, Malformed, Record, keys_of
 from snugfit.data.files.text_file import LONGEST_LINE
@@ -19,12 +20,8 @@ _EXAMPLE = 'such as {"text": "...", "label": "..."}.'
 _CHUNK_BYTES = 1 << 16
 
 
-class JsonLines(FileTable):
+class JsonLines(KeyedTable):
     format = "JSON lines"
-
-    @cached_property
-    def columns(self) -> tuple[str, ...]:
-        return keys_of(self.records())
 
     def records(self) -> Iterator[tuple[int, Record]]:
         for number, line in enumerate(self.file.lines(), 1):
@@ -48,16 +45,10 @@ def array_in(head: bytes, suffix: str) -> str | None:
 
 
 @dataclass(frozen=True)
-class JsonArray(FileTable):
+class JsonArray(KeyedTable):
     path: str
     format = "a JSON array"
-
-    @cached_property
-    def columns(self) -> tuple[str, ...]:
-        return keys_of(self.records())
-
-    def place(self, number: int) -> str:
-        return f"{self.name}, item {number}"
+    unit = "item"
 
     def records(self) -> Iterator[tuple[int, Record]]:
         number = 0

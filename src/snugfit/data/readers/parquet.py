@@ -2,38 +2,41 @@
 
 import json
 from collections.abc import Iterator
-from functools import cached_property
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
+from snugfit.data.files.text_file import TextFile
 from snugfit.core.errors import UserError, first_line
-from snugfit.data.files.file_table import FileTable, Record, keys_of, with_class_names
+from snugfit.data.files.file_table import KeyedTable, Record, keys_of, with_class_names
 
 
-class Parquet(FileTable):
+@contextmanager
+def open_for_arrow(file: TextFile, *errors: type[Exception]) -> Iterator[BinaryIO]:
+    """Open a file as bytes, and report pyarrow's errors and these `errors` as a damaged file."""
+    from pyarrow import ArrowException
+
+    caught = ArrowException, *errors
+    try:
+        with file.opened() as stored:
+            yield stored
+    except caught as error:
+        raise UserError(
+            f"Cannot read {file.name}: {first_line(error)}.\nCheck that the file is whole."
+        ) from error
+
+
+class Parquet(KeyedTable):
     format = "Parquet"
-
-    @cached_property
-    def columns(self) -> tuple[str, ...]:
-        return keys_of(self.records())
-
-    def place(self, number: int) -> str:
-        return f"{self.name}, row {number}"
+    unit = "row"
 
     def records(self) -> Iterator[tuple[int, Record]]:
-        from pyarrow import ArrowException
-
-        try:
-            with self.file.opened() as stored:
-                schema, batches = self._read(stored)
-                names = _class_names(schema.metadata or {})
-                parts = (b.slice(at, 1024) for b in batches for at in range(0, len(b), 1024))
-                rows = (row for part in parts for row in part.to_pylist())
-                for number, row in enumerate(rows, 1):
-                    yield number, with_class_names(row, names)
-        except (ArrowException, ValueError, IndexError) as error:
-            raise UserError(
-                f"Cannot read {self.name}: {first_line(error)}.\nCheck that the file is whole."
-            ) from error
+        with open_for_arrow(self.file, ValueError, IndexError) as stored:
+            schema, batches = self._read(stored)
+            names = _class_names(schema.metadata or {})
+            parts = (b.slice(at, 1024) for b in batches for at in range(0, len(b), 1024))
+            rows = (row for part in parts for row in part.to_pylist())
+            for number, row in enumerate(rows, 1):
+                yield number, with_class_names(row, names)
 
     def _read(self, stored: BinaryIO) -> tuple[Any, Iterator[Any]]:
         from pyarrow import parquet

@@ -8,7 +8,7 @@ from typing import Any
 import ijson
 
 from snugfit.core.errors import UserError, first_line
-from snugfit.data.files.file_table import FileTable, Record, keys_of
+from snugfit.data.files.file_table import KeyedTable, Record, keys_of
 from snugfit.data.readers.json_tables import items_of
 
 _OPENING = re.compile(rb'\s*\{\s*("\w+"\s*:\s*("[^"]*"|[\d.]+)\s*,\s*)*"data"\s*:\s*\[')
@@ -18,15 +18,9 @@ def is_squad(head: bytes) -> bool:
     return bool(_OPENING.match(head) and re.search(rb'"(paragraphs|context)"\s*:', head))
 
 
-class Squad(FileTable):
+class Squad(KeyedTable):
     format = "SQuAD JSON"
-
-    @cached_property
-    def columns(self) -> tuple[str, ...]:
-        return keys_of(self.records())
-
-    def place(self, number: int) -> str:
-        return f"{self.name}, question {number}"
+    unit = "question"
 
     def records(self) -> Iterator[tuple[int, Record]]:
         number = 0

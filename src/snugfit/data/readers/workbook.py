@@ -33,6 +33,7 @@ def is_workbook(file: TextFile) -> bool:
 class Workbook(FileTable):
     sheet: str
     heading: Heading
+    unit = "row"
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -44,9 +45,6 @@ class Workbook(FileTable):
 
     def digest(self) -> str:
         return f"{self.file.digest(as_stored=True)}/{self.format}/{self.heading.start}"
-
-    def place(self, number: int) -> str:
-        return f"{self.name}, row {number}"
 
     def records(self) -> Iterator[tuple[int, Record]]:
         with _opened(self.file) as book:

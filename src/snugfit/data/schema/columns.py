@@ -206,10 +206,8 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
 def _is_id(sample: Sample, name: str) -> bool:
     """By its name or, as pandas' index, by having none and counting up."""
     numbers = _numbers(sample.values(name)) if name == "1" and len(sample.columns) > 2 else []
-    counts = (
-        len(numbers) > 2 and len(set(numbers)) == len(numbers) and not any(n % 1 for n in numbers)
-    )
-    return counts or bool(_ID_NAME.search(name))
+    is_unique = len(numbers) > 2 and len(set(numbers)) == len(numbers)
+    return (is_unique and not any(n % 1 for n in numbers)) or bool(_ID_NAME.search(name))
 
 
 def _are_dates(values: list[Any]) -> bool:

@@ -30,12 +30,8 @@ def write_shard(path: Path, examples: Examples, note: Any = None) -> None:
 def map_shard(path: Path) -> Examples:
     with pa.memory_map(str(path)) as file:  # the mapping outlives the file, while arrays use it
         batch = pa.ipc.open_file(file).get_batch(0)
-    return Examples(
-        {
-            name: Ragged(to_numpy(column.values), to_numpy(column.offsets))
-            for name, column in zip(batch.schema.names, batch.columns, strict=True)
-        }
-    )
+    columns = [Ragged(to_numpy(each.values), to_numpy(each.offsets)) for each in batch.columns]
+    return Examples(dict(zip(batch.schema.names, columns, strict=True)))
 
 
 def read_note(path: StoragePath) -> Any:
@@ -58,9 +54,6 @@ def to_arrow(values: NDArray[Any]) -> Any:
 
 def to_numpy(array: Any) -> NDArray[Any]:
     """A view of an array of numbers that has no nulls."""
-    dtype = np.dtype(
-        {"float": "float32", "double": "float64"}.get(str(array.type), str(array.type))
-    )
-    return np.frombuffer(
-        array.buffers()[1] or b"", dtype, len(array), array.offset * dtype.itemsize
-    )
+    name, buffer = str(array.type), array.buffers()[1] or b""
+    dtype = np.dtype({"float": "float32", "double": "float64"}.get(name, name))
+    return np.frombuffer(buffer, dtype, len(array), array.offset * dtype.itemsize)

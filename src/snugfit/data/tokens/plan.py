@@ -59,19 +59,16 @@ class BatchPlan:
     def _order(self, places: Indices, epoch: int) -> Indices:
         key, block = partial(derive_seed, self.seed), self.block_rows
         run = self.run_blocks * block
+        pool = self.pool_runs * run
         places = self._shuffle(places, 1, self.window_blocks * block, partial(key, "rows", epoch))
-        places = self._shuffle(
-            places, block, self.pool_runs * run, lambda pool: key("blocks", epoch) + pool
-        )
-        is_one_pool = self.rows < 2 * self.pool_runs * run
-        return places if is_one_pool else self._scatter(places, run, key("runs", epoch))
+        places = self._shuffle(places, block, pool, lambda index: key("blocks", epoch) + index)
+        return places if self.rows < 2 * pool else self._scatter(places, run, key("runs", epoch))
 
     def _scatter(self, places: Indices, run: int, seed: int) -> Indices:
         """Stride through the runs by the golden ratio, so that any few are evenly spread."""
         count = self.rows // run
-        stride = next(
-            n for n in itertools.count(round(count * 0.618034)) if math.gcd(n, count) == 1
-        )
+        strides = itertools.count(round(count * 0.618034))
+        stride = next(n for n in strides if math.gcd(n, count) == 1)
         runs, within = np.divmod(places, run)
         return np.where(runs < count, (runs * stride + seed % count) % count, runs) * run + within
 
@@ -81,9 +78,8 @@ class BatchPlan:
         """Shuffle units of so many rows within each span. A short last unit stays where it is."""
         # The last span takes in the remainder, which alone could be too few units to mix.
         last = max(self.rows // span - 1, 0)
-        spans = np.where(
-            places < self.rows - self.rows % unit, np.minimum(places // span, last), -1
-        )
+        in_whole_unit = places < self.rows - self.rows % unit
+        spans = np.where(in_whole_unit, np.minimum(places // span, last), -1)
         shuffled = places.copy()
         for index in np.unique(spans[spans >= 0]).tolist():
             start, inside = index * span, spans == index

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from snugfit.data.tokens.batching import in_batches
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Indices, offsets_of
 from snugfit.core.files import read_manifest, write_json
@@ -83,7 +84,7 @@ def write_store(
     shards: list[dict[str, Any]] = []
     vocabulary = np.zeros(0, np.int64)
     cut_rows = 0
-    for examples in _gathered(chunks, shard_tokens):
+    for examples in map(Examples.join, in_batches(chunks, shard_tokens, lambda x: x.tokens)):
         path = folder / f"{len(shards):06d}.arrow"
         write_shard(path, examples)
         sizes = {"rows": len(examples), "tokens": examples.tokens, "bytes": path.stat().st_size}
@@ -93,14 +94,3 @@ def write_store(
             cut_rows += int(examples["cut"].values.sum())
     summary = {"cut_rows": cut_rows, "shards": shards, "vocabulary": vocabulary.tolist()}
     write_json(folder / _MANIFEST, {"format": FORMAT, "fingerprint": key, **summary})
-
-
-def _gathered(chunks: Iterable[Examples], tokens: int) -> Iterator[Examples]:
-    pending: list[Examples] = []
-    for chunk in chunks:
-        pending.append(chunk)
-        if sum(part.tokens for part in pending) >= tokens:
-            yield Examples.join(pending)
-            pending = []
-    if pending:
-        yield Examples.join(pending)

@@ -13,6 +13,15 @@ from snugfit.core.files import fingerprint
 from snugfit.data.schema.rows import as_pair
 
 
+def raw_tokenizer(serialized: str, split_special_tokens: bool) -> Any:
+    """Load a `tokenizers` tokenizer from its JSON, with padding and truncation turned off."""
+    tokenizer = tokenizers.Tokenizer.from_str(serialized)
+    tokenizer.encode_special_tokens = split_special_tokens
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
+
+
 class Tokenizer:
     """Wraps a `transformers` tokenizer, with a length limit. Safe to share between threads."""
 
@@ -23,23 +32,19 @@ class Tokenizer:
         self._rust = None
         if hf_tokenizer.is_fast:
             # Our own copy, since the wrapper changes its settings on every call.
-            self._rust = tokenizers.Tokenizer.from_str(hf_tokenizer.backend_tokenizer.to_str())
-            self._rust.encode_special_tokens = hf_tokenizer.split_special_tokens
-            self._rust.no_padding()
+            serialized = hf_tokenizer.backend_tokenizer.to_str()
+            self._rust = raw_tokenizer(serialized, hf_tokenizer.split_special_tokens)
             self._rust.enable_truncation(max_length, direction=hf_tokenizer.truncation_side)
 
     @cached_property
     def fingerprint(self) -> str:
+        hf = self.hf_tokenizer
         if self._rust is not None:
             rules = self._rust.to_str()
         else:
-            options = {
-                k: v for k, v in self.hf_tokenizer.init_kwargs.items() if isinstance(v, bool)
-            }
-            rules = fingerprint(
-                type(self.hf_tokenizer).__name__, self.hf_tokenizer.get_vocab(), options
-            )
-        sides = self.hf_tokenizer.truncation_side, self.hf_tokenizer.split_special_tokens
+            options = {k: v for k, v in hf.init_kwargs.items() if isinstance(v, bool)}
+            rules = fingerprint(type(hf).__name__, hf.get_vocab(), options)
+        sides = hf.truncation_side, hf.split_special_tokens
         return fingerprint(rules, self.max_length, self.has_segments, sides)
 
     def encode(self, rows: Sequence[tuple[str, ...]]) -> Examples:
@@ -51,13 +56,12 @@ class Tokenizer:
             segments = [encoding.type_ids for encoding in encoded] if self.has_segments else []
             cut = [bool(encoding.overflowing) for encoding in encoded]
         else:
-            outputs = [
-                self.hf_tokenizer(*r, truncation=True, max_length=self.max_length) for r in rows
-            ]
+            hf, limit = self.hf_tokenizer, self.max_length
+            outputs = [hf(*row, truncation=True, max_length=limit) for row in rows]
             tokens = [output["input_ids"] for output in outputs]
             segments = [output["token_type_ids"] for output in outputs] if self.has_segments else []
             cut = [
-                len(ids) == self.max_length < len(self.hf_tokenizer.encode(*row, verbose=False))
+                len(ids) == limit < len(hf.encode(*row, verbose=False))
                 for ids, row in zip(tokens, rows, strict=True)
             ]
         columns = {
@@ -75,9 +79,8 @@ class Tokenizer:
         rows = self.hf_tokenizer(text_target=list(texts), verbose=False)["input_ids"]
         rows = [row if end in row[-2:] else [*row, end] for row in rows]
         cut = [len(row) > self.max_length for row in rows]
-        rows = [
-            r[: self.max_length - 1] + r[-1:] if c else r for r, c in zip(rows, cut, strict=True)
-        ]
+        limit = self.max_length
+        rows = [row[: limit - 1] + row[-1:] if len(row) > limit else row for row in rows]
         return Ragged.from_rows(rows, np.int32), cut
 
     def encode_whole(self, rows: Sequence[tuple[str, ...]]) -> list[Any]:
@@ -114,10 +117,7 @@ class Tokenizer:
     def _uncut(self) -> Any:
         if self._rust is None:
             return None
-        uncut = tokenizers.Tokenizer.from_str(self._rust.to_str())
-        uncut.encode_special_tokens = self.hf_tokenizer.split_special_tokens
-        uncut.no_truncation()
-        return uncut
+        return raw_tokenizer(self._rust.to_str(), self.hf_tokenizer.split_special_tokens)
 
     def _bare(self, texts: list[str]) -> list[list[int]]:
         if self._uncut is None:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from snugfit.data.tokens.batching import in_batches
 from snugfit.core.examples import Indices, Ragged, offsets_of
 from snugfit.data.tokens.arrow import to_numpy
 from snugfit.data.tokens.sentences import marks_of
@@ -36,9 +37,8 @@ class WordCache:
         if self._costs.sum() > _CACHE_BYTES:
             self._shrink()
         buffers = [None, pa.py_buffer(starts), pa.py_buffer(text)]
-        coded = pa.Array.from_buffers(
-            pa.large_binary(), len(starts) - 1, buffers
-        ).dictionary_encode()
+        every_word = pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers)
+        coded = every_word.dictionary_encode()
         words = coded.dictionary.to_pylist()
         slots = np.fromiter(map(self._slots.get, words, repeat(-1)), np.int64, len(words))
         if len(new := np.flatnonzero(slots < 0)):
@@ -51,7 +51,8 @@ class WordCache:
         self._slots.update(zip(words, count(len(self._slots))))
         marks: list[int] = []
         parts = [self.tokens]
-        for batch in in_batches(words, _SEQUENCE_BYTES):
+        for encoded in in_batches(words, _SEQUENCE_BYTES, len):
+            batch = [word.decode() for word in encoded]
             marks += map(marks_of, batch) if self._with_marks else [0] * len(batch)
             parts.append(self._encode(batch))
         self.tokens = Ragged.join(parts)
@@ -74,21 +75,5 @@ class WordCache:
         keep[order[np.cumsum(self._costs[order]) <= _CACHE_BYTES // 2]] = True
         self._slots = dict(zip(compress(self._slots, keep.tolist()), count()))
         self.tokens = self.tokens.take(np.flatnonzero(keep))
-        self.marks, self._costs, self._uses = (
-            self.marks[keep],
-            self._costs[keep],
-            self._uses[keep] // 2,
-        )
-
-
-def in_batches(texts: list[bytes], size: int) -> Iterator[list[str]]:
-    """The texts, decoded, about `size` bytes at a time."""
-    batch, filled = [], 0
-    for text in texts:
-        batch.append(text.decode())
-        filled += len(text)
-        if filled >= size:
-            yield batch
-            batch, filled = [], 0
-    if batch:
-        yield batch
+        self.marks, self._costs = self.marks[keep], self._costs[keep]
+        self._uses = self._uses[keep] // 2

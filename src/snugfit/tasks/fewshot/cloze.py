@@ -160,19 +160,17 @@ class Cloze(Classify):
         """[rows, labels]. Each word is scored with as many masks as it has tokens."""
         sizes = self.verbalizer.table(examples)[1]
         scores = np.empty(sizes.shape, np.float64)
+        # Only the first pass has the "cut" column, so that a truncated row is counted once.
+        uncounted = Examples({name: x for name, x in examples.columns.items() if name != "cut"})
         for masks in np.unique(sizes, axis=1).T:
             fits = sizes == masks[:, None]
             scores[fits] = run(self.questions(examples, masks)).values[fits]
-            examples = replace(examples, columns=_without(examples.columns, "cut"))  # counted once
+            examples = uncounted
         return scores @ self.verbalizer.means
 
     def log_probabilities(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Any:
         scores = self.scores(self.encode(rows, tokenizer), run)
         return scores - np.logaddexp.reduce(scores, 1, keepdims=True)
-
-
-def _without(columns: dict[str, Ragged], name: str) -> dict[str, Ragged]:
-    return {key: column for key, column in columns.items() if key != name}
 
 
 def _at_slots(model: Any, states: Tensor, batch: Batch) -> Tensor:

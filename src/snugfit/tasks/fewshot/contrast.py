@@ -47,9 +47,8 @@ def paired(examples: Examples) -> Examples:
         for name in examples.columns.keys() & _PER_TOKEN
     }
     alike = (classes[::2] == classes[1::2]).astype(np.float32)
-    return Examples(
-        columns | {"first": Ragged.from_scalars(firsts), "alike": Ragged.from_scalars(alike)}
-    )
+    own = {"first": Ragged.from_scalars(firsts), "alike": Ragged.from_scalars(alike)}
+    return Examples(columns | own)
 
 
 @dataclass(frozen=True)

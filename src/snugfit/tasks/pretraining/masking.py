@@ -49,11 +49,9 @@ class Masking:
         chosen = _pick(tokens.offsets, text, text & opens, wanted, keys)
         # A row whose words are all too long, as in a script without spaces, gives single tokens.
         bare = np.diff(offsets_of(chosen)[tokens.offsets]) == 0
-        return (
-            chosen | _pick(tokens.offsets, text, text, wanted * bare, keys)
-            if bare.any()
-            else chosen
-        )
+        if bare.any():
+            chosen |= _pick(tokens.offsets, text, text, wanted * bare, keys)
+        return chosen
 
 
 def _pick(

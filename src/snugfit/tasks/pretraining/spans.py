@@ -34,14 +34,9 @@ class Corruption:
 
         inputs = np.insert(texts.values[~is_hidden], np.cumsum(kept_runs), sentinels)
         targets = np.insert(texts.values[is_hidden], offsets_of(hidden_runs)[:-1], sentinels)
-        end = (self.vocabulary.separator,)
-        columns = {
-            "tokens": self.vocabulary.frame(
-                Ragged(inputs, offsets_of(texts.lengths - hidden + spans))
-            ),
-            "targets": side_by_side(Ragged(targets, offsets_of(hidden + spans)), end),
-        }
-        return Examples(columns)
+        sources = self.vocabulary.frame(Ragged(inputs, offsets_of(texts.lengths - hidden + spans)))
+        answers, end = Ragged(targets, offsets_of(hidden + spans)), (self.vocabulary.separator,)
+        return Examples({"tokens": sources, "targets": side_by_side(answers, end)})
 
     def _amounts(self, lengths: Indices) -> tuple[Indices, Indices]:
         """How many tokens of each row are hidden, and in how many spans."""

@@ -15,22 +15,9 @@ from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics import calibration
-from snugfit.tasks.supervised.sequence import (
-    Batch,
-    encode_texts,
-    f1_scores,
-    outputs_of,
-    pack_for_first_token,
-)
-from snugfit.tasks.task import (
-    MetricState,
-    Prediction,
-    Run,
-    Supervised,
-    counts_by_name,
-    log_softmax,
-    rounded,
-)
+from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
+from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
+from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, log_softmax, rounded
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -112,19 +99,17 @@ class Classify(Supervised):
 
     def metrics(self, state: MetricState) -> dict[str, float]:
         """As scikit-learn defines them. With two classes, "f1" is that of the second."""
-        true, predicted, right = (
-            state[key].astype(float) for key in ("true", "predicted", "right")
-        )
-        rows, f1 = true.sum(), f1_scores(right, true, predicted)
+        true, predicted, right = (state[k].astype(float) for k in ("true", "predicted", "right"))
+        rows = true.sum()
         spread = np.sqrt((rows**2 - predicted @ predicted) * (rows**2 - true @ true))
         metrics = {
             "loss": state["loss"] / rows,
             "accuracy": right.sum() / rows,
-            "macro_f1": f1[true + predicted > 0].mean(),
+            "macro_f1": macro_f1(right, true, predicted),
             "matthews": (rows * right.sum() - true @ predicted) / spread if spread else 0,
         }
         if len(self.labels) == 2:
-            metrics["f1"] = f1[1]
+            metrics["f1"] = f1_scores(right, true, predicted)[1]
         return {name: float(value) for name, value in metrics.items()}
 
     def collapse(self, state: MetricState) -> str | None:

@@ -28,7 +28,6 @@ class Distil(Classify):
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits = widened(model(batch.inputs))
-        own, taught = (
-            (each / self.temperature).log_softmax(1) for each in (logits, batch.targets.to(logits))
-        )
-        return {"class": self.temperature**2 * (taught.exp() * (taught - own)).sum()}
+        student = (logits / self.temperature).log_softmax(1)
+        teacher = (batch.targets.to(logits) / self.temperature).log_softmax(1)
+        return {"class": self.temperature**2 * (teacher.exp() * (teacher - student)).sum()}

@@ -12,22 +12,9 @@ from numpy.typing import NDArray
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.tasks.supervised.sequence import (
-    Batch,
-    encode_texts,
-    f1_scores,
-    outputs_of,
-    pack_for_first_token,
-)
-from snugfit.tasks.task import (
-    MetricState,
-    Prediction,
-    Run,
-    Supervised,
-    counts_by_name,
-    rounded,
-    widened,
-)
+from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
+from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
+from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, rounded, widened
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -114,9 +101,8 @@ class Multilabel(Supervised):
         f1 = f1_scores(state["right"], state["true"], state["predicted"])
         shared = _best(f1.mean(1))
         own = (state["true"] >= _FEWEST_ROWS).tolist()
-        return replace(
-            self, thresholds=[_best(f) if own[n] else shared for n, f in enumerate(f1.T)]
-        )
+        thresholds = [_best(scores) if own[n] else shared for n, scores in enumerate(f1.T)]
+        return replace(self, thresholds=thresholds)
 
     def _at_thresholds(self, counts: NDArray[Any]) -> NDArray[Any]:
         nearest = np.abs(_GRID[:, None] - self._limits).argmin(0)
@@ -126,10 +112,9 @@ class Multilabel(Supervised):
         """ "f1" is the micro average. The macro one is over labels that occur or are predicted."""
         right, predicted = (self._at_thresholds(state[key]) for key in ("right", "predicted"))
         true = state["true"]
-        met = f1_scores(right, true, predicted)[true + predicted > 0]
         return {
             "loss": float(state["loss"] / state["rows"]),
-            "macro_f1": float(met.mean()) if len(met) else 0.0,
+            "macro_f1": macro_f1(right, true, predicted),
             "f1": float(f1_scores(right.sum(), true.sum(), predicted.sum())),
         }
 
@@ -138,11 +123,8 @@ class Multilabel(Supervised):
         return counts_by_name(self.labels, state["true"], *counts)
 
     def collapse(self, state: MetricState) -> str | None:
-        predicted, true, rows = (
-            self._at_thresholds(state["predicted"]),
-            state["true"],
-            state["rows"],
-        )
+        predicted = self._at_thresholds(state["predicted"])
+        true, rows = state["true"], state["rows"]
         if np.isin(predicted, (0, rows)).all() and not np.isin(true, (0, rows)).all():
             return "The model has collapsed: it predicts the same labels for every row."
         return None

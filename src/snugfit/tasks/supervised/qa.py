@@ -126,9 +126,8 @@ class QuestionAnswering(Supervised):
             tokens, segments = (
                 [*(x[n] for n in before), *x[body], *(x[n] for n in after)] for x in (ids, types)
             )
-            null = (
-                len(tokens) - 1 if tokens[-1] == tokenizer.hf_tokenizer.cls_token_id else 0
-            )  # XLNet
+            ends_with_cls = tokens[-1] == tokenizer.hf_tokenizer.cls_token_id  # XLNet
+            null = len(tokens) - 1 if ends_with_cls else 0
             span = null, null
             if answer and answer[0] in cut and answer[1] in cut:
                 span = answer[0] - cut.start + len(before), answer[1] - cut.start + len(before)
@@ -143,9 +142,8 @@ class QuestionAnswering(Supervised):
         columns = np.arange(tokens.lengths.max())
         padding = columns >= tokens.lengths[:, None]
         places = (tokens.offsets[:-1, None] + columns) * ~padding
-        return Batch(
-            inputs, places, padding, examples["span"].values.astype(np.int64).reshape(-1, 2)
-        )
+        spans = examples["span"].values.astype(np.int64).reshape(-1, 2)
+        return Batch(inputs, places, padding, spans)
 
     def counts(self, examples: Examples) -> dict[str, float]:
         return {"span": 2 * len(examples)}
@@ -187,12 +185,11 @@ class QuestionAnswering(Supervised):
         starts, ends = starts[rows], ends[columns]
         best = np.argsort(-logits[starts, 0] - logits[ends, 1], kind="stable")[:_CANDIDATES]
         starts, ends = starts[best], ends[best]
-        cells = window.characters[starts, 0], window.characters[ends, 1], logits[starts, 0]
+        firsts, lasts = window.characters[starts, 0], window.characters[ends, 1]
+        cells = (x.tolist() for x in (firsts, lasts, logits[starts, 0], logits[ends, 1]))
         found = (
-            Candidate(*_trimmed(context, start, end), first, last)
-            for start, end, first, last in zip(
-                *(x.tolist() for x in (*cells, logits[ends, 1])), strict=True
-            )
+            Candidate(*_trimmed(context, start, end), start_logit, end_logit)
+            for start, end, start_logit, end_logit in zip(*cells, strict=True)
         )
         return [candidate for candidate in found if candidate.start < candidate.end]
 
@@ -230,10 +227,8 @@ class QuestionAnswering(Supervised):
         for row, reading in zip(rows, self._read(rows, tokenizer, run), strict=True):
             start, end, _, _ = [*reading.candidates, reading.null][0]
             references = [text for text, _ in row.label]
-            answered, empty = (
-                score_answer(text, references, may_abstain)
-                for text in (row.texts[1][start:end], "")
-            )
+            answered = score_answer(row.texts[1][start:end], references, may_abstain)
+            empty = score_answer("", references, may_abstain)
             scores += np.where((reading.null_odds > thresholds)[:, None], empty, answered)
             loss, cuts = loss + reading.loss, cuts + reading.windows
         return {"rows": len(rows), "loss": loss, "windows": cuts, "scores": scores}

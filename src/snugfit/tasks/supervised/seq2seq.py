@@ -127,9 +127,8 @@ class Seq2Seq(Supervised):
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         examples, written = self.encode(rows, tokenizer), self.predict(rows, tokenizer, run)
         losses = run(Examples({name: examples[name] for name in ("tokens", "targets")})).values
-        return text_metric_state(
-            [each["text"] for each in written], [row.label for row in rows]
-        ) | {
+        texts, references = [each["text"] for each in written], [row.label for row in rows]
+        return text_metric_state(texts, references) | {
             "loss": losses.sum(dtype=np.float64),
             "tokens": len(losses),
             "truncated": sum(each["truncated"] for each in written),

@@ -32,7 +32,3 @@ def pack_for_first_token(examples: Examples) -> Packed:
 
 def outputs_of(rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> NDArray[Any]:
     return run(encode_texts(rows, tokenizer)).values.astype(np.float64)
-
-
-def f1_scores(right: NDArray[Any], true: NDArray[Any], predicted: NDArray[Any]) -> NDArray[Any]:
-    return 2 * right / np.maximum(true + predicted, 1)

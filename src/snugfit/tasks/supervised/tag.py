@@ -18,17 +18,9 @@ from snugfit.core.packed import Array, Packed, pack
 from snugfit.data.schema.rows import Row
 from snugfit.data.schema.tags import entities, mark_entities, nearest, parts
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.tasks.supervised.sequence import f1_scores
+from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
 from snugfit.tasks.supervised.windows import borders, windows
-from snugfit.tasks.task import (
-    MetricState,
-    Prediction,
-    Run,
-    Supervised,
-    counts_by_name,
-    log_softmax,
-    rounded,
-)
+from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, log_softmax, rounded
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -187,14 +179,13 @@ class Tag(Supervised):
     def metrics(self, state: MetricState) -> dict[str, float]:
         """As seqeval's default mode has them. "loss" and "accuracy" are over words."""
         right, true, predicted = state["right"], state["true"], state["predicted"]
-        met = f1_scores(right, true, predicted)[true + predicted > 0]
         metrics = {
             "loss": state["loss"] / state["words"],
             "accuracy": state["right_words"] / state["words"],
             "f1": f1_scores(right.sum(), true.sum(), predicted.sum()),
             "precision": right.sum() / max(predicted.sum(), 1),
             "recall": right.sum() / max(true.sum(), 1),
-            "macro_f1": met.mean() if len(met) else 0,
+            "macro_f1": macro_f1(right, true, predicted),
         }
         return {name: float(value) for name, value in metrics.items()}
 
