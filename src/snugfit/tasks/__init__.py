@@ -1,1 +1,1 @@
-"""What is learnt: how rows are encoded, what the loss is, and how outputs are scored."""
+"""The tasks: how rows are encoded, what the loss is, and how outputs are scored."""

@@ -109,7 +109,7 @@ def _regress_quickly(
 def _regress_precisely(
     inputs: Tensor, classes: Tensor, weights: Tensor, penalty: float, start: Tensor
 ) -> Tensor:
-    """In float64, and in coordinates where the loss curves about as much in every direction."""
+    """Fit in float64, preconditioned so that the curvature is similar in every direction."""
     inputs, weights = inputs.double(), weights.double()
     curvature = (inputs.T * weights) @ inputs / len(start)
     curvature.diagonal().add_(penalty)

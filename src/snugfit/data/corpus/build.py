@@ -1,7 +1,8 @@
-"""Raw files to shards.
+"""Building a corpus's shards from raw files.
 
-A few lanes each read and unpack one file at a time, hand its blocks to the pool, and gather what
-comes back into shards. What a shard holds depends on the files alone, never on the timing.
+A few threads ("lanes") each read and decompress one file at a time, hand its blocks to the worker
+pool, and gather the results into shards. What a shard holds depends on the files alone, never on
+the timing.
 """
 
 import threading
@@ -29,7 +30,7 @@ _MOST_LANES = 8
 
 @dataclass(frozen=True)
 class Job:
-    """A file to read, from the block where `receipt`, which is otherwise empty, starts."""
+    """A file to read, from block `receipt.start` on. The receipt is otherwise empty."""
 
     file: TextFile
     receipt: Receipt
@@ -44,6 +45,7 @@ class _Piece(NamedTuple):
 
 
 def in_parts(files: Iterable[TextFile]) -> list[list[TextFile]]:
+    """Group consecutive small files, so that they share a lane and its shards."""
     parts: list[list[TextFile]] = []
     size = _PART_BYTES
     for file in files:
@@ -57,7 +59,7 @@ def in_parts(files: Iterable[TextFile]) -> list[list[TextFile]]:
 
 @dataclass
 class Builder:
-    """Builds the shards of many files.
+    """The builder of many files' shards.
 
     Attributes:
         seen: If given, duplicates are left out. Which copy stays depends on the order, so then
@@ -144,7 +146,10 @@ def _task_bytes(piece: _Piece) -> int:
 
 
 def _bad_start(piece: _Piece, documents: int, counts: Counts) -> str | None:
-    """A few bad records are skipped. Many, at the very start, mean that the file is misread."""
+    """Return an error message if a file's first block shows that it is misread or empty.
+
+    A few bad records are only skipped. Many, at the very start, suggest the wrong format.
+    """
     name = piece.job.file.name
     reasons = [fault.reason for fault in FAULTS if fault.reason in counts.skipped]
     bad = sum(counts.skipped[reason] for reason in reasons)

@@ -1,4 +1,4 @@
-"""The documents seen so far, as hashes in a database on disk, so that memory stays bounded."""
+"""Exact deduplication, with the documents' hashes in SQLite so that memory stays bounded."""
 
 import hashlib
 import sqlite3
@@ -25,11 +25,12 @@ def hashes_of(documents: list[bytes]) -> Ragged:
 
 
 class Seen:
+    """The set of hashes of the documents seen so far."""
     def __init__(self, database: sqlite3.Connection) -> None:
         self._insert = database.cursor().execute
 
     def add(self, rows: Examples) -> NDArray[np.bool_]:
-        """Take in the "hash" of each row, and say which had not been seen."""
+        """Add each row's "hash", and return a mask of the rows that are new."""
         hashes = rows["hash"].values.view(f"V{_HASH_BYTES}").tolist()
         statement = "INSERT OR IGNORE INTO seen VALUES (?)"
         return np.array([self._insert(statement, (h,)).rowcount for h in hashes], bool)
@@ -37,7 +38,7 @@ class Seen:
 
 @contextmanager
 def scratch_index(path: Path) -> Iterator[Seen]:
-    """An empty index. It never has to outlive a crash, since the shards hold the hashes too."""
+    """Create a temporary index. It need not survive a crash, since the shards hold the hashes."""
     remove(path)
     try:
         with closing(sqlite3.connect(path, check_same_thread=False)) as database:

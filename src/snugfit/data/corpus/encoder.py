@@ -1,4 +1,4 @@
-"""Documents to tokens and sentence starts, with each different word tokenized only once."""
+"""Encoding documents as tokens and sentence starts, tokenizing each distinct word only once."""
 
 from array import array
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Rules:
 
 
 class Encoder:
-    """Gives exactly the tokenizer's ids. Where words cannot be taken alone, it is only slower."""
+    """A document encoder with the tokenizer's exact ids, faster if words can be cached."""
 
     def __init__(self, rules: Rules) -> None:
         self._tokenizer, self._separator = rules.build(), rules.separator
@@ -44,7 +44,7 @@ class Encoder:
         self._cache = WordCache(self._tokenizer if self._by_word else None)
 
     def encode(self, documents: list[bytes], by_line: bool = False) -> Examples:
-        """One row for each document, of UTF-8 and not empty.
+        """Encode each document, which must be non-empty UTF-8, as one row.
 
         Its "tokens" end with the separator, and "sentences" are the places in them where one
         starts. `by_line` says that each line is one sentence.
@@ -80,7 +80,7 @@ class Encoder:
         return Examples({"tokens": separated, "sentences": starts})
 
     def _encode_whole(self, documents: list[bytes], edges: Indices) -> tuple[Ragged, Indices]:
-        """The tokens, and the character of the joined documents before which each one ends."""
+        """Tokenize without the cache. Also return each token's end offset in the joined text."""
         ids, ends, lengths = array("I"), array("q"), []
         for batch in in_batches(documents, _BATCH_BYTES, len):
             texts = [document.decode() for document in batch]

@@ -1,4 +1,4 @@
-"""Where one shard of a corpus ends and the next begins."""
+"""Deciding where one shard of a corpus ends and the next begins."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ SHARD_TOKENS = 1 << 23
 
 
 class Gatherer:
-    """Gathers one lane's blocks into shards of whole files, or of one stretch of one file."""
+    """A buffer that turns one lane's blocks into shards of whole files, or of part of one file."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -27,7 +27,7 @@ class Gatherer:
         self._rows: list[Examples] = []
 
     def add(self, opening: Receipt, rows: Examples, counts: Counts, last: bool) -> None:
-        """Take the next block of the open file, or the first of the one that `opening` is for."""
+        """Add the next block of the open file, or the first of the file that `opening` is for."""
         before = self._receipt or opening
         receipt = replace(before, stop=before.stop + 1, last=last, counts=before.counts + counts)
         self._receipt = receipt

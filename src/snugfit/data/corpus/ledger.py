@@ -1,4 +1,4 @@
-"""What a corpus already holds, and the only code that changes it.
+"""The record of what a corpus already holds, and the only code that changes it.
 
 Each shard carries receipts for the stretches of source that it was made from, and appears whole or
 not at all. So the shards on disk are the record of progress, and there is no journal to keep in
@@ -42,7 +42,7 @@ class Counts:
 
 @dataclass(frozen=True)
 class Receipt:
-    """For the blocks [start, stop) of one source."""
+    """The record that a shard holds blocks [start, stop) of one source file."""
 
     address: str
     stamp: str  # of the file and of how it was read
@@ -62,7 +62,7 @@ class Shard:
 
 
 class Ledger:
-    """The caller holds the folder's lock. Several threads may commit at once."""
+    """The index of a corpus's shards. The caller holds the folder's lock; threads may share it."""
 
     def __init__(self, folder: StoragePath, settings: dict[str, Any]) -> None:
         self._folder, self._settings = folder, settings
@@ -77,12 +77,12 @@ class Ledger:
 
     @property
     def shards(self) -> list[Shard]:
-        """In an order that does not depend on when each was made."""
+        """The shards, in an order that does not depend on when each was made."""
         shards = self._shards.values()
         return sorted(shards, key=lambda s: (s.receipts[0].address, s.receipts[0].start))
 
     def sources(self) -> dict[str, Receipt]:
-        """By address, one receipt for all that is held of each source."""
+        """Return one merged receipt for each source, by address."""
         merged: dict[str, Receipt] = {}
         for receipt in (receipt for shard in self.shards for receipt in shard.receipts):
             before = merged.get(receipt.address)
@@ -119,7 +119,7 @@ class Ledger:
             self._remove(shard)
 
     def _drop_after_gaps(self) -> None:
-        """Keep of each source only an unbroken run of blocks, held once.
+        """Remove shards until each source has one unbroken run of blocks, held once.
 
         A gap is a lost shard. A repeat is what `drop` leaves if it is killed half way.
         """

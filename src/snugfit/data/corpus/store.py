@@ -20,7 +20,7 @@ def read_corpus_manifest(folder: StoragePath) -> dict[str, Any] | None:
 
 
 class Corpus:
-    """Opening one reads its manifest alone.
+    """A read-only token store of documents. Opening one reads only its manifest.
 
     A shard's "tokens" are its documents end to end, each followed by one separator. A place is an
     index into them.
@@ -48,14 +48,14 @@ class Corpus:
         self.shard = shard_opener(folder, self.shard_path)
 
     def shard_path(self, index: int) -> Path:
-        """The local file that holds a shard. Every read goes through here."""
+        """Return the local file that holds a shard. Every read goes through here."""
         entry = self._entries[index]
         path = local_shard(self.folder / SHARDS / entry["file"], entry["bytes"])
         self._check(entry, path.stat().st_size if path.exists() else None)
         return path
 
     def check_whole(self) -> None:
-        """Find a lost shard now, rather than on the day that a run reaches it."""
+        """Check every shard's size, to find a lost one before a run reaches it."""
         sizes = file_sizes(self.folder / SHARDS)
         for entry in self._entries:
             self._check(entry, sizes.get(entry["file"]))
@@ -68,7 +68,7 @@ class Corpus:
             )
 
     def sentence_starts(self, shard: int, start: int, end: int) -> Indices:
-        """The places in [start, end) where a sentence starts, in order."""
+        """Return the positions in [start, end) where a sentence starts, in order."""
         examples = self.shard(shard)
         documents, sentences = examples["tokens"].offsets, examples["sentences"]
         first, stop = np.searchsorted(documents, [start + 1, end]).tolist()

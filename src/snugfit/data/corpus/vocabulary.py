@@ -29,7 +29,7 @@ _ANGLED = "<pad>", "<unk>", "<s>", "</s>", "<mask>"
 
 
 def sample_text(files: Sequence[TextFile], reading: Reading) -> list[str]:
-    """The start of each file, or of files spread evenly through the list if there are many."""
+    """Sample the start of each file, or of evenly spaced files if there are many."""
     # A block is the least that can be read, so large files cannot all have a turn.
     cost = sum(min(file.size, SAMPLE_BYTES // 32) for file in files)
     chosen = files[:: max(1, math.floor(cost / SAMPLE_BYTES))]
@@ -60,7 +60,7 @@ def _documents(file: TextFile, reading: Reading) -> Iterator[bytes]:
 def train_tokenizer(
     sample: list[str], kind: str, size: int, lowercase: bool
 ) -> tuple[Any, dict[str, str]]:
-    """A `tokenizers` tokenizer of at most about `size` tokens, and its special ones by role."""
+    """Train a tokenizer of at most about `size` tokens. Also return its special tokens by role."""
     train = {"wordpiece": _wordpiece, "bpe": _bpe, "unigram": _unigram}[kind]
     tokenizer = train(sample, size, lowercase)
     special = _BRACKETED if kind == "wordpiece" else _ANGLED

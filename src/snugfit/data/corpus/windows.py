@@ -1,4 +1,4 @@
-"""Example i of a corpus: a window of its tokens, found by arithmetic rather than an index."""
+"""A corpus as numbered windows of tokens, each found by arithmetic rather than an index."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -14,7 +14,7 @@ _MOST_STRETCHES = 256
 
 @dataclass(frozen=True)
 class Spans:
-    """Stretches of a corpus, each the places [start, end) of one shard."""
+    """Ranges of a corpus, each the positions [start, end) of one shard."""
 
     shards: Indices
     starts: Indices
@@ -22,7 +22,7 @@ class Spans:
 
     @classmethod
     def between(cls, sizes: Indices, starts: Indices, ends: Indices) -> Self:
-        """From stretches of all the shards laid end to end, in order and not overlapping."""
+        """Split sorted, disjoint ranges of the concatenated shards at the shards' edges."""
         edges = offsets_of(sizes)
         cuts = np.unique(np.concatenate([edges, starts, ends]))
         first, stop = cuts[:-1], cuts[1:]
@@ -33,7 +33,7 @@ class Spans:
 
 
 def hold_out(corpus: Corpus, share: float) -> tuple[Spans, Spans]:
-    """The stretches to train on, and those to validate on, which lie evenly through the corpus.
+    """Split a corpus into training spans and validation spans, which are evenly spread.
 
     They do not depend on the length of the windows, so that no phase trains on what another scores.
     """
@@ -73,12 +73,12 @@ class Windows:
         return Ragged.from_arrays([self.corpus.read(*bound) for bound in bounds], np.int32)
 
     def in_shard(self, shard: int) -> tuple[int, int]:
-        """The first window in a shard, and the one after its last."""
+        """Return the index of the first window in a shard, and of the one after its last."""
         first, stop = self._firsts[np.searchsorted(self._spans.shards, [shard, shard + 1])]
         return int(first), int(stop)
 
     def _edges(self, span: Indices, number: Indices) -> Indices:
-        """Where window `number` of each span starts, or the span's end if it has no such window."""
+        """Return where window `number` of each span starts, or the span's end if there is none."""
         start, end = self._spans.starts[span], self._spans.ends[span]
         edges = np.minimum(start + number * self._stride, end)
         inner = (number > 0) & (edges < end)

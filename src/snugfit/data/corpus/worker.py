@@ -1,4 +1,4 @@
-"""What a worker does: blocks of raw text in, rows of a corpus and their counts out."""
+"""The worker process's part: encoding blocks of raw text as corpus rows, with their counts."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from snugfit.data.raw.records import EMPTY, NOT_UTF8, Block, Skip
 
 
 def documents_of(block: Block) -> tuple[list[bytes], Counts]:
-    """The texts in a block, and the count of what was skipped."""
+    """Parse a block into documents, and count the records that were skipped."""
     documents, skipped, first = [], Counter[str](), dict[str, int]()
     for line, found in FORMATS[block.format].parse(block):
         if not isinstance(found, Skip):
@@ -31,7 +31,7 @@ def documents_of(block: Block) -> tuple[list[bytes], Counts]:
 
 
 def keep_rows(rows: Examples, keep: np.ndarray, why: Skip) -> tuple[Examples, Counts]:
-    """Those rows, and the count of the others."""
+    """Filter rows by a mask, and count the others as skipped for the reason `why`."""
     if keep.all():
         return rows, Counts()
     return rows.take(np.flatnonzero(keep)), Counts(skipped={why.reason: int((~keep).sum())})

@@ -1,4 +1,4 @@
-"""Faults that show only across rows: repeats, conflicts, leaks, and an unexpected language."""
+"""Checks across rows: duplicates, conflicting labels, leakage, and an unexpected language."""
 
 import hashlib
 import re
@@ -56,9 +56,9 @@ _TABLE = 1 << 40  # a place is a table's index times this, plus the row's number
 
 @contextmanager
 def auditing(rows: Labelled, held_out: Labelled, is_english: bool) -> Iterator[None]:
-    """Warn of each fault: at once or, if the rows are many, when the block ends.
+    """Audit the data and warn of each fault: at once or, for many rows, when the block ends.
 
-    `held_out` are the rows to validate on; `is_english` is of the model.
+    `held_out` are the validation rows, and `is_english` says whether the model is English-only.
     """
     in_files = all(isinstance(t, FileTable) for t, _ in rows.source.tables + held_out.source.tables)
     if len(rows) < _MANY_ROWS or not in_files or _is_cached(rows, held_out):
@@ -99,7 +99,7 @@ def _warn(rows: Labelled, held_out: Labelled, is_english: bool) -> None:
 
 
 def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
-    """Hashes are sorted on disk, so that memory does not grow with the rows."""
+    """Count each fault. The rows' hashes are sorted on disk, so that memory stays bounded."""
     words, stride = Counter[str](), len(rows) // 2000 + 1
     hash_label = lru_cache(1024)(_hash)
     apart = () if held_out.is_held_out else ((row, True) for row in held_out)

@@ -1,4 +1,4 @@
-"""Rows copied to the cache, so that they need not be sifted from the data again."""
+"""Rows copied to the cache, so that they need not be filtered out of the data again."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -35,6 +35,7 @@ def row_from_json(cells: Sequence[Any]) -> Row:
 
 
 def keep(rows: Labelled) -> CachedRows:
+    """Copy one side of a split to the cache, unless it is there already."""
     def checked() -> Iterator[Row]:
         yield from rows
         rows.source.check_unchanged()
@@ -43,7 +44,7 @@ def keep(rows: Labelled) -> CachedRows:
 
 
 def keeping_the_rest(rows: Labelled) -> Iterator[Row]:
-    """The rows to train on. Those held out are kept on the way, which saves `keep` a pass."""
+    """Yield the training rows, and cache the held-out ones on the way to save `keep` a pass."""
     with TemporaryFile("w+", encoding="utf-8", dir=cache_folder()) as rest:
         for row, is_held in rows.both_sides():
             if is_held:
@@ -57,7 +58,7 @@ def keeping_the_rest(rows: Labelled) -> Iterator[Row]:
 
 
 def keep_as(key: str, rows: Iterable[Row]) -> CachedRows:
-    """`key` follows from the rows, which are read only if the cache lacks them."""
+    """Cache rows under `key`, which must identify them. They are read only on a cache miss."""
 
     def load(folder: Path) -> CachedRows | None:
         manifest, path = read_manifest(folder / "rows.json", _FORMAT), folder / "rows.jsonl"

@@ -1,4 +1,4 @@
-"""The labelled rows of a source under a model's label names, and holding some of them out."""
+"""A source's labelled rows under a model's label names, and their validation split."""
 
 import json
 import sqlite3
@@ -47,13 +47,13 @@ class Labelled:
 
     @property
     def counts(self) -> list[int]:
-        """Of the rows in each group."""
+        """The number of rows in each group, on this side of the split."""
         pairs = zip(self.totals, self.held_out, strict=True)
         return [held_out if self.is_held_out else total - held_out for total, held_out in pairs]
 
     @property
     def label_counts(self) -> dict[str, int]:
-        """How often each label occurs, on both sides of a split. Empty if they have no names."""
+        """Each label's count, over both sides of a split. Empty if labels have no names."""
         counts = dict.fromkeys(self.labels if self.found.counts else (), 0)
         for spelling, count in self.found.counts.items():
             counts[self.names[spelling]] = counts.get(self.names[spelling], 0) + count
@@ -70,7 +70,7 @@ class Labelled:
         return (row for row, is_held in self.both_sides() if is_held == self.is_held_out)
 
     def both_sides(self) -> Iterator[tuple[Row, bool]]:
-        """Every labelled row of the source, and whether it is held out."""
+        """Yield every labelled row of the source, and whether it is held out."""
         schema, seen = self.source.schema, [0] * len(self.totals)
         classes = {label: index for index, label in enumerate(dict.fromkeys(self.labels))}
         for row in self.source.rows():
@@ -96,14 +96,14 @@ class Labelled:
         return row
 
     def split(self, share: float) -> tuple[Self, Self]:
-        """The rows to train on, and those held out."""
+        """Split into training and validation rows, with `share` of them held out."""
         choose = held_out_counts if self.source.schema.label == "class" else _whole_groups
         held_out = choose(self.totals, share)
         return replace(self, held_out=held_out), replace(self, held_out=held_out, is_held_out=True)
 
 
 def held_out_counts(counts: Sequence[int], share: float) -> list[int]:
-    """How many rows of each class to hold out. Each class keeps at least one for training."""
+    """Return how many rows of each class to hold out. Each keeps at least one for training."""
     wanted = max(1, round(sum(counts) * share)) if share else 0
     held_out = [int(count * share) for count in counts]
     by_remainder = sorted(range(len(counts)), key=lambda n: held_out[n] - counts[n] * share)
@@ -114,7 +114,7 @@ def held_out_counts(counts: Sequence[int], share: float) -> list[int]:
 
 
 def _whole_groups(counts: Sequence[int], share: float) -> list[int]:
-    """Take each group that still fits in the share. If none does, one that nearly does."""
+    """Hold out each group that still fits in the share or, if none does, one that nearly does."""
     total, held_out = sum(counts), []
     room = wanted = min(max(1, round(total * share)), total - 1) if share else 0
     for count in counts:
@@ -127,7 +127,10 @@ def _whole_groups(counts: Sequence[int], share: float) -> list[int]:
 
 
 def with_all_references(rows: Iterable[Row]) -> Iterator[Row]:
-    """One row for each different input, wherever its references are. They are sorted on disk."""
+    """Merge the rows that have the same input into one with all their references.
+
+    They are sorted on disk, so they need not be neighbours.
+    """
     with closing(sqlite3.connect("")) as scratch:
         scratch.execute("CREATE TABLE rows (texts, label)")
         cells = ((json.dumps(row.texts), json.dumps(row.label)) for row in rows)

@@ -1,4 +1,4 @@
-"""The names of classes and tags: their order, and which of a model's each spelling means."""
+"""The names of classes and tags: ordering them, and matching the data's spellings to a model's."""
 
 import json
 import re
@@ -18,14 +18,14 @@ _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 
 
 def label_key(label: str) -> str:
-    """What is left of a label without case, stray spaces, or the ".0" that pandas adds."""
+    """Normalize a label: drop its case, stray spaces, and the ".0" that pandas adds."""
     whole = _WHOLE_NUMBER.fullmatch(label)
     composed = unicodedata.normalize("NFC", label)  # macOS may store an accent apart
     return whole[1] if whole else " ".join(composed.split()).casefold()
 
 
 def parse_label_map(entries: Sequence[str]) -> dict[str, str]:
-    """Each entry is OLD=NEW, or several of those with commas between them."""
+    """Parse --label-map entries, each OLD=NEW or several of those with commas between them."""
     pairs = [pair for entry in entries for pair in re.split(r",(?=[^,=]*=)", entry)]
     if bad := [pair for pair in pairs if not all(map(str.strip, pair.partition("=")))]:
         raise UserError(
@@ -36,7 +36,7 @@ def parse_label_map(entries: Sequence[str]) -> dict[str, str]:
 
 
 def read_classes(path: str) -> list[str]:
-    """The names in a file: one on each line, or a JSON list."""
+    """Read class names from a file: one on each line, or a JSON list."""
     try:
         text = Path(path).expanduser().read_text(encoding="utf-8-sig")
         names = json.loads(text) if text.lstrip().startswith("[") else text.rstrip().splitlines()
@@ -49,7 +49,7 @@ def read_classes(path: str) -> list[str]:
 
 
 def numbered(source: Source, found: DatasetStats, classes: Sequence[str]) -> dict[str, str]:
-    """The name of each number, which may count from 0 or from 1. Empty if there are no numbers."""
+    """Map numeric labels, counted from 0 or from 1, to `classes`. Empty if there are none."""
     numbers = {int(label_key(x)) for x in found.counts if _WHOLE_NUMBER.fullmatch(x)}
     fits = [first for first in (0, 1) if numbers <= set(range(first, first + len(classes)))]
     if numbers and len(fits) != 1:
@@ -62,7 +62,7 @@ def numbered(source: Source, found: DatasetStats, classes: Sequence[str]) -> dic
 
 
 def renamed(source: Source, found: DatasetStats, label_map: Mapping[str, str]) -> dict[str, str]:
-    """Each spelling, after --label-map. For a tag, that may name just its type."""
+    """Map each spelling to its name after --label-map, which may also rename a tag's type."""
     names, used = {}, set()
     given, label_map = label_map, {label_key(old): new for old, new in label_map.items()}
     for label in found.counts:
@@ -83,7 +83,7 @@ def renamed(source: Source, found: DatasetStats, label_map: Mapping[str, str]) -
 def find_labels(
     source: Source, found: DatasetStats, names: Mapping[str, str], also: Sequence[str] | None = None
 ) -> tuple[str, ...]:
-    """The labels of a training set, in order, each under its commonest spelling.
+    """Return the labels of a training set, in order, each under its commonest spelling.
 
     Args:
         names: From `renamed`.
@@ -119,7 +119,7 @@ def find_labels(
 def _check_tags(
     source: Source, found: DatasetStats, names: Mapping[str, str], tags: list[str]
 ) -> bool:
-    """Whether tags mark entities. One that does not, among many that do, is a slip."""
+    """Return whether the tags mark entities. Refuse one that does not, among many that do."""
     if mark_entities(tags):
         return True
     odd = [spelling for spelling, name in names.items() if name in tags and not parts(name)[0]]
@@ -180,7 +180,7 @@ def match_labels(
 
 
 def _by_id(source: Source, names: Mapping[str, str], labels: Sequence[str]) -> dict[str, str]:
-    """Empty unless the file has only numbers and the model only names."""
+    """Read labels as ids. Return {} unless the file has only numbers and the model only names."""
     if not all(map(_WHOLE_NUMBER.fullmatch, names.values())):
         return {}
     if any(map(_WHOLE_NUMBER.fullmatch, labels)):

@@ -27,7 +27,7 @@ _SPLIT_FOLDERS = {"train", "dev", "validation", "test"}
 
 
 def fetch(name: str) -> str:
-    """The local folder of a named data set, downloaded if need be. Any other path unchanged."""
+    """Return a named data set's folder, downloading it if need be, or any other path as is."""
     if name.startswith("hf://"):
         place = f"{re.sub(r'[^A-Za-z0-9]+', '-', name[5:])[:60]}-{fingerprint(name)[:8]}"
         return str(downloaded(place, partial(_from_hub, name)))
@@ -53,7 +53,7 @@ def _get(home: str, file: str, path: Path) -> Path:
 
 
 def _checked(path: Path, column: str) -> Path:
-    """A file outside an archive has no CRC, so it must at least read as what it should be."""
+    """Check that a download parses and has `column`, since only files in archives have a CRC."""
     try:
         (table,) = open_tables(path)
         whole = column in table.columns and sum(1 for _ in sound_records(table)) > 0
@@ -86,7 +86,7 @@ def _glue(task: str, folder: Path) -> None:
 
 
 def _mrpc(folder: Path) -> None:
-    """GLUE may not hand out MRPC, so it lists the pairs that are to be cut out as the dev set."""
+    """Download MRPC and split it. GLUE may not distribute it, and only lists the dev set's ids."""
 
     def lines(home: str, file: str, column: str) -> list[list[str]]:
         path = _checked(_get(home, file, folder / file), column)
@@ -130,7 +130,7 @@ def _from_hub(name: str, folder: Path) -> None:
 
 
 def _hub_files(name: str, files: list[Any], within: str) -> dict[str, Any]:
-    """The files of one subset, each under a local name that keeps its split."""
+    """Select the files of one subset, each under a local name that keeps its split."""
     subsets: dict[str, dict[str, Any]] = {}
     for file in files:
         path = PurePosixPath(file.rfilename)

@@ -25,7 +25,8 @@ _DOCUMENT_TOKENS = 1 << 14  # more than any model here reads
 
 @dataclass(frozen=True)
 class Pool:
-    """
+    """Unlabelled rows, from tables or a token store, that can be sampled in one pass.
+
     Attributes:
         pick: Gives the rows at these places, which ascend.
         preview: A few rows from all over it, which show how long its texts are.
@@ -56,7 +57,7 @@ class Pool:
 
     @classmethod
     def of_store(cls, folder: StoragePath) -> Self:
-        """A row for each document of a store from `prepare`, as its tokenizer spells it out."""
+        """Make a pool of the documents in a store from `prepare`, decoded by its tokenizer."""
         corpus = Corpus(folder)
         with at_hand(folder / "tokenizer" / "tokenizer.json") as path:
             tokenizer = tokenizers.Tokenizer.from_file(str(path))
@@ -79,7 +80,7 @@ class Pool:
 
 
 def spread_sample(rows: Iterable[Row], count: int, size: int, seed: int) -> Iterator[Row]:
-    """One row at random from each of `size` equal stretches, so a sorted file is covered evenly."""
+    """Sample a row from each of `size` equal ranges, so that a sorted file is covered evenly."""
     return _picked(rows, _places(count, size, seed))
 
 
@@ -97,7 +98,7 @@ def _picked(rows: Iterable[Row], places: Iterator[int]) -> Iterator[Row]:
 
 
 def fragments(rows: list[Row], count: int, seed: int) -> Iterator[Row]:
-    """In place of a pool: these rows without their labels, and then random stretches of them."""
+    """Yield a substitute for a pool: these rows unlabelled, then random excerpts of them."""
     rng = random.Random(seed)
 
     def stretch(text: str) -> str:

@@ -34,6 +34,7 @@ _CHUNK_CHARACTERS = 1 << 21
 
 @dataclass(frozen=True)
 class Source:
+    """One or more tables, with the task and the columns that their rows are read for."""
     tables: tuple[tuple[Table, Columns], ...]
     task: str
     metric: str | None = None  # that of the benchmark which the data is laid out for
@@ -45,7 +46,7 @@ class Source:
 
     @property
     def halves(self) -> list[str]:
-        """The name of each table, if they are MNLI's two, which are scored apart as well."""
+        """The tables' names if they are MNLI's matched and mismatched sets, also scored apart."""
         found = [re.search(r"_((mis)?matched)\b[^/]*$", table.name) for table, _ in self.tables]
         names = [match[1] for match in found if match]
         return names if len(set(names)) == 2 and len(names) == len(found) else []
@@ -61,11 +62,11 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Follows the content and the columns read, not the files' names or dates."""
+        """A hash of the content and the columns read, not of the files' names or dates."""
         return self._hash()
 
     def check_unchanged(self) -> None:
-        """Call before caching anything under the fingerprint."""
+        """Raise if the data has changed. Call it before caching under the fingerprint."""
         if self._hash() != self.fingerprint:
             raise UserError(f"{self.name} changed while it was read. Run the command again.")
 
@@ -95,7 +96,7 @@ class Source:
                 raise row.error(self.place(index, number), may_skip=bool(self.columns.label))
 
     def cells(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """These cells of each of `rows`, under the first table's spelling of their columns."""
+        """Yield these cells of each of `rows`, keyed as the first table spells their columns."""
         spelt = [list(map(sample_of(table).require, names)) for table, _ in self.tables]
         return (
             {name: record.get(own) for name, own in zip(spelt[0], columns, strict=True)}
@@ -104,7 +105,7 @@ class Source:
         )
 
     def entries(self) -> Iterator[tuple[int, int, Row | Malformed]]:
-        """Each row, or what is wrong with it, after its table's index and its number."""
+        """Yield (table index, row number, row), with a `Malformed` for each bad row."""
         read_row = self.schema.read_row
         for index, (table, columns) in enumerate(self.tables):
             read_label = self.schema.read_label if columns.label else lambda *_: None
@@ -122,7 +123,7 @@ class Source:
 
 
 def _records(table: Table) -> Iterator[tuple[int, Record]]:
-    """With nested cells made flat: SuperGLUE's, and the Hub's one text for each language."""
+    """Yield records with nested cells flattened: SuperGLUE's, and the Hub's translations."""
     for number, record in table.records():
         if isinstance(texts := record.get(_TRANSLATION), dict):
             record = {key: cell for key, cell in record.items() if key != _TRANSLATION} | texts
@@ -166,7 +167,7 @@ def open_source(
     hints: Hints | None = None,
     labelled: bool = True,
 ) -> Source:
-    """Open data, settle its task and columns (see `choose_task`) and say which they are."""
+    """Open data, choose its task and columns (see `choose_task`) and log the choice."""
     earlier, hints = earlier or Columns(), hints or Hints()
     expected = (*given.names, *earlier.names) if labelled else given.text or earlier.text
     tables: list[tuple[Table, Columns]] = []
@@ -201,7 +202,7 @@ def open_source(
 
 
 def _warn_of_strays(table: Table, columns: Columns) -> None:
-    """A cell beyond the last named column is often the end of a text that was cut in two."""
+    """Warn of cells beyond the last named column, often the end of a text that was split."""
     heading = getattr(table, "heading", None)
     beyond = heading.columns[heading.named :] if heading else ()
     unnamed = [name for name in beyond if name not in columns.names]
@@ -217,7 +218,7 @@ def _warn_of_strays(table: Table, columns: Columns) -> None:
 
 
 def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) -> None:
-    """Predictions are matched to rows by their order alone, so say what could upset that."""
+    """Warn of whatever could misalign predictions, which match rows only by their order."""
     known = known_names(expected)
     has_known_name = any(plain_name(name) in known for name in table.columns)
     if guessed and table.heading.header and not has_known_name:
@@ -229,7 +230,10 @@ def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) 
 
 
 def _warn_of_cut_sentences(table: Delimited, sample: Sample, columns: Columns) -> None:
-    """Lines of prose pass for a table if each has as many commas. Theirs have a space after."""
+    """Warn if prose was taken for a table, as it is when all lines have equally many commas.
+
+    The sign is a space after every separator.
+    """
     later = [cell for name in sample.columns[1:] for cell in sample.values(name)]
     is_prose = later and all(cell.startswith(" ") for cell in later)
     if is_prose and not table.heading.header and len(columns.text) < len(sample.columns):
@@ -249,7 +253,7 @@ def _check_alike(first: Table, other: Table) -> None:
 
 
 def in_chunks(rows: Iterable[Row], share: float = 1) -> Iterator[list[Row]]:
-    """Enough rows at a time to keep a tokenizer busy, or a share of that, however long they are."""
+    """Group rows, by count and length, into chunks that keep a tokenizer busy (times `share`)."""
     chunk: list[Row] = []
     characters = 0
     for row in rows:

@@ -13,7 +13,7 @@ _NOT_DATA = (".md", ".py", ".pdf", ".html", ".zip", ".lock")
 
 
 def training_split(data: Data) -> tuple[Data, Data | None]:
-    """What to train on and, if that comes with some, what to validate on."""
+    """Return the training data, and the validation data if it comes with some."""
     data, files = _open(data)
     if not (train := _pick(data, files, "train")):
         return data, None
@@ -21,13 +21,13 @@ def training_split(data: Data) -> tuple[Data, Data | None]:
 
 
 def scoring_split(data: Data, *preferred: str) -> Data:
-    """The first of the `preferred` splits that the data has, if it is split at all."""
+    """Return the first of the `preferred` splits that the data has, or else all the data."""
     data, files = _open(data)
     return next(filter(None, (_pick(data, files, split) for split in preferred)), data)
 
 
 def _open(data: Data) -> tuple[Data, list[str]]:
-    """The data, downloaded if it is a name, and its files if it is one folder."""
+    """Download the data if it is a name. Return it, and its files' names if it is one folder."""
     if (paths := as_paths(data)) is None:
         return data, []
     paths = [fetch(path) for path in paths]

@@ -28,7 +28,7 @@ _WARNINGS = {
 
 @dataclass
 class DatasetStats:
-    """Places are (table, number), as in a Row.
+    """Statistics of a labelled data set. Places are (table, number), as in a Row.
 
     Attributes:
         rows: Those that have a label.
@@ -54,6 +54,7 @@ def bucket(row: Row, schema: Schema) -> int:
 
 
 def survey(source: Source) -> DatasetStats:
+    """Read every row once and return the statistics, which are cached."""
     entry = f"surveys/{_FORMAT}-{source.fingerprint}"
     stored = source.cached_json(
         entry, "survey.json", _FORMAT, lambda: {"survey": asdict(_count(source))}
@@ -68,6 +69,7 @@ def survey(source: Source) -> DatasetStats:
 
 
 def report(source: Source, found: DatasetStats) -> None:
+    """Warn of the bad, unlabelled and unusual rows."""
     report_bad_rows(source)
     for note, message in _WARNINGS.items():
         if note in found.notes:
@@ -76,7 +78,7 @@ def report(source: Source, found: DatasetStats) -> None:
 
 
 def report_bad_rows(source: Source) -> None:
-    """Of those that are skipped, say how many there are and where a copy of them is."""
+    """Warn of how many malformed rows are skipped, and say where a copy of them is."""
     if not source.skips:
         return
 

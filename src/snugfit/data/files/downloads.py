@@ -1,4 +1,4 @@
-"""Fetching files whole or not at all, and taking the wanted ones out of an archive."""
+"""Atomic downloads, and extracting the wanted files from an archive."""
 
 import hashlib
 import http.client
@@ -36,7 +36,7 @@ class _Broken(Exception):
 
 
 def downloaded(name: str, build: Callable[[Path], None]) -> Path:
-    """A folder in the cache, which `build` fills unless it is there with every file unchanged."""
+    """Return a folder in the cache, calling `build` unless it is there with every file intact."""
 
     def load(folder: Path) -> Path | None:
         manifest = read_manifest(folder / _MANIFEST, _FORMAT)

@@ -18,7 +18,10 @@ _HIGH, _RUN = re.compile(rb"[\x80-\xff]"), re.compile(rb"[\x80-\xff]{3,}")
 
 
 def find_encoding(file: TextFile) -> str | None:
-    """None for UTF-8 and marked UTF-16. It reads the whole file, since one byte may decide."""
+    """Detect a file's encoding. Return None for UTF-8, and for UTF-16 with a byte-order mark.
+
+    It reads the whole file, since one byte may decide.
+    """
     head = next(file.blocks(), b"")
     if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) or head[:3] == codecs.BOM_UTF8:
         return None
@@ -37,7 +40,10 @@ def find_encoding(file: TextFile) -> str | None:
 
 
 def _from_first_fault(file: TextFile) -> bytes | None:
-    """Some blocks from the first that is not UTF-8. None if it all is, or is so but for a few."""
+    """Return a sample that starts at the first block that is not valid UTF-8.
+
+    Return None if the file is UTF-8, or is so but for a few bytes.
+    """
     decoder, sample, letters = codecs.getincrementaldecoder("utf-8")(), bytearray(), 0
     for block in file.blocks():
         if not sample:

@@ -1,4 +1,4 @@
-"""What every table that is read from a file has."""
+"""The base class of tables that are read from a file, and helpers for their records."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ Record: TypeAlias = Mapping[str, Any]
 
 
 class Malformed(dict[str, Any]):
-    """Stands among a table's records for one that could not be read. It has no cells."""
+    """A placeholder, without cells, for a record that could not be read."""
 
     def __init__(self, message: str, content: Any) -> None:
         self.message, self.content = message, content
@@ -24,7 +24,7 @@ class Malformed(dict[str, Any]):
 
 
 def sound_records(table: Any) -> Iterator[tuple[int, Record]]:
-    """A table's records, up to the first that is malformed, which is refused."""
+    """Yield a table's records, and raise a UserError at the first malformed one."""
     for number, record in table.records():
         if isinstance(record, Malformed):
             raise record.error(table.place(number))
@@ -59,12 +59,12 @@ class KeyedTable(FileTable):
 
 
 def keys_of(records: Iterable[tuple[int, Record]]) -> tuple[str, ...]:
-    """The columns of a table whose rows each name their own."""
+    """Return the keys of the first 1,000 records, in order of first appearance."""
     return tuple({key: None for _, record in islice(records, 1000) for key in record})
 
 
 def with_class_names(record: dict[str, Any], names: Mapping[str, list[str]]) -> dict[str, Any]:
-    """Hugging Face data sets hold class numbers, and their names apart; -1 means no label."""
+    """Replace a Hugging Face data set's class ids by their names, and -1 (no label) by None."""
 
     def named(value: Any, classes: list[str]) -> Any:
         if isinstance(value, list):

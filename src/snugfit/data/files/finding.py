@@ -1,4 +1,4 @@
-"""From a path, glob, folder or URL to the files that it names."""
+"""Expanding a path, glob, folder or URL into the files that it names."""
 
 import os
 import re
@@ -23,7 +23,10 @@ _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![
 
 
 def in_class_folders(pattern: str) -> list[TextFile]:
-    """The texts in a folder's own folders, if there are several of those and no table beside."""
+    """List the text files of a folder that has a subfolder for each class.
+
+    The list is empty if `pattern` is not a folder, or if a table lies beside the subfolders.
+    """
     files, folder = list_files(pattern)
     if folder is None or any(file.suffix in (*TABLE_SUFFIXES, ".json") for file in files):
         return []
@@ -39,7 +42,7 @@ def in_class_folders(pattern: str) -> list[TextFile]:
 
 
 def as_paths(data: Data) -> list[str] | None:
-    """The paths that `data` names, or None if it holds the rows themselves."""
+    """Return the paths that `data` names, or None if it holds the rows themselves."""
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)]
     if isinstance(data, Iterator):
@@ -52,13 +55,13 @@ def as_paths(data: Data) -> list[str] | None:
 
 
 def find_files(pattern: str) -> list[TextFile]:
-    """The tables that a path, glob, folder or URL names."""
+    """List the table files that a path, glob, folder or URL names."""
     files, folder = list_files(pattern)
     return files if folder is None else _tables_in_folder(pattern, files)
 
 
 def list_files(pattern: str, recursive: bool = False) -> tuple[list[TextFile], str | None]:
-    """The files that a path, glob, folder or URL names, and the folder's path if it is one.
+    """Return the files that a path, glob, folder or URL names, and its path if it is a folder.
 
     `recursive` also looks in the folders that are in it, or that a glob matches.
     """

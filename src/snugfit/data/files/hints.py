@@ -1,4 +1,4 @@
-"""What the user has said of how a file is written. Whatever is None is decided from the data."""
+"""The user's options for parsing a file."""
 
 import codecs
 from dataclasses import dataclass
@@ -11,7 +11,8 @@ QUOTES = {"double": '"', "single": "'", "none": ""}
 
 @dataclass(frozen=True)
 class Hints:
-    """
+    """How a file is written, as far as the user has said. Whatever is None is detected.
+
     Attributes:
         skip_lines: How many lines, or rows of a sheet, stand above the table.
         layout: Of a file whose first lines could be taken for another.
@@ -44,6 +45,6 @@ class Hints:
 
     @property
     def mark(self) -> str | None:
-        """The separator itself."""
+        """The separator as a character, even if it was given by name."""
         named = {name: mark for mark, name in SEPARATORS.items()} | {"\\t": "\t"}
         return named.get(self.separator or "", self.separator)

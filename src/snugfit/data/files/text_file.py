@@ -67,13 +67,13 @@ class TextFile:
 
     @property
     def suffix(self) -> str:
-        """The extension, under that of any compression."""
+        """The file extension, ignoring a compression suffix such as .gz."""
         path = PurePath(self.path.lower())
         return (path.with_suffix("") if path.suffix in _PACKED_SUFFIXES else path).suffix
 
     @property
     def address(self) -> str:
-        """The same from any working folder."""
+        """The absolute path or URL, which is the same from any working folder."""
         return self.filesystem.unstrip_protocol(self.path).removeprefix("file://")
 
     @cached_property
@@ -83,11 +83,11 @@ class TextFile:
 
     @property
     def size(self) -> int:
-        """In bytes as stored; 0 if a server does not say."""
+        """The stored size in bytes; 0 if a server does not say."""
         return self.details.get("size") or 0
 
     def lines(self) -> Iterator[str]:
-        """Each line with its own ending, be that LF, CRLF or CR."""
+        """Yield each line with its own ending, be that LF, CRLF or CR."""
         encoding = self._codec(next(self.blocks(2), b""))
         with self._unpacked() as (file, _):
             text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
@@ -105,7 +105,7 @@ class TextFile:
                 yield line
 
     def chunks(self, size: int) -> Iterator[tuple[bytes, int]]:
-        """The text as unchecked UTF-8 with LF line ends, and the stored bytes read so far."""
+        """Yield unvalidated UTF-8 chunks with LF line ends, each with the stored bytes read."""
         with self._unpacked() as (file, stored):
             chunk, pending = file.read(size), b""
             codec = self._codec(chunk)
@@ -125,7 +125,7 @@ class TextFile:
         return "utf-8-sig" if codecs.lookup(name).name == "utf-8" else name
 
     def blocks(self, size: int = 1 << 16) -> Iterator[bytes]:
-        """The unpacked bytes."""
+        """Yield the decompressed bytes, `size` at a time."""
         with self._unpacked() as (file, stored):
             for count, block in enumerate(iter(partial(file.read, size), b"")):
                 if file is not stored:
@@ -133,6 +133,7 @@ class TextFile:
                 yield block
 
     def check_expansion(self, unpacked: int) -> None:
+        """Refuse a decompression bomb, given how many bytes it has unpacked to."""
         if unpacked > _MOST_UNPACKED and unpacked > _MOST_EXPANSION * self.size > 0:
             raise UserError(
                 f"{self.name} unpacks to over {_MOST_EXPANSION} times its size, as no ordinary "
@@ -148,13 +149,13 @@ class TextFile:
 
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
-        """The bytes as they are stored."""
+        """Open the file's bytes as they are stored, without decompressing them."""
         with self._explained(), self.filesystem.open(self.path, "rb") as file:
             yield file
 
     @contextmanager
     def _unpacked(self) -> Iterator[tuple[Any, BinaryIO]]:
-        """The content, and the stored file that it is read from."""
+        """Open the decompressed stream, and the stored file that it reads from."""
         with self.opened() as stored:  # twice, since a download cannot always seek
             start = stored.read(10)
         if start.startswith(b"\xd0\xcf\x11\xe0"):

@@ -1,6 +1,6 @@
-"""Google's way to make sentence pairs from documents, which NVIDIA's and LDDL's tools follow too.
+"""Building sentence pairs from documents as Google's BERT does, and NVIDIA's and LDDL's tools.
 
-A pair is made as the places of its segments, so that pairs can be shuffled before any is read.
+A pair holds only its segments' positions, so that pairs can be shuffled before any is read.
 """
 
 import random
@@ -32,7 +32,7 @@ class PairBuilder:
     seed: int
 
     def pairs(self, shard: int, turn: int, held_out: bool) -> NDArray[np.void]:
-        """One pass over the held-out documents of a shard, or over the others."""
+        """Build pairs in one pass over a shard's held-out documents, or over its others."""
         rng = random.Random(derive_seed(self.seed, "pairs", self.budget, shard, turn, held_out))
         documents = self._documents(shard, held_out)
         made = array("I")
@@ -47,7 +47,7 @@ class PairBuilder:
         return numbers[(keys / 2.0**64 < self.eval_share) == held_out]
 
     def _edges(self, shard: int, document: int) -> list[int]:
-        """Where each of a document's sentences starts, and where the last ends."""
+        """Return where each of a document's sentences starts, and where the last ends."""
         start, end = self.corpus.shard(shard)["tokens"].offsets[document : document + 2].tolist()
         sentences = self.corpus.shard(shard)["sentences"]
         within = sentences.values[sentences.offsets[document] : sentences.offsets[document + 1]]
@@ -76,7 +76,7 @@ class PairBuilder:
     def _other(
         self, shard: int, document: int, documents: Indices, held_out: bool, rng: random.Random
     ) -> tuple[int, list[int]]:
-        """Another document, from this shard if it has one. If none is found, the same."""
+        """Pick another document, from this shard if it has one; failing that, the same one."""
         found = shard, document
         for _ in range(_TRIES):
             if found != (shard, document):
@@ -91,18 +91,18 @@ class PairBuilder:
 
 
 def _reaching(edges: list[int], first: int, tokens: int) -> int:
-    """The edge by which sentences from `first` on, at least one, hold this many tokens or end."""
+    """Return the edge where sentences from `first` on (at least one) reach `tokens`, or end."""
     return min(bisect_left(edges, edges[first] + tokens, first + 1), len(edges) - 1)
 
 
 def _fitted(a: int, b: int, budget: int) -> tuple[int, int]:
-    """What is left after taking a token at a time from the longer segment, on a tie the second."""
+    """Return the lengths after longest-first truncation. On a tie the second loses a token."""
     keep_a = min(a, max(budget - b, budget - budget // 2))
     return keep_a, min(b, budget - keep_a)
 
 
 def _trimmed(shard: int, start: int, end: int, keep: int, rng: random.Random) -> tuple[int, ...]:
-    """Each token too many goes from the front or the back, with equal chance."""
+    """Trim a segment to `keep` tokens, dropping each from the front or the back at random."""
     start += rng.getrandbits(end - start - keep).bit_count()
     return shard, start, start + keep
 

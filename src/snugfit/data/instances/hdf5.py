@@ -25,7 +25,7 @@ CHUNK_ROWS = 1024
 
 
 def write_hdf5(path: Path, chunks: Iterable[Examples], rows: int, length: int, most: int) -> None:
-    """`most` is the limit on targets in a row."""
+    """Write one shard, padding each row to `length` tokens and `most` masked positions."""
     with path.open("w+b") as stream, h5py.File(stream, "w") as file:
         start = 0
         for examples in chunks:

@@ -1,4 +1,4 @@
-"""Existing shards as token stores, since neither format can give one row without its neighbours."""
+"""Importing HDF5 and LDDL shards as token stores, since neither format can read a single row."""
 
 import re
 from collections import defaultdict
@@ -22,14 +22,14 @@ _HDF5, _PARQUET = re.compile(r"\.(hdf5|h5)$"), re.compile(r"\.parquet(_\d+)?$")
 
 
 def instance_files(files: Sequence[TextFile]) -> list[TextFile]:
-    """Those that are shards of either kind. A Parquet file may also be raw text."""
+    """Select the files that are HDF5 or LDDL shards. A Parquet file may also be raw text."""
     tables = [file for file in files if _PARQUET.search(file.path)]
     found = [file for file in files if _HDF5.search(file.path)]
     return found + tables if tables and lddl.is_lddl(tables[0]) else found
 
 
 def by_length(files: Sequence[TextFile]) -> dict[int, list[TextFile]]:
-    """The files of each folder, under the length of the longest row in it."""
+    """Group files by sequence length, which is that of the longest row in their folder."""
     folders: dict[PurePosixPath, list[TextFile]] = defaultdict(list)
     groups: dict[int, list[TextFile]] = defaultdict(list)
     for file in files:
@@ -41,7 +41,7 @@ def by_length(files: Sequence[TextFile]) -> dict[int, list[TextFile]]:
 
 
 def is_held_out(file: TextFile) -> bool:
-    """NVIDIA's name for one is CORPUS_test_N.hdf5."""
+    """Whether a file is a test shard, which NVIDIA names CORPUS_test_N.hdf5."""
     return bool(re.search(r"(^|[_-])test[_-]", PurePosixPath(file.path).name))
 
 

@@ -56,7 +56,7 @@ def lddl_length(file: TextFile) -> int:
 
 
 def read_lddl(file: TextFile, ids: Mapping[str, int], start: int, end: int) -> Iterator[Examples]:
-    """`start` and `end` are the tokens that frame a pair. Masks are there if they were stored."""
+    """Read a shard, with its masks if it has any. `start` and `end` are the CLS and SEP ids."""
 
     def numbered(text: str) -> list[int]:
         try:

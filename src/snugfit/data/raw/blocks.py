@@ -1,4 +1,4 @@
-"""Reads a raw file as blocks. The same file always gives the same ones, so they can be counted."""
+"""Reading a raw file as blocks. A file always gives the same blocks, so they can be counted."""
 
 import json
 import re
@@ -28,7 +28,7 @@ _SAMPLE_ROWS = 200
 
 @dataclass(frozen=True)
 class Reading:
-    """What the user said about how to read files."""
+    """The user's options for reading raw text files."""
 
     format: str = "auto"
     text: tuple[str, ...] = ()
@@ -77,7 +77,7 @@ def _refuse_other_kinds(file: TextFile, head: bytes, guessed: bool) -> None:
 
 
 def _first_objects(file: TextFile) -> list[Any]:
-    """Those among the first lines, of which there is at least one however long it is."""
+    """Parse the JSON objects among the first lines, reading at least one line however long."""
     start = bytearray()
     for chunk, _ in file.chunks(_HEAD_BYTES):
         start += chunk
@@ -131,7 +131,7 @@ def _cut(
 
 
 def _place_to_divide(text: bytearray) -> int:
-    """After a paragraph, a line, a word or at least a character."""
+    """Return where to split a document: after a paragraph, line, word or at least character."""
     for mark in (b"\n\n", b"\n", b" "):
         if (place := text.rfind(mark, BLOCK_BYTES)) >= 0:
             return place + len(mark)

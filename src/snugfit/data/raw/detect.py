@@ -1,4 +1,4 @@
-"""Which layout a raw file has, judged by its name and its first stretch."""
+"""Detecting a raw file's format from its name and its first bytes."""
 
 import re
 from statistics import median
@@ -12,7 +12,7 @@ _MOST_LINES_IN_A_DOCUMENT = 50  # of several sentences each; rarer blank lines a
 
 
 def detect_format(head: bytes, suffix: str) -> str:
-    """One of the names in `FORMATS`."""
+    """Return the key in `FORMATS` for a file that starts with `head`."""
     start = head.lstrip()
     if suffix in (".csv", ".tsv"):
         return "csv"

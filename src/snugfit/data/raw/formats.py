@@ -1,4 +1,4 @@
-"""The layouts of raw text: where a file may be cut, and how a stretch of it becomes documents."""
+"""The formats of raw text: where a file may be split, and how a block becomes documents."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from snugfit.data.raw.records import EMPTY, MALFORMED, NO_TEXT, Block, Record, S
 
 @dataclass(frozen=True)
 class Format:
-    """One layout.
+    """One format of raw text.
 
     Attributes:
         boundary: Ends where a document may start. None if blocks are rows rather than bytes.
@@ -69,7 +69,7 @@ def _rows(block: Block) -> Iterator[Record]:
 
 
 def _joined(cells: list[Any]) -> str | Skip:
-    """The text of a record: its cells, or the strings in a cell that is a list, each on a line."""
+    """Join a record's cells, and the strings in any cell that is a list, with line breaks."""
     parts = [part for cell in cells for part in (cell if isinstance(cell, list) else [cell])]
     texts = [part for part in parts if isinstance(part, str)]
     if not texts:

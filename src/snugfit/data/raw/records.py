@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 
 class Skip(NamedTuple):
-    """Why a record gave no document."""
+    """The reason why a record gave no document."""
 
     reason: str
 
@@ -42,12 +42,12 @@ class Block:
     divided: bool = False
 
     def text(self) -> str:
-        """Bytes that are not UTF-8 become lone surrogates, and spoil only their own document."""
+        """Decode the content. Bad bytes become lone surrogates, and spoil only their document."""
         assert isinstance(self.content, bytes)
         return self.content.decode(errors="surrogateescape")
 
     def first_odd_line(self) -> int:
-        """The first line that is not UTF-8, or else the first."""
+        """Return the number of the first line that is not UTF-8, or else of the first line."""
         text = self.text()
         odd = _ODD_BYTE.search(text)
         return self.first_line + (text.count("\n", 0, odd.start()) if odd else 0)

@@ -1,4 +1,4 @@
-"""Whatever the user gives as raw text, as a list of files."""
+"""Resolving whatever the user gives as raw text into a list of files."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_info
 
 
 def find_sources(data: Data, skipping: StoragePath | None = None) -> list[TextFile]:
-    """Every file once, in order of address. Folders are searched to any depth.
+    """List every file once, sorted by address. Folders are searched recursively.
 
     `skipping` is the folder being written, which may lie inside one that is read.
     """
@@ -50,26 +50,26 @@ def _is_in(file: TextFile, folder: StoragePath) -> bool:
 
 
 def _is_aside(relative: str) -> bool:
-    """Hidden files, marks such as Spark's _SUCCESS, and notes about the data."""
+    """Whether a file is hidden, a marker such as Spark's _SUCCESS, or a note about the data."""
     parts = PurePosixPath(relative).parts
     hidden = any(part.startswith((".", "_")) for part in parts)
     return hidden or parts[-1].lower().split(".")[0] in _ABOUT_THE_DATA
 
 
 def stamp(file: TextFile) -> str:
-    """Changes when the file does, without reading it: a corpus is too large to hash each time."""
+    """Hash a file's metadata, to notice changes: a corpus is too large to hash each time."""
     return fingerprint(version(file.details))
 
 
 def opening(file: TextFile) -> str:
-    """A hash of the name, size and first bytes, by which a file is known after a move."""
+    """Hash a file's name, size and first bytes, to recognise it after a move."""
     with file.opened() as stream:
         start = hashlib.sha256(stream.read(1 << 16)).hexdigest()
     return fingerprint(PurePosixPath(file.path).name, file.size, start)
 
 
 def _spooled(data: Any) -> TextFile:
-    """Rows in memory go to the cache as JSON lines, under the hash of their content."""
+    """Write in-memory rows to the cache as JSON lines, under the hash of their content."""
 
     def lines() -> Iterator[bytes]:
         for row in python_rows(data):

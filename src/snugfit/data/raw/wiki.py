@@ -1,4 +1,4 @@
-"""Wikipedia in the three forms that it travels in: dumps, WikiExtractor's output and WikiText."""
+"""Parsers for Wikipedia in three formats: XML dumps, WikiExtractor's output and WikiText."""
 
 import html
 import re
@@ -47,7 +47,7 @@ def extracted(block: Block) -> Iterator[Record]:
 
 
 def hidden_namespaces(head: str) -> tuple[str, ...]:
-    """What a dump's language calls files and categories, whose links are no part of the text."""
+    """Return a dump's own names for files and categories, whose links are not text."""
     names = ["File", "Image", "Media", "Category", *_FILES_AND_CATEGORIES.findall(head)]
     return tuple(name.casefold() for name in names)
 
@@ -83,7 +83,7 @@ def _page(page: str, hidden: tuple[str, ...]) -> str | Skip:
 
 
 def _prose(code: Any, hidden: tuple[str, ...]) -> str:
-    """The text that a reader sees, less templates, notes, tables and pictures."""
+    """Extract the text that a reader sees, without templates, notes, tables and pictures."""
     from mwparserfromhell import nodes, wikicode
 
     parts = []
@@ -107,5 +107,5 @@ def _prose(code: Any, hidden: tuple[str, ...]) -> str:
 
 
 def _tidy(text: str) -> str:
-    """One paragraph on each line, with single spaces."""
+    """Normalize whitespace: one paragraph on each line, with single spaces."""
     return "\n".join(filter(None, (" ".join(line.split()) for line in text.split("\n"))))

@@ -1,4 +1,7 @@
-"""A word on each line and an empty line after each sentence, as tables of lists."""
+"""Readers of CoNLL files: a word on each line, and an empty line after each sentence.
+
+A record is a sentence, with a list in each column.
+"""
 
 import re
 from collections import Counter
@@ -22,7 +25,10 @@ _HEADING = re.compile(r"(tag|label|ner)s?", re.IGNORECASE)
 def _sentences(
     table: "Conll | ConllU", cells_of: Callable[[str, bool], list[str] | None]
 ) -> Iterator[tuple[int, Record]]:
-    """`cells_of` takes a line and whether it opens a sentence. None means that it is no word."""
+    """Yield each sentence as a record of lists, after the number of its first line.
+
+    `cells_of` takes a line and whether it opens a sentence, and returns None if it is not a word.
+    """
     words: list[list[str]] = []
     first = 0
 
@@ -87,7 +93,7 @@ def _split(line: str) -> list[str]:
 
 
 def open_conll(file: TextFile, expected: bool) -> Conll | ConllU | None:
-    """None unless the file looks like one. Less is needed if tags are `expected`."""
+    """Open a file as CoNLL if it looks like it. Less evidence is needed if tags are `expected`."""
     lines = list(islice(file.lines(), 2000))
     words = [x for x in lines if x.strip() and not x.startswith(("#", "-DOCSTART-"))]
     if not words:

@@ -1,4 +1,4 @@
-"""CSV and TSV: the separator and the quoting are decided from the data."""
+"""The CSV and TSV reader, which detects the separator and the quoting."""
 
 import csv
 import re
@@ -58,7 +58,7 @@ class Delimited(FileTable):
         return f"{self.file.digest()}/{tuple(self.dialect)}/{heading.start}/{heading.header}"
 
     def empty_rows(self) -> int:
-        """How many rows `records` passes over, not counting any at the very start or end."""
+        """Count the rows that `records` skips, except those at the very start or end."""
         lines = islice(self.file.lines(), self.heading.start - 1, None)
         first = last = kept = 0
         for number, cells in enumerate(self.dialect.reader(lines, strict=False), 1):
@@ -77,7 +77,7 @@ class Delimited(FileTable):
 
 
 def open_delimited(file: TextFile, hints: Hints, expected: Collection[str]) -> Delimited:
-    """Work out how a file that is not empty was written. `expected` are likely column names."""
+    """Detect a non-empty file's dialect and header. `expected` are likely column names."""
     start, separator = (hints.skip_lines or 0) + 1, hints.mark
     lines = sample_lines(file, start)
     if lines and (stated := _EXCELS_HINT.fullmatch(lines[0])):
@@ -111,7 +111,7 @@ def _is_row(cells: list[str]) -> bool:
 def _rows(
     file: TextFile, dialect: Dialect, number: int
 ) -> Iterator[tuple[int, list[str] | Malformed]]:
-    """From that line on, the rows that hold anything, each with the line where it starts."""
+    """Yield the non-empty rows from line `number` on, each after the line where it starts."""
     source, again, taken = islice(file.lines(), number - 1, None), deque[str](), list[str]()
 
     def lines() -> Iterator[str]:
@@ -140,7 +140,10 @@ def _rows(
 
 
 def find_separator(lines: list[str], suffix: str, expected: Collection[str]) -> tuple[str, float]:
-    """The one that cuts most lines into as many cells as the table's first, and their share."""
+    """Detect the separator, and return it with the share of lines that fit it.
+
+    A line fits if it splits into as many cells as the table's first.
+    """
 
     def fit(separator: str, quote: str) -> float:
         rows = Dialect(separator, quote, is_spaced=True).rows(lines)
@@ -172,13 +175,13 @@ def _encloses(dialect: Dialect, line: str) -> bool:
 
 
 def _unusual(lines: list[str], separator: str) -> list[Dialect]:
-    """The rarer ways of quoting that some line shows."""
+    """Return the rarer quoting dialects that some line shows."""
     ways = [Dialect(separator, '"', True), Dialect(separator, "'"), Dialect(separator, "'", True)]
     return [way for way in ways if any(_encloses(way, line) for line in lines)]
 
 
 def _find_quotes(file: TextFile, lines: list[str], separator: str) -> Dialect:
-    """The usual way, unless every row shows another, or another makes the rows more even."""
+    """Detect the quoting: the usual, unless every row shows another or it evens the row widths."""
     usual = Dialect(separator, '"' if separator != "\t" or _tabs_are_quoted(file) else "")
     others = [way for way in _unusual(lines, separator) if usual.quote or way.quote == "'"]
     rows = [line for line in lines if line.strip()][1:]

@@ -1,4 +1,4 @@
-"""The top of a table of cells: a title, the header or its absence, and the columns' names."""
+"""Detecting the top of a table: title rows, a header or its absence, and the column names."""
 
 import re
 from collections import Counter
@@ -19,7 +19,8 @@ _TITLE_ROWS = 10
 
 @dataclass(frozen=True)
 class Heading:
-    """
+    """Where a table starts, whether it has a header, and what its columns are called.
+
     Attributes:
         start: The number of the table's first row, be that the header or data.
         named: How many cells a row must have: up to the last column with a name.
@@ -58,7 +59,7 @@ class Heading:
     def records(
         self, rows: Iterable[tuple[int, list[str] | Malformed]], advice: str
     ) -> Iterator[tuple[int, Record]]:
-        """`rows` begin at `start`. `advice` is for one that has the wrong number of cells."""
+        """Turn the rows from `start` on into records. `advice` is for a row of the wrong width."""
         rows, width = iter(rows), len(self.columns)
         heading = next(rows)[1] if self.header else None
         for number, cells in rows:
@@ -81,7 +82,7 @@ class Heading:
 
 
 def title_rows(rows: Sequence[list[str]], expected: Collection[str]) -> int:
-    """How many rows stand above a header. 0 unless there clearly is one, further down."""
+    """Count the rows above the header. Return 0 unless there clearly is a header further down."""
     known, is_sparse = known_names(expected), True
     for index, cells in enumerate(rows[:_TITLE_ROWS]):
         filled = [cell for cell in cells if cell.strip()]

@@ -41,7 +41,7 @@ class InMemory:
 
 
 def _steady(value: Any) -> Any:
-    """Stand in for what JSON cannot hold, without the address that a repr may show."""
+    """Return a JSON stand-in for a value. A repr would not do, as it may show a memory address."""
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 
 

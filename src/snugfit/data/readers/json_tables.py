@@ -38,7 +38,7 @@ class JsonLines(KeyedTable):
 
 
 def array_in(head: bytes, suffix: str) -> str | None:
-    """The path to the items of a file that begins like this, if it is one array."""
+    """Return the ijson prefix of the items, if a file that starts with `head` is one array."""
     if wrapped := suffix == ".json" and _WRAPPED.match(head):
         return f"{wrapped[1].decode()}.item"
     return "item" if _ARRAY.match(head) else None
@@ -64,6 +64,7 @@ class JsonArray(KeyedTable):
 
 
 def items_of(table: FileTable, path: str) -> Iterator[Any]:
+    """Stream the JSON values at the ijson prefix `path`."""
     parsed, pending, opened = ijson.sendable_list(), 0, 0
     parser = ijson.items_coro(parsed, path, use_float=True)
     for chunk, _ in table.file.chunks(_CHUNK_BYTES):

@@ -17,7 +17,7 @@ _FASTTEXT = re.compile(r"(?<!\S)__label__(\S+)[ \t]*")
 
 @dataclass(frozen=True)
 class TextLines(FileTable):
-    """A text on each line. Empty lines count, so that results line up with the file."""
+    """A file with a text on each line. Empty lines count, so that results line up with it."""
 
     header: bool = False
     columns = ("text",)
@@ -47,7 +47,7 @@ class LabelledLines(FileTable):
 
 
 def begin_with_labels(lines: Sequence[str]) -> bool:
-    """Whether the first words are few and come again, as those of sentences would not."""
+    """Whether the lines start with labels: few first words that recur, unlike in prose."""
     rows = [parts for line in lines if len(parts := line.split(maxsplit=1)) == 2]
     firsts = Counter(first for first, _ in rows)
     lone = sum(count == 1 for count in firsts.values())

@@ -1,4 +1,4 @@
-"""Whatever the user calls data, opened as tables: named columns, and rows read on demand."""
+"""Opening any supported data as tables, which have named columns and read rows on demand."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -34,10 +34,10 @@ class Table(Protocol):
     def columns(self) -> tuple[str, ...]: ...
 
     def digest(self) -> str:
-        """A hash of the content and of how it is read."""
+        """Return a hash of the content and of how it is read."""
 
     def records(self) -> Iterator[tuple[int, Record]]:
-        """Each row, which may be `Malformed`, after a number for `place`. Can be called again."""
+        """Yield (number for `place`, row) pairs. A row may be `Malformed`. Can be called again."""
 
     def place(self, number: int) -> str: ...
 
@@ -98,7 +98,7 @@ def _open_file(
 def _open_lines(
     file: TextFile, hints: Hints, expected: Collection[str], lines: bool, task: str
 ) -> Table:
-    """A file whose layout only its lines can show."""
+    """Open a text file whose format has to be detected from its lines."""
     first = next(filter(None, map(str.strip, file.lines())))
     if file.suffix in _JSON_SUFFIXES or re.match(r'\{\s*"', first):
         return JsonLines(file)

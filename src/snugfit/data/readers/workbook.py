@@ -64,7 +64,7 @@ def open_workbook(file: TextFile, hints: Hints, expected: Collection[str]) -> Wo
 
 
 def _choose_sheet(file: TextFile, sizes: dict[str, int], wanted: str | None) -> str:
-    """Unasked, only one that is far longer than the rest, which are then taken for notes."""
+    """Return the wanted sheet, or else one so much longer that the rest must be notes."""
     longest, *others = sorted(sizes, key=sizes.__getitem__, reverse=True) or [""]
     if wanted in sizes:
         return wanted
@@ -95,7 +95,7 @@ def _opened(file: TextFile) -> Iterator[Any]:
 
 
 def _rows(sheet: Any, start: int, width: int) -> Iterator[Cells]:
-    """Those that hold anything, with at least `width` cells. A merged cell is in all its rows."""
+    """Yield the non-empty rows, padded to `width` cells. A merged cell repeats in all its rows."""
     from openpyxl.utils.escape import unescape
 
     sheet.reset_dimensions()  # which some programs state wrongly
@@ -117,7 +117,10 @@ def _rows(sheet: Any, start: int, width: int) -> Iterator[Cells]:
 
 
 def _merged(sheet: Any) -> dict[int, set[tuple[int, int]]]:
-    """By its first row, each merged cell's column and last row. A streamed sheet lacks them."""
+    """Map a row to the (column, last row) of each merged cell that starts there.
+
+    openpyxl does not give these for a streamed sheet.
+    """
     from openpyxl.utils import column_index_from_string
 
     found: dict[int, set[tuple[int, int]]] = {}

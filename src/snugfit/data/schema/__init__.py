@@ -1,1 +1,1 @@
-"""Which columns hold the text and the label, and which task that makes."""
+"""Inferring which columns hold the text and the label, and which task they pose."""

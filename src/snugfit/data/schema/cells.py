@@ -20,7 +20,7 @@ VECTOR = "vector"  # as a separator: a cell has a 0 or a 1 for each label
 
 
 def cell_text(value: Any) -> str:
-    """A cell as text. JSON and Python data may also hold numbers, booleans and nothing."""
+    """Convert a cell to text. JSON and Python data may also hold numbers, booleans and nulls."""
     if isinstance(value, str):
         try:
             value.isascii() or value.encode()
@@ -43,7 +43,7 @@ def _is_missing(value: Any) -> bool:
 
 
 def structured(value: Any) -> Any:
-    """A list or dict as such, also where a CSV file has spelt it out. Anything else unchanged."""
+    """Return a list or dict cell as such, parsing it if it is a string. Leave others as is."""
     if isinstance(value, str) and value[:1] + value[-1:] in ("[]", "{}"):
         try:
             return json.loads(value)
@@ -58,12 +58,12 @@ def structured(value: Any) -> Any:
 
 
 def _with_commas(text: str) -> str:
-    """numpy prints none, and that is how pandas and `datasets` write an array in a CSV file."""
+    """Add the commas that numpy omits, as when pandas or `datasets` write an array to CSV."""
     return f"[{', '.join(re.findall(_ITEM, text))}]" if _NUMPY_LIST.fullmatch(text) else text
 
 
 def words_of(value: Any) -> tuple[str, ...] | None:
-    """None if the cell is not a list."""
+    """Return a list cell's items as texts, or None if the cell is not a list."""
     value = structured(value)
     return tuple(map(cell_text, value)) if isinstance(value, list) else None
 
@@ -86,7 +86,7 @@ def read_number(record: Record, columns: Columns) -> float | None:
 
 
 def read_classes(record: Record, columns: Columns) -> tuple[str, ...] | None:
-    """An empty cell is a row to which no label applies; null is a row that has yet to get any."""
+    """Read a multi-label row's labels: () for an empty cell, None (unlabelled) for a null."""
     if columns.more:
         cells = {name: cell_text(record.get(name)).strip() for name in columns.labels}
         return _flagged(cells) if any(cells.values()) else None
@@ -125,13 +125,16 @@ def read_references(record: Record, columns: Columns) -> tuple[str, ...] | None:
 
 
 def _one_or_many(value: Any) -> tuple[str, ...]:
-    """A text stays one, even if it reads like a list."""
+    """Return a cell as a tuple of texts. A string stays one text, even if it looks like a list."""
     many = None if isinstance(value, str) else words_of(value)
     return (cell_text(value),) if many is None else many
 
 
 def read_answers(record: Record, columns: Columns) -> tuple[tuple[str, int], ...] | None:
-    """Each answer and where it is said to start, or -1. None at all means that there is none."""
+    """Read a question's answers as (text, start) pairs, with -1 where no start is given.
+
+    Return () if the question is unanswerable, and None if the row is unlabelled.
+    """
     if cell_text(record.get("is_impossible")).lower() in ("true", "1"):
         return ()
     value, context = record.get(columns.labels[0]), cell_text(record[columns.text[1]])
@@ -164,7 +167,7 @@ def read_answers(record: Record, columns: Columns) -> tuple[tuple[str, int], ...
 
 
 def answer_start(context: str, text: str, stated: int) -> int:
-    """Where the answer is: the nearest place to the one stated that holds its text."""
+    """Return the offset of the answer's occurrence that is nearest to the stated offset."""
     if stated >= 0 and context.startswith(text, stated):
         return stated
     places = (match.start() for match in re.finditer(f"(?={re.escape(text)})", context))

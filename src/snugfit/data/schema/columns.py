@@ -1,4 +1,4 @@
-"""Which columns hold the text and the label: by the user's word, by name, then by content."""
+"""Choosing the text and label columns: from the options, then by name, then by content."""
 
 import math
 import re
@@ -60,7 +60,7 @@ _SPLIT_NAMES = {"split", "fold", "subset", "partition"}
 
 @dataclass(frozen=True)
 class Columns:
-    """The text columns, and the label's. As a wish, either may be left empty.
+    """The names of the text and label columns. In a request, either may be left empty.
 
     Attributes:
         more: Further label columns: other references, or a 0 or 1 for each of several labels.
@@ -91,11 +91,12 @@ class Columns:
 
 
 def plain_name(name: str) -> str:
+    """Normalize a column name: casefold it, and keep only letters and digits."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
 def known_names(expected: Iterable[str]) -> set[str]:
-    """The plain names that mark a line as a header: the usual ones, and those `expected`."""
+    """Return the normalized names that mark a line as a header: the usual, and `expected`."""
     groups = *_PAIR_NAMES, *_TEXT_NAMES, *LABEL_NAMES, TARGET_NAMES, ("context", "tokens", "tags")
     usual = {name for names in groups for name in names}
     return usual | {plain_name(name) for name in expected if not name.isdecimal()}
@@ -110,14 +111,14 @@ class Sample:
     records: Sequence[Mapping[str, Any]]
 
     def find(self, wanted: str) -> str | None:
-        """The column of this name, spelt exactly or loosely."""
+        """Return the column with this name, exactly or once normalized, or else None."""
         if wanted in self.columns:
             return wanted
         alike = [column for column in self.columns if plain_name(column) == plain_name(wanted)]
         return alike[0] if len(alike) == 1 else None
 
     def require(self, wanted: str) -> str:
-        """The column of this name or number."""
+        """Return the column with this name or 1-based number, or raise a UserError."""
         if (column := self.find(wanted)) is not None:
             return column
         if wanted.isdecimal() and 1 <= int(wanted) <= len(self.columns):
@@ -135,7 +136,7 @@ class Sample:
 def choose_columns(
     sample: Sample, given: Columns, earlier: Columns, labelled: bool, numeric: bool = False
 ) -> Columns:
-    """Settle the columns of a table.
+    """Choose a table's text and label columns.
 
     Args:
         given: What the user asked for, which must be there.
@@ -165,6 +166,7 @@ def choose_columns(
 
 
 def reused(sample: Sample, names: Sequence[str]) -> tuple[str, ...]:
+    """Return the table's spelling of these columns, or () unless it has them all."""
     # A number is only a column's place, which says nothing about another file.
     found = tuple(filter(None, (sample.find(name) for name in names if not name.isdecimal())))
     return found if len(found) == len(names) else ()
@@ -204,7 +206,7 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
 
 
 def _is_id(sample: Sample, name: str) -> bool:
-    """By its name or, as pandas' index, by having none and counting up."""
+    """Whether a column holds ids: by its name, or as an unnamed pandas index of unique integers."""
     numbers = _numbers(sample.values(name)) if name == "1" and len(sample.columns) > 2 else []
     is_unique = len(numbers) > 2 and len(set(numbers)) == len(numbers)
     return (is_unique and not any(n % 1 for n in numbers)) or bool(_ID_NAME.search(name))
@@ -215,7 +217,7 @@ def _are_dates(values: list[Any]) -> bool:
 
 
 def _numbers(values: list[Any]) -> list[float]:
-    """Empty unless most of the values are numbers."""
+    """Parse the values that are numbers. Return [] unless most of them are."""
     texts = (str(value).replace(",", ".") for value in values)
     numbers = [number for text in texts if (number := as_number(text)) is not None]
     return numbers if len(numbers) > len(values) / 2 else []
@@ -226,18 +228,20 @@ def as_number(text: str) -> float | None:
 
 
 def named(columns: list[str], tiers: Sequence[set[str]]) -> list[str]:
+    """Return the columns whose normalized names are in the first tier that has a match."""
     matches = ([column for column in columns if plain_name(column) in tier] for tier in tiers)
     return next(filter(None, matches), [])
 
 
 def repeats(values: list[Any]) -> bool:
+    """Whether values recur as class labels do: at most half are distinct, and not long prose."""
     return len(set(map(str, values))) <= len(values) / 2 and not (
         is_prose(values) and sum(len(str(value)) for value in values) > 40 * len(values)
     )
 
 
 def is_prose(values: list[Any]) -> bool:
-    """Mostly several words, or a run of a script that is written without spaces."""
+    """Whether most values have several words, or are in a script without spaces."""
     wordy = sum(
         isinstance(value, str)
         and (len(value.split()) > 2 or (len(value) > 7 and value[0] > "\u0e00"))

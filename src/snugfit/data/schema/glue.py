@@ -33,7 +33,7 @@ TASKS = {
 
 
 def recognise(sample: Sample) -> GlueTask | None:
-    """The task that a file is laid out for, of those that need more than the usual rules."""
+    """Return the GLUE task that a file is laid out for, if the usual rules would not do."""
     if sample.columns == ("1", "2", "3", "4"):
         # Its source, its label, the linguist's own mark, and the sentence.
         marks = sum(bool(re.fullmatch(r"[*?]*", str(row["3"]))) for row in sample.records)

@@ -1,4 +1,4 @@
-"""Whether the cells of a label column are classes, sets of them, or numbers."""
+"""Inferring whether a label column holds classes, sets of classes, or numbers."""
 
 import re
 from collections import Counter
@@ -16,7 +16,7 @@ _NO_SET = re.compile(r"-\d+,\d+|(\d+),(\1|0\d+)")
 
 
 def has_decimal_commas(values: Collection[Any]) -> bool:
-    """Whether they are numbers with commas, of which some cannot be marking thousands."""
+    """Whether the values are numbers with commas, some of which cannot mark thousands."""
     texts = [str(value).strip() for value in values]
     marked = list(filter(_COMMA_NUMBER.fullmatch, texts))
     whole = sum(text.removeprefix("-").isdecimal() for text in texts)
@@ -24,7 +24,7 @@ def has_decimal_commas(values: Collection[Any]) -> bool:
 
 
 def kind_of_labels(labels: Collection[str], where: str) -> str:
-    """From the different cells of a label column: "classify", "multilabel" or "regress"."""
+    """Infer "classify", "multilabel" or "regress" from a label column's distinct values."""
     numbers = [number for label in labels if (number := as_number(label)) is not None]
     # A few words among fractions are slips, which are then refused by line.
     if len(numbers) > max(2, 0.7 * len(labels)) and any(number % 1 for number in numbers):
@@ -68,6 +68,7 @@ def kind_of_labels(labels: Collection[str], where: str) -> str:
 
 
 def separator_of(values: Collection[Any]) -> str:
+    """Return what separates the labels in a multi-label cell: a character, `VECTOR` or ""."""
     cells = [structured(value) for value in values]
     if lists := [cell for cell in cells if isinstance(cell, list)]:
         one_length = len({len(cell) for cell in lists}) == 1 and len(lists[0]) > 1

@@ -1,4 +1,4 @@
-"""SuperGLUE's layouts (Wang et al. 2019) that are not yet rows of texts and a label."""
+"""Flattening SuperGLUE's nested records (Wang et al. 2019) into rows of texts and a label."""
 
 from collections.abc import Collection, Iterator
 
@@ -19,7 +19,7 @@ def text_columns(columns: Collection[str]) -> tuple[str, ...]:
 
 
 def flattened(record: Record) -> list[Record]:
-    """A record of COPA or WSC as one row, of MultiRC or ReCoRD as many, and any other unchanged.
+    """Flatten a COPA or WSC record to one row, and MultiRC or ReCoRD to many. Keep any other.
 
     Raises:
         ValueError: If it begins like one of those, and goes on otherwise.

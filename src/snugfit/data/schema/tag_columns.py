@@ -1,4 +1,4 @@
-"""Which columns hold a sentence's words, and their tags."""
+"""Finding the columns that hold a sentence's words and their tags."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _SAMPLE_ROWS = 200
 
 @dataclass(frozen=True)
 class _Column:
-    """Each cell's items: a list's own, or a text's words."""
+    """A sampled column, with each cell split into items: a list's own, or a text's words."""
 
     name: str
     cells: list[list[str]]
@@ -47,13 +47,13 @@ def _column(sample: Sample, name: str) -> _Column:
 
 
 def find_words(sample: Sample, wanted: Columns) -> Columns | None:
-    """None unless the texts come as lists of words."""
+    """Find the column that holds lists of words, or return None if there is none."""
     lists = [c for name in wanted.text or sample.columns if (c := _column(sample, name)).has_lists]
     return Columns((_choose_words(lists).name,), is_cut=True) if lists else None
 
 
 def find_tags(sample: Sample, wanted: Columns, expected: bool) -> Columns | None:
-    """Two columns with an item for each word. None if there are no such."""
+    """Find a column of words and one with a tag for each word, or return None."""
     columns = {name: _column(sample, name) for name in sample.columns}
 
     def go_together(words: _Column, tags: _Column) -> bool:
@@ -85,7 +85,7 @@ def _choose_words(columns: list[_Column]) -> _Column:
 
 
 def _choose_tags(columns: list[_Column]) -> _Column:
-    """Of equals, the last."""
+    """Return the likeliest tag column; on a tie, the last."""
 
     def likeness(column: _Column) -> tuple[int, ...]:
         if not column.has_entities:

@@ -18,14 +18,14 @@ class Entity(NamedTuple):
 
 @lru_cache(1 << 16)
 def parts(tag: str) -> tuple[str, str]:
-    """A tag's role (B, I, E, S or O) and its type. Any other tag has the role ""."""
+    """Split a tag into its role (B, I, E, S or O) and its type. Other tags have the role ""."""
     if match := _TAG.fullmatch(tag):
         return _SAME_ROLE.get(match[1], match[1]), match[2] or ""
     return (OUTSIDE, "") if tag == OUTSIDE else ("", tag)
 
 
 def mark_entities(tags: Collection[str]) -> bool:
-    """As opposed to tagging each word by itself, as parts of speech do."""
+    """Whether the tags mark entity spans, rather than single words as parts of speech do."""
     return all(parts(tag)[0] for tag in tags) and any(t == OUTSIDE or t[2:] for t in tags)
 
 
@@ -43,7 +43,7 @@ def entities(tags: Sequence[str]) -> list[Entity]:
 
 
 def nearest(tag: str, labels: Sequence[str]) -> int:
-    """The index of a tag, or of what stands for it in the scheme of `labels`."""
+    """Return a tag's index in `labels`, or that of its equivalent in their tagging scheme."""
     if tag in labels:
         return labels.index(tag)
     role, kind = parts(tag)

@@ -32,7 +32,7 @@ _ANSWER_NAMES = ({"answers", "answer", "answertext"},)
 def choose_task(
     sample: Sample, task: str, given: Columns, earlier: Columns, labelled: bool
 ) -> tuple[str, Columns]:
-    """Settle a `task` of "auto", and the columns. The other arguments are `choose_columns`'."""
+    """Infer the task if it is "auto", and choose its columns. See `choose_columns` for the rest."""
     if given.label and "," in given.label and sample.find(given.label) is None:
         first, *more = (sample.require(name.strip()) for name in given.label.split(","))
         given = replace(given, label=first, more=tuple(more))
@@ -69,21 +69,24 @@ def choose_task(
 
 
 def _is_laid_out_as(sample: Sample, earlier: Columns) -> bool:
-    """Whether it has no header either, several texts in the same places, and no other column."""
+    """Whether the table is headerless with just the `earlier` columns, and several texts."""
     same = len(earlier.text) > 1 and set(sample.columns) == set(earlier.names)
     is_numbered = same and all(name.isdecimal() for name in sample.columns)
     return is_numbered and not is_prose(sample.values(earlier.label or ""))
 
 
 def _wanted(sample: Sample, given: Columns, earlier: Columns) -> Columns:
-    """What the user named or else, if they are all here, the columns that the model knows."""
+    """Return the columns that the user named or else, if all are here, those the model knows."""
     known = Columns(reused(sample, earlier.text), next(iter(reused(sample, earlier.labels)), None))
     text = tuple(map(sample.require, given.text)) or known.text
     return Columns(text, known.label if given.label is None else sample.require(given.label))
 
 
 def _questions(sample: Sample, task: str, wanted: Columns, labelled: bool) -> Columns | None:
-    """Unless that is the task, only if the answers are found in the contexts."""
+    """Find the question, context and answer columns, or return None.
+
+    Unless the task is "qa", the answers must also occur in the contexts.
+    """
     columns = list(sample.columns)
     text = wanted.text or (*named(columns, _QUESTION_NAMES), *named(columns, _CONTEXT_NAMES))
     label = wanted.label or next(iter(named(columns, _ANSWER_NAMES)), None)
@@ -112,7 +115,7 @@ def _is_span(answer: Any, context: str) -> bool:
 
 
 def _label_columns(sample: Sample, task: str, given: Columns, earlier: Columns) -> list[str]:
-    """Those of a target text, or a 0 or 1 for each label. Empty if the usual rules apply."""
+    """Find the target-text columns, or one 0/1 column per label. [] if the usual rules apply."""
     if earlier.more and all(name in sample.columns for name in earlier.labels):
         return list(earlier.labels)
     taken = set(map(sample.require, given.text))

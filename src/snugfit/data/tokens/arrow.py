@@ -16,7 +16,7 @@ from snugfit.core.places import StoragePath, is_remote, reaching
 
 
 def write_shard(path: Path, examples: Examples, note: Any = None) -> None:
-    """`note` is anything that JSON can hold, and comes back from `read_note`."""
+    """Write examples as one shard. `note` is any JSON value, which `read_note` returns."""
     lists = {
         name: pa.LargeListArray.from_arrays(to_arrow(column.offsets), to_arrow(column.values))
         for name, column in examples.columns.items()
@@ -35,7 +35,7 @@ def map_shard(path: Path) -> Examples:
 
 
 def read_note(path: StoragePath) -> Any:
-    """None if the file is not a whole shard with a note."""
+    """Return a shard's note, or None if the file is not a whole shard that has one."""
     remote: Any = path if is_remote(path) else None
     try:
         with remote.open("rb", cache_type="none") if remote else pa.memory_map(str(path)) as file:
@@ -53,7 +53,7 @@ def to_arrow(values: NDArray[Any]) -> Any:
 
 
 def to_numpy(array: Any) -> NDArray[Any]:
-    """A view of an array of numbers that has no nulls."""
+    """Return a zero-copy view of an Arrow array of numbers that has no nulls."""
     name, buffer = str(array.type), array.buffers()[1] or b""
     dtype = np.dtype({"float": "float32", "double": "float64"}.get(name, name))
     return np.frombuffer(buffer, dtype, len(array), array.offset * dtype.itemsize)

@@ -1,4 +1,4 @@
-"""What `Tokenizer` and the tasks ask of a stock tokenizer, for use without `transformers`."""
+"""A stand-in for a `transformers` tokenizer, with just what `Tokenizer` and the tasks use."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -23,7 +23,7 @@ class BareTokenizer:
 
     @classmethod
     def facts_of(cls, hf_tokenizer: Any) -> dict[str, Any]:
-        """All that it needs besides the stock tokenizer.json."""
+        """Return the attributes that must be saved beside the stock tokenizer.json."""
         return {field.name: getattr(hf_tokenizer, field.name) for field in fields(cls)[1:]}
 
     @classmethod

@@ -38,13 +38,13 @@ class BatchPlan:
         return -(-self.rows // self.batch_size)
 
     def batch(self, step: int) -> Indices:
-        """The rows of step `step`, counted from 0. An epoch's last batch may be short."""
+        """Return the rows of a step, counted from 0. An epoch's last batch may be short."""
         epoch, index = divmod(step, self.steps_per_epoch)
         start = index * self.batch_size
         return self._rows_at(start, min(start + self.batch_size, self.rows), epoch)
 
     def stretch(self, start: int, stop: int) -> Iterator[tuple[int, Indices]]:
-        """Places [start, stop) of all the epochs end to end, as the rows from each epoch."""
+        """Yield (epoch, rows) for positions [start, stop) of all the epochs laid end to end."""
         for epoch in range(start // self.rows, (stop - 1) // self.rows + 1):
             first = epoch * self.rows
             yield epoch, self._rows_at(max(start - first, 0), min(stop - first, self.rows), epoch)
@@ -95,5 +95,5 @@ def _page(plan: BatchPlan, start: int, epoch: int) -> Indices:
 
 
 def sample_rows(rows: int, size: int, seed: int) -> Indices:
-    """Up to `size` different rows from all over a store, in ascending order."""
+    """Sample up to `size` distinct rows from all over a store, in ascending order."""
     return np.sort(permute(np.arange(min(size, rows)), rows, derive_seed(seed, "sample")))

@@ -1,4 +1,4 @@
-"""Where sentences start: after a line break, or after a word that ends one.
+"""Sentence splitting: a sentence starts after a line break, or after a word that ends one.
 
 Each word is judged alone, so that the judgement can be cached with its tokens.
 """
@@ -25,7 +25,7 @@ _ABBREVIATION = re.compile(
 
 
 def marks_of(word: str) -> int:
-    """What matters about a word, with the whitespace before it, as bits."""
+    """Return the bit flags for sentence splitting, given a word with its leading whitespace."""
     bare = word.strip()
     marks = _ON_NEW_LINE * ("\n" in word) + _HAS_CAPITAL * (bare != bare.lower())
     if bare.isalnum():  # as most are
@@ -40,7 +40,7 @@ def marks_of(word: str) -> int:
 def starts_sentence(
     marks: NDArray[np.uint8], documents: Indices, by_line: bool
 ) -> NDArray[np.bool_]:
-    """For each word, whether a sentence starts with it.
+    """Return, for each word, whether a sentence starts with it.
 
     Args:
         documents: [documents + 1]. The first word of each.

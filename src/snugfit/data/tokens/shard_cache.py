@@ -20,7 +20,7 @@ _LIMIT, _USUAL_GIGABYTES = "SNUGFIT_SHARD_CACHE_GB", "20"
 def shard_opener(
     folder: StoragePath, shard_path: Callable[[int], Path]
 ) -> Callable[[int], Examples]:
-    """From a shard's number to its rows, which stay mapped for the next time."""
+    """Return a function from a shard's index to its rows, which stay mapped between calls."""
     if not is_remote(folder):
         return lru_cache(_OPEN_SHARDS)(lambda index: map_shard(shard_path(index)))
     mapped: dict[int, tuple[Path, Examples]] = {}
@@ -39,7 +39,7 @@ def shard_opener(
 
 
 def local_shard(shard: StoragePath, size: int) -> Path:
-    """This machine's copy of a shard, whose name must follow from its content."""
+    """Return a shard's local path, fetching it if remote. Its name must follow from its content."""
     if not is_remote(shard):
         return shard
     path = cache_folder() / "shards" / f"{fingerprint(str(shard), size)}.arrow"

@@ -34,7 +34,7 @@ class Store:
 
     @classmethod
     def open(cls, folder: StoragePath) -> Self | None:
-        """None unless the folder holds a whole store."""
+        """Open a store, or return None unless the folder holds a complete one."""
         manifest = read_manifest(folder / _MANIFEST, FORMAT)
         if manifest is None:
             return None
@@ -44,7 +44,7 @@ class Store:
 
     @classmethod
     def at(cls, folder: StoragePath) -> Self:
-        """For one that was whole a moment ago."""
+        """Open a store that was complete a moment ago, or raise a UserError."""
         if (store := cls.open(folder)) is None:
             raise UserError(f"{folder} has gone since it was made. Run the same command again.")
         return store
@@ -53,12 +53,12 @@ class Store:
         return int(self._starts[-1])
 
     def shard_path(self, index: int) -> Path:
-        """The local file that holds a shard. Every read goes through here."""
+        """Return the local file that holds a shard. Every read goes through here."""
         name, size = self._files[index]
         return local_shard(self.folder / name, size)
 
     def take(self, rows: Indices) -> Examples:
-        """These rows, in this order."""
+        """Read these rows, in this order."""
         shards = np.searchsorted(self._starts, rows, side="right") - 1
         parts = [
             self._shard(index).take(rows[shards == index] - self._starts[index])
@@ -69,7 +69,7 @@ class Store:
         return Examples.join(parts).take(np.argsort(np.argsort(shards, kind="stable")))
 
     def chunks(self, rows: Indices | None = None, size: int = 1024) -> Iterator[Examples]:
-        """These rows, or else all, a few at a time."""
+        """Yield these rows, or else all rows, `size` at a time."""
         total = len(self if rows is None else rows)
         for start in range(0, total, size):
             places = np.arange(start, min(start + size, total))

@@ -23,7 +23,7 @@ def raw_tokenizer(serialized: str, split_special_tokens: bool) -> Any:
 
 
 class Tokenizer:
-    """Wraps a `transformers` tokenizer, with a length limit. Safe to share between threads."""
+    """A `transformers` tokenizer with a length limit. Safe to share between threads."""
 
     def __init__(self, hf_tokenizer: Any, max_length: int) -> None:
         self.hf_tokenizer = hf_tokenizer
@@ -73,7 +73,7 @@ class Tokenizer:
         return Examples(columns)
 
     def encode_targets(self, texts: Sequence[str]) -> tuple[Ragged, list[bool]]:
-        """What a decoder is to write, each ending in the end token, and whether each was cut."""
+        """Encode decoder targets, each with the end token, and say which were truncated."""
         end = self.hf_tokenizer.eos_token_id
         end = self.hf_tokenizer.sep_token_id if end is None else end
         rows = self.hf_tokenizer(text_target=list(texts), verbose=False)["input_ids"]
@@ -84,7 +84,7 @@ class Tokenizer:
         return Ragged.from_rows(rows, np.int32), cut
 
     def encode_whole(self, rows: Sequence[tuple[str, ...]]) -> list[Any]:
-        """The `tokenizers` encodings of texts or pairs, however long, with character offsets."""
+        """Return the untruncated `tokenizers` encodings of texts or pairs, with offsets."""
         if self._uncut is None:
             raise UserError(
                 f"{type(self.hf_tokenizer).__name__} cannot say where in a text its tokens are, "
@@ -93,7 +93,7 @@ class Tokenizer:
         return self._uncut.encode_batch([row if row[1:] else row[0] for row in rows])
 
     def encode_words(self, words: Sequence[str]) -> list[list[int]]:
-        """The ids of each word as it stands after a space. One that has none gets the unknown."""
+        """Encode each word as if after a space. One without tokens gets the unknown token."""
         unknown = [self.hf_tokenizer.unk_token_id or 0]
         return [ids or unknown for ids in self.encode_phrases(words)]
 
@@ -109,7 +109,7 @@ class Tokenizer:
 
     @cached_property
     def _space(self) -> str:
-        """Byte-level BPE needs that space spelt out."""
+        """The prefix that puts a phrase after a space: " " for byte-level BPE, else ""."""
         both, first, second = self._bare(["a the", "a", "the"])
         return "" if both == first + second else " "
 

@@ -1,4 +1,4 @@
-"""The tokens and sentence marks of the words met lately, in bounded memory."""
+"""A cache, of bounded size, of the tokens and sentence flags of frequent words."""
 
 from collections.abc import Iterator
 from itertools import compress, count, repeat
@@ -19,7 +19,7 @@ _SEQUENCE_BYTES = 1 << 11  # new words go to the library this many at a time, wh
 
 
 class WordCache:
-    """Without a tokenizer it holds only the marks.
+    """A slot for each word, with its tokens and sentence flags; without a tokenizer, flags only.
 
     Attributes:
         tokens, marks: Of the word in each slot.
@@ -33,7 +33,7 @@ class WordCache:
         self._costs, self._uses = np.zeros((2, 0), np.int32)
 
     def look_up(self, text: NDArray[np.uint8], starts: Indices) -> Indices:
-        """The slot of each word, good until the next call. Only different ones reach Python."""
+        """Return each word's slot, valid until the next call. Only distinct words reach Python."""
         if self._costs.sum() > _CACHE_BYTES:
             self._shrink()
         buffers = [None, pa.py_buffer(starts), pa.py_buffer(text)]
@@ -69,7 +69,7 @@ class WordCache:
         return Ragged(np.array(encoding.ids, np.uint32), offsets_of(lengths))
 
     def _shrink(self) -> None:
-        """Keep the most used words, up to half the limit, and let their past count for less."""
+        """Keep the most used words, up to half the size limit, and halve their use counts."""
         order = np.argsort(-self._uses, kind="stable")
         keep = np.zeros(len(order), bool)
         keep[order[np.cumsum(self._costs[order]) <= _CACHE_BYTES // 2]] = True

@@ -1,4 +1,4 @@
-"""Tokenizing many rows in a fraction of the time, by looking at each different word once."""
+"""Fast tokenization of many rows, by encoding each distinct word once."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -15,7 +15,7 @@ _LONGEST_WORDS = 16  # bytes on average; beyond that, as in Chinese, they seldom
 
 
 class WordTokenizer(Tokenizer):
-    """Gives the same ids as a `Tokenizer`, but serves one thread only."""
+    """A `Tokenizer` with a word cache. It gives the same ids, but is not thread-safe."""
 
     def encode(self, rows: Sequence[tuple[str, ...]]) -> Examples:
         if len(rows) < _FEWEST_ROWS or max(map(len, rows)) > 1 or self._words is None:
@@ -45,7 +45,7 @@ class WordTokenizer(Tokenizer):
 
 
 def _by_words(texts: list[bytes], cache: WordCache) -> Ragged | None:
-    """Without special tokens. None where the cache would not pay."""
+    """Encode texts without special tokens. Return None where the cache would not pay."""
     text = np.frombuffer(b"".join(texts), np.uint8)
     edges = offsets_of(np.fromiter(map(len, texts), np.int64, len(texts)))
     starts = np.append(word_starts(text, edges[edges < len(text)]), len(text))

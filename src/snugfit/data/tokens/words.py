@@ -1,4 +1,4 @@
-"""Text cut into words, and the proof that a tokenizer may be run on each word alone.
+"""Splitting text into words, and checking that a tokenizer may be run on each word alone.
 
 A word here is a run of whitespace and the run of other characters after it, so the words of a text
 make up the whole of it.
@@ -28,7 +28,7 @@ _PROBES = ("One two", "One\ntwo", "One\ttwo", "One\r\ntwo", " it's  3.5%\n\n caf
 
 
 def word_starts(text: NDArray[np.uint8], documents: Indices) -> Indices:
-    """Where the words of UTF-8 `text` start, given where its documents do."""
+    """Return the byte offsets at which words start in UTF-8 `text`, given its documents'."""
     starts = np.zeros(len(text), bool)
     low = text <= 0x20
     np.greater(low[1:], low[:-1], out=starts[1:])

@@ -1,4 +1,4 @@
-"""Classifying by the word that a masked LM puts in a pattern: PET's losses, and ADAPET's.
+"""Cloze classification by the word that a masked LM predicts, with PET's or ADAPET's loss.
 
 Schick and Schütze 2021, and Tam et al. 2021.
 """
@@ -31,7 +31,10 @@ RESTORES, MISLEADS = -1, -2
 
 @dataclass(frozen=True)
 class Batch:
-    """A question is a row that asks for a label. `slots` and `hidden` index the model's states."""
+    """A micro-batch of questions (rows that ask for a label) and of masked-LM rows.
+
+    `slots` and `masked` index the model's hidden states.
+    """
 
     inputs: Packed
     slots: Array  # [questions, longest word]
@@ -46,7 +49,8 @@ class Batch:
 
 @dataclass(frozen=True, kw_only=True)
 class Cloze(Classify):
-    """
+    """A classifier that scores each label by its verbalizer's words at a pattern's mask.
+
     Attributes:
         mask: That token's id.
         mlm_weight: The share of the loss that hidden tokens have.
@@ -71,14 +75,17 @@ class Cloze(Classify):
         return cls(labels, verbalizer=verbalizer, mask=tokenizer.hf_tokenizer.mask_token_id)
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
-        """With one mask each. A row without a label gets the first."""
+        """Fill the pattern, with one mask, for each row. An unlabelled row gets the first label."""
         rows = [row._replace(label=self.labels[0]) if row.label is None else row for row in rows]
         classes = Ragged.from_scalars(self._classes(rows).astype(np.int32))
         examples = self.verbalizer.encode([row.texts for row in rows], tokenizer)
         return Examples(examples.columns | {"class": classes})
 
     def questions(self, examples: Examples, masks: Indices | None = None) -> Examples:
-        """Ready to collate, with so many masks each. Training has room for the longest word."""
+        """Expand each row's mask to `masks` tokens, ready to collate.
+
+        The default, which training uses, has room for the longest word.
+        """
         masks = self.verbalizer.table(examples)[1].max(1) if masks is None else masks
         fills = Ragged(np.full(masks.sum(), self.mask), offsets_of(masks))
         nothing = Ragged(np.zeros(0, np.int32), np.zeros(len(examples) + 1, np.int64))
@@ -143,7 +150,7 @@ class Cloze(Classify):
         return (losses.sum((1, 2)) / counts.sum((1, 2))).sum()
 
     def _word_scores(self, model: Any, states: Tensor, batch: Batch) -> Tensor:
-        """[questions, words]: logits if each word is one token, and else log-probabilities."""
+        """Score [questions, words]: logits if each word is one token, else log-probabilities."""
         if self.verbalizer.is_one_token:
             return widened(model.logits_of(states[batch.slots[:, 0]], batch.ids[0, :, 0]))
         every = _at_slots(model, states, batch)
@@ -157,7 +164,7 @@ class Cloze(Classify):
         return self._word_scores(model, model(batch.inputs), batch)
 
     def scores(self, examples: Examples, run: Run) -> NDArray[Any]:
-        """[rows, labels]. Each word is scored with as many masks as it has tokens."""
+        """Compute [rows, labels], scoring each word with as many masks as it has tokens."""
         sizes = self.verbalizer.table(examples)[1]
         scores = np.empty(sizes.shape, np.float64)
         # Only the first pass has the "cut" column, so that a truncated row is counted once.
@@ -174,10 +181,10 @@ class Cloze(Classify):
 
 
 def _at_slots(model: Any, states: Tensor, batch: Batch) -> Tensor:
-    """Log-probabilities, [questions, longest word, vocabulary]."""
+    """Compute the log-probabilities at the masks, [questions, longest word, vocabulary]."""
     return model.log_probabilities(states[batch.slots.flatten()]).unflatten(0, batch.slots.shape)
 
 
 def _binary_losses(logs: Tensor, is_right: Tensor) -> Tensor:
-    """-log p where a token is right, and -log(1 - p) where it is wrong."""
+    """Compute -log p where a token is right, and -log(1 - p) where it is wrong."""
     return -logs.where(is_right, (-logs.clamp_max(-1e-6).expm1()).log())

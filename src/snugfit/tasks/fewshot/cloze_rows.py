@@ -1,4 +1,4 @@
-"""The rows with hidden tokens that are trained on beside a cloze's questions."""
+"""The auxiliary masked-LM rows that are trained on beside a cloze's questions."""
 
 import numpy as np
 
@@ -13,12 +13,12 @@ _MOST_HIDDEN = 0.105  # of a row, in ADAPET
 
 
 def masked(examples: Examples, vocabulary: Vocabulary, keys: Keys) -> Examples:
-    """PET's: unlabelled rows in their pattern, with BERT's masks."""
+    """Make PET's auxiliary rows: unlabelled rows in their pattern, with BERT's masking."""
     return _marked(Masking(vocabulary).apply(examples, keys), np.full(len(examples), RESTORES))
 
 
 def conditioned(examples: Examples, task: Cloze, vocabulary: Vocabulary, keys: Keys) -> Examples:
-    """ADAPET's: labelled rows with any label's word written in, and a few other tokens masked."""
+    """Make ADAPET's label-conditioned rows: a random label's word filled in, and a few masks."""
     verbalizer, rows, ones = task.verbalizer, np.arange(len(examples)), np.ones(len(examples), int)
     ids, sizes = verbalizer.table(examples)
     words = draw(keys, "word", ones) % len(verbalizer.words)

@@ -1,4 +1,4 @@
-"""SetFit's loss (Tunstall et al. 2022): texts of one class get alike vectors, and others not."""
+"""SetFit's contrastive loss (Tunstall et al. 2022): texts of one class get similar embeddings."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PER_TOKEN = {"tokens", "segments"}
 
 @dataclass(frozen=True)
 class Pairs:
-    """Draws pairs of rows as they are needed. `classes` has each row's, and two at least."""
+    """A sampler of pairs of rows. `classes` has each row's class, and two or more distinct ones."""
 
     classes: Indices
 
@@ -30,7 +30,10 @@ class Pairs:
         return np.argsort(self.classes, kind="stable")
 
     def partners(self, rows: Indices, alike: Any, rng: np.random.Generator) -> Indices:
-        """For each, another row of its class or one of another. A lone row is its own like."""
+        """Draw each row a partner: of its class where `alike`, and else of another class.
+
+        A class's only row is its own positive partner.
+        """
         counts, classes = np.bincount(self.classes), self.classes[rows]
         starts, sizes = offsets_of(counts)[classes], counts[classes]
         own = np.argsort(self._order)[rows] - starts
@@ -40,7 +43,7 @@ class Pairs:
 
 
 def paired(examples: Examples) -> Examples:
-    """Each two neighbours as one example, so that no cut of a batch can part them."""
+    """Merge every two neighbours into one example, so that no micro-batch can separate them."""
     classes, firsts = examples["class"].values, examples["tokens"].lengths[::2]
     columns = {
         name: Ragged(examples[name].values, examples[name].offsets[::2])
@@ -53,7 +56,7 @@ def paired(examples: Examples) -> Examples:
 
 @dataclass(frozen=True)
 class Contrast(Classify):
-    """Its examples are those of `paired`."""
+    """The task of regressing a pair's cosine similarity to 0 or 1, on examples from `paired`."""
 
     def collate(self, examples: Examples) -> Batch:
         firsts = examples["first"].values

@@ -1,4 +1,4 @@
-"""What PET does with its models' scores for the pool: merging them, and iPET's draws."""
+"""PET's ensembling of its models' scores for the unlabelled pool, and iPET's sampling from them."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _LIKELIEST = 100
 
 
 def merged(scores: Sequence[NDArray[Any]], weights: Sequence[float]) -> NDArray[Any]:
-    """The weighted mean of logits; the plain one if no model has any weight."""
+    """Average logits with these weights, or equally if all the weights are 0."""
     return np.average(scores, 0, weights if any(weights) else None)
 
 
@@ -23,14 +23,14 @@ def softmax(logits: NDArray[Any]) -> NDArray[Any]:
 
 
 def annotators(model: int, models: int, rng: np.random.Generator) -> list[int]:
-    """A quarter of the other models, and at least one. A lone model has only itself."""
+    """Pick a model's annotators: a quarter of the others, at least one, or itself if alone."""
     others = [other for other in range(models) if other != model] or [model]
     count = max(round(_ANNOTATOR_SHARE * (models - 1)), 1)
     return sorted(rng.choice(others, count, replace=False).tolist())
 
 
 def quotas(counts: Sequence[int], generation: int, growth: float) -> list[int]:
-    """The pool's rows to add for each label, in the proportions of the labelled `counts`.
+    """Return how many pool rows to add for each label, in proportion to the labelled `counts`.
 
     Without any labelled rows, generation 1 gets 10, or one for each label if that is more. A label
     that alone has none is taken to have one.
@@ -44,7 +44,7 @@ def quotas(counts: Sequence[int], generation: int, growth: float) -> list[int]:
 def draw_rows(
     logits: Iterable[NDArray[Any]], wanted: Sequence[int], rng: np.random.Generator, is_blind: bool
 ) -> list[Indices]:
-    """For each label, its quota of the rows that get it, with chances as their confidence.
+    """Draw each label's quota from the rows predicted as it, weighted by their confidence.
 
     Too few are repeated. A label that no row gets draws from the 100 where it is most probable, as
     every label does if the models are untrained, or `is_blind`.
@@ -72,7 +72,7 @@ def draw_rows(
 
 
 class _Top:
-    """The rows with the highest keys, highest first."""
+    """A running top-k: the `size` rows with the highest keys, highest first."""
 
     def __init__(self, size: int) -> None:
         self.size, self.rows, self.keys = size, np.zeros(0, np.int64), np.zeros(0)

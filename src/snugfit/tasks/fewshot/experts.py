@@ -1,7 +1,7 @@
-"""The automatic teacher: several weak opinions on a pool, weighed and then spread through it.
+"""The `auto` method's teacher: stacking of weak experts, self-training and label propagation.
 
-A view is one vector for each row. A hint is a score for each row and label that comes from the
-labels' names. In both, the labelled rows come first. docs/fewshot.md gives the reasons.
+A view is one feature vector for each row. A hint is a score for each row and label that comes from
+the labels' names. In both, the labelled rows come first. docs/fewshot.md gives the reasons.
 """
 
 from collections.abc import Mapping
@@ -42,7 +42,7 @@ def centred(vectors: Matrix) -> Matrix:
 def weighed(
     views: Mapping[str, Matrix], hints: Mapping[str, Matrix], classes: Indices, labels: int
 ) -> Opinion:
-    """Add up the hints and a regression on each view, trusting each as it does on unseen rows."""
+    """Combine the hints and a ridge regression on each view, weighted by leave-one-out fit."""
     experts = {name: _standard(centred(hint)) for name, hint in hints.items()}
     if len(classes):
         experts |= {name: _standard(_regressed(x, classes, labels)) for name, x in views.items()}
@@ -57,7 +57,7 @@ def weighed(
 
 
 def stacked(scores: Matrix, classes: Indices) -> Matrix:
-    """The weights, none negative, under which [rows, labels, experts] best give the classes."""
+    """Fit the non-negative weights under which [rows, labels, experts] best predict the classes."""
     weights = equal = np.full(scores.shape[2], _TOTAL_WEIGHT / scores.shape[2])
     right = scores[np.arange(len(classes)), classes].sum(0)
     for turn in range(40 * len(equal)):  # Newton's steps, on one weight at a time
@@ -72,7 +72,7 @@ def stacked(scores: Matrix, classes: Indices) -> Matrix:
 
 
 def self_trained(view: Matrix, scores: Matrix, classes: Indices) -> Matrix:
-    """Let each row be scored by a regression on all the others' scores, several times over."""
+    """Rescore each row by a ridge regression on all the others' scores, for several rounds."""
     (rows, labels), shots = scores.shape, len(classes)
     rounds = min((rows - shots) // (labels * _ROWS_FOR_A_ROUND), _MOST_ROUNDS)
     if not rounds:
@@ -85,7 +85,7 @@ def self_trained(view: Matrix, scores: Matrix, classes: Indices) -> Matrix:
 
 
 def chances_of(scores: Matrix, classes: Indices) -> Matrix:
-    """Each row's probability of each label, which for a labelled row is certain."""
+    """Convert scores to probabilities, [rows, labels]. Those of a labelled row are one-hot."""
     counts = np.bincount(classes, minlength=scores.shape[1]) + 1
     chances = softmax(_balanced(_SHARPNESS * scores, counts / counts.sum()))
     chances[: len(classes)] = np.eye(len(counts))[classes]
@@ -93,7 +93,7 @@ def chances_of(scores: Matrix, classes: Indices) -> Matrix:
 
 
 def propagated(view: Matrix, chances: Matrix, shots: int) -> Matrix:
-    """Draw each row's chances towards those of its nearest rows, and theirs in turn."""
+    """Run label propagation: mix each row's probabilities with its nearest neighbours'."""
     if len(view) <= 4 * _NEIGHBOURS:
         return chances
     found = [_nearest(view, start) for start in range(0, len(view), _BLOCK_ROWS)]
@@ -119,7 +119,7 @@ def _trust(rows: int, shots: int) -> Matrix:
 
 
 class _Ridge:
-    """Weighted least squares with a penalty, which can leave each row out without a new fit."""
+    """A weighted ridge regression, with leave-one-out predictions that need no new fit."""
 
     def __init__(self, inputs: Matrix, weights: Matrix, penalty: float) -> None:
         gram = (inputs.T * weights) @ inputs + penalty * np.eye(inputs.shape[1])
@@ -131,13 +131,13 @@ class _Ridge:
         return self._solver @ targets.astype(self._inputs.dtype)
 
     def left_out(self, targets: Matrix) -> Matrix:
-        """What each row would be given, had it not been among those fitted."""
+        """Predict each row as if it had been left out of the fit."""
         fitted = self._inputs @ self.slopes(targets)
         return (fitted - self._leverage * targets) / (1 - self._leverage)
 
 
 def _regressed(view: Matrix, classes: Indices, labels: int) -> Matrix:
-    """Every class weighs the same. A label with no row scores 0, neither for nor against."""
+    """Score every row by a class-balanced ridge regression. A label with no row scores 0."""
     counts, shots = np.bincount(classes, minlength=labels), len(classes)
     present = int(np.count_nonzero(counts))
     targets = (np.eye(labels)[classes] - 1 / max(present, 2)) * (counts > 0)
@@ -152,7 +152,7 @@ def _standard(scores: Matrix) -> Matrix:
 
 
 def _balanced(logits: Matrix, shares: Matrix) -> Matrix:
-    """Shifted part of the way to where the labels have these shares (Sinkhorn's scaling)."""
+    """Shift logits part of the way to where the labels have these shares (Sinkhorn scaling)."""
     shift = np.zeros(logits.shape[1])
     for _ in range(30):
         shift += np.log(shares / (softmax(logits + shift).mean(0) + 1e-12))

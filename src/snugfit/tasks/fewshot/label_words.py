@@ -16,7 +16,7 @@ _COMMON, _LIKELY = 10_000, 1000
 def candidates(
     tokenizer: Tokenizer, spacings: Sequence[bool], uses: Indices | None
 ) -> tuple[list[str], dict[bool, Indices]]:
-    """Words of two letters or more that are one token, and their ids under each spacing.
+    """Return the one-token words of two or more letters, and their ids under each spacing.
 
     Args:
         uses: How often the pool has each token. Then only its commonest words are taken.
@@ -41,13 +41,13 @@ def candidates(
 
 
 def word_sums(logs: NDArray[Any], classes: Indices, labels: int) -> NDArray[Any]:
-    """[2, labels, words]: over each label's rows, the sums of log p and of the log-odds."""
+    """Sum log p, and the log-odds, over each label's rows: [2, labels, words]."""
     logs = np.minimum(logs.astype(np.float64), -1e-9)
     return np.eye(labels)[classes].T @ np.stack([logs, logs - np.log(-np.expm1(logs))])
 
 
 def best_words(sums: NDArray[Any], rows: Indices, count: int) -> list[list[int]]:
-    """Up to `count` for each label. A word that several would take goes to whom it suits best.
+    """Choose up to `count` words for each label. A contested word goes to the label it suits best.
 
     Args:
         sums: From `word_sums`, added over the patterns.

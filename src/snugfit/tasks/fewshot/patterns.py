@@ -1,4 +1,4 @@
-"""Patterns such as "{mask} News: {text}": reading one, and filling it with a row."""
+"""Patterns such as "{mask} News: {text}": parsing one, and filling it with a row."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -30,7 +30,7 @@ class Field(NamedTuple):
 
 
 class Text(NamedTuple):
-    """One of a row's texts."""
+    """A reference to one of a row's texts, with the transforms to apply to it."""
 
     place: int
     changes: tuple[str, ...]
@@ -69,7 +69,7 @@ def is_alias(name: str) -> bool:
 
 
 def check_pattern(pattern: str) -> None:
-    """All that can be said of it without the data."""
+    """Validate a pattern, as far as that is possible without the data."""
     names = [part.name for part in parts_of(pattern) if isinstance(part, Field)]
     shown = f"The pattern {quoted(pattern, 200)}"
     if (masks := names.count(MASK)) != 1:
@@ -84,7 +84,7 @@ def check_pattern(pattern: str) -> None:
 
 
 def resolved(template: str, columns: Sequence[str]) -> list[str | Field | Text]:
-    """Its parts, with each field but the mask and the separator turned into a row's texts."""
+    """Parse a template, and resolve each field but the mask and the separator to a row's texts."""
     places = {plain_name(name): index for index, name in enumerate(columns)}
     places |= {name: index for index, name in enumerate(columns)}
 
@@ -139,7 +139,7 @@ _Spans = list[_Span]
 
 @dataclass(frozen=True)
 class Pattern:
-    """`columns` are the names of a row's texts."""
+    """A cloze template, with the names of a row's texts as `columns`."""
 
     template: str
     columns: tuple[str, ...]
@@ -160,14 +160,19 @@ class Pattern:
 
     @property
     def has_space_before_mask(self) -> bool:
-        """So has a mask that opens a segment, since that is how a model knows most words."""
+        """Whether the mask follows a space or opens a segment.
+
+        The two count alike, since a model knows most words in their form after a space.
+        """
         before = self._parts[self._mask_place - 1] if self._mask_place else " "
         return isinstance(before, Field) or (isinstance(before, str) and before[-1].isspace())
 
     def encode(
         self, rows: Sequence[tuple[str, ...]], tokenizer: Tokenizer, masks: Iterable[int]
     ) -> Examples:
-        """The stock tokenizer's ids for each filled pattern, with the "slot" of each mask.
+        """Fill and tokenize the pattern for each row, with each mask's position as its "slot".
+
+        The ids are those of the stock tokenizer.
 
         Only the rows' own texts are cut, the longest first, until each has room for so many masks.
         """
@@ -195,7 +200,7 @@ class Pattern:
         return Examples(columns)
 
     def _fill(self, texts: Sequence[str], token: str) -> tuple[tuple[str, ...], _Spans, _Spans]:
-        """The one or two segments, and where the masks and the row's texts are in them."""
+        """Return the one or two filled segments, the masks' spans, and the row's texts' spans."""
         segments, masks, fields = [""], [], []
         for part in self._parts:
             if isinstance(part, Field) and part.name == SEPARATOR:
@@ -211,7 +216,7 @@ class Pattern:
         return tuple(segments), masks, fields
 
     def _last_tokens(self, encoding: Any, fields: list[_Span], count: int, limit: int) -> Indices:
-        """The places of `count` tokens, each the last of whichever field is then the longest."""
+        """Choose `count` tokens to drop, each the last of whichever field is then the longest."""
         segments = np.array([-1 if each is None else each for each in encoding.sequence_ids])
         ends = np.array(encoding.offsets)[:, 1]
         owned = [

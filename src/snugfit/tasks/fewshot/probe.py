@@ -1,4 +1,4 @@
-"""Looking into a model that is not being trained."""
+"""Extracting features or logits from a frozen model."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Probe(Classify):
-    """Gives for each row what `compute` makes of its masks or, if it has none, its first token."""
+    """A task whose output is `compute` at each row's masks or, without any, at its first token."""
 
     compute: Callable[[Packed], Tensor]
     labels: tuple[str, ...] = ()

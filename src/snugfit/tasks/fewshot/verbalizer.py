@@ -1,4 +1,4 @@
-"""The words that stand for each label at a pattern's mask."""
+"""The verbalizer: the words that stand for each label at a pattern's mask."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ _MOST_TOKENS = 24  # of a word that comes from a row
 def parse_words(
     entries: Sequence[str], labels: Sequence[str], meanings: Mapping[str, str] | None = None
 ) -> Words:
-    """From entries of LABEL=WORD[,WORD]. Every label must have one, and may go by its meaning."""
+    """Parse LABEL=WORD[,WORD] entries. Every label needs one, and may be named by its meaning."""
     known = {meaning.casefold(): label for label, meaning in (meanings or {}).items()}
     known |= {label.casefold(): label for label in labels} | {label: label for label in labels}
     words: dict[str, list[str]] = {label: [] for label in labels}
@@ -47,7 +47,7 @@ def parse_words(
 
 
 def spoken(label: str) -> tuple[str, ...]:
-    """The words or phrases in a label's name; none if it is a code such as 3, B or LABEL_0."""
+    """Split a label's name into words or phrases; none if it is a code such as 3, B or LABEL_0."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[_\W]*_[_\W]*|(?<=\w)[-.](?=\w)", " ", label)
     phrases = [" ".join(phrase.split()) for phrase in re.split(r"[/&|,;]", spaced)]
     code = re.compile(r"((label|class|category|type|group|cat|lbl)\W*)?[a-z]?[\W\d]*", re.I)
@@ -74,7 +74,7 @@ class Verbalizer:
     def of(
         cls, pattern: Pattern, words: Words, labels: Sequence[str], tokenizer: Tokenizer
     ) -> Self:
-        """Refuses words that the model does not know, or cannot tell apart."""
+        """Tokenize the words, and refuse any that the model does not know or cannot tell apart."""
         flat = [word for own in words for word in own]
         owners = [label for label, own in enumerate(words) for _ in own]
         other = flat.index(OTHER) if OTHER in flat else None
@@ -113,12 +113,12 @@ class Verbalizer:
 
     @property
     def means(self) -> np.ndarray:
-        """[words, labels]. Turns the words' scores into each label's mean."""
+        """The matrix, [words, labels], that averages the words' scores for each label."""
         is_own = np.eye(max(self.owners) + 1, dtype=np.float32)[list(self.owners)]
         return is_own / is_own.sum(0)
 
     def encode(self, rows: Sequence[tuple[str, ...]], tokenizer: Tokenizer) -> Examples:
-        """The filled patterns and, unless the words are fixed, "words" and "word_sizes"."""
+        """Encode the filled patterns. Add "words" and "word_sizes" unless the words are fixed."""
         if self.is_fixed:
             return self.pattern.encode(rows, tokenizer, np.full(len(rows), max(map(len, self.ids))))
         words = [resolved(word, self.pattern.columns) for word in self.words]
@@ -141,7 +141,7 @@ class Verbalizer:
         return Examples(examples.columns | own)
 
     def table(self, examples: Examples) -> tuple[Indices, Indices]:
-        """The ids, [rows, words, longest] with zeros after each, and the sizes, [rows, words]."""
+        """Return the words' zero-padded ids, [rows, words, longest], and sizes, [rows, words]."""
         if self.is_fixed:
             fixed = Ragged.from_rows(self.ids, np.int64)
             values, sizes = np.tile(fixed.values, len(examples)), fixed.lengths
@@ -155,7 +155,7 @@ class Verbalizer:
 
 
 def written_in(examples: Examples, fills: Ragged) -> Examples:
-    """With these tokens in place of each row's mask, and their "positions"."""
+    """Replace each row's mask by its tokens in `fills`, and add their "positions"."""
     tokens, slots, sizes = examples["tokens"], examples["slot"].values, fills.lengths
     repeats = np.ones(len(tokens.values), np.int64)
     repeats[tokens.offsets[:-1] + slots] = sizes

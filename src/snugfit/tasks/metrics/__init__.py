@@ -1,1 +1,1 @@
-"""Scores that take more than a few lines."""
+"""Evaluation metrics that take more than a few lines, or that several tasks share."""

@@ -14,7 +14,7 @@ def _words(text: str) -> list[str]:
 
 
 def score_answer(answer: str, references: Sequence[str], may_abstain: bool) -> tuple[float, float]:
-    """The best exact match and the best F1 over the references.
+    """Return the best exact match and the best F1 over the references.
 
     `may_abstain` takes version 2.0's rules, by which an empty answer is right where there is none.
     """

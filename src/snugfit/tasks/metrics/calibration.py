@@ -1,4 +1,4 @@
-"""Whether a classifier's scores are probabilities, and the temperature that best makes them so.
+"""Calibration of a classifier's probabilities, by temperature scaling.
 
 Guo et al. 2017. Every temperature on a grid is tallied, so that no logits need be kept.
 """
@@ -25,7 +25,7 @@ class Bin(NamedTuple):
 
 
 def metric_state(logs: NDArray[Any], true: Indices) -> NDArray[Any]:
-    """[temperatures, bins of the score, 4]: the sums of 1, score, being right and loss."""
+    """Sum the rows, confidence, right answers and loss: [temperatures, confidence bins, 4]."""
     gaps, right = logs - logs.max(1, keepdims=True), logs.argmax(1) == true
     sums = np.zeros((len(TEMPERATURES), _BINS, 4))
     for index, temperature in enumerate(TEMPERATURES):
@@ -37,7 +37,7 @@ def metric_state(logs: NDArray[Any], true: Indices) -> NDArray[Any]:
 
 
 def tempered(state: MetricState) -> MetricState:
-    """With the "temperature" of the lowest loss, and that loss; unless too few rows say so."""
+    """Add the "temperature" with the lowest loss, and that loss, given enough rows and errors."""
     rows, _, right, losses = state["tempered"].sum(1).T
     if rows[0] < _FEWEST_ROWS or rows[0] - right[0] < _FEWEST_ERRORS:
         return state
@@ -51,7 +51,7 @@ def bins_of(state: MetricState) -> list[Bin]:
 
 @dataclass(frozen=True)
 class Mistakes:
-    """The rows whose label the model most firmly denies: each one's loss, the row and its logs."""
+    """The misclassified rows with the highest loss, each as (loss, row, log-probabilities)."""
 
     worst: list[tuple[float, Row, NDArray[Any]]]
 

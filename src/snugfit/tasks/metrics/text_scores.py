@@ -14,7 +14,7 @@ _WORD = regex.compile(rf"[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+
 
 
 class _Words:
-    """rouge-score's own rule on ASCII. That drops every other letter, and so whole languages."""
+    """A ROUGE tokenizer for any script. On ASCII it equals rouge-score's, which drops the rest."""
 
     def tokenize(self, text: str) -> list[str]:
         return _WORD.findall(text.lower())
@@ -36,7 +36,7 @@ def text_metric_state(texts: Sequence[str], references: Sequence[Sequence[str]])
 
 
 def text_metrics(state: MetricState) -> dict[str, float]:
-    """Corpus BLEU against all references, and the mean ROUGE F1 against each text's best one."""
+    """Compute corpus BLEU against all references, and mean ROUGE F1 against each text's best."""
     from sacrebleu.metrics.bleu import BLEU
 
     *grams, length, reference_length = state["bleu"].tolist()

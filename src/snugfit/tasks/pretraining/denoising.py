@@ -1,4 +1,4 @@
-"""Predicting hidden tokens: masked LM, with or without a pair label, and span corruption."""
+"""The pre-training task: masked LM, with or without a pair label, and span corruption."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Batch:
-    """The model gives a state for each target and, with pair labels, for each first token too."""
+    """A micro-batch. The model gives a state per target and, with pair labels, per first token."""
 
     inputs: Packed | PackedPair
     targets: Array  # [targets]
@@ -30,7 +30,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Denoising:
-    """Learns the "targets" of examples: at their "positions", or else as a decoder's output."""
+    """The task of predicting the "targets": at their "positions", or as a decoder's output."""
 
     vocabulary: Vocabulary
     decoder_start: int | None = None
@@ -63,7 +63,7 @@ class Denoising:
         }
 
     def outputs(self, model: Any, batch: Any) -> Tensor:
-        """[targets + pairs, 2]: the loss of each, and 1 if it was the model's first choice."""
+        """Score [targets + pairs, 2]: each one's loss, and 1 if it was the top prediction."""
         states = model(batch.inputs)
         if batch.pairs is None:
             return model.token_scores(states, batch.targets)
@@ -74,14 +74,14 @@ class Denoising:
         return scores
 
     def metric_state(self, outputs: NDArray[Any], examples: Examples) -> MetricState:
-        """For each kind of target: its loss, how many were right, and how many there were."""
+        """Sum the loss, the right predictions and the count, for each kind of target."""
         targets = examples["targets"].values
         tokens, pairs = np.split(np.c_[outputs, np.ones(len(outputs))], [len(targets)])
         text = tokens[~self.vocabulary.is_special[targets]]
         return {"token": tokens.sum(0), "text": text.sum(0), "pair": pairs.sum(0)}
 
     def metrics(self, state: MetricState) -> dict[str, float]:
-        """Here "loss" is what training lowers, and the "token" scores are of hidden text alone."""
+        """Compute the training "loss", and "token" scores over the masked non-special tokens."""
         token, text, pair = (state[k][:2] / max(state[k][2], 1) for k in ("token", "text", "pair"))
         metrics = {"loss": token[0] + pair[0], "token_loss": text[0], "token_accuracy": text[1]}
         if state["pair"][2]:

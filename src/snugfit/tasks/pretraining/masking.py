@@ -1,4 +1,4 @@
-"""BERT's masks. Those of a row follow from its key alone, whatever batch it is in."""
+"""BERT's masking. A row's masks depend only on its key, whatever batch it is in."""
 
 from dataclasses import dataclass
 
@@ -18,7 +18,7 @@ class Masking:
     most: int | None = None  # targets in a row
 
     def apply(self, examples: Examples, keys: Keys) -> Examples:
-        """Hide some "tokens", and add their "positions" and the "targets" that stood there.
+        """Mask some "tokens", and add their "positions" and the original ids as "targets".
 
         Of those chosen, 80% become the mask, 10% a random token, and 10% stay.
         """
@@ -57,7 +57,7 @@ class Masking:
 def _pick(
     rows: Indices, text: NDArray[np.bool_], opens: NDArray[np.bool_], wanted: Indices, keys: Keys
 ) -> NDArray[np.bool_]:
-    """Take each row's groups of tokens in random order, passing over any that would overshoot.
+    """Choose each row's groups of tokens in random order, skipping any that would exceed `wanted`.
 
     `rows` are offsets into `text`, the tokens that may be chosen, and `opens` those of them that
     start a group.

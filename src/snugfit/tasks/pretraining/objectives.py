@@ -1,4 +1,4 @@
-"""A pre-training objective over a body of text: example i, as it is in any epoch."""
+"""Pre-training objectives, which turn a corpus into numbered examples for any epoch."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -22,19 +22,19 @@ _ROWS_AT_ONCE = 512  # so that a batch of 65,536 costs little more memory than i
 
 @dataclass(frozen=True)
 class ExampleSource:
-    """Numbered rows, made when they are asked for."""
+    """A map-style data set, whose examples are made on demand."""
 
     rows: int
     make: Callable[[Indices, Keys], Examples]  # from some rows' numbers, and a key for each
     lengths: Callable[[Indices], Indices] = np.ones_like  # in proportion; windows are all alike
 
     def take(self, rows: Indices, seed: int) -> Examples:
-        """All that is random in a row follows from `seed` and its number."""
+        """Make these rows. All that is random in a row follows from `seed` and its number."""
         parts = np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
         return Examples.join([self.make(part, row_keys(seed, part)) for part in parts])
 
     def chunks(self, part: int = 0, parts: int = 1) -> Iterator[Examples]:
-        """Every row, or one of equal parts, with the same masks each time and in every run."""
+        """Yield all rows, or one of `parts` equal parts, with the same masks in every run."""
         first, stop = (self.rows * n // parts for n in (part, part + 1))
         for start in range(first, stop, _ROWS_AT_ONCE):
             yield self.take(np.arange(start, min(start + _ROWS_AT_ONCE, stop)), seed=0)
@@ -57,7 +57,7 @@ class Objective:
         return Denoising(self.vocabulary, start)
 
     def over(self, corpus: Corpus, spans: Spans, length: int) -> ExampleSource:
-        """Rows of up to `length` tokens. They run on across documents, past a separator."""
+        """Make examples of up to `length` tokens, which cross documents at a separator."""
         vocabulary = self.vocabulary
         if self.name == "span":
             corruption = Corruption(vocabulary, self.mask_rate, self.span_length)
@@ -79,7 +79,7 @@ class Objective:
         return ExampleSource(len(windows), make)
 
     def stored(self, store: Store, part: range) -> ExampleSource:
-        """Rows that another tool has paired, with its masks if it stored any."""
+        """Serve the rows that another tool has paired, with its masks if it stored any."""
         unused = () if self.has_pairs else ("pair", "segments")
 
         def make(rows: Indices, keys: Keys) -> Examples:

@@ -1,4 +1,4 @@
-"""Two segments from a window, for next-sentence and sentence-order prediction."""
+"""Splitting a window into two segments, for next-sentence and sentence-order prediction."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ _TRIES = 10  # to find another document: half in the same shard, which is in the
 
 
 def frame_pairs(vocabulary: Vocabulary, first: Ragged, second: Ragged, labels: Indices) -> Examples:
-    """[CLS] first [SEP] second [SEP], with "segments" and the "pair" label."""
+    """Build [CLS] first [SEP] second [SEP], with "segments" and the "pair" label."""
     end = (vocabulary.separator,)
     tokens = side_by_side(vocabulary.opening, first, end, second, end)
     runs = np.stack([tokens.lengths - second.lengths - 1, second.lengths + 1], 1).ravel()
@@ -29,9 +29,9 @@ def frame_pairs(vocabulary: Vocabulary, first: Ragged, second: Ragged, labels: I
 def split_windows(
     windows: Windows, ids: Indices, keys: Keys, swap: bool
 ) -> tuple[Ragged, Ragged, Indices]:
-    """Each window cut in two, and a label that is 1 for the half of them that do not run on.
+    """Split each window in two, and make a random half of them negatives, with the label 1.
 
-    With `swap` those have their segments exchanged; without, their second is from elsewhere.
+    With `swap` a negative's segments are exchanged; without, its second comes from elsewhere.
     """
     corpus, found = windows.corpus, windows.find(ids)
     draws = draw(keys, "pair", np.full(len(ids), 2 + _TRIES)).reshape(len(ids), -1)
@@ -53,13 +53,13 @@ def split_windows(
 
 
 def _before_separator(corpus: Corpus, shard: int, start: int, end: int) -> int:
-    """Where a window's text ends: the frame brings a separator of its own."""
+    """Return a window's end without a trailing separator, since the pair adds its own."""
     before, after = corpus.document_at(shard, [end - 1, end])
     return end - 1 if before != after and end - 1 > start else end
 
 
 def _cuts(corpus: Corpus, shard: int, start: int, end: int) -> Indices:
-    """Where a window may be cut: between two sentences of one document, or failing that tokens."""
+    """Return where a window may be split: between sentences of one document, or else tokens."""
     for places in (corpus.sentence_starts(shard, start + 1, end), np.arange(start + 1, end)):
         inside = corpus.document_at(shard, places - 1) == corpus.document_at(shard, places + 1)
         if inside.any():
@@ -70,7 +70,7 @@ def _cuts(corpus: Corpus, shard: int, start: int, end: int) -> Indices:
 def _foreign(
     windows: Windows, shard: int, place: int, wanted: int, most: int, tries: list[int]
 ) -> Indices:
-    """The end of a window in another document, which starts and ends as a true segment would."""
+    """Draw the end of a window in another document, which starts and ends like a true segment."""
     corpus = windows.corpus
     own = shard, corpus.document_at(shard, place)
     for turn, number in enumerate(tries):

@@ -16,14 +16,14 @@ class Corruption:
     span_length: float = 3.0
 
     def text_tokens(self, length: int) -> int:
-        """The most tokens of text whose input, once corrupted, is at most `length` long."""
+        """Return the most tokens of text whose corrupted input is at most `length` long."""
         sizes = np.arange(1, int(length / (1 - self.rate)) + 4)
         hidden, spans = self._amounts(sizes)
         too_long = sizes - hidden + spans + self.vocabulary.frame_tokens > length
         return int(np.argmax(too_long)) if too_long.any() else len(sizes)
 
     def apply(self, texts: Ragged, keys: Keys) -> Examples:
-        """In "tokens" a sentinel stands for each span; in "targets" it comes before that span."""
+        """Replace each span by a sentinel in "tokens", and list it after that in "targets"."""
         hidden, spans = self._amounts(texts.lengths)
         kept_runs = _cut(texts.lengths - hidden, spans, keys, "kept")
         hidden_runs = _cut(hidden, spans, keys, "hidden")
@@ -39,7 +39,7 @@ class Corruption:
         return Examples({"tokens": sources, "targets": side_by_side(answers, end)})
 
     def _amounts(self, lengths: Indices) -> tuple[Indices, Indices]:
-        """How many tokens of each row are hidden, and in how many spans."""
+        """Return how many tokens of each row are masked, and in how many spans."""
         hidden = np.clip(np.round(self.rate * lengths), 1, np.maximum(lengths - 1, 1))
         most = np.clip(lengths - hidden, 1, len(self.vocabulary.sentinels))
         spans = np.clip(np.round(hidden / self.span_length), 1, most)
@@ -47,9 +47,9 @@ class Corruption:
 
 
 def _cut(totals: Indices, parts: Indices, keys: Keys, purpose: str) -> Indices:
-    """The lengths, row after row, of `parts` runs that add up to each total.
+    """Split each total into `parts` random runs, and return their lengths row after row.
 
-    Every way to cut is as likely. No run is empty, unless its total is 0.
+    Every split is equally likely. No run is empty, unless its total is 0.
     """
     gaps = np.maximum(totals - 1, 0)
     order = shuffled_within_rows(keys, purpose, gaps)

@@ -14,13 +14,13 @@ SENTINELS = tuple(f"<extra_id_{number}>" for number in range(100))
 
 
 def separator_of(tokenizer: Any) -> int | None:
-    """The token that ends a text."""
+    """Return the id of the token that ends a text: SEP, or else EOS."""
     return tokenizer.eos_token_id if tokenizer.sep_token_id is None else tokenizer.sep_token_id
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The tokens that have a role, and what kind each of the others is.
+    """A tokenizer's special tokens, and which of the others start a word.
 
     Attributes:
         opening, closing: What the tokenizer puts before and after one text.

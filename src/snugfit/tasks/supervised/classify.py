@@ -1,4 +1,4 @@
-"""One label for each text, or pair of texts."""
+"""Single-label classification of a text, or a pair of texts."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def balanced_weights(counts: Sequence[int]) -> NDArray[np.float32]:
-    """Weights that give each class that occurs the same total."""
+    """Return class weights that give each class that occurs the same total."""
     present = np.count_nonzero(counts)
     return (sum(counts) / (present * np.maximum(counts, 1))).astype(np.float32)
 
@@ -67,7 +67,7 @@ class Classify(Supervised):
         return {"class": -(chosen * batch.weights).sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Log-probabilities, [sequences, labels]."""
+        """Compute log-probabilities, [sequences, labels]."""
         return log_softmax(model(batch.inputs))
 
     def log_probabilities(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Any:
@@ -98,7 +98,7 @@ class Classify(Supervised):
         return counts_by_name(self.labels, state["true"], state["predicted"], state["right"])
 
     def metrics(self, state: MetricState) -> dict[str, float]:
-        """As scikit-learn defines them. With two classes, "f1" is that of the second."""
+        """Compute the metrics as scikit-learn does. With two classes, "f1" is the second's."""
         true, predicted, right = (state[k].astype(float) for k in ("true", "predicted", "right"))
         rows = true.sum()
         spread = np.sqrt((rows**2 - predicted @ predicted) * (rows**2 - true @ true))

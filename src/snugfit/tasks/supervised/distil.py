@@ -1,4 +1,4 @@
-"""An ordinary classifier that learns a teacher's scores."""
+"""Knowledge distillation into an ordinary classifier."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Distil(Classify):
-    """Examples have the teacher's "logits", one for each label."""
+    """A classifier that learns a teacher's "logits", one for each label, by KL divergence."""
 
     temperature: float = 2.0
 

@@ -1,4 +1,4 @@
-"""Any number of labels for each text, each with a threshold of its own."""
+"""Multi-label classification, with a threshold for each label."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Multilabel(Supervised):
     saved = ("thresholds",)
 
     def initial_bias(self, counts: NDArray[Any], rows: int) -> list[float]:
-        """Most labels of a row are off, which a head need not spend steps on."""
+        """Return each label's prior log-odds, so that no steps go on learning that most are off."""
         return (np.log(counts + 1) - np.log(np.maximum(rows + 1 - counts, 1))).tolist()
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
@@ -63,7 +63,7 @@ class Multilabel(Supervised):
         return {"labels": (logits.logaddexp(logits.new_zeros(())) - logits * batch.targets).sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Logits, [sequences, labels]."""
+        """Compute logits, [sequences, labels]."""
         return widened(model(batch.inputs))
 
     @property
@@ -109,7 +109,7 @@ class Multilabel(Supervised):
         return counts[nearest, np.arange(len(self.labels))]
 
     def metrics(self, state: MetricState) -> dict[str, float]:
-        """ "f1" is the micro average. The macro one is over labels that occur or are predicted."""
+        """Compute the loss, micro "f1", and macro F1 over labels that occur or are predicted."""
         right, predicted = (self._at_thresholds(state[key]) for key in ("right", "predicted"))
         true = state["true"]
         return {
@@ -135,6 +135,6 @@ def _sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
 
 
 def _best(scores: NDArray[Any]) -> float:
-    """The threshold with the best score; of several, the middle one."""
+    """Return the threshold with the best score; on a tie, the middle one."""
     tied = np.flatnonzero(scores == scores.max())
     return float(_GRID[tied[len(tied) // 2]])

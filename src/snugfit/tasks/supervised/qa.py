@@ -72,7 +72,7 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class QuestionAnswering(Supervised):
-    """Predicts the first and last token of the answer, in windows over the context.
+    """The task of predicting an answer's first and last token, in windows over the context.
 
     Attributes:
         no_answer_threshold: The answer is empty if the null odds exceed it. None always answers.
@@ -154,7 +154,7 @@ class QuestionAnswering(Supervised):
         return {"span": -logits.log_softmax(1).gather(1, batch.spans[:, None]).sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The logits of the answer's start and end, [tokens, 2]."""
+        """Compute the logits of the answer's start and end, [tokens, 2]."""
         return widened(model(batch.inputs))
 
     def sizes(self, examples: Examples) -> Indices:
@@ -258,7 +258,7 @@ def _examples(cuts: list[Window], tokenizer: Tokenizer) -> Examples:
 
 
 def _answer_tokens(row: Row, characters: NDArray[Any]) -> tuple[int, int] | None:
-    """The first and last of the context's tokens that the row's first answer touches."""
+    """Return the first and last context tokens that overlap the row's first answer."""
     if not row.label:
         return None
     start = answer_start(row.texts[1], *row.label[0])
@@ -268,7 +268,7 @@ def _answer_tokens(row: Row, characters: NDArray[Any]) -> tuple[int, int] | None
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
-    """Without the spaces that some tokens take in, and with the accents that others leave out."""
+    """Strip the spaces that some tokens include from a span, and add the accents others omit."""
     while start < end and text[start].isspace():
         start += 1
     while start < end and text[end - 1].isspace():

@@ -1,4 +1,4 @@
-"""A number for each text, or pair of texts."""
+"""Regression on a text, or a pair of texts."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _MOST_PAIRS = 1 << 20
 
 @dataclass(frozen=True)
 class Pairs:
-    """True and predicted values, [rows, 2], which ranks need whole. Of very many, a fair sample."""
+    """True and predicted values, [rows, 2], kept for ranking; a random sample if there are many."""
 
     values: NDArray[Any]
     keys: NDArray[Any]  # random, but fixed for each row; the lowest are kept
@@ -41,7 +41,7 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Regress(Supervised):
-    """While it trains, the model gives (value - mean) / spread, so any unit suits one rate."""
+    """Regression. The model learns (value - mean) / spread, so one learning rate suits any unit."""
 
     labels: tuple[str, ...]
     mean: float = 0.0
@@ -104,7 +104,7 @@ class Regress(Supervised):
         }
 
     def metrics(self, state: MetricState) -> dict[str, float]:
-        """ "loss" is the mean squared error. A correlation with a constant counts as 0."""
+        """Compute the metrics. "loss" is the MSE, and a correlation with a constant is 0."""
         true, predicted = state["pairs"].values.T
         return {
             "loss": float(state["loss"] / state["rows"]),
@@ -121,7 +121,7 @@ class Regress(Supervised):
 
 
 def _ranks(values: NDArray[Any]) -> NDArray[Any]:
-    """Equal values share the mean of their ranks."""
+    """Rank the values. Ties share the mean of their ranks."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[places]
 

@@ -1,4 +1,4 @@
-"""Sequence to sequence: an encoder and a decoder write a text for each text."""
+"""Sequence-to-sequence generation with an encoder-decoder model."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Seq2Seq(Supervised):
-    """Generates a text for each input, trained with teacher forcing.
+    """The task of generating a text for each input, trained with teacher forcing.
 
     Attributes:
         decoder_start: The token that the decoder sees first.
@@ -78,7 +78,7 @@ class Seq2Seq(Supervised):
         return Examples({name: examples[name] for name in ("tokens", "cut")})
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
-        """An example for each reference."""
+        """Encode one example for each of a row's references."""
         owners = np.repeat(np.arange(len(rows)), [len(row.label) for row in rows])
         sources = self._sources(rows, tokenizer).take(owners)
         targets, cut = tokenizer.encode_targets([text for row in rows for text in row.label])
@@ -102,9 +102,9 @@ class Seq2Seq(Supervised):
         return {"token": model.summed_loss(batch.inputs, batch.targets)}
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
-        """The loss of each target token or, without targets, what `model.write` gives.
+        """Compute each target token's loss or, without targets, generate with `model.write`.
 
-        Writing does wait for the device, to see whether every text has ended.
+        Generating does wait for the device, to see whether every text has ended.
         """
         if batch.targets is None:
             return model.write(batch.inputs, self.max_new_tokens or _USUAL_LIMIT, self.beams)

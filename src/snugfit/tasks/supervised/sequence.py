@@ -1,4 +1,4 @@
-"""What the tasks with one output for a whole text, or pair of texts, have in common."""
+"""Helpers for the tasks with one output for a whole text, or pair of texts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

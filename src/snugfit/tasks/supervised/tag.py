@@ -1,4 +1,7 @@
-"""A tag for each word, read at its first token. Long texts go through windows, and lose no word."""
+"""Token classification: a tag for each word, predicted at its first token.
+
+Long texts go through overlapping windows, and lose no word.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +44,7 @@ class Batch:
 
 
 def word_spans(row: Row) -> list[tuple[int, int]]:
-    """Where each word is in the row's text."""
+    """Return each word's character offsets in the row's text."""
     if row.words is None:
         return [match.span() for match in _WORD.finditer(row.texts[0])]
     starts = accumulate((len(word) + 1 for word in row.words), initial=0)
@@ -63,7 +66,7 @@ class Tag(Supervised):
         return cls(labels) if mark_entities(labels) else cls(labels, metric="accuracy")
 
     def initial_bias(self, counts: NDArray[Any], rows: int) -> list[float]:
-        """Most words are O, which a head need not spend steps on."""
+        """Return the tags' log priors, so that no steps go on learning that most words are O."""
         logits = np.log(counts + 1)
         return (logits - logits.mean()).tolist()
 
@@ -84,7 +87,7 @@ class Tag(Supervised):
     def _windows(
         self, rows: Sequence[Row], tokenizer: Tokenizer
     ) -> tuple[Examples, list[list[tuple[int, int]]]]:
-        """The windows, whose "positions" are those of every word once, in order; and the words."""
+        """Return the windows, whose "positions" hold every word once in order, and word spans."""
         spans = [word_spans(row) for row in rows]
         words = [[row.texts[0][a:b] for a, b in at] for row, at in zip(rows, spans, strict=True)]
         different = list(set(chain.from_iterable(words)))
@@ -99,7 +102,10 @@ class Tag(Supervised):
     def _cut(
         self, words: list[list[int]], tokenizer: Tokenizer
     ) -> Iterator[tuple[list[int], list[int]]]:
-        """A word belongs to the window in which it has the most text on both sides."""
+        """Yield each window's tokens, and the positions of the words that it owns.
+
+        A word belongs to the window in which it has the most text on both sides.
+        """
         before, after = tokenizer.frame
         tokens = list(chain.from_iterable(words))
         firsts = list(accumulate(map(len, words), initial=0))[:-1]
@@ -120,7 +126,7 @@ class Tag(Supervised):
         return {"tag": -self.outputs(model, batch).gather(1, batch.tags[:, None]).sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Log-probabilities, [words, labels]."""
+        """Compute log-probabilities, [words, labels]."""
         return log_softmax(model(batch.inputs))
 
     def sizes(self, examples: Examples) -> Indices:
@@ -129,7 +135,7 @@ class Tag(Supervised):
     def _read(
         self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run
     ) -> Iterator[tuple[Row, list[tuple[int, int]], NDArray[Any]]]:
-        """Each row, where its words are, and their outputs."""
+        """Run the model, and return each row with its word spans and their outputs."""
         examples, spans = self._windows(rows, tokenizer)
         outputs = run(examples).values if len(examples) else np.zeros((0, len(self.labels)))
         ends = np.cumsum([len(words) for words in spans])
@@ -148,7 +154,7 @@ class Tag(Supervised):
         return {"entities": found, "words": [text[a:b] for a, b in spans], "tags": tags}
 
     def _entities(self, tags: Sequence[str]) -> Sequence[tuple[str, int, int]]:
-        """Where tags do not mark entities, as with parts of speech, each word stands for one."""
+        """Return the tagged entities. For tags such as parts of speech, each word is one."""
         if self._marks_entities:
             return entities(tags)
         return [(tag, place, place + 1) for place, tag in enumerate(tags) if tag != "O"]
@@ -177,7 +183,7 @@ class Tag(Supervised):
         }
 
     def metrics(self, state: MetricState) -> dict[str, float]:
-        """As seqeval's default mode has them. "loss" and "accuracy" are over words."""
+        """Compute the metrics of seqeval's default mode. "loss" and "accuracy" are over words."""
         right, true, predicted = state["right"], state["true"], state["predicted"]
         metrics = {
             "loss": state["loss"] / state["words"],

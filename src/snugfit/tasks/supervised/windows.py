@@ -8,7 +8,7 @@ _USUAL_OVERLAP = 128
 
 
 def windows(tokens: int, room: int, overlap: int | None) -> list[range]:
-    """At least one, of at most `room` tokens each. Neighbours have `overlap` tokens in common."""
+    """Return one or more windows of at most `room` tokens. Neighbours share `overlap` tokens."""
     if overlap is None:
         overlap = min(_USUAL_OVERLAP, room // 2)
     elif overlap >= room and tokens > room:
@@ -21,6 +21,6 @@ def windows(tokens: int, room: int, overlap: int | None) -> list[range]:
 
 
 def borders(cuts: list[range]) -> list[int]:
-    """Where each window's own tokens start, and the last one's end. Overlaps part in the middle."""
+    """Return where each window's own tokens start, and the last end. Overlaps split midway."""
     middles = [(one.stop + other.start) // 2 for one, other in pairwise(cuts)]
     return [0, *middles, cuts[-1].stop]
