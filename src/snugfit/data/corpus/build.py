@@ -16,7 +16,7 @@ from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.pool import Submit, in_order
 from snugfit.data.corpus.duplicates import Seen
-from snugfit.data.corpus.gatherer import Gatherer
+from snugfit.data.corpus.gatherer import ShardBuffer
 from snugfit.data.corpus.ledger import Counts, Ledger, Receipt
 from snugfit.data.corpus.worker import keep_rows
 from snugfit.data.files.text_file import TextFile
@@ -40,7 +40,7 @@ class _Piece(NamedTuple):
     job: Job
     description: str = ""
     block: Block = Block("lines", b"")
-    share: float = 1.0  # of the file, read so far
+    share: float = 1.0  # the fraction of the file that has been read
     problem: str | None = None  # why the file could not be read on
 
 
@@ -64,7 +64,7 @@ class Builder:
     Attributes:
         seen: If given, duplicates are left out. Which copy stays depends on the order, so then
             there is one lane, and it stops at the first file that fails.
-        advance: Told of each number of stored bytes that has been dealt with.
+        advance: The progress callback, which takes the stored bytes done since its last call.
         failures: By address, why a file could not be read to its end.
     """
 
@@ -88,7 +88,7 @@ class Builder:
                 self._stop.set()
 
     def _build(self, part: Sequence[Job], ahead: int) -> None:
-        shards, counted = Gatherer(self.ledger), 0
+        shards, counted = ShardBuffer(self.ledger), 0
         for piece, (rows, counts) in self._encoded(part, ahead):
             job = piece.job
             if self._stop.is_set():
@@ -131,7 +131,7 @@ class Builder:
         except UserError as error:
             yield _Piece(job, problem=str(error))
 
-    def _add(self, piece: _Piece, rows: Examples, counts: Counts, shards: Gatherer) -> None:
+    def _add(self, piece: _Piece, rows: Examples, counts: Counts, shards: ShardBuffer) -> None:
         if self.seen:
             rows, duplicates = keep_rows(rows, self.seen.add(rows), DUPLICATE)
             counts += duplicates

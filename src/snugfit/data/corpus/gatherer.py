@@ -8,7 +8,7 @@ from snugfit.data.corpus.ledger import Counts, Ledger, Receipt
 SHARD_TOKENS = 1 << 23
 
 
-class Gatherer:
+class ShardBuffer:
     """A buffer that turns one lane's blocks into shards of whole files, or of part of one file."""
 
     def __init__(self, ledger: Ledger) -> None:

@@ -45,8 +45,8 @@ class Receipt:
     """The record that a shard holds blocks [start, stop) of one source file."""
 
     address: str
-    stamp: str  # of the file and of how it was read
-    opening: str
+    stamp: str  # a hash of the file's metadata and of how it was read
+    opening: str  # a hash of its name, size and first bytes
     format: str
     start: int = 0
     stop: int = 0

@@ -26,7 +26,7 @@ class Corpus:
     index into them.
 
     Attributes:
-        tokens: Of text, so without the separators.
+        tokens: The number of tokens of text, without the separators.
         sizes: [shards]. How many places each has.
     """
 

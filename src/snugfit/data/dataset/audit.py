@@ -22,7 +22,7 @@ from snugfit.data.files.file_table import FileTable
 _FORMAT, _FILE = 1, "audit.json"
 _MANY_ROWS = 100_000  # enough to repay the start of a process
 _SKEW = 20  # times as many rows in the largest class as in the smallest
-_USUAL_ROWS = 10  # in the other classes, on average, for a class of one row to look like a slip
+_USUAL_ROWS = 10  # in the other classes, on average, for a class of one row to look like a typo
 # Common words that belong to English alone, and to its neighbours alone.
 _ENGLISH = set("the and of to is my that for with this it you are have not be what how".split())  # noqa: SIM905
 _OTHERS = set(

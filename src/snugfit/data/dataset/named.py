@@ -10,7 +10,7 @@ from typing import Any
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
 from snugfit.core.files import fingerprint
 from snugfit.data.files.downloads import Remote, download, downloaded, unpack
-from snugfit.data.files.file_table import sound_records
+from snugfit.data.files.file_table import valid_records
 from snugfit.data.readers.tables import open_tables
 from snugfit.data.schema import glue
 from snugfit.data.schema.columns import plain_name
@@ -56,7 +56,7 @@ def _checked(path: Path, column: str) -> Path:
     """Check that a download parses and has `column`, since only files in archives have a CRC."""
     try:
         (table,) = open_tables(path)
-        whole = column in table.columns and sum(1 for _ in sound_records(table)) > 0
+        whole = column in table.columns and sum(1 for _ in valid_records(table)) > 0
     except UserError:
         whole = False
     if not whole:

@@ -19,7 +19,7 @@ from snugfit.data.dataset.source import Source, in_chunks
 from snugfit.data.schema.rows import Row
 
 _FORMAT = 1
-_PREVIEW_ROWS, _GLIMPSE_CHARACTERS = 200, 20_000
+_PREVIEW_ROWS, _PREVIEW_CHARACTERS = 200, 20_000
 _DOCUMENT_TOKENS = 1 << 14  # more than any model here reads
 
 
@@ -126,7 +126,7 @@ def _count(source: Source) -> dict[str, Any]:
                 place = rows if rows < _PREVIEW_ROWS else rng.randrange(rows + 1)
                 rows += 1
                 if place < _PREVIEW_ROWS:
-                    texts = tuple(text[:_GLIMPSE_CHARACTERS] for text in row.texts)
+                    texts = tuple(text[:_PREVIEW_CHARACTERS] for text in row.texts)
                     preview[place : place + 1] = [row._replace(texts=texts)]
             advance(len(chunk))
     return {"rows": rows, "empty": empty, "glimpse": preview}

@@ -186,7 +186,7 @@ def open_source(
             has_commas = hints.decimal == "comma" if hints.decimal else has_commas
             columns = replace(columns, separator="," * has_commas)
         tables.append((table, columns))
-        _warn_of_strays(table, columns)
+        _warn_of_unnamed_cells(table, columns)
         if (known := glue.recognise(sample)) and (known.task, known.columns) == (task, columns):
             metric = known.metrics[0]
         if isinstance(table, Delimited) and not labelled:
@@ -201,7 +201,7 @@ def open_source(
     return source
 
 
-def _warn_of_strays(table: Table, columns: Columns) -> None:
+def _warn_of_unnamed_cells(table: Table, columns: Columns) -> None:
     """Warn of cells beyond the last named column, often the end of a text that was split."""
     heading = getattr(table, "heading", None)
     beyond = heading.columns[heading.named :] if heading else ()

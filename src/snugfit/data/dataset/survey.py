@@ -31,11 +31,11 @@ class DatasetStats:
     """Statistics of a labelled data set. Places are (table, number), as in a Row.
 
     Attributes:
-        rows: Those that have a label.
-        counts: Of each class or tag, as it is spelt.
+        rows: The number of labelled rows.
+        counts: The count of each class or tag, as it is spelt.
         notes: How many rows are "unlabelled", "empty", "moved" or "unanswerable".
         buckets: How many rows are in each; see `bucket`.
-        mean, squares: Of labels that are numbers; the second sums their squared deviations.
+        mean, squares: The mean of numeric labels, and the sum of their squared deviations.
     """
 
     rows: int = 0

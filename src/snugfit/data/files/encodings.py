@@ -28,7 +28,7 @@ def find_encoding(file: TextFile) -> str | None:
     zeros = [head[side:2000:2].count(0) / max(len(head[side:2000:2]), 1) for side in (0, 1)]
     if max(zeros) > 0.5 and min(zeros) < 0.05:
         return "utf-16-be" if zeros[0] > zeros[1] else "utf-16-le"
-    if b"\0" in head or (sample := _from_first_fault(file)) is None:
+    if b"\0" in head or (sample := _non_utf8_sample(file)) is None:
         return None
     if sum(map(len, _RUN.findall(sample))) > len(_HIGH.findall(sample)) / 3:
         raise UserError(
@@ -39,7 +39,7 @@ def find_encoding(file: TextFile) -> str | None:
     return "cp1252"
 
 
-def _from_first_fault(file: TextFile) -> bytes | None:
+def _non_utf8_sample(file: TextFile) -> bytes | None:
     """Return a sample that starts at the first block that is not valid UTF-8.
 
     Return None if the file is UTF-8, or is so but for a few bytes.

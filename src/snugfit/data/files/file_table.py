@@ -23,7 +23,7 @@ class Malformed(dict[str, Any]):
         return UserError(f"{place}: {self.message}{other_way}")
 
 
-def sound_records(table: Any) -> Iterator[tuple[int, Record]]:
+def valid_records(table: Any) -> Iterator[tuple[int, Record]]:
     """Yield a table's records, and raise a UserError at the first malformed one."""
     for number, record in table.records():
         if isinstance(record, Malformed):

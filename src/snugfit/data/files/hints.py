@@ -15,7 +15,7 @@ class Hints:
 
     Attributes:
         skip_lines: How many lines, or rows of a sheet, stand above the table.
-        layout: Of a file whose first lines could be taken for another.
+        layout: The file's layout, in case its first lines suggest another.
     """
 
     header: bool | None = None

@@ -44,7 +44,7 @@ def _zstd(file: BinaryIO) -> Any:
 
 
 # Known by the first bytes, since names are often wrong.
-_UNPACKERS: dict[bytes, Callable[[BinaryIO], Any]] = {
+_DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"BZh[1-9](1AY&SY|\x17rE8)": bz2.open,
     rb"\xfd7zXZ": lzma.open,
@@ -55,7 +55,7 @@ _READ_ERRORS = (
     *(OSError, EOFError, UnicodeError, NotImplementedError),
     *(zlib.error, lzma.LZMAError, zipfile.BadZipFile),
 )
-_PACKED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class TextFile:
     def suffix(self) -> str:
         """The file extension, ignoring a compression suffix such as .gz."""
         path = PurePath(self.path.lower())
-        return (path.with_suffix("") if path.suffix in _PACKED_SUFFIXES else path).suffix
+        return (path.with_suffix("") if path.suffix in _COMPRESSED_SUFFIXES else path).suffix
 
     @property
     def address(self) -> str:
@@ -78,7 +78,7 @@ class TextFile:
 
     @cached_property
     def details(self) -> dict[str, Any]:
-        with self._explained():
+        with self._read_errors():
             return self.filesystem.info(self.path)
 
     @property
@@ -150,7 +150,7 @@ class TextFile:
     @contextmanager
     def opened(self) -> Iterator[BinaryIO]:
         """Open the file's bytes as they are stored, without decompressing them."""
-        with self._explained(), self.filesystem.open(self.path, "rb") as file:
+        with self._read_errors(), self.filesystem.open(self.path, "rb") as file:
             yield file
 
     @contextmanager
@@ -160,7 +160,7 @@ class TextFile:
             start = stored.read(10)
         if start.startswith(b"\xd0\xcf\x11\xe0"):
             raise UserError(f"{self.name} is an old or locked workbook. Save it as xlsx or CSV.")
-        unpack = next((_UNPACKERS[mark] for mark in _UNPACKERS if re.match(mark, start)), None)
+        unpack = next((_DECOMPRESSORS[mark] for mark in _DECOMPRESSORS if re.match(mark, start)), None)
         with self.opened() as stored:
             if unpack is None:
                 yield stored, stored
@@ -169,7 +169,7 @@ class TextFile:
                     yield file, stored
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _read_errors(self) -> Iterator[None]:
         try:
             yield
         except _READ_ERRORS as error:

@@ -59,14 +59,14 @@ class PairBuilder:
         edges, first = self._edges(shard, document), 0
         target = rng.randint(2, self.budget) if rng.random() < self.short_share else self.budget
         while first < len(edges) - 1:
-            stop = _reaching(edges, first, target)
+            stop = _edge_after(edges, first, target)
             middle = rng.randint(first + 1, max(stop - 1, first + 1))
             a, b = (shard, edges[first], edges[middle]), (shard, edges[middle], edges[stop])
             is_random = middle == stop or rng.random() < 0.5
             if is_random:
                 other_shard, other = self._other(shard, document, documents, held_out, rng)
                 start = rng.randrange(len(other) - 1)
-                end = _reaching(other, start, target - (a[2] - a[1]))
+                end = _edge_after(other, start, target - (a[2] - a[1]))
                 b = other_shard, other[start], other[end]
             keep_a, keep_b = _fitted(a[2] - a[1], b[2] - b[1], self.budget)
             cut = a[2] - a[1] + b[2] - b[1] - keep_a - keep_b
@@ -90,7 +90,7 @@ class PairBuilder:
         return found[0], self._edges(*found)
 
 
-def _reaching(edges: list[int], first: int, tokens: int) -> int:
+def _edge_after(edges: list[int], first: int, tokens: int) -> int:
     """Return the edge where sentences from `first` on (at least one) reach `tokens`, or end."""
     return min(bisect_left(edges, edges[first] + tokens, first + 1), len(edges) - 1)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from snugfit.data.readers.parquet import open_for_arrow
 from snugfit.core.errors import UserError, first_line
-from snugfit.data.files.file_table import sound_records
+from snugfit.data.files.file_table import valid_records
 from snugfit.data.files.hints import Hints
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.raw import wiki
@@ -141,12 +141,12 @@ def _place_to_divide(text: bytearray) -> int:
 
 def _csv(file: TextFile, reading: Reading) -> Opened:
     table = open_delimited(file, Hints(reading.header), reading.text)
-    sample = [record for _, record in islice(sound_records(table), _SAMPLE_ROWS)]
+    sample = [record for _, record in islice(valid_records(table), _SAMPLE_ROWS)]
     columns = _text_columns(file, sample, reading)
 
     def rows() -> Iterator[tuple[int, list[Any], float]]:
         read = 0  # roughly, and too much for a compressed file
-        for number, record in sound_records(table):
+        for number, record in valid_records(table):
             read += sum(map(len, record.values()))
             yield number, [record[name] for name in columns.text], read / file.size
 

@@ -48,7 +48,7 @@ def _book(block: Block) -> Iterator[Record]:
     paragraphs = [" ".join(str(text).split()) for _, text in _paragraphs(block)]
     if paragraphs:
         # A bad byte is looked for by line, since the whole book would be too vague a place.
-        yield block.first_odd_line(), "\n".join(paragraphs)
+        yield block.first_bad_line(), "\n".join(paragraphs)
 
 
 def _json_lines(block: Block) -> Iterator[Record]:

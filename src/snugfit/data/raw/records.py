@@ -22,7 +22,7 @@ FAULTS = MALFORMED, NO_TEXT, NOT_UTF8  # the others are to be expected
 
 Record: TypeAlias = tuple[int, str | Skip]  # after the line, or row, where it starts
 
-_ODD_BYTE = re.compile("[\udc80-\udcff]")
+_BAD_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Block:
 
     Attributes:
         content: UTF-8 with LF line ends; or for a table, each row's number and text cells.
-        keys: Of the text in a JSON record; or a wiki's own names for files and categories.
+        keys: The keys of a JSON record's text; or a wiki's own names for files and categories.
         divided: Whether it ends inside a document that was too long for one block.
     """
 
@@ -46,8 +46,8 @@ class Block:
         assert isinstance(self.content, bytes)
         return self.content.decode(errors="surrogateescape")
 
-    def first_odd_line(self) -> int:
+    def first_bad_line(self) -> int:
         """Return the number of the first line that is not UTF-8, or else of the first line."""
         text = self.text()
-        odd = _ODD_BYTE.search(text)
+        odd = _BAD_BYTE.search(text)
         return self.first_line + (text.count("\n", 0, odd.start()) if odd else 0)

@@ -33,7 +33,7 @@ def find_sources(data: Data, skipping: StoragePath | None = None) -> list[TextFi
         found, folder = list_files(pattern, recursive=True)
         found = [f for f in found if skipping is None or not _is_in(f, skipping)]
         if folder is not None:
-            aside = {file.path for file in found if _is_aside(file.path.removeprefix(folder))}
+            aside = {file.path for file in found if _is_metadata(file.path.removeprefix(folder))}
             if shown := [PurePosixPath(p).name for p in sorted(aside) if not p.endswith("/.lock")]:
                 log.info(f"In {pattern}, not reading {listed(shown, 4)}")
             found = [file for file in found if file.path not in aside]
@@ -49,7 +49,7 @@ def _is_in(file: TextFile, folder: StoragePath) -> bool:
     return Path(file.path).resolve().is_relative_to(folder.resolve())
 
 
-def _is_aside(relative: str) -> bool:
+def _is_metadata(relative: str) -> bool:
     """Whether a file is hidden, a marker such as Spark's _SUCCESS, or a note about the data."""
     parts = PurePosixPath(relative).parts
     hidden = any(part.startswith((".", "_")) for part in parts)

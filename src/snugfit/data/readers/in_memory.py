@@ -24,7 +24,7 @@ class InMemory:
     def digest(self) -> str:
         digest = hashlib.sha256()
         for _, record in self.records():
-            digest.update(json.dumps(record, default=_steady).encode())
+            digest.update(json.dumps(record, default=_json_default).encode())
         return digest.hexdigest()
 
     def place(self, number: int) -> str:
@@ -40,7 +40,7 @@ class InMemory:
             yield number, {str(key): value for key, value in row.items()}
 
 
-def _steady(value: Any) -> Any:
+def _json_default(value: Any) -> Any:
     """Return a JSON stand-in for a value. A repr would not do, as it may show a memory address."""
     return value.tolist() if hasattr(value, "tolist") else type(value).__name__
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from snugfit.core.errors import UserError
 from snugfit.data.files.encodings import find_encoding
-from snugfit.data.files.file_table import Record, sound_records
+from snugfit.data.files.file_table import Record, valid_records
 from snugfit.data.files.finding import TABLE_SUFFIXES, Data, as_paths, find_files, in_class_folders
 from snugfit.data.files.hints import Hints
 from snugfit.data.files.text_file import TextFile
@@ -131,5 +131,5 @@ def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any
     Columns without a name are called "1", "2" and so on.
     """
     for table in open_tables(path, Hints(header)):
-        for _, record in sound_records(table):
+        for _, record in valid_records(table):
             yield dict(record)

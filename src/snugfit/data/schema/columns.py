@@ -24,7 +24,7 @@ _PAIR_NAMES = (
     ("instruction", "input"),
     ("instruction", "context"),
 )
-# Within a tier two matches are a doubt; a match in an earlier tier settles it.
+# Within a tier two matches are ambiguous; a match in an earlier tier settles it.
 _TEXT_NAMES = (
     {"text"},
     {"sentence", "review", "content", "comment", "message", "tweet", "utterance", "document"},
@@ -35,7 +35,7 @@ LABEL_NAMES = (
     {"category", "class", "target", "intent", "sentiment", "isduplicate"},
     {"score", "rating", "similarity", "categories"},
 )
-# Of the text that a model is to write, the likeliest first.
+# Names of a column of target texts, the likeliest first.
 TARGET_NAMES = (
     "target",
     "targettext",
@@ -160,7 +160,7 @@ def choose_columns(
     if earlier.text and len(text) != len(earlier.text) and not given.text:
         kinds = {1: "single texts", 2: "pairs of texts"}
         kind = kinds.get(len(earlier.text), f"{len(earlier.text)} texts in each row")
-        raise doubt(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
+        raise column_error(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
     is_wic = len(text) == 2 and {"word", "start1", "start2"} <= set(sample.columns)
     return Columns(text, label, more, about="word" if is_wic else None)
 
@@ -183,7 +183,7 @@ def _infer_label(sample: Sample, columns: list[str]) -> str:
         found = found or [name for name in values if not is_prose(values[name])]
     if len(found) != 1:
         problem = f"the label could be any of {listed(found)}" if found else "found no label column"
-        raise doubt(sample, problem, "--label, and --task if it is not a class")
+        raise column_error(sample, problem, "--label, and --task if it is not a class")
     return found[0]
 
 
@@ -201,7 +201,7 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
     found = [name for name in found if name in filled] or found
     if len(found) != 1:
         problem = f"the text could be any of {listed(found)}" if found else "found no text column"
-        raise doubt(sample, problem, "--text (twice for a pair)")
+        raise column_error(sample, problem, "--text (twice for a pair)")
     return (found[0],)
 
 
@@ -250,7 +250,7 @@ def is_prose(values: list[Any]) -> bool:
     return wordy > len(values) / 2
 
 
-def doubt(sample: Sample, problem: str, flag: str) -> UserError:
+def column_error(sample: Sample, problem: str, flag: str) -> UserError:
     return UserError(
         f"{sample.name}: {problem}.\nIts columns are {listed(sample.columns)}. Choose with {flag}."
     )

@@ -26,7 +26,7 @@ def has_decimal_commas(values: Collection[Any]) -> bool:
 def kind_of_labels(labels: Collection[str], where: str) -> str:
     """Infer "classify", "multilabel" or "regress" from a label column's distinct values."""
     numbers = [number for label in labels if (number := as_number(label)) is not None]
-    # A few words among fractions are slips, which are then refused by line.
+    # A few words among fractions are typos, which are then refused by line.
     if len(numbers) > max(2, 0.7 * len(labels)) and any(number % 1 for number in numbers):
         return "regress"
     if len(numbers) == len(labels):

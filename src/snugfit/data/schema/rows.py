@@ -14,8 +14,8 @@ class Row(NamedTuple):
     Attributes:
         label: As the task's `Schema.read_label` gives it; None if the row has none.
         table, number: The index of its table in the data set, and its line or row number there.
-        id: A question's own.
-        words: Of a sentence that came cut into words. Its text has a space between them.
+        id: The question's id, in question answering.
+        words: The words of a sentence that came pre-split. Its text joins them with spaces.
     """
 
     texts: tuple[str, ...]

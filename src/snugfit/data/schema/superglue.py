@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 from snugfit.data.files.file_table import Record
 
-# Of the rows that `flattened` makes.
+# The text columns of the rows that `flattened` makes.
 _TEXT_COLUMNS = (
     ("premise", "link", "choice1", "choice2"),
     ("passage", "pronoun", "noun"),

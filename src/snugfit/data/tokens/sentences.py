@@ -24,7 +24,7 @@ _ABBREVIATION = re.compile(
 )
 
 
-def marks_of(word: str) -> int:
+def flags_of(word: str) -> int:
     """Return the bit flags for sentence splitting, given a word with its leading whitespace."""
     bare = word.strip()
     marks = _ON_NEW_LINE * ("\n" in word) + _HAS_CAPITAL * (bare != bare.lower())

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from snugfit.data.tokens.batching import in_batches
 from snugfit.core.examples import Indices, Ragged, offsets_of
 from snugfit.data.tokens.arrow import to_numpy
-from snugfit.data.tokens.sentences import marks_of
+from snugfit.data.tokens.sentences import flags_of
 
 _CACHE_BYTES = 1 << 26
 _ENTRY_BYTES = 130  # what Python spends on a cached word, besides its letters and tokens
@@ -22,7 +22,7 @@ class WordCache:
     """A slot for each word, with its tokens and sentence flags; without a tokenizer, flags only.
 
     Attributes:
-        tokens, marks: Of the word in each slot.
+        tokens, marks: The token ids and the sentence flags of the word in each slot.
     """
 
     def __init__(self, tokenizer: Any, with_marks: bool = True) -> None:
@@ -53,7 +53,7 @@ class WordCache:
         parts = [self.tokens]
         for encoded in in_batches(words, _SEQUENCE_BYTES, len):
             batch = [word.decode() for word in encoded]
-            marks += map(marks_of, batch) if self._with_marks else [0] * len(batch)
+            marks += map(flags_of, batch) if self._with_marks else [0] * len(batch)
             parts.append(self._encode(batch))
         self.tokens = Ragged.join(parts)
         self.marks = np.append(self.marks, np.array(marks, np.uint8))

@@ -17,14 +17,14 @@ from snugfit.core.packed import Array, Packed, pack
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.fewshot.patterns import Pattern
-from snugfit.tasks.fewshot.verbalizer import Verbalizer, Words, written_in
+from snugfit.tasks.fewshot.verbalizer import Verbalizer, Words, fill_mask
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.task import Run, widened
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# The "class" of a row that asks for no label, but for its hidden "targets": as they were, or,
+# The "class" of a row that asks for no label, but for its masked "targets": as they were, or,
 # since a wrong label's word is written in it, anything else.
 RESTORES, MISLEADS = -1, -2
 
@@ -42,7 +42,7 @@ class Batch:
     weights: Array  # Like `ids`: what each token adds to its word's score.
     means: Array  # [words, labels]
     classes: Array  # [questions]
-    hidden: Array  # [targets]
+    masked: Array  # [targets]
     targets: Array  # [targets]
     restores: Array  # [targets]
 
@@ -52,8 +52,8 @@ class Cloze(Classify):
     """A classifier that scores each label by its verbalizer's words at a pattern's mask.
 
     Attributes:
-        mask: That token's id.
-        mlm_weight: The share of the loss that hidden tokens have.
+        mask: The mask token's id.
+        mlm_weight: The share of the loss that masked tokens have.
         is_decoupled: Whether the losses are ADAPET's.
     """
 
@@ -89,7 +89,7 @@ class Cloze(Classify):
         masks = self.verbalizer.table(examples)[1].max(1) if masks is None else masks
         fills = Ragged(np.full(masks.sum(), self.mask), offsets_of(masks))
         nothing = Ragged(np.zeros(0, np.int32), np.zeros(len(examples) + 1, np.int64))
-        return Examples(written_in(examples, fills).columns | {"targets": nothing})
+        return Examples(fill_mask(examples, fills).columns | {"targets": nothing})
 
     def collate(self, examples: Examples) -> Any:
         reads, classes = examples["positions"], examples["class"].values.astype(np.int64)
@@ -106,7 +106,7 @@ class Cloze(Classify):
             weights=weights,
             means=self.verbalizer.means,
             classes=classes[asks],
-            hidden=np.flatnonzero(np.repeat(~asks, reads.lengths)),
+            masked=np.flatnonzero(np.repeat(~asks, reads.lengths)),
             targets=examples["targets"].values.astype(np.int64),
             restores=np.repeat(classes == RESTORES, examples["targets"].lengths),
         )
@@ -120,10 +120,10 @@ class Cloze(Classify):
         if len(batch.classes):
             terms["label"] = (1 - self.mlm_weight) * self._label_loss(model, states, batch)
         if len(batch.targets) and self.is_decoupled:
-            logs = model.log_probabilities(states[batch.hidden]).gather(1, batch.targets[:, None])
+            logs = model.log_probabilities(states[batch.masked]).gather(1, batch.targets[:, None])
             terms["token"] = self.mlm_weight * _binary_losses(logs[:, 0], batch.restores).sum()
         elif len(batch.targets):
-            terms["token"] = self.mlm_weight * model.token_loss(states[batch.hidden], batch.targets)
+            terms["token"] = self.mlm_weight * model.token_loss(states[batch.masked], batch.targets)
         return terms
 
     def _label_loss(self, model: Any, states: Tensor, batch: Batch) -> Tensor:

@@ -5,11 +5,11 @@ import numpy as np
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of, positions_in
 from snugfit.core.seeds import Keys, draw, shuffled_within_rows
 from snugfit.tasks.fewshot.cloze import MISLEADS, RESTORES, Cloze
-from snugfit.tasks.fewshot.verbalizer import written_in
+from snugfit.tasks.fewshot.verbalizer import fill_mask
 from snugfit.tasks.pretraining.masking import Masking
 from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
-_MOST_HIDDEN = 0.105  # of a row, in ADAPET
+_MOST_MASKED = 0.105  # of a row, in ADAPET
 
 
 def masked(examples: Examples, vocabulary: Vocabulary, keys: Keys) -> Examples:
@@ -26,21 +26,21 @@ def conditioned(examples: Examples, task: Cloze, vocabulary: Vocabulary, keys: K
         words[:] = 1 - verbalizer.other
     ids, sizes = ids[rows, words], sizes[rows, words]
     fills = Ragged(ids[np.arange(ids.shape[1]) < sizes[:, None]], offsets_of(sizes))
-    written = written_in(examples, fills)
+    written = fill_mask(examples, fills)
 
     tokens = written["tokens"]
-    may_hide = ~vocabulary.is_special[tokens.values]
-    may_hide[np.repeat(tokens.offsets[:-1], sizes) + written["positions"].values] = False
-    counts = np.diff(offsets_of(may_hide)[tokens.offsets])
-    shares = draw(keys, "share", ones) / 2.0**63 * _MOST_HIDDEN
+    maskable = ~vocabulary.is_special[tokens.values]
+    maskable[np.repeat(tokens.offsets[:-1], sizes) + written["positions"].values] = False
+    counts = np.diff(offsets_of(maskable)[tokens.offsets])
+    shares = draw(keys, "share", ones) / 2.0**63 * _MOST_MASKED
     wanted = np.maximum((shares * tokens.lengths).astype(int), 2) - 1
-    order = np.flatnonzero(may_hide)[shuffled_within_rows(keys, "choice", counts)]
+    order = np.flatnonzero(maskable)[shuffled_within_rows(keys, "choice", counts)]
     places = np.sort(order[positions_in(offsets_of(counts)) < np.repeat(wanted, counts)])
 
-    hidden, offsets = tokens.values.copy(), np.searchsorted(places, tokens.offsets)
-    hidden[places] = task.mask
+    inputs, offsets = tokens.values.copy(), np.searchsorted(places, tokens.offsets)
+    inputs[places] = task.mask
     changed = {
-        "tokens": Ragged(hidden, tokens.offsets),
+        "tokens": Ragged(inputs, tokens.offsets),
         "positions": Ragged(positions_in(tokens.offsets)[places], offsets),
         "targets": Ragged(tokens.values[places], offsets),
     }

@@ -50,28 +50,28 @@ def draw_rows(
     every label does if the models are untrained, or `is_blind`.
 
     Args:
-        logits: Of the whole pool, a part at a time. Only the leaders so far are kept.
+        logits: The whole pool's, a part at a time. Only the best rows so far are kept.
     """
-    drawn = [_Top(count) for count in wanted]
-    likeliest = [_Top(_LIKELIEST) for _ in wanted]
+    drawn = [_TopK(count) for count in wanted]
+    likeliest = [_TopK(_LIKELIEST) for _ in wanted]
     start = 0
     for part in logits:
-        chances, rows = softmax(part.astype(np.float64)) + 1e-30, start + np.arange(len(part))
+        probs, rows = softmax(part.astype(np.float64)) + 1e-30, start + np.arange(len(part))
         # The highest of log p plus Gumbel noise are a draw without replacement.
-        keys = np.log(chances.max(1)) + rng.gumbel(size=len(part))
-        winners = chances.argmax(1)
+        keys = np.log(probs.max(1)) + rng.gumbel(size=len(part))
+        winners = probs.argmax(1)
         for label in range(len(wanted)):
             drawn[label].offer(rows[winners == label], keys[winners == label])
-            likeliest[label].offer(rows, np.log(chances[:, label]))
+            likeliest[label].offer(rows, np.log(probs[:, label]))
         start += len(part)
     for label, top in enumerate(likeliest):
         if is_blind or not len(drawn[label].rows):
-            drawn[label] = _Top(wanted[label])
+            drawn[label] = _TopK(wanted[label])
             drawn[label].offer(top.rows, top.keys + rng.gumbel(size=len(top.keys)))
     return [np.resize(top.rows, top.size) for top in drawn]
 
 
-class _Top:
+class _TopK:
     """A running top-k: the `size` rows with the highest keys, highest first."""
 
     def __init__(self, size: int) -> None:

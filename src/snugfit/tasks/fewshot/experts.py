@@ -16,16 +16,16 @@ from snugfit.tasks.fewshot.ensemble import softmax
 Matrix = NDArray[Any]
 
 _RIDGE = 1.0  # on rows of unit length
-_TOTAL_WEIGHT, _PULL = 2.0, 10.0  # weights are drawn to equal parts of the first, this strongly
+_TOTAL_WEIGHT, _L2_PENALTY = 2.0, 10.0  # the penalty pulls weights to equal parts of the total
 _SHARPNESS = 3.0  # the spread of the logits that rows pass on to each other
 _BALANCE = 0.3  # how far the pool's classes are evened out, from 0 to 1
 _LABELLED_WEIGHT, _ANCHOR, _POOL_RIDGE = 3.0, 0.3, 0.003
 _ROWS_FOR_A_ROUND, _MOST_ROUNDS = 50, 8  # rows of the pool for each label
-_NEIGHBOURS, _CLOSENESS, _HOPS, _HEARSAY = 7, 8.0, 6, 0.7
+_NEIGHBOURS, _CLOSENESS, _HOPS, _NEIGHBOUR_SHARE = 7, 8.0, 6, 0.7
 _BLOCK_ROWS = 256
 
 
-class Opinion(NamedTuple):
+class Combined(NamedTuple):
     scores: Matrix  # [rows, labels]
     weights: dict[str, float]  # of each view and hint, as shares
     accuracy: float | None  # on the labelled rows, each left out in turn
@@ -41,7 +41,7 @@ def centred(vectors: Matrix) -> Matrix:
 
 def weighed(
     views: Mapping[str, Matrix], hints: Mapping[str, Matrix], classes: Indices, labels: int
-) -> Opinion:
+) -> Combined:
     """Combine the hints and a ridge regression on each view, weighted by leave-one-out fit."""
     experts = {name: _standard(centred(hint)) for name, hint in hints.items()}
     if len(classes):
@@ -49,23 +49,23 @@ def weighed(
     scores = np.stack(list(experts.values()), -1)
     # A label's only row cannot be told from the others.
     fair = np.flatnonzero(np.bincount(classes, minlength=labels)[classes] > 1)
-    weights = stacked(scores[fair], classes[fair])
+    weights = stacking_weights(scores[fair], classes[fair])
     total = scores @ weights.astype(scores.dtype)
     accuracy = float((total[fair].argmax(1) == classes[fair]).mean()) if len(fair) else None
     shares = dict(zip(experts, (weights / weights.sum()).tolist(), strict=True))
-    return Opinion(_standard(total), shares, accuracy)
+    return Combined(_standard(total), shares, accuracy)
 
 
-def stacked(scores: Matrix, classes: Indices) -> Matrix:
+def stacking_weights(scores: Matrix, classes: Indices) -> Matrix:
     """Fit the non-negative weights under which [rows, labels, experts] best predict the classes."""
     weights = equal = np.full(scores.shape[2], _TOTAL_WEIGHT / scores.shape[2])
     right = scores[np.arange(len(classes)), classes].sum(0)
     for turn in range(40 * len(equal)):  # Newton's steps, on one weight at a time
-        index, chances = turn % len(equal), softmax(scores @ weights)
+        index, probs = turn % len(equal), softmax(scores @ weights)
         own = scores[..., index]
-        means = (chances * own).sum(1)
-        slope = means.sum() - right[index] + _PULL * (weights[index] - equal[index])
-        curve = (chances * own**2).sum() - means @ means + _PULL
+        means = (probs * own).sum(1)
+        slope = means.sum() - right[index] + _L2_PENALTY * (weights[index] - equal[index])
+        curve = (probs * own**2).sum() - means @ means + _L2_PENALTY
         weights = weights.copy()
         weights[index] = max(weights[index] - np.clip(slope / curve, -0.25, 0.25), 0)
     return weights if weights.any() else equal
@@ -77,7 +77,7 @@ def self_trained(view: Matrix, scores: Matrix, classes: Indices) -> Matrix:
     rounds = min((rows - shots) // (labels * _ROWS_FOR_A_ROUND), _MOST_ROUNDS)
     if not rounds:
         return scores
-    first, smooth = scores, _Ridge(view, _trust(rows, shots), _POOL_RIDGE * rows / labels)
+    first, smooth = scores, _Ridge(view, _row_weights(rows, shots), _POOL_RIDGE * rows / labels)
     for _ in range(rounds):
         guessed = _standard(smooth.left_out(centred(chances_of(scores, classes))))
         scores = _standard((1 - _ANCHOR) * guessed + _ANCHOR * first)
@@ -87,24 +87,24 @@ def self_trained(view: Matrix, scores: Matrix, classes: Indices) -> Matrix:
 def chances_of(scores: Matrix, classes: Indices) -> Matrix:
     """Convert scores to probabilities, [rows, labels]. Those of a labelled row are one-hot."""
     counts = np.bincount(classes, minlength=scores.shape[1]) + 1
-    chances = softmax(_balanced(_SHARPNESS * scores, counts / counts.sum()))
-    chances[: len(classes)] = np.eye(len(counts))[classes]
-    return chances
+    probs = softmax(_balanced(_SHARPNESS * scores, counts / counts.sum()))
+    probs[: len(classes)] = np.eye(len(counts))[classes]
+    return probs
 
 
-def propagated(view: Matrix, chances: Matrix, shots: int) -> Matrix:
+def propagated(view: Matrix, probs: Matrix, shots: int) -> Matrix:
     """Run label propagation: mix each row's probabilities with its nearest neighbours'."""
     if len(view) <= 4 * _NEIGHBOURS:
-        return chances
+        return probs
     found = [_nearest(view, start) for start in range(0, len(view), _BLOCK_ROWS)]
     near, cosines = map(np.concatenate, zip(*found, strict=True))
-    votes = softmax(_CLOSENESS * cosines + np.log(_trust(len(view), shots))[near])
-    first = chances
+    votes = softmax(_CLOSENESS * cosines + np.log(_row_weights(len(view), shots))[near])
+    first = probs
     for _ in range(_HOPS):
-        heard = sum(votes[:, [n]] * chances[near[:, n]] for n in range(_NEIGHBOURS))
-        chances = (1 - _HEARSAY) * first + _HEARSAY * heard
-        chances[:shots] = first[:shots]
-    return chances
+        neighbours = sum(votes[:, [n]] * probs[near[:, n]] for n in range(_NEIGHBOURS))
+        probs = (1 - _NEIGHBOUR_SHARE) * first + _NEIGHBOUR_SHARE * neighbours
+        probs[:shots] = first[:shots]
+    return probs
 
 
 def _nearest(view: Matrix, start: int) -> tuple[Indices, Matrix]:
@@ -114,7 +114,7 @@ def _nearest(view: Matrix, start: int) -> tuple[Indices, Matrix]:
     return near, np.take_along_axis(cosines, near, 1)
 
 
-def _trust(rows: int, shots: int) -> Matrix:
+def _row_weights(rows: int, shots: int) -> Matrix:
     return np.where(np.arange(rows) < shots, _LABELLED_WEIGHT, 1).astype(np.float32)
 
 

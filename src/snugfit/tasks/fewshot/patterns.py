@@ -42,7 +42,7 @@ class Text(NamedTuple):
         return text
 
 
-def parts_of(template: str) -> list[str | Field]:
+def parse_template(template: str) -> list[str | Field]:
     try:
         pieces = list(Formatter().parse(template))
     except ValueError:
@@ -59,7 +59,7 @@ def parts_of(template: str) -> list[str | Field]:
 
 
 def text_fields(template: str) -> list[Field]:
-    fields = (part for part in parts_of(template) if isinstance(part, Field))
+    fields = (part for part in parse_template(template) if isinstance(part, Field))
     return [field for field in fields if field.name not in (MASK, SEPARATOR)]
 
 
@@ -70,7 +70,7 @@ def is_alias(name: str) -> bool:
 
 def check_pattern(pattern: str) -> None:
     """Validate a pattern, as far as that is possible without the data."""
-    names = [part.name for part in parts_of(pattern) if isinstance(part, Field)]
+    names = [part.name for part in parse_template(pattern) if isinstance(part, Field)]
     shown = f"The pattern {quoted(pattern, 200)}"
     if (masks := names.count(MASK)) != 1:
         raise UserError(
@@ -93,7 +93,7 @@ def resolved(template: str, columns: Sequence[str]) -> list[str | Field | Text]:
 
     named = {place_of(field.name) for field in text_fields(template)}
     parts: list[str | Field | Text] = []
-    for part in parts_of(template):
+    for part in parse_template(template):
         if isinstance(part, str) or part.name in (MASK, SEPARATOR):
             parts.append(part)
             continue

@@ -59,8 +59,8 @@ class Verbalizer:
     """All the labels' words in one list.
 
     Attributes:
-        owners: The label of each.
-        ids: The tokens of each; none for one such as "{choice1}", which comes from the row.
+        owners: The label of each word.
+        ids: The tokens of each word; none for one such as "{choice1}", which comes from the row.
         other: Which of them is `OTHER`. It is listed as the word that it excludes.
     """
 
@@ -154,7 +154,7 @@ class Verbalizer:
         return ids.reshape(*shape, ids.shape[1]), sizes.reshape(shape)
 
 
-def written_in(examples: Examples, fills: Ragged) -> Examples:
+def fill_mask(examples: Examples, fills: Ragged) -> Examples:
     """Replace each row's mask by its tokens in `fills`, and add their "positions"."""
     tokens, slots, sizes = examples["tokens"], examples["slot"].values, fills.lengths
     repeats = np.ones(len(tokens.values), np.int64)

@@ -15,7 +15,7 @@ class Masking:
     vocabulary: Vocabulary
     rate: float = 0.15
     whole_word: bool = False
-    most: int | None = None  # targets in a row
+    most: int | None = None  # the limit on masked tokens in a row
 
     def apply(self, examples: Examples, keys: Keys) -> Examples:
         """Mask some "tokens", and add their "positions" and the original ids as "targets".
@@ -26,14 +26,14 @@ class Masking:
         places = np.flatnonzero(self._choose(tokens, keys))
         offsets = np.searchsorted(places, tokens.offsets)
         counts, targets = np.diff(offsets), tokens.values[places]
-        fate = draw(keys, "fate", counts) % 10
+        action = draw(keys, "fate", counts) % 10
         others = draw(keys, "other", counts) % len(self.vocabulary)
-        hidden = tokens.values.copy()
-        hidden[places] = np.where(fate == 8, others, targets)
-        hidden[places[fate < 8]] = self.vocabulary.mask
+        masked = tokens.values.copy()
+        masked[places] = np.where(action == 8, others, targets)
+        masked[places[action < 8]] = self.vocabulary.mask
         positions = (places - np.repeat(tokens.offsets[:-1], counts)).astype(np.int32)
         changed = {
-            "tokens": Ragged(hidden, tokens.offsets),
+            "tokens": Ragged(masked, tokens.offsets),
             "positions": Ragged(positions, offsets),
             "targets": Ragged(targets, offsets),
         }

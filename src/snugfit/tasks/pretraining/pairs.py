@@ -46,7 +46,7 @@ def split_windows(
         if label % 2 and swap:
             first, second = second, first
         elif label % 2:
-            second = _foreign(windows, shard, cut, len(second), windows.size - len(first), tries)
+            second = _random_segment(windows, shard, cut, len(second), windows.size - len(first), tries)
         firsts.append(first)
         seconds.append(second)
     return Ragged.from_arrays(firsts, np.int32), Ragged.from_arrays(seconds, np.int32), labels
@@ -67,7 +67,7 @@ def _cuts(corpus: Corpus, shard: int, start: int, end: int) -> Indices:
     return np.array([end])
 
 
-def _foreign(
+def _random_segment(
     windows: Windows, shard: int, place: int, wanted: int, most: int, tries: list[int]
 ) -> Indices:
     """Draw the end of a window in another document, which starts and ends like a true segment."""

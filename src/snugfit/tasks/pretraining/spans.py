@@ -18,32 +18,32 @@ class Corruption:
     def text_tokens(self, length: int) -> int:
         """Return the most tokens of text whose corrupted input is at most `length` long."""
         sizes = np.arange(1, int(length / (1 - self.rate)) + 4)
-        hidden, spans = self._amounts(sizes)
-        too_long = sizes - hidden + spans + self.vocabulary.frame_tokens > length
+        masked, spans = self._amounts(sizes)
+        too_long = sizes - masked + spans + self.vocabulary.frame_tokens > length
         return int(np.argmax(too_long)) if too_long.any() else len(sizes)
 
     def apply(self, texts: Ragged, keys: Keys) -> Examples:
         """Replace each span by a sentinel in "tokens", and list it after that in "targets"."""
-        hidden, spans = self._amounts(texts.lengths)
-        kept_runs = _cut(texts.lengths - hidden, spans, keys, "kept")
-        hidden_runs = _cut(hidden, spans, keys, "hidden")
-        # Kept and hidden runs take turns, so every row ends with a hidden one.
-        runs = np.stack([kept_runs, hidden_runs], 1).ravel()
-        is_hidden = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
+        masked, spans = self._amounts(texts.lengths)
+        kept_runs = _cut(texts.lengths - masked, spans, keys, "kept")
+        masked_runs = _cut(masked, spans, keys, "hidden")
+        # Kept and masked runs take turns, so every row ends with a masked one.
+        runs = np.stack([kept_runs, masked_runs], 1).ravel()
+        is_masked = np.repeat(np.arange(len(runs)) % 2 == 1, runs)
         sentinels = np.array(self.vocabulary.sentinels)[positions_in(offsets_of(spans))]
 
-        inputs = np.insert(texts.values[~is_hidden], np.cumsum(kept_runs), sentinels)
-        targets = np.insert(texts.values[is_hidden], offsets_of(hidden_runs)[:-1], sentinels)
-        sources = self.vocabulary.frame(Ragged(inputs, offsets_of(texts.lengths - hidden + spans)))
-        answers, end = Ragged(targets, offsets_of(hidden + spans)), (self.vocabulary.separator,)
+        inputs = np.insert(texts.values[~is_masked], np.cumsum(kept_runs), sentinels)
+        targets = np.insert(texts.values[is_masked], offsets_of(masked_runs)[:-1], sentinels)
+        sources = self.vocabulary.frame(Ragged(inputs, offsets_of(texts.lengths - masked + spans)))
+        answers, end = Ragged(targets, offsets_of(masked + spans)), (self.vocabulary.separator,)
         return Examples({"tokens": sources, "targets": side_by_side(answers, end)})
 
     def _amounts(self, lengths: Indices) -> tuple[Indices, Indices]:
         """Return how many tokens of each row are masked, and in how many spans."""
-        hidden = np.clip(np.round(self.rate * lengths), 1, np.maximum(lengths - 1, 1))
-        most = np.clip(lengths - hidden, 1, len(self.vocabulary.sentinels))
-        spans = np.clip(np.round(hidden / self.span_length), 1, most)
-        return hidden.astype(np.int64), spans.astype(np.int64)
+        masked = np.clip(np.round(self.rate * lengths), 1, np.maximum(lengths - 1, 1))
+        most = np.clip(lengths - masked, 1, len(self.vocabulary.sentinels))
+        spans = np.clip(np.round(masked / self.span_length), 1, most)
+        return masked.astype(np.int64), spans.astype(np.int64)
 
 
 def _cut(totals: Indices, parts: Indices, keys: Keys, purpose: str) -> Indices:

@@ -24,8 +24,8 @@ class Vocabulary:
 
     Attributes:
         opening, closing: What the tokenizer puts before and after one text.
-        is_special: [tokens]. Those that are not text. The unknown token stands for text.
-        starts_word: [tokens].
+        is_special: [tokens]. Whether each is not text. The unknown token stands for text.
+        starts_word: [tokens]. Whether each starts a word, for whole-word masking.
     """
 
     opening: tuple[int, ...]

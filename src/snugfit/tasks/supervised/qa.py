@@ -45,7 +45,7 @@ class Window(NamedTuple):
     characters: NDArray[Any]  # [those tokens, 2]: where each starts and ends in the context
     null: int  # the position that stands for "not here"
     span: tuple[int, int]  # of the first answer, or twice `null`
-    cut: bool  # whether the question was
+    cut: bool  # whether the question was truncated
 
 
 class Candidate(NamedTuple):
@@ -59,7 +59,7 @@ class Candidate(NamedTuple):
         return self.start_logit + self.end_logit
 
 
-class Reading(NamedTuple):
+class NBest(NamedTuple):
     candidates: list[Candidate]  # the best first
     null: Candidate  # from the window that is surest that it has an answer
     loss: float  # summed over the windows
@@ -160,7 +160,7 @@ class QuestionAnswering(Supervised):
     def sizes(self, examples: Examples) -> Indices:
         return examples["tokens"].lengths
 
-    def _read(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Iterator[Reading]:
+    def _read(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Iterator[NBest]:
         by_row = self._windows(rows, tokenizer)
         outputs = iter(run(_examples([w for row in by_row for w in row], tokenizer)).rows())
         for row, cuts in zip(rows, by_row, strict=True):
@@ -174,7 +174,7 @@ class QuestionAnswering(Supervised):
             for candidate in sorted(found, key=lambda candidate: -candidate.logit):
                 different.setdefault((candidate.start, candidate.end), candidate)
             null = min(nulls, key=lambda candidate: candidate.logit)
-            yield Reading(list(different.values())[:_CANDIDATES], null, loss, len(cuts))
+            yield NBest(list(different.values())[:_CANDIDATES], null, loss, len(cuts))
 
     def _candidates(self, context: str, window: Window, logits: NDArray[Any]) -> list[Candidate]:
         logits = logits[window.first : window.first + len(window.characters)]
@@ -194,16 +194,16 @@ class QuestionAnswering(Supervised):
         return [candidate for candidate in found if candidate.start < candidate.end]
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
-        readings = self._read(rows, tokenizer, run)
-        return [self._decode(*each) for each in zip(rows, readings, strict=True)]
+        nbests = self._read(rows, tokenizer, run)
+        return [self._decode(*each) for each in zip(rows, nbests, strict=True)]
 
-    def _decode(self, row: Row, reading: Reading) -> Prediction:
+    def _decode(self, row: Row, nbest: NBest) -> Prediction:
         context, threshold = row.texts[1], self.no_answer_threshold
-        kept = reading.candidates + [reading.null] * (threshold is not None)
-        kept = kept or [reading.null]
+        kept = nbest.candidates + [nbest.null] * (threshold is not None)
+        kept = kept or [nbest.null]
         logits = np.array([candidate.logit for candidate in kept])
         scores = np.exp(logits - np.logaddexp.reduce(logits))
-        chosen = -1 if threshold is not None and reading.null_odds > threshold else 0
+        chosen = -1 if threshold is not None and nbest.null_odds > threshold else 0
         start, end, _, _ = kept[chosen]
         place = {"start": start, "end": end, "score": rounded(scores[chosen])}
         prediction = {"id": row.id, "answer": context[start:end], **place}
@@ -218,19 +218,19 @@ class QuestionAnswering(Supervised):
             }
             for n in np.argsort(-logits, kind="stable")
         ]
-        return prediction | {"candidates": candidates, "null_odds": reading.null_odds}
+        return prediction | {"candidates": candidates, "null_odds": nbest.null_odds}
 
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         own = self.no_answer_threshold
         may_abstain, thresholds = own is not None, np.append(_GRID, np.inf if own is None else own)
         scores, loss, cuts = np.zeros((len(thresholds), 2)), 0.0, 0
-        for row, reading in zip(rows, self._read(rows, tokenizer, run), strict=True):
-            start, end, _, _ = [*reading.candidates, reading.null][0]
+        for row, nbest in zip(rows, self._read(rows, tokenizer, run), strict=True):
+            start, end, _, _ = [*nbest.candidates, nbest.null][0]
             references = [text for text, _ in row.label]
             answered = score_answer(row.texts[1][start:end], references, may_abstain)
             empty = score_answer("", references, may_abstain)
-            scores += np.where((reading.null_odds > thresholds)[:, None], empty, answered)
-            loss, cuts = loss + reading.loss, cuts + reading.windows
+            scores += np.where((nbest.null_odds > thresholds)[:, None], empty, answered)
+            loss, cuts = loss + nbest.loss, cuts + nbest.windows
         return {"rows": len(rows), "loss": loss, "windows": cuts, "scores": scores}
 
     def tuned(self, state: MetricState) -> Self:
