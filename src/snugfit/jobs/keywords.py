@@ -21,14 +21,11 @@ def takes(kind: type[Options]) -> Callable[[Function], Function]:
     """Say which options a function's `**options` are, and list them in its docstring."""
 
     def decorate(function: Function) -> Function:
-        entries = (
-            f"{x.name} ({accepted_type(x)} = {x.default!r}): {x.metadata['help']}"
-            for x in options_of(kind)
-        )
-        lines = (
-            textwrap.fill(x, 92, initial_indent=" " * 4, subsequent_indent=" " * 8) for x in entries
-        )
-        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Keyword Args:", *lines])
+        lines = [inspect.getdoc(function) or "", "", "Keyword Args:"]
+        for x in options_of(kind):
+            text = f"{x.name} ({accepted_type(x)} = {x.default!r}): {x.metadata['help']}"
+            lines.append(textwrap.fill(text, 92, initial_indent=" " * 4, subsequent_indent=" " * 8))
+        function.__doc__ = "\n".join(lines)
         function.options = kind  # type: ignore[attr-defined]
         return function
 

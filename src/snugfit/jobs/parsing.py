@@ -22,9 +22,8 @@ def value_type(option: Field[Any]) -> Any:
     """Return an option's type, less None."""
     if table := option.metadata["choices"]:
         return Literal[(option.default, *table)]
-    kinds = (
-        get_args(option.type) if get_origin(option.type) in (Union, UnionType) else (option.type,)
-    )
+    is_union = get_origin(option.type) in (Union, UnionType)
+    kinds = get_args(option.type) if is_union else (option.type,)
     return next(kind for kind in kinds if kind is not NoneType)
 
 

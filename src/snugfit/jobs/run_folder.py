@@ -61,9 +61,8 @@ def trained_columns(path: StoragePath) -> Columns:
 def defining(options: Options) -> dict[str, Any]:
     """The options that define a run, as its manifest stores them."""
     values = json.loads(json.dumps(asdict(options)))
-    return {
-        f.name: values[f.name] for f in fields(options) if not f.metadata["may_change_on_resume"]
-    }
+    names = (f.name for f in fields(options) if not f.metadata["may_change_on_resume"])
+    return {name: values[name] for name in names}
 
 
 class RunFolder:
@@ -140,9 +139,8 @@ class RunFolder:
             if digest != self.manifest["fingerprints"].get(name)
         ]
         if changes:
-            only_eval = self.result is not None and changes == [
-                f"the {_INPUTS['eval']} is not the same"
-            ]
+            is_finished = self.result is not None
+            only_eval = is_finished and changes == [f"the {_INPUTS['eval']} is not the same"]
             raise UserError(
                 f"{self.path} holds a run that was started differently: {'; '.join(changes)}.\n"
                 "Repeat the first command to carry on, choose another --out, or pass --overwrite "

@@ -25,18 +25,15 @@ class RunLog:
                     kept.writelines(_lines_until(earlier, step))
         self._board: Any = None
         if tensorboard:
-            self._open_board(stack)
+            from torch.utils.tensorboard import SummaryWriter
 
-    def _open_board(self, stack: ExitStack) -> None:
-        """From the start again, so that no step is shown twice."""
-        from torch.utils.tensorboard import SummaryWriter
-
-        with writing(self._folder / BOARD):
-            remove(self._folder / BOARD)
-            self._board = stack.enter_context(SummaryWriter(str(self._local / BOARD)))
-        with (self._local / LOG).open("rb") as lines:
-            for line in lines:
-                self._plot(json.loads(line))
+            # The events are rebuilt from the log, so that no step is shown twice.
+            with writing(folder / BOARD):
+                remove(folder / BOARD)
+                self._board = stack.enter_context(SummaryWriter(str(self._local / BOARD)))
+            with (self._local / LOG).open("rb") as lines:
+                for line in lines:
+                    self._plot(json.loads(line))
 
     def record(self, line: dict[str, Any]) -> None:
         # JSON has no NaN, so a loss that is not finite is logged as null.

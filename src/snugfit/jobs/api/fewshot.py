@@ -1,5 +1,6 @@
 """`snugfit fewshot`."""
 
+from functools import partial
 from typing import Any
 
 from snugfit.data.files.finding import Data
@@ -40,9 +41,6 @@ def fewshot(
     """
     values = with_config({"unlabeled": unlabeled, "eval": eval, **options}, config)
     pool = values.pop("unlabeled", None)
-    settings, held_out = parse_with_eval(FewshotOptions, values, None)
-    return with_launcher(
-        settings,
-        job.work,
-        lambda launcher: job.run(launcher, data, pool, held_out, out, settings, on_log),
-    )
+    settings, eval = parse_with_eval(FewshotOptions, values, None)
+    run = partial(job.run, data, pool, eval, out, settings, on_log)
+    return with_launcher(settings, job.work, run)

@@ -1,12 +1,13 @@
 """`snugfit glue`: a run for each task and seed, the table of their scores, and the submission."""
 
-import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
+from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
@@ -59,13 +60,11 @@ def glue(
         options: The flags of `snugfit glue`, such as `tasks=["cola", "rte"]` or `seeds=5`.
     """
     settings = parse(GlueOptions, with_config(options, config))
-    return with_launcher(
-        settings, job.work, lambda launcher: _glue(launcher, str(data), out, settings, on_log)
-    )
+    return with_launcher(settings, job.work, partial(_glue, str(data), out, settings, on_log))
 
 
 def _glue(
-    launcher: Launcher, data: str, out: PathLike, settings: GlueOptions, on_log: OnLog | None
+    data: str, out: PathLike, settings: GlueOptions, on_log: OnLog | None, launcher: Launcher
 ) -> GlueResult:
     folders, root = _find_tasks(data, settings.tasks), out_folder(out)
     if (found := strangers(root, _MANIFEST)) and _MANIFEST not in found:
@@ -76,15 +75,12 @@ def _glue(
     if not found:
         write_json(root / _MANIFEST, {"format": _FORMAT})
 
-    scores = {
-        task.folder: _run_seeds(launcher, task, fetch(folder), root, settings, on_log)
-        for task, folder in folders.items()
-    }
-    files = {
-        name: (scores[task.folder]["best"], test)
-        for task, folder in folders.items()
-        for name, test in _test_files(task, folder)
-    }
+    scores, files = dict[str, GlueScores](), dict[str, tuple[str, Path]]()
+    for task, folder in folders.items():
+        scores[task.folder] = _run_seeds(launcher, task, fetch(folder), root, settings, on_log)
+    for task, folder in folders.items():
+        for name, test in _test_files(task, folder):
+            files[name] = scores[task.folder]["best"], test
     submitted = _write_submission(root / _SUBMISSION, files, settings)
     earlier = (read_manifest(root / _MANIFEST, _FORMAT) or {}).get("result", {}).get("tasks", {})
     scores = {t.folder: s for t in TASKS.values() if (s := (earlier | scores).get(t.folder))}
@@ -115,9 +111,8 @@ def _find_tasks(data: str, wanted: tuple[str, ...]) -> dict[GlueTask, str]:
     if data == _DOWNLOAD and not path.exists():
         return {TASKS[name]: f"glue:{name}" for name in names or TASKS}
     inside = sorted(path.iterdir()) if path.is_dir() else []
-    there = {
-        plain_name(p.resolve().name): p for p in (path, *inside) if (p / "train.tsv").is_file()
-    }
+    folders = (folder for folder in (path, *inside) if (folder / "train.tsv").is_file())
+    there = {plain_name(folder.resolve().name): folder for folder in folders}
     names = names or [name for name in TASKS if name in there]
     if not names or (absent := [name for name in names if name not in there]):
         missing = TASKS[absent[0]].folder if names else "CoLA"
@@ -147,7 +142,7 @@ def _run_seeds(
         place = root / task.folder / f"seed-{seed}"
         log.info(f"\n{task.folder}, seed {seed}")
         each = parse(TrainOptions, with_config(shared | {"task": task.task, "seed": seed}, None))
-        metrics = job.run(launcher, folder, None, str(place), each, on_log)["metrics"]
+        metrics = job.run(folder, None, str(place), each, on_log, launcher)["metrics"]
         runs[str(place)] = {name: metrics[name] for name in task.metrics if name in metrics}
         runs[str(place)] = runs[str(place)] or {"accuracy": metrics["accuracy"]}
         with writing(place):
@@ -168,9 +163,8 @@ def _test_files(task: GlueTask, folder: str) -> Iterator[tuple[str, Path]]:
     files = {f"{task.folder}.tsv": path / "test.tsv"}
     if task.folder == "MNLI":
         files = {name: path / file for name, file in _MNLI_FILES.items()}
-        beside = (
-            Path(fetch("glue:ax")) if folder.startswith("glue:") else path.parent / "diagnostic"
-        )
+        is_download = folder.startswith("glue:")
+        beside = Path(fetch("glue:ax")) if is_download else path.parent / "diagnostic"
         files["AX.tsv"] = beside / "diagnostic.tsv"
     return ((name, file) for name, file in files.items() if file.is_file())
 
@@ -181,13 +175,9 @@ def _write_submission(
     """Predict each test file with its model, beside what an earlier call put in the zip."""
     device = "auto" if options.ray_address else options.device  # this machine may have no GPU
     settings = PredictOptions(device=device, micro_batch_tokens=options.micro_batch_tokens)
-    with atomic_write(path) as aside, zipfile.ZipFile(aside, "w", zipfile.ZIP_DEFLATED) as archive:
+    with atomic_write(path) as aside, ZipFile(aside, "w", ZIP_DEFLATED) as archive:
         if path.exists():
-            with (
-                at_hand(path) as copy,
-                suppress(zipfile.BadZipFile),
-                zipfile.ZipFile(copy) as earlier,
-            ):
+            with at_hand(path) as copy, suppress(BadZipFile), ZipFile(copy) as earlier:
                 for name in set(earlier.namelist()) - set(files):
                     archive.writestr(name, earlier.read(name))
         for name, (model, test) in files.items():

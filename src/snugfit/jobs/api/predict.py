@@ -83,14 +83,9 @@ def predict(
         raise UserError("--keep copies a file's columns into .csv, .jsonl or .parquet. Drop it.")
     if data is not None:
         _refuse_a_text(data)
-        source = open_source(
-            scoring_split(data, "test", "dev"),
-            Columns(options.text),
-            trained.columns,
-            task=trained.task or "classify",
-            hints=options.hints,
-            labelled=False,
-        )
+        data, task = scoring_split(data, "test", "dev"), trained.task or "classify"
+        columns = Columns(options.text), trained.columns
+        source = open_source(data, *columns, task=task, hints=options.hints, labelled=False)
         rows, kept = source.rows(), source.cells(options.keep) if options.keep else None
         extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
     else:
@@ -108,14 +103,11 @@ def predict(
 
 def _beside(cells: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
     """Cells become text, so that a column has one type all through."""
-    texts = {
-        f"input_{name}" if name in prediction else name: (
-            json.dumps(cell, ensure_ascii=False, default=str)
-            if isinstance(cell, list | dict)
-            else str("" if cell is None else cell)
-        )
-        for name, cell in cells.items()
-    }
+    texts = {}
+    for name, cell in cells.items():
+        if isinstance(cell, list | dict):
+            cell = json.dumps(cell, ensure_ascii=False, default=str)
+        texts[f"input_{name}" if name in prediction else name] = "" if cell is None else str(cell)
     return texts | prediction
 
 
@@ -152,7 +144,6 @@ def _row(item: Any, number: int, trained: ModelInfo) -> Row:
         how = f"Give a {pair} pair, or --input twice." if size != 1 else "Give only one."
         how = how if size <= 2 else f"Give {listed(trained.columns.text)}, each after an --input."
         takes = counted(size, "text") if size else "one text or two"
-        raise ValueError(
-            f"it has {counted(len(parts), 'text')}, but the model takes {takes}. {how}"
-        )
+        found = counted(len(parts), "text")
+        raise ValueError(f"it has {found}, but the model takes {takes}. {how}")
     return Row(parts, None, 0, number, id)

@@ -11,9 +11,7 @@ from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import PrepareOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.preparation.fill_store import fill_store
-from snugfit.jobs.preparation.tokenizers import (
-    check_tokenizer_options,
-)
+from snugfit.jobs.preparation.tokenizers import check_tokenizer_options
 from snugfit.jobs.results import PrepareResult
 
 

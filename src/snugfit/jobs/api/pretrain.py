@@ -1,5 +1,6 @@
 """`snugfit pretrain`."""
 
+from functools import partial
 from typing import Any
 
 from snugfit.core.errors import UserError
@@ -41,9 +42,7 @@ def pretrain(
     """
     settings, eval = parse_with_eval(PretrainOptions, {"eval": eval, **options}, config)
     _check(settings)
-    return with_launcher(
-        settings, job.work, lambda launcher: job.run(launcher, data, eval, out, settings, on_log)
-    )
+    return with_launcher(settings, job.work, partial(job.run, data, eval, out, settings, on_log))
 
 
 def _check(options: PretrainOptions) -> None:

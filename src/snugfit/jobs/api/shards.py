@@ -69,23 +69,21 @@ def shards(
 
 def _check_tokenizer(tokenizer: Any, corpus: Corpus, options: ShardsOptions) -> None:
     vocabulary = Vocabulary.of(tokenizer)
+    problem = None
     if vocabulary.mask is None or len(vocabulary.opening) != 1:
         problem = "has no [CLS] or no [MASK]"
-    elif options.format == "lddl" and any(
-        token.split() != [token] for token in tokenizer.get_vocab()
-    ):
+    elif options.format == "lddl" and any(x.split() != [x] for x in tokenizer.get_vocab()):
         problem = "has tokens with spaces in them, which LDDL cannot hold"
-    else:
-        if options.format == "hdf5" and len(tokenizer) != _DEEPSPEED_TOKENS:
-            log.warning(
-                f"The store's tokenizer has {len(tokenizer):,} tokens. DeepSpeed's script sizes "
-                f"its model for BERT's {_DEEPSPEED_TOKENS:,}, unless you edit it."
-            )
-        return
-    raise UserError(
-        f"The tokenizer of {corpus.folder} {problem}. Prepare the text again with BERT's: "
-        "--tokenizer google-bert/bert-base-uncased"
-    )
+    if problem:
+        raise UserError(
+            f"The tokenizer of {corpus.folder} {problem}. Prepare the text again with BERT's: "
+            "--tokenizer google-bert/bert-base-uncased"
+        )
+    if options.format == "hdf5" and len(tokenizer) != _DEEPSPEED_TOKENS:
+        log.warning(
+            f"The store's tokenizer has {len(tokenizer):,} tokens. DeepSpeed's script sizes "
+            f"its model for BERT's {_DEEPSPEED_TOKENS:,}, unless you edit it."
+        )
 
 
 def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, Any]:
@@ -99,11 +97,8 @@ def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, An
             raise UserError(
                 f"{place} exists, and snugfit did not write it. Move it, or change --out."
             )
-    if (
-        earlier is None
-        and (folder / "tokenizer").exists()
-        and folder.resolve() != corpus.folder.resolve()
-    ):
+    is_store = folder.resolve() == corpus.folder.resolve()
+    if earlier is None and (folder / "tokenizer").exists() and not is_store:
         raise UserError(f"{folder / 'tokenizer'} is in the way. Move it, or change --out.")
 
     if earlier and options.overwrite:
@@ -119,12 +114,8 @@ def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, An
                 f"{folder} holds shards that were made with another {' and '.join(changed)}. "
                 "Choose another --out, or pass --overwrite to replace them."
             )
-    manifest = earlier or {
-        "format": FORMAT,
-        "store": corpus.fingerprint,
-        "settings": settings,
-        "sets": {},
-    }
+    new = {"format": FORMAT, "store": corpus.fingerprint, "settings": settings, "sets": {}}
+    manifest: dict[str, Any] = earlier or new
     manifest["lengths"] = sorted({*ours, *lengths})
     write_json(folder / _MANIFEST, manifest)
     return manifest
@@ -148,14 +139,8 @@ def _deepspeed(folder: Path, sets: dict[str, ShardSet]) -> str:
 
 
 def _lddl(folder: Path, sets: dict[str, ShardSet]) -> str:
-    lines = [
-        f"  {folder / length}: {made['files']} shards in each of {made['bins']} bins"
-        for length, made in sets.items()
-    ]
-    return "\n".join(
-        [
-            "Give LDDL's loader one of these folders. Their masks are static:",
-            *lines,
-            "The number of GPUs times loader workers must divide the number of shards (--shards).",
-        ]
-    )
+    lines = ["Give LDDL's loader one of these folders. Their masks are static:"]
+    for length, made in sets.items():
+        lines.append(f"  {folder / length}: {made['files']} shards in each of {made['bins']} bins")
+    rule = "The number of GPUs times loader workers must divide the number of shards (--shards)."
+    return "\n".join([*lines, rule])

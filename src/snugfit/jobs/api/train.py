@@ -1,5 +1,6 @@
 """`snugfit train`."""
 
+from functools import partial
 from typing import Any
 
 from snugfit.data.files.finding import Data
@@ -39,6 +40,4 @@ def train(
         UserError: For anything that the caller can put right.
     """
     settings, eval = parse_with_eval(TrainOptions, {"eval": eval, **options}, config)
-    return with_launcher(
-        settings, job.work, lambda launcher: job.run(launcher, data, eval, out, settings, on_log)
-    )
+    return with_launcher(settings, job.work, partial(job.run, data, eval, out, settings, on_log))

@@ -1,13 +1,7 @@
 """How long a plan will take, and so the richest one that fits in a budget."""
 
-from snugfit.jobs.fewshot.plan import (
-    ADAPT_BATCH,
-    MOST_SHOTS,
-    WARM_START_ROWS,
-    FewshotSizes,
-    Plan,
-    candidates,
-)
+from snugfit.jobs.fewshot import plan as planning
+from snugfit.jobs.fewshot.plan import ADAPT_BATCH, MOST_SHOTS, WARM_START_ROWS, FewshotSizes, Plan
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.training.costs import Cost
 
@@ -19,11 +13,10 @@ Costs = tuple[Cost, Cost]  # of the masked LM and the student
 
 
 def choose_plan(options: FewshotOptions, shape: FewshotSizes, costs: Costs) -> Plan:
-    plans = list(candidates(options, shape))
+    plans = list(planning.candidates(options, shape))
     seconds = _MARGIN * 60 * options.budget
-    return next(
-        (plan for plan in plans if estimate(plan, options, shape, costs) <= seconds), plans[-1]
-    )
+    fitting = (plan for plan in plans if estimate(plan, options, shape, costs) <= seconds)
+    return next(fitting, plans[-1])
 
 
 def estimate(plan: Plan, options: FewshotOptions, shape: FewshotSizes, costs: Costs) -> float:

@@ -1,6 +1,6 @@
 """What a worker has at hand for any few-shot method."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -178,13 +178,13 @@ class FewshotContext:
             scored = scorer.score(self.rows("eval"), count)
             findings = findings_of(scorer, scored.total, ())
             metrics, warnings = scored.metrics(task), warnings + judged(task, scored, advice)
-        elif sample := list(self._some_rows()):
+        elif rows := self.count("rows"):
+            sample = list(islice(self.rows("rows"), 0, None, -(-rows // _CHECK_ROWS)))
             scored = scorer.score(sample, len(sample), quiet=True)
             warnings = warnings + judged(task, scored, advice)
         return self.stages.finish(
             context,
-            start.tokenizer.hf_tokenizer,
-            start.tokenizer.max_length,
+            start.tokenizer,
             task="classify",
             rows=self.count("rows"),
             eval_rows=count,
@@ -193,10 +193,6 @@ class FewshotContext:
             findings=findings,
             **entries,
         )
-
-    def _some_rows(self) -> Iterator[Row]:
-        if count := self.count("rows"):
-            yield from islice(self.rows("rows"), 0, None, -(-count // _CHECK_ROWS))
 
 
 def rows_at(step: int, rows: int, size: int, seed: int) -> Indices:

@@ -122,11 +122,12 @@ def check_inputs(
         f"{counted(len(rows or ()), 'labelled row')} and {pool.count if pool else 0:,} unlabelled"
     )
 
-    asked = [prompts.probe_for(columns.text)] if method == "auto" else []
-    if method in WITH_PATTERNS:
-        asked = prompts.choose_prompts(options, builtin, meanings, columns.text)
+    asked = []
     if method == "auto":
+        asked = [prompts.probe_for(columns.text)]
         names.check_spoken(meanings, has_rows=bool(rows))
+    elif method in WITH_PATTERNS:
+        asked = prompts.choose_prompts(options, builtin, meanings, columns.text)
     models = _find_models(method, options, folder)
     return Inputs(method, columns, meanings, rows, eval_rows, pool, asked, models)
 
@@ -155,9 +156,8 @@ def _method(options: FewshotOptions, has_rows: bool, has_pool: bool) -> str:
     needs["--mlm-weight"] = bool(options.mlm_weight and method != "adapet")
     if not has_pool and (what := next(filter(needs.get, needs), "")):
         raise UserError(f"{what} needs unlabelled texts. Add --unlabeled FILE, or leave it out.")
-    is_alone = (
-        not options.distill and method != "ipet" and not (options.mlm_weight or options.preset)
-    )
+    has_pool_mlm = options.mlm_weight or options.preset
+    is_alone = not options.distill and method != "ipet" and not has_pool_mlm
     if has_pool and has_rows and not options.adapt and (method == "setfit" or is_alone):
         what = "--no-distill" if is_alone else "--method setfit"
         log.warning(f"With {what}, the unlabelled rows are not used.")

@@ -15,13 +15,13 @@ from snugfit.launch.launcher import Json, Launcher, OnLog, WorkerContext
 
 
 def run(
-    launcher: Launcher,
     data: Data | None,
     pool: Data | None,
     eval: Data | None,
     out: PathLike,
     options: FewshotOptions,
     on_log: OnLog | None,
+    launcher: Launcher,
 ) -> TrainResult:
     def build(inputs: Inputs, folder: RunFolder, stager: InputStager) -> JobSpec:
         from snugfit.jobs.fewshot.spec import make_spec

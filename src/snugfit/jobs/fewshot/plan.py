@@ -104,9 +104,8 @@ def candidates(options: FewshotOptions, shape: FewshotSizes) -> Iterator[Plan]:
 def _plan(options: FewshotOptions, shape: FewshotSizes, size: Size) -> Plan:
     """What the user has set stands, whatever the size."""
     method, paper = shape.method, bool(options.preset)
-    rows = min(
-        options.pool_rows or size.pool_rows, shape.pool or max(_FRAGMENTS * shape.shots, 500)
-    )
+    available = shape.pool or max(_FRAGMENTS * shape.shots, 500)
+    rows = min(options.pool_rows or size.pool_rows, available)
     rows = min(rows, _AUTO[0].pool_rows) if method == "auto" else rows
     patterns = shape.patterns if options.pattern else min(size.patterns, shape.patterns)
     repetitions = options.repetitions or size.repetitions
@@ -118,9 +117,8 @@ def _plan(options: FewshotOptions, shape: FewshotSizes, size: Size) -> Plan:
     has_pool_mlm = method != "adapet" and mlm_weight > 0
     batch_size = options.batch_size or (4 if has_pool_mlm else 16)
     if method == "setfit":
-        steps = [
-            _steps(options, PAIRS * min(shape.shots, MOST_SHOTS) / batch_size, size.epochs or 1, 1)
-        ]
+        pairs = PAIRS * min(shape.shots, MOST_SHOTS)
+        steps = [_steps(options, pairs / batch_size, size.epochs or 1, 1)]
     else:
         fixed = (1000 if has_pool_mlm or method == "adapet" else 250) if paper else None
         steps = [_cloze_steps(options, n, batch_size, fixed) for n in _set_sizes(options, shape)]
@@ -131,6 +129,7 @@ def _plan(options: FewshotOptions, shape: FewshotSizes, size: Size) -> Plan:
     if method == "auto":
         student_steps = _steps(options, per_epoch, size.epochs, 0)
     student_lr = _first(options.lr if method == "auto" else None, 1e-5 if paper else shape.lrs[1])
+    warmup = {"adapet": 0.06, "setfit": 0.1}.get(method, 0.0 if paper else 0.1)
     return Plan(
         pool_rows=0 if method == "setfit" else rows,
         patterns=patterns,
@@ -143,9 +142,7 @@ def _plan(options: FewshotOptions, shape: FewshotSizes, size: Size) -> Plan:
         student_batch_size=student_batch,
         student_lr=_first(options.student_lr, student_lr),
         temperature=_first(options.temperature, 1.0 if method == "auto" else 2.0),
-        warmup=_first(
-            options.warmup, {"adapet": 0.06, "setfit": 0.1}.get(method, 0.1 * (not paper))
-        ),
+        warmup=_first(options.warmup, warmup),
         is_published=paper,
     )
 
@@ -178,10 +175,9 @@ def _set_sizes(options: FewshotOptions, shape: FewshotSizes) -> list[int]:
 
 
 def described(
-    plan: Plan, options: FewshotOptions, shape: FewshotSizes, names: tuple[str, str]
+    plan: Plan, options: FewshotOptions, shape: FewshotSizes, cloze: str, student: str
 ) -> str:
-    """`names` are those of the masked LM and the student."""
-    cloze, student = names
+    """`cloze` and `student` are the models' names."""
     rows = f"{plan.pool_rows:,} of {counted(shape.pool, 'unlabelled row')}"
     rows = rows if shape.pool else f"{plan.pool_rows:,} fragments of the labelled rows"
     lines = [f"train {cloze} on the pool for {options.adapt:,} steps"] if options.adapt else []

@@ -52,16 +52,21 @@ def make_spec(
     student, cloze = sides[models.student], sides[models.cloze or models.student]
     prompts, word_sizes = _checked(inputs, options, cloze.tokenizer, sample)
 
-    shape = _shape(inputs, options, cloze, student, word_sizes)
+    shape = FewshotSizes(
+        method=inputs.method,
+        counts=inputs.counts,
+        pool=inputs.pool.count if inputs.pool else 0,
+        patterns=len(inputs.prompts) * (options.cloze_model != "none"),
+        word_sizes=word_sizes,
+        lrs=(defaults.fine_tuning_lr(cloze.config), defaults.fine_tuning_lr(student.config)),
+    )
     speed = stager.launcher.ask_one(partial(training_speed, options))
     costs = _costs(inputs, speed, cloze, student, sample)
     plan = revived(Plan, earlier["plan"]) if earlier else choose_plan(options, shape, costs)
     _announce(inputs, options, plan, shape, estimate(plan, options, shape, costs) / 60)
 
     def handed(option: str) -> list[Any]:
-        model, tokenizer = models.found[option], models.tokenizer_of(option)
-        places = [stager.model(model)]
-        places += [stager.model(tokenizer, weights=False)] if tokenizer != model else places
+        places = stager.model_and_tokenizer(models.found[option], models.tokenizer_of(option))
         return [*places, sides[option].tokenizer.max_length]
 
     shots = min(len(inputs.rows or ()), planning.MOST_SHOTS) * (inputs.method == "auto")
@@ -88,20 +93,18 @@ def make_spec(
 
 def _side(option: str, inputs: Inputs, options: FewshotOptions, sample: list[Row]) -> _Side:
     config = load_config(inputs.models.found[option])
-    hf_tokenizer = load_tokenizer(inputs.models.tokenizer_of(option), config)
-    if option == inputs.models.cloze and (
-        hf_tokenizer.mask_token is None or not hf_tokenizer.is_fast
-    ):
+    folder = inputs.models.tokenizer_of(option)
+    hf_tokenizer, is_cloze = load_tokenizer(folder, config), option == inputs.models.cloze
+    if is_cloze and (hf_tokenizer.mask_token is None or not hf_tokenizer.is_fast):
         raise UserError(
-            f"The tokenizer of {inputs.models.tokenizer_of(option).name} lacks a mask token or a "
-            "tokenizer.json. Use a masked LM that has both."
+            f"The tokenizer of {folder.name} lacks a mask token or a tokenizer.json. Use a masked "
+            "LM that has both."
         )
     texts = len(inputs.columns.text)
     length = defaults.max_length(options.max_length, config, hf_tokenizer, texts, sample)
-    is_short = options.preset and not options.max_length
-    return _Side(
-        config, Tokenizer(hf_tokenizer, min(length, _PAPER_LENGTH) if is_short else length)
-    )
+    if options.preset and not options.max_length:
+        length = min(length, _PAPER_LENGTH)
+    return _Side(config, Tokenizer(hf_tokenizer, length))
 
 
 def _checked(
@@ -129,19 +132,6 @@ def _checked(
     return prompts, sorted(sizes or {1})
 
 
-def _shape(
-    inputs: Inputs, options: FewshotOptions, cloze: _Side, student: _Side, word_sizes: list[int]
-) -> FewshotSizes:
-    return FewshotSizes(
-        method=inputs.method,
-        counts=inputs.counts,
-        pool=inputs.pool.count if inputs.pool else 0,
-        patterns=len(inputs.prompts) * (options.cloze_model != "none"),
-        word_sizes=word_sizes,
-        lrs=(defaults.fine_tuning_lr(cloze.config), defaults.fine_tuning_lr(student.config)),
-    )
-
-
 def _costs(inputs: Inputs, speed: Speed, cloze: _Side, student: _Side, sample: list[Row]) -> Costs:
     texts, prompts = [row.texts for row in sample], inputs.prompts * bool(inputs.models.cloze)
     tokens = student.tokenizer.encode(texts).tokens
@@ -159,7 +149,7 @@ def _announce(
     models = inputs.models
     names = models.found[models.cloze or models.student].name, models.found[models.student].name
     log.info(f"Plan for {inputs.method}, about {minutes:,.1f} minutes here:")
-    log.info(planning.described(plan, options, shape, names))
+    log.info(planning.described(plan, options, shape, *names))
     if minutes > options.budget and not options.preset:
         log.warning(f"No plan with these settings fits in --budget {options.budget:g} minutes.")
     if inputs.method in WITH_PATTERNS and options.distill and not inputs.pool:

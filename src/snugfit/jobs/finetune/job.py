@@ -15,12 +15,12 @@ from snugfit.launch.launcher import Json, Launcher, OnLog, WorkerContext
 
 
 def run(
-    launcher: Launcher,
     data: Data,
     eval: Data | None,
     out: PathLike,
     options: TrainOptions,
     on_log: OnLog | None,
+    launcher: Launcher,
 ) -> TrainResult:
     def build(inputs: Inputs, folder: RunFolder, stager: InputStager) -> JobSpec:
         with inputs.audited():

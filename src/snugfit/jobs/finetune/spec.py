@@ -36,33 +36,29 @@ def make_spec(
     config, rows, held_out = load_config(inputs.model), inputs.rows, inputs.eval_rows
     hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
     earlier = folder.earlier(options)
-    settled = earlier["settings"] if earlier else {}
-    length = settled.get("max_length") or defaults.training_length(
-        options, config, hf_tokenizer, rows
-    )
+    if earlier:
+        length = earlier["settings"]["max_length"]
+    else:
+        length = defaults.training_length(options, config, hf_tokenizer, rows)
 
     task = _choose_task(inputs, options, config)
     store = store_of(rows, task, WordTokenizer(hf_tokenizer, length))
     if earlier:
-        hparams = revived(Hyperparameters, settled)
+        hparams = revived(Hyperparameters, earlier["settings"])
     else:
-        pairs, held_out_rows = (
-            len(rows.source.columns.text) > 1,
-            len(held_out) if inputs.eval_share else 0,
-        )
+        pairs, new_head = len(rows.source.columns.text) > 1, not inputs.continued
+        held_out_rows = len(held_out) if inputs.eval_share else 0
         shape = defaults.DataSizes(len(store), len(rows.labels), pairs, held_out_rows, inputs.task)
-        hparams = defaults.choose_hyperparameters(
-            options, config, length, shape, not inputs.continued
-        )
+        hparams = defaults.choose_hyperparameters(options, config, length, shape, new_head)
     sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))
     task = task.fitted(rows.found, sample).with_settings(vars(options))
 
-    model, has_own = stager.model(inputs.model), inputs.tokenizer != inputs.model
+    model, tokenizer = stager.model_and_tokenizer(inputs.model, inputs.tokenizer)
     found = rows.label_counts
     counts = np.array([found.get(label, 0) for label in rows.labels])
     payload = FinetunePayload(
         model=model,
-        tokenizer=stager.model(inputs.tokenizer, weights=False) if has_own else model,
+        tokenizer=tokenizer,
         store=stager.cached(store.folder),
         held_out=stager.cached(keep(held_out).folder) if held_out else None,
         rows=len(rows),

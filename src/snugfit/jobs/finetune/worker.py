@@ -127,7 +127,7 @@ def _build(spec: JobSpec) -> _Parts:
 def _start_head(parts: _Parts, context: TrainContext) -> None:
     if isinstance(parts.task, Classify) and parts.hparams.warm_start_rows:
         rows, steps = parts.hparams.warm_start_rows, parts.hparams.steps
-        heads.warm_start(context, parts.task, parts.store, rows, soften=steps > 0)
+        heads.warm_start(context, parts.task, parts.store, rows, soften=steps > 0, precise=False)
     elif parts.payload.head_bias:
         parts.model.set_bias(parts.payload.head_bias)
 

@@ -28,17 +28,15 @@ _TOLERANCE = 1e-3  # of the largest logit; float32 alone stays a hundred times b
 def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
     """Returns what the manifest needs to know of them."""
     name, task, config = trained.folder.name, str(trained.task), load_config(trained.folder)
-    tokenizer = trained.tokenizer(
-        load_tokenizer(trained.folder, config, trained.is_per_word), config
-    )
-    if not tokenizer.hf_tokenizer.is_fast:
+    hf_tokenizer = load_tokenizer(trained.folder, config, trained.is_per_word)
+    tokenizer = trained.tokenizer(hf_tokenizer, config)
+    if not hf_tokenizer.is_fast:
         raise UserError(f"{name} has no tokenizer.json, which an export needs. Use another model.")
     head = TASKS[task].head
     model = load_for_task(trained.folder, config, head)
     pad = config.pad_token_id if stock.ignores_padding(model.hf_model) else None
-    probes = [
-        (batch, _logits(model.hf_model, batch)) for batch in _probes(tokenizer, pad is not None)
-    ]
+    batches = _probes(tokenizer, uneven=pad is not None)
+    probes = [(batch, _logits(model.hf_model, batch)) for batch in batches]
 
     def difference(path: Path) -> float:
         graph = Graph(path, pad)
@@ -58,26 +56,20 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
         if int8:
             quantise(exact, folder / GRAPH)
             gap = difference(folder / GRAPH)
-        tokenizer.hf_tokenizer.model_max_length = tokenizer.max_length
-        tokenizer.hf_tokenizer.save_pretrained(folder)
+        hf_tokenizer.model_max_length = tokenizer.max_length
+        hf_tokenizer.save_pretrained(folder)
         config.save_pretrained(folder)
     size = sum(entry.stat().st_size for entry in folder.iterdir())
     result = {"task": task, "int8": int8, "megabytes": round(size / 1e6, 1)}
     result |= {"difference": gap, "largest_logit": largest}
-    return {
-        "pad": pad,
-        "tokenizer": BareTokenizer.facts_of(tokenizer.hf_tokenizer),
-        "result": result,
-    }
+    return {"pad": pad, "tokenizer": BareTokenizer.facts_of(hf_tokenizer), "result": result}
 
 
 def _probes(tokenizer: Tokenizer, uneven: bool) -> list[Packed]:
     """Batches of other sizes and lengths than the graph was traced with, up to the limit."""
     rng, longest = np.random.default_rng(0), min(tokenizer.max_length, 512)
-    before, after = tokenizer.frame
-    ordinary = np.setdiff1d(
-        np.arange(len(tokenizer.hf_tokenizer)), tokenizer.hf_tokenizer.all_special_ids
-    )
+    (before, after), hf_tokenizer = tokenizer.frame, tokenizer.hf_tokenizer
+    ordinary = np.setdiff1d(np.arange(len(hf_tokenizer)), hf_tokenizer.all_special_ids)
     batches = []
     for lengths in [3], [40, 33, 17, 17, 6], [longest, longest // 2, 5]:
         sizes = np.minimum(lengths if uneven else lengths[:1] * len(lengths), longest)

@@ -122,10 +122,8 @@ class ModelInfo:
     def _task(self, config: Any, options: LoadOptions, stated: dict[str, Any]) -> Supervised:
         """The user's settings win over the run's, and those over what is `stated`."""
         task = new_task(str(self.task), self.labels, config)
-        task = task.replace(
-            **{k: v for k, v in stated.items() if v is not None and hasattr(task, k)}
-        )
-        return task.with_settings(self.decoding).with_settings(vars(options))
+        known = {k: v for k, v in stated.items() if v is not None and hasattr(task, k)}
+        return task.replace(**known).with_settings(self.decoding).with_settings(vars(options))
 
     def _load_stock(self, options: LoadOptions, stated: dict[str, Any]) -> ModelRunner:
         from snugfit.engine.communicator import SINGLE_PROCESS
@@ -165,9 +163,8 @@ def _labels(task: str | None, config: dict[str, Any]) -> tuple[str, ...]:
 def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> ModelInfo:
     """A fine-tuned model or a `pretrain` run; or, `to_fill` masks, any masked language model."""
     if not isinstance(name, str | os.PathLike):
-        raise UserError(
-            f"Give the model as a folder or a hub name, not as a {type(name).__name__}."
-        )
+        kind = type(name).__name__
+        raise UserError(f"Give the model as a folder or a hub name, not as a {kind}.")
     folder = locate(os.fspath(name), allow_pickle=options.allow_pickle, allow_export=True)
     trained = ModelInfo.read(folder)
     is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})

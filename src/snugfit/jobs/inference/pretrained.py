@@ -30,6 +30,7 @@ from snugfit.tasks.pretraining.objectives import Objective
 from snugfit.tasks.pretraining.vocabulary import SENTINELS, Vocabulary
 
 _MASK = re.compile(r"\[MASK\]|<mask>|\{mask\}|<extra_id_\d+>")
+_MASK_OPTIONS = "mask_rate", "whole_word", "span_length"
 _CANDIDATES = 5
 _TOKENS_IN_A_SPAN = 12  # the most that T5 may write, on average over a text's masks
 _MOST_WRITTEN = 4096  # tokens at once, each of which keeps the logits of the whole vocabulary
@@ -41,16 +42,11 @@ class Pretrained:
         self._folder, self._device = folder, choose_device(*where, training=False)
         config = load_config(folder)
         hf_tokenizer = open_tokenizer(folder, config)
-        self._tokenizer = Tokenizer(
-            hf_tokenizer, defaults.max_length(options.max_length, config, hf_tokenizer, 1)
-        )
+        length = defaults.max_length(options.max_length, config, hf_tokenizer, 1)
+        self._tokenizer = Tokenizer(hf_tokenizer, length)
         self._settings = (read_run(folder.path) or {}).get("settings", {})
         name = self._settings.get("objective", "mlm")
-        amounts = {
-            key: self._settings[key]
-            for key in ("mask_rate", "whole_word", "span_length")
-            if key in self._settings
-        }
+        amounts = {key: value for key, value in self._settings.items() if key in _MASK_OPTIONS}
         self._objective = Objective(name, Vocabulary.of(hf_tokenizer), **amounts)
         self._task = self._objective.task(config)
         self._model = load_language_model(folder, config, self._objective.has_pairs, trained=True)
@@ -71,10 +67,8 @@ class Pretrained:
 
         started = time.perf_counter()
         state = evaluate(self._model, self._task, chunks(), self._device)
-        speed = corpus.tokens / (time.perf_counter() - started)
-        log.info(
-            f"Scored {counted(feed.rows, 'row')} on {self._device}, {speed:,.0f} tokens a second"
-        )
+        speed = f"{corpus.tokens / (time.perf_counter() - started):,.0f} tokens a second"
+        log.info(f"Scored {counted(feed.rows, 'row')} on {self._device}, {speed}")
         metrics = self._task.metrics(state)
         return EvaluateResult(task=self._objective.name, rows=feed.rows, metrics=metrics)
 
@@ -105,12 +99,10 @@ class Pretrained:
         vocabulary = self._objective.vocabulary
         masks = vocabulary.sentinels if self._objective.name == "span" else [vocabulary.mask or 0]
         places = np.flatnonzero(np.isin(tokens.values, masks))
-        found = Ragged(
-            positions_in(tokens.offsets)[places], np.searchsorted(places, tokens.offsets)
-        )
-        for number, (texts, count) in enumerate(
-            zip(pieces, found.lengths, strict=True), before + 1
-        ):
+        offsets = np.searchsorted(places, tokens.offsets)
+        found = Ragged(positions_in(tokens.offsets)[places], offsets)
+        rows = zip(pieces, found.lengths, strict=True)
+        for number, (texts, count) in enumerate(rows, before + 1):
             if len(texts) == 1:
                 raise UserError(
                     f"Row {number}, {quoted(texts[0])}, has no [MASK] to fill, which is all that a "
@@ -140,9 +132,8 @@ class Pretrained:
 
     def _fill(self, ids: list[float], scores: list[float]) -> Fill:
         tokens = [self._tokenizer.hf_tokenizer.decode([int(id)]).strip() for id in ids]
-        best, *others = (
-            {"token": t, "score": round(s, 7)} for t, s in zip(tokens, scores, strict=True)
-        )
+        candidates = zip(tokens, scores, strict=True)
+        best, *others = ({"token": token, "score": round(p, 7)} for token, p in candidates)
         return Fill(token=best["token"], score=best["score"], others=others)
 
     def _write_spans(self, tokens: Ragged, counts: Indices) -> list[list[Fill]]:
@@ -154,12 +145,9 @@ class Pretrained:
             most, alike = count * _TOKENS_IN_A_SPAN + 1, np.flatnonzero(counts == count)
             limit = self._device.micro_batch_tokens
             for cut in cut_by_tokens(tokens.lengths[alike] + most, min(limit, _MOST_WRITTEN)):
-                written = self._model.write(
-                    [x.tolist() for x in tokens.take(alike[cut]).rows()], most, ends
-                )
-                fills |= zip(
-                    alike[cut].tolist(), (self._spans(x, count) for x in written), strict=True
-                )
+                inputs = [row.tolist() for row in tokens.take(alike[cut]).rows()]
+                spans = (self._spans(ids, count) for ids in self._model.write(inputs, most, ends))
+                fills |= zip(alike[cut].tolist(), spans, strict=True)
         return [fills[row] for row in range(len(counts))]
 
     def _spans(self, written: list[tuple[int, float]], count: int) -> list[Fill]:

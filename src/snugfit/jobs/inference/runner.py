@@ -52,6 +52,5 @@ class ModelRunner:
             state = self.task.metric_state(chunk.rows, self.tokenizer, run)
             return state, seen + Counter(truncated=state.get("truncated", 0))
         predictions = self.task.predict(chunk.rows, self.tokenizer, run)
-        return predictions, seen + Counter(
-            truncated=sum(p.get("truncated", 0) for p in predictions)
-        )
+        truncated = sum(prediction.get("truncated", 0) for prediction in predictions)
+        return predictions, seen + Counter(truncated=truncated)

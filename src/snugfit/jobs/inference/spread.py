@@ -36,13 +36,9 @@ def scorer_for(trained: ModelInfo, options: ScoringOptions, **extra: Any) -> Ite
 def _load(
     name: str, trained: ModelInfo, options: ScoringOptions, extra: dict[str, Any]
 ) -> Callable[[Chunk | None], Any]:
+    revision, allow_pickle = trained.folder.revision, options.allow_pickle
     try:
-        found = locate(
-            name,
-            allow_pickle=options.allow_pickle,
-            allow_export=True,
-            revision=trained.folder.revision,
-        )
+        found = locate(name, allow_pickle=allow_pickle, allow_export=True, revision=revision)
     except UserError as error:
         raise UserError(
             f"On {socket.gethostname()}: {error}\nWith several machines, the model must be on the "

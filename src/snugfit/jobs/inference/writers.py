@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
 from pathlib import Path
@@ -61,11 +61,7 @@ def _parquet(path: Path, chunks: Chunks) -> None:
             writer.write_table(pa.Table.from_pylist(chunk, schema))
 
 
-_WRITERS: dict[str, Callable[[Path, Chunks], None]] = {
-    ".jsonl": _jsonl,
-    ".csv": _csv,
-    ".parquet": _parquet,
-}
+_WRITERS = {".jsonl": _jsonl, ".csv": _csv, ".parquet": _parquet}
 
 
 def write_rows(path: Path, chunks: Chunks, overwrite: bool) -> int:
@@ -92,21 +88,16 @@ def write_rows(path: Path, chunks: Chunks, overwrite: bool) -> int:
 def write_squad_files(path: Path, chunks: Chunks, overwrite: bool) -> int:
     """The three files that SQuAD's scorers take: objects with an entry for each question."""
     odds = "null_odds.json" if path.stem == "predictions" else f"null_odds_{path.name}"
-    keys = {
-        path: "answer",
-        path.with_name(f"nbest_{path.name}"): "candidates",
-        path.with_name(odds): "null_odds",
-    }
+    nbest = f"nbest_{path.name}"
+    keys = {path: "answer", path.with_name(nbest): "candidates", path.with_name(odds): "null_odds"}
     for each in keys:
         _refuse_existing(each, overwrite)
     ids: set[str] = set()
     with ExitStack() as stack:
-        files = {
-            key: stack.enter_context(
-                stack.enter_context(atomic_write(each)).open("w", encoding="utf-8")
-            )
-            for each, key in keys.items()
-        }
+        files = {}
+        for each, key in keys.items():
+            aside = stack.enter_context(atomic_write(each))
+            files[key] = stack.enter_context(aside.open("w", encoding="utf-8"))
         for row in chain.from_iterable(chunks):
             if (id := json.dumps(row["id"] or str(len(ids)))) in ids:
                 raise UserError(
@@ -118,9 +109,7 @@ def write_squad_files(path: Path, chunks: Chunks, overwrite: bool) -> int:
             ids.add(id)
         for file in files.values():
             file.write("\n}\n" if ids else "{}\n")
-    log.info(
-        f"The other files for a scorer are {' and '.join(each.name for each in list(keys)[1:])}."
-    )
+    log.info(f"The other files for a scorer are {nbest} and {odds}.")
     return len(ids)
 
 

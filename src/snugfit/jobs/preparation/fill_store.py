@@ -14,7 +14,6 @@ from snugfit.core.places import StoragePath, is_remote, scratch
 from snugfit.core.pool import Submit, cores, pool
 from snugfit.data.corpus.build import Builder, Job, in_parts
 from snugfit.data.corpus.duplicates import Seen, scratch_index
-from snugfit.data.corpus.encoder import Rules
 from snugfit.data.corpus.ledger import Ledger, Receipt
 from snugfit.data.corpus.store import SHARDS, Corpus, read_corpus_manifest
 from snugfit.data.corpus.worker import make_worker
@@ -22,14 +21,8 @@ from snugfit.data.files.text_file import TextFile
 from snugfit.data.raw.blocks import Reading
 from snugfit.data.raw.sources import opening, stamp
 from snugfit.jobs.options import PrepareOptions
+from snugfit.jobs.preparation import tokenizers
 from snugfit.jobs.preparation.source_report import report, warn_of_unknown
-from snugfit.jobs.preparation.tokenizers import (
-    keep_tokenizer,
-    kept_tokenizer,
-    new_tokenizer,
-    own_tokenizer,
-    rules_of,
-)
 from snugfit.jobs.results import PrepareResult
 from snugfit.launch.launcher import Scaling
 from snugfit.launch.ray_pool import ray_pool
@@ -50,16 +43,16 @@ def fill_store(
     if earlier and not holds_text and not earlier["settings"]["vocab_size"]:
         earlier = None  # nothing was made that is worth keeping to
     settings = _settings(folder, options, earlier)
-    if earlier and (kept_tokenizer(folder) or holds_text):
-        tokenizer = own_tokenizer(folder, options.tokenizer)
+    if earlier and (tokenizers.kept_tokenizer(folder) or holds_text):
+        tokenizer = tokenizers.own_tokenizer(folder, options.tokenizer)
     else:
-        tokenizer = new_tokenizer(options, files, reading)
+        tokenizer = tokenizers.new_tokenizer(options, files, reading)
         # Only now, so that --overwrite discards nothing for a start that fails.
         with writing(folder):
             remove(folder / SHARDS)
             remove(folder / TOKENIZER_FOLDER)
         Ledger(folder, settings).publish()
-        keep_tokenizer(folder, tokenizer)
+        tokenizers.keep_tokenizer(folder, tokenizer)
     ledger = Ledger(folder, settings)
     jobs = _plan(folder, ledger, files, reading, settings["deduplicate"])
     parts = [[jobs[f.address] for f in part if f.address in jobs] for part in in_parts(files)]
@@ -71,7 +64,7 @@ def fill_store(
         if parts:
             log.info(f"Preparing {counted(len(jobs), 'file')} of {len(files):,}")
             with _duplicates(folder, ledger, settings["deduplicate"]) as seen:
-                failures = _build(ledger, parts, reading, rules_of(tokenizer), seen, options)
+                failures = _build(ledger, parts, reading, tokenizer, seen, options)
     except KeyboardInterrupt:
         log.info("Stopped. The finished shards are kept; run the same command to carry on.")
         raise Interrupted(signal.SIGINT) from None
@@ -168,17 +161,15 @@ def _build(
     ledger: Ledger,
     parts: list[list[Job]],
     reading: Reading,
-    rules: Rules,
+    tokenizer: Any,
     seen: Seen | None,
     options: PrepareOptions,
 ) -> list[str]:
     sizes = [job.file.size for part in parts for job in part]
     is_small = all(sizes) and sum(sizes) < _SMALL_BYTES
+    make = partial(make_worker, tokenizers.rules_of(tokenizer), seen is not None)
     with (
-        _pool(options, is_small, partial(make_worker, rules, seen is not None)) as (
-            submit,
-            workers,
-        ),
+        _pool(options, is_small, make) as (submit, workers),
         progress("Preparing", sum(sizes) >> 20, "MB") as advance,
     ):
         lock, done = Lock(), 0

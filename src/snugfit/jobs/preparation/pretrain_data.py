@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Protocol, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from snugfit.core.cache import cache_folder
 from snugfit.core.console import log
@@ -26,25 +26,6 @@ from snugfit.tasks.pretraining.objectives import ExampleSource, Objective
 Source: TypeAlias = Corpus | Sequence[TextFile]
 
 _USUAL_LENGTH = 128
-
-
-class PretrainData(Protocol):
-    @property
-    def fingerprint(self) -> str: ...
-
-    @property
-    def tokens(self) -> int: ...
-
-    @property
-    def usual_length(self) -> int: ...
-
-    def sources(
-        self, objective: Objective, length: int, eval_share: float
-    ) -> tuple[ExampleSource, ExampleSource]:
-        """The rows to train on, and those held out, of which there may be none."""
-
-    def addresses(self, address_of: Callable[[StoragePath], str]) -> dict[str, Any]:
-        """Where its stores are, for `pretrain_data_at`."""
 
 
 def find_text(data: Data, skipping: StoragePath | None = None) -> Source:
@@ -110,9 +91,8 @@ class Text:
         train, held_out = hold_out(self.corpus, 0 if self.held_out else eval_share)
         if self.held_out:
             held_out, _ = hold_out(self.held_out, 0)
-        return objective.over(self.corpus, train, length), objective.over(
-            self.held_out or self.corpus, held_out, length
-        )
+        other = self.held_out or self.corpus
+        return objective.over(self.corpus, train, length), objective.over(other, held_out, length)
 
     def addresses(self, address_of: Callable[[StoragePath], str]) -> dict[str, Any]:
         held_out = self.held_out and address_of(self.held_out.folder)
@@ -135,9 +115,8 @@ class Instances:
         stores, tests = dict[int, Store](), dict[int, Store]()
         for size in dict.fromkeys(_fitting(files, length or min(files)) for length in lengths):
             for side, held_out in ((stores, False), (tests, True)):
-                if chosen := [
-                    file for file in files[size] if importing.is_held_out(file) == held_out
-                ]:
+                chosen = [file for file in files[size] if importing.is_held_out(file) == held_out]
+                if chosen:
                     side[size] = importing.import_instances(chosen, tokenizer)
             if not stores.get(size):
                 raise UserError(
@@ -160,12 +139,9 @@ class Instances:
     ) -> tuple[ExampleSource, ExampleSource]:
         size = _fitting(self.stores, length)
         train, test = self.stores[size], self.tests.get(size)
-        kept = len(train) if test else len(train) - round(eval_share * len(train))
-        held_out = (
-            range(min(len(test), round(eval_share * len(train))))
-            if test
-            else range(kept, len(train))
-        )
+        count = round(eval_share * len(train))
+        kept = len(train) if test else len(train) - count
+        held_out = range(min(len(test), count)) if test else range(kept, len(train))
         return objective.stored(train, range(kept)), objective.stored(test or train, held_out)
 
     def addresses(self, address_of: Callable[[StoragePath], str]) -> dict[str, Any]:
@@ -173,6 +149,9 @@ class Instances:
             side: {str(size): address_of(store.folder) for size, store in stores.items()}
             for side, stores in (("stores", self.stores), ("tests", self.tests))
         }
+
+
+PretrainData: TypeAlias = Text | Instances
 
 
 def _fitting(sizes: Collection[int], length: int) -> int:

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -84,10 +85,8 @@ class _Work:
         for start in range(file.start, end, CHUNK_ROWS):
             stop = min(start + CHUNK_ROWS, end)
             some = pairs[np.concatenate([rows for _, rows in plan.stretch(start, stop)])]
-            segments = (read_segments(corpus, some[side]) for side in "ab")
-            examples = frame_pairs(
-                self.masking.vocabulary, next(segments), next(segments), some["random"]
-            )
+            first, second = (read_segments(corpus, some[side]) for side in "ab")
+            examples = frame_pairs(self.masking.vocabulary, first, second, some["random"])
             yield self.masking.apply(examples, row_keys(seed, np.arange(start, stop)))
 
 
@@ -115,9 +114,8 @@ def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOpt
             bin_size = _first_bin_size(length, bin_size + 1)
         files = _plan_files(counts, length, options)
         waiting = [file for file in files if not (work.place / file.name).is_file()]
-        with progress(
-            f"Writing {place}", len(files), "files", len(files) - len(waiting)
-        ) as advance:
+        done = len(files) - len(waiting)
+        with progress(f"Writing {place}", len(files), "files", done) as advance:
             for _ in in_order(submit, waiting, 2 * workers):
                 advance(1)
 
@@ -156,13 +154,8 @@ def _pair_up(
 ) -> Counter[tuple[bool, int]]:
     """Write the places of all pairs. Returns how many there are, by (held out, bin)."""
     sides = (False, True) if work.options.eval_share else (False,)
-    turns = range(work.options.dupe_factor)
-    passes = [
-        _Pass(s, turn, held_out)
-        for s in range(len(corpus.sizes))
-        for turn in turns
-        for held_out in sides
-    ]
+    shards, turns = range(len(corpus.sizes)), range(work.options.dupe_factor)
+    passes = [_Pass(*each) for each in product(shards, turns, sides)]
     counts, kept, cut = Counter[tuple[bool, int]](), 0, 0
     with writing(work.place), progress("Pairing", len(passes), "passes") as advance:
         remove(work.place / ".pairs")
@@ -176,9 +169,8 @@ def _pair_up(
                 counts[item.held_out, bin] += int((bins == bin).sum())
             kept, cut = kept + int(np.sum(tokens)), cut + int(pairs["cut"].sum())
             advance(1)
-    log.info(
-        f"Fitting pairs into {work.length} tokens cut {cut / max(kept + cut, 1):.1%} of their text"
-    )
+    cut_share = cut / max(kept + cut, 1)
+    log.info(f"Fitting pairs into {work.length} tokens cut {cut_share:.1%} of their text")
     return counts
 
 

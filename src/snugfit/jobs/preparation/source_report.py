@@ -31,7 +31,6 @@ def report(sources: Mapping[str, Receipt]) -> PrepareResult:
 
     _warn_of_copies(whole)
 
-    total = sum((source.counts for source in whole.values()), Counts())
     entries = [
         SourceResult(
             source=name,
@@ -43,10 +42,9 @@ def report(sources: Mapping[str, Receipt]) -> PrepareResult:
         )
         for name, source in whole.items()
     ]
-    skipped = sum(total.skipped.values())
-    return PrepareResult(
-        documents=total.documents, tokens=total.tokens, skipped=skipped, sources=entries
-    )
+    total = sum((source.counts for source in whole.values()), Counts())
+    documents, tokens, skipped = total.documents, total.tokens, sum(total.skipped.values())
+    return PrepareResult(documents=documents, tokens=tokens, skipped=skipped, sources=entries)
 
 
 def _warn_of_copies(sources: Mapping[str, Receipt]) -> None:

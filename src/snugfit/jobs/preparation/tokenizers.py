@@ -113,10 +113,8 @@ def check_store(corpus: Corpus, tokenizer: Any, folder: ModelFolder) -> None:
 
 def _check_same_tokens(kept: Any, other: Any, store: StoragePath, name: str, advice: str) -> None:
     """Refuse `other` unless a store's ids mean the same to it. It may have more tokens."""
-    theirs = other.get_vocab()
-    differing = sorted(
-        (id, token) for token, id in kept.get_vocab().items() if theirs.get(token) != id
-    )
+    ours, theirs = kept.get_vocab(), other.get_vocab()
+    differing = sorted((id, token) for token, id in ours.items() if theirs.get(token) != id)
     # With words that it knows, since a small vocabulary may make nothing of the fixed ones.
     known = kept.decode(list(range(len(kept) // 2, len(kept)))[:100])
     probe = f"{_PROBE} {known} {known.upper()}"

@@ -1,6 +1,5 @@
 """What a pre-training run learns from, and whether model, tokenizer, objective and data agree."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,8 @@ from snugfit.data.corpus.store import Corpus
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.instances.importing import by_length, instance_files
 from snugfit.jobs.options import PretrainOptions, TextOptions
-from snugfit.jobs.preparation.pretrain_data import (
-    Instances,
-    PretrainData,
-    Source,
-    Text,
-    as_corpus,
-    prepared,
-)
+from snugfit.jobs.preparation import pretrain_data
+from snugfit.jobs.preparation.pretrain_data import Instances, PretrainData, Source, Text, as_corpus
 from snugfit.jobs.preparation.tokenizers import kept_tokenizer, open_tokenizer, tokenizer_of
 from snugfit.jobs.pretrain.phases import phase_options
 from snugfit.models.architectures import TOKENIZERS, describe
@@ -63,7 +56,7 @@ def check_inputs(
     folder = _tokenizer_folder(source, shards, model, options)
     if folder is None:  # --vocab-size
         assert not isinstance(source, Corpus)
-        source = prepared(source, options, None)
+        source = pretrain_data.prepared(source, options, None)
         folder = tokenizer_of(source.folder)
     tokenizer, objective = open_objective(name, folder, config, options)
     _check_special_tokens(objective, tokenizer, folder.name, framed=bool(shards))
@@ -158,10 +151,7 @@ def _refuse_text_options(options: PretrainOptions) -> None:
 
 
 def _tokenizer_folder(
-    source: Source,
-    shards: Sequence[TextFile],
-    model: ModelFolder | None,
-    options: PretrainOptions,
+    source: Source, shards: list[TextFile], model: ModelFolder | None, options: PretrainOptions
 ) -> ModelFolder | None:
     """The one named, the model's, the data's own or the architecture's; None to train one."""
     if options.tokenizer:

@@ -17,12 +17,12 @@ from snugfit.launch.launcher import Json, Launcher, OnLog, WorkerContext
 
 
 def run(
-    launcher: Launcher,
     data: Data,
     eval: Data | None,
     out: PathLike,
     options: PretrainOptions,
     on_log: OnLog | None,
+    launcher: Launcher,
 ) -> TrainResult:
     stores: list[StoragePath] = []  # the user's own, which the workers read where they are
 

@@ -33,9 +33,10 @@ def make_spec(
         fingerprints=inputs.fingerprints,
         model_revision=inputs.model.revision if inputs.model else None,
     )
-    model = stager.model(inputs.model) if inputs.model else None
-    tokenizer = model
-    if tokenizer is None or inputs.tokenizer_folder != inputs.model:
+    model = None
+    if inputs.model:
+        model, tokenizer = stager.model_and_tokenizer(inputs.model, inputs.tokenizer_folder)
+    else:
         tokenizer = stager.model(inputs.tokenizer_folder, weights=False)
     data = inputs.data.addresses(lambda x: address(x) if x in in_view else stager.cached(x))
     payload = PretrainPayload(model, tokenizer, data)

@@ -59,21 +59,17 @@ class _Stage:
         A worker makes only its own rows, since a batch may have tens of thousands.
         """
         size, run = self.phase.batch_size, SHARD_TOKENS // self.phase.max_length
-        plan = BatchPlan(
-            self.train.rows, size, self.seed, run_blocks=-(-run // BatchPlan.block_rows)
-        )
+        run_blocks = -(-run // BatchPlan.block_rows)
+        plan = BatchPlan(self.train.rows, size, self.seed, run_blocks=run_blocks)
         parts = list(plan.stretch(step * size, min((step + 1) * size, self.phase.examples)))
         rows = np.concatenate([rows for _, rows in parts])
         epochs = np.concatenate([np.full(len(rows), epoch) for epoch, rows in parts])
         own = comm.local_indices(self.train.lengths(rows))
         if not len(own):
             return self.train.take(rows[:1], 0).take(own)
-        return Examples.join(
-            [
-                self.train.take(rows[own][epochs[own] == n], derive_seed(self.seed, "masks", n))
-                for n in np.unique(epochs[own]).tolist()
-            ]
-        )
+        rows, epochs = rows[own], epochs[own]
+        seeds = {n: derive_seed(self.seed, "masks", n) for n in np.unique(epochs).tolist()}
+        return Examples.join([self.train.take(rows[epochs == n], seeds[n]) for n in seeds])
 
 
 def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:

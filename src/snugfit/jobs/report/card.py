@@ -32,14 +32,8 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
         facts["base_model"] = base
     scores = [f"| {name} | {value:.4f} |" for name, value in result["metrics"].items()]
     if scores:
-        scores = [
-            f"On {result['eval_rows']:,} validation rows:",
-            "",
-            "| Metric | Value |",
-            "|---|---|",
-            *scores,
-            "",
-        ]
+        caption = f"On {result['eval_rows']:,} validation rows:"
+        scores = [caption, "", "| Metric | Value |", "|---|---|", *scores, ""]
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in facts.items()),  # JSON is YAML

@@ -33,11 +33,8 @@ def fills_of(
             continue
         guesses = list(map(judged, forward(likeliest, task, row, device).tolist(), targets))
         if "positions" not in row.columns:
-            lines = {
-                "Input": [Piece(tokenizer.decode(tokens))],
-                "Each next token": guesses[:_TOKENS],
-            }
-            examples.append(lines)
+            text = [Piece(tokenizer.decode(tokens))]
+            examples.append({"Input": text, "Each next token": guesses[:_TOKENS]})
             continue
         pieces, done = [], 0
         for position, guess in zip(row["positions"].values.tolist(), guesses, strict=True):

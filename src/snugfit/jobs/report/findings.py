@@ -32,18 +32,12 @@ Example = dict[str, list[Piece]]  # by each line's caption
 
 def findings_of(scorer: Scorer, state: MetricState, rows: Iterable[Row]) -> Findings:
     """`state` is of `rows`. A few are predicted again, so every worker must make this call."""
-    task, found = scorer.about.task, dict[str, Any]()
-    found["labels"] = [
-        (
-            name,
-            int(true),
-            right / max(predicted, 1),
-            right / max(true, 1),
-            2 * right / (true + predicted),
-        )
-        for name, (true, predicted, right) in task.by_label(state).items()
-        if true + predicted
-    ]
+    task, labels = scorer.about.task, []
+    for name, (true, predicted, right) in task.by_label(state).items():
+        if true + predicted:
+            precision, recall = right / max(predicted, 1), right / max(true, 1)
+            labels.append((name, int(true), precision, recall, 2 * right / (true + predicted)))
+    found: Findings = {"labels": labels}
     if "confusion" in state:
         found |= _of_classes(task.labels, state)
     if "pairs" in state:
@@ -64,19 +58,16 @@ def _of_classes(labels: Sequence[str], state: MetricState) -> Findings:
     shown = np.sort(met[np.argsort(-errors[met], kind="stable")[:_MOST_LABELS]]).tolist()
     places, temperature = {n: place for place, n in enumerate(shown)}, state.get("temperature", 1)
     bins = calibration.bins_of(state)
+    cells = [
+        (places[true], places[given], count, count / state["true"][true])
+        for (true, given), count in confusion.items()
+        if true in places and given in places
+    ]
+    names = [labels[n] for n in shown]
+    confusions = [(labels[a], labels[b], n) for (a, b), n in confusion.most_common() if a != b]
     return {
-        "matrix": {
-            "labels": [labels[n] for n in shown],
-            "left_out": len(met) - len(shown),
-            "cells": [
-                (places[true], places[given], count, count / state["true"][true])
-                for (true, given), count in confusion.items()
-                if true in places and given in places
-            ],
-        },
-        "confusions": [
-            (labels[a], labels[b], n) for (a, b), n in confusion.most_common() if a != b
-        ][:10],
+        "matrix": {"labels": names, "left_out": len(met) - len(shown), "cells": cells},
+        "confusions": confusions[:10],
         "bins": bins,
         "gap": sum(b.rows * abs(b.score - b.accuracy) for b in bins) / sum(b.rows for b in bins),
         "temperature": temperature,
@@ -93,13 +84,9 @@ def _written(_: Any, row: Row, prediction: Prediction) -> Example:
 
 
 def _labelled(_: Any, row: Row, prediction: Prediction) -> Example:
-    return {
-        "Text": [Piece(" ".join(row.texts))],
-        "Labelled": [Piece(label, "plain") for label in row.label],
-        "Predicted": [
-            Piece(x, "right" if x in row.label else "wrong") for x in prediction["labels"]
-        ],
-    }
+    labelled = [Piece(label, "plain") for label in row.label]
+    predicted = [Piece(x, "right" if x in row.label else "wrong") for x in prediction["labels"]]
+    return {"Text": [Piece(" ".join(row.texts))], "Labelled": labelled, "Predicted": predicted}
 
 
 def _tagged(task: Any, row: Row, prediction: Prediction) -> Example:

@@ -31,15 +31,12 @@ def write_page(
         ends = [(bound(true for true, _ in values),) * 2 for bound in (min, max)]
         charts["values"] = [chart("labelled", "predicted", [ends], values)]
     shown = {
-        name.replace("_", "-"): value
-        if isinstance(value, str)
-        else json.dumps(value, ensure_ascii=False)
-        for name, value in settings.items()
-        if value not in (None, "", [], ())
+        name.replace("_", "-"): x if isinstance(x, str) else json.dumps(x, ensure_ascii=False)
+        for name, x in settings.items()
+        if x not in (None, "", [], ())
     }
-    page = _template().render(
-        title=title, result=result, settings=shown, charts=charts, found=findings
-    )
+    render = _template().render
+    page = render(title=title, result=result, settings=shown, charts=charts, found=findings)
     path.write_text(inert(page), encoding="utf-8", errors="backslashreplace")
 
 

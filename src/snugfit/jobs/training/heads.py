@@ -20,12 +20,7 @@ _CHUNK_ROWS = 1024
 
 
 def warm_start(
-    context: TrainContext,
-    task: Classify,
-    store: Store,
-    size: int,
-    soften: bool,
-    precise: bool = False,
+    context: TrainContext, task: Classify, store: Store, size: int, soften: bool, precise: bool
 ) -> None:
     """Fit the head on `size` rows. `soften` is for one that fine-tuning will go on from.
 

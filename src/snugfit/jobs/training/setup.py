@@ -199,9 +199,8 @@ def _describe(
             title = folder.path.absolute().name
             write_page(place / REPORT, title, result, settings, findings, map(json.loads, lines))
     except Exception as error:  # which must not cost the model
-        log.warning(
-            f"The report could not be written: {type(error).__name__}: {first_line(error)}."
-        )
+        reason = f"{type(error).__name__}: {first_line(error)}"
+        log.warning(f"The report could not be written: {reason}.")
 
 
 def placed(model: Any, options: LoopOptions, worker: WorkerContext) -> Device:
@@ -250,9 +249,9 @@ def train_context(
         stack.enter_context(_needing_memory(model, options, device))
         if options.activation_checkpointing:
             stack.enter_context(recomputing(model))
-        worker.comm.barrier()
-        recorder, state = None, State()
-        if worker.comm.is_main:
+        comm, recorder, state = worker.comm, None, State()
+        comm.barrier()
+        if comm.is_main:
             folder = RunFolder(place_of(spec.out))
             folder.start(spec.manifest)
             every = options.checkpoint_every, options.checkpoint_minutes
@@ -262,7 +261,5 @@ def train_context(
             logged = state.step + (stage.steps_before if stage else 0)
             run_log = RunLog(folder.path, logged, options.tensorboard, stack)
             recorder = _FolderRecorder(folder, checkpoints, run_log, worker.on_log, stage)
-        state = State(**worker.comm.broadcast_json(asdict(state)))
-        yield TrainContext(
-            options, worker.comm, model, device, scoring, recorder, state, state.step
-        )
+        state = State(**comm.broadcast_json(asdict(state)))
+        yield TrainContext(options, comm, model, device, scoring, recorder, state, state.step)

@@ -16,6 +16,7 @@ from snugfit.core.errors import Interrupted
 from snugfit.core.examples import Indices
 from snugfit.core.files import atomic_write, read_manifest, remove, write_json, writing
 from snugfit.core.places import StoragePath, address, at_hand, place_of
+from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.state import State, diverged
 from snugfit.jobs.options import LoopOptions
 from snugfit.jobs.run_folder import STAGE, RunFolder
@@ -91,14 +92,13 @@ class Stages:
         place, resumed_from = self._folder / f"{STAGE}{name}" / "model", []
 
         def make() -> list[float]:
-            with self.context(name, load()) as context:
+            model = load()
+            with self.context(name, model) as context:
                 fit(context)
                 if context.recorder:
                     context.recorder.log.flush()
                     with atomic_write(place) as aside:
-                        save_model(
-                            aside, context.model.hf_model, tokenizer, tokenizer.model_max_length
-                        )
+                        save_model(aside, model.hf_model, tokenizer, tokenizer.model_max_length)
             resumed_from.append(context.resumed_from)
             return [context.state.step, context.state.tokens, context.state.seconds]
 
@@ -132,11 +132,11 @@ class Stages:
                 advance(len(rows))
         return scores
 
-    def finish(self, context: TrainContext, tokenizer: Any, max_length: int, **result: Any) -> Any:
+    def finish(self, context: TrainContext, tokenizer: Tokenizer, **result: Any) -> Any:
         """Finish the last stage with the whole run's totals, and remove the stages."""
         self._count(context.state, context.resumed_from)
         whole = replace(context, state=self._total, resumed_from=self._resumed_from)
-        finished = whole.finish(tokenizer, max_length, **result)
+        finished = whole.finish(tokenizer.hf_tokenizer, tokenizer.max_length, **result)
         self._remove(self._folder)
         return finished
 

@@ -46,6 +46,10 @@ class InputStager:
         files = [folder.path / name for name in folder.needed(weights)]
         return [folder.name, self._copy(folder.path, files, folder.fingerprint(weights))]
 
+    def model_and_tokenizer(self, model: ModelFolder, tokenizer: ModelFolder) -> list[list[str]]:
+        staged = self.model(model)
+        return [staged, staged if tokenizer == model else self.model(tokenizer, weights=False)]
+
     def cached(self, folder: Path) -> str:
         """For an entry of this machine's cache, whose name follows from its content."""
         if not self.launcher.is_spread:

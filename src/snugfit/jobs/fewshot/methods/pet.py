@@ -72,9 +72,8 @@ def run(job: FewshotContext) -> TrainResult:
         earlier, teachers = teachers, []
         for model, (index, repetition) in enumerate(models):
             asker, name = askers[index], f"g{generation}-p{index}-r{repetition}"
-            fit = partial(
-                _fit, asker, name, steps, partial(_drawn, job, earlier, generation, model)
-            )
+            draw = partial(_drawn, job, earlier, generation, model)
+            fit = partial(_fit, asker, name, steps, draw)
             if not job.options.distill and generation == len(plan.steps) - 1:
                 return _keep(asker, name, fit)
             if not steps:
@@ -89,8 +88,8 @@ def run(job: FewshotContext) -> TrainResult:
 
 def _asker(job: FewshotContext, pattern: str, words: Words) -> _Asker:
     task = Cloze.of(job.labels, job.columns, pattern, words, job.cloze.tokenizer)
-    losses: dict[str, Any] = {"mlm_weight": job.plan.mlm_weight}
-    return _Asker(job, words, replace(task, is_decoupled=job.method == "adapet", **losses))
+    task = replace(task, is_decoupled=job.method == "adapet", mlm_weight=job.plan.mlm_weight)
+    return _Asker(job, words, task)
 
 
 def _weights(job: FewshotContext, askers: list[_Asker]) -> list[float]:
@@ -105,9 +104,8 @@ def _weights(job: FewshotContext, askers: list[_Asker]) -> list[float]:
             examples = asker.store("rows").take(rows)
             scores = asker.task.scores(examples, job.runner(model, asker.task))
             found.append(float((scores.argmax(1) == examples["class"].values).mean()))
-            log.info(
-                f"Untrained, {quoted(asker.pattern, 100)} gets {found[-1]:.0%} of the rows right"
-            )
+            pattern = quoted(asker.pattern, 100)
+            log.info(f"Untrained, {pattern} gets {found[-1]:.0%} of the rows right")
         return found
 
     return job.stages.once("weights", accuracies)
@@ -117,10 +115,8 @@ def _teacher(
     asker: _Asker, name: str, folder: Callable[[], ModelFolder], weight: float, bias: float
 ) -> _Teacher:
     """Have a model label the pool. Of each label's mean logit, the share `bias` is taken off."""
-    job = asker.job
-    scores = job.stages.scored(
-        name, "Labelling the pool", job.count("pool"), lambda: asker.scoring("pool", folder())
-    )
+    job, start = asker.job, lambda: asker.scoring("pool", folder())
+    scores = job.stages.scored(name, "Labelling the pool", job.count("pool"), start)
     means = sum(part.sum(0, np.float64) for part in scores) / scores.rows
     return _Teacher(scores, weight, 0.0 if job.plan.is_published else bias * means)
 

@@ -9,6 +9,7 @@ from snugfit.core.errors import UserError, quoted
 from snugfit.core.examples import Indices
 from snugfit.data.dataset.pool import spread_sample
 from snugfit.data.dataset.source import in_chunks
+from snugfit.data.schema.rows import Row
 from snugfit.jobs.fewshot.context import FewshotContext
 from snugfit.tasks.fewshot.label_words import best_words, candidates, word_sums
 from snugfit.tasks.fewshot.patterns import Pattern
@@ -34,13 +35,10 @@ def _find(job: FewshotContext, patterns: list[Pattern]) -> list[list[str]]:
     if len(words) < len(labels):
         raise UserError("The model knows too few whole words to choose from. Pass --verbalizer.")
 
-    rows = [
-        row
-        for label, count in zip(labels, job.payload.counts, strict=True)
-        for row in spread_sample(
-            (row for row in job.rows("rows") if row.label == label), count, _ROWS_EACH, 0
-        )
-    ]
+    rows: list[Row] = []
+    for label, count in zip(labels, job.payload.counts, strict=True):
+        of_label = (row for row in job.rows("rows") if row.label == label)
+        rows += spread_sample(of_label, count, _ROWS_EACH, 0)
     run = job.runner(model, Probe(compute=lambda batch: model.log_probabilities(model(batch))))
     sums: Any = 0.0
     for chunk in in_chunks(rows, 1 / 16):
