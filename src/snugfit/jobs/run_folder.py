@@ -126,12 +126,12 @@ class RunFolder:
         assert self.manifest is not None
         # An option that is newer than the run had its default there.
         usual = defining(type(options)())
-        given, settled = usual | self.manifest["options"], usual | self.manifest["settings"]
+        given, resolved = usual | self.manifest["options"], usual | self.manifest["settings"]
         changes = [
-            f"{flag(name)} was {_shown(settled[name])} and is now {_shown(value)}"
+            f"{flag(name)} was {_shown(resolved[name])} and is now {_shown(value)}"
             for name, value in defining(options).items()
             # The model and tokenizer are known by their content, wherever they now are.
-            if name not in inputs and value not in (given[name], settled[name])
+            if name not in inputs and value not in (given[name], resolved[name])
         ]
         changes += [
             f"the {_INPUTS.get(name, name)} is not the same"

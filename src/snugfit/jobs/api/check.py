@@ -67,8 +67,8 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
 
     count = round(len(rows) * len(examples) / len(sample))
     pairs = len(rows.source.columns.text) > 1
-    shape = defaults.DataSizes(count, len(rows.labels), pairs, task=inputs.task)
-    hparams = defaults.choose_hyperparameters(options, config, length, shape, not inputs.continued)
+    sizes = defaults.DataSizes(count, len(rows.labels), pairs, task=inputs.task)
+    hparams = defaults.choose_hyperparameters(options, config, length, sizes, not inputs.continued)
     written = len(examples["targets"].values) if "targets" in examples.columns else 0
     cost = Cost.of(config, (examples.tokens + written) / len(examples), training_speed(options))
     seconds = cost.training(hparams.steps, min(hparams.batch_size, count), written / len(examples))

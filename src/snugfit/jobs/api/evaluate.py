@@ -69,7 +69,7 @@ def _score(
     rows = labelled_for(source, trained.labels, settings, whose, advice, trained)
 
     with scorer_for(trained, settings, may_abstain="unanswerable" in rows.found.notes) as scorer:
-        task, metric_states = scorer.about.task, scorer.score(rows, len(rows), source.halves)
+        task, metric_states = scorer.info.task, scorer.score(rows, len(rows), source.halves)
         findings = findings_of(scorer, metric_states.total, rows) if is_reported else {}
     if collapse := task.collapse(metric_states.total):
         log.warning(collapse)

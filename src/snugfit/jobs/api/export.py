@@ -43,8 +43,8 @@ def export(
     settings, eval = parse_with_eval(ExportOptions, {"eval": eval, **options}, config)
     require("Exporting", "onnx", "onnx", "onnxruntime", "onnxscript")
     of_model: dict[str, Any] = {"task": settings.task, "allow_pickle": settings.allow_pickle}
-    trained, place = find_trained(model, LoadOptions(**of_model), to_fill=True), out_folder(out)
-    _refuse_unfit(trained)
+    trained, place = find_trained(model, LoadOptions(**of_model), allow_mlm=True), out_folder(out)
+    _check_exportable(trained)
     manifest = {
         "format": FORMAT,
         "task": trained.task,
@@ -54,10 +54,10 @@ def export(
         "int8": settings.int8,
         "source": trained.folder.fingerprint(),
     }
-    _earlier(place, manifest, settings.overwrite)  # before the lock makes the folder
+    _earlier_result(place, manifest, settings.overwrite)  # before the lock makes the folder
     scores = {} if eval is None else evaluate(model, eval, **of_model)["metrics"]
     with locked(place):
-        if (result := _earlier(place, manifest, settings.overwrite)) is None:
+        if (result := _earlier_result(place, manifest, settings.overwrite)) is None:
             from snugfit.jobs.inference.export_files import write_files  # imports torch
 
             with scratch("export") as folder:
@@ -70,7 +70,7 @@ def export(
     return ExportResult(**result, metrics=metrics, source_metrics=scores)  # type: ignore[typeddict-item]
 
 
-def _refuse_unfit(trained: ModelInfo) -> None:
+def _check_exportable(trained: ModelInfo) -> None:
     name = trained.folder.name
     if trained.export:
         raise UserError(f"{name} is an export already. Name the model that it was made from.")
@@ -87,7 +87,7 @@ def _refuse_unfit(trained: ModelInfo) -> None:
         )
 
 
-def _earlier(place: StoragePath, manifest: dict[str, Any], overwrite: bool) -> Any:
+def _earlier_result(place: StoragePath, manifest: dict[str, Any], overwrite: bool) -> Any:
     """The result of this very export, if it is there and whole. Anything else is refused."""
     earlier = read_export(place)
     if earlier is None and (found := strangers(place, EXPORT_MANIFEST)):

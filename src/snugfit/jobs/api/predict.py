@@ -37,7 +37,7 @@ class Predictor:
 
     def __init__(self, trained: ModelInfo, options: LoadOptions) -> None:
         self.task, self.labels = trained.task, trained.labels
-        self._trained, self._predict = trained, Scorer.here(trained.load(options)).predict
+        self._trained, self._predict = trained, Scorer.local(trained.load(options)).predict
 
     def predict(self, texts: str | Iterable[Text]) -> list[Any]:
         """A dict for each input, in order; docs/tasks.md lists the keys.
@@ -58,7 +58,7 @@ def load(path: PathLike, **options: Any) -> Predictor:
             `max_length` or `beams`.
     """
     settings = parse(LoadOptions, with_config(options, None))
-    return Predictor(find_trained(path, settings, to_fill=True), settings)
+    return Predictor(find_trained(path, settings, allow_mlm=True), settings)
 
 
 def predict(
@@ -72,7 +72,7 @@ def predict(
 
     `out` is the file that they are for, if any.
     """
-    trained, extra = find_trained(model, options, to_fill=True), {}
+    trained, extra = find_trained(model, options, allow_mlm=True), {}
     if is_squad_file(out):
         if not (trained.task and hasattr(TASKS[trained.task].kind, "with_candidates")):
             raise UserError(f"--out {out}: only answers are written as .json. Use .jsonl.")
@@ -97,11 +97,11 @@ def predict(
         progress("Predicting", None, "rows") as advance,
     ):
         for chunk in scorer.predict(rows):
-            yield chunk if kept is None else [_beside(next(kept), each) for each in chunk]
+            yield chunk if kept is None else [_with_cells(next(kept), each) for each in chunk]
             advance(len(chunk))
 
 
-def _beside(cells: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
+def _with_cells(cells: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
     """Cells become text, so that a column has one type all through."""
     texts = {}
     for name, cell in cells.items():

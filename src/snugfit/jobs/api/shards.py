@@ -14,8 +14,8 @@ from snugfit.data.corpus.store import Corpus
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ShardsOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
-from snugfit.jobs.preparation.shard_writer import building, write_shards
-from snugfit.jobs.preparation.tokenizers import keep_tokenizer, open_tokenizer, tokenizer_of
+from snugfit.jobs.preparation.shard_writer import partial_folder, write_shards
+from snugfit.jobs.preparation.tokenizers import save_tokenizer, open_tokenizer, tokenizer_of
 from snugfit.jobs.results import ShardSet, ShardsResult
 from snugfit.jobs.run_folder import defining
 from snugfit.tasks.pretraining.vocabulary import Vocabulary
@@ -52,7 +52,7 @@ def shards(
     with locked(folder):
         manifest = _begin(folder, corpus, settings)
         if folder.resolve() != corpus.folder.resolve():
-            keep_tokenizer(folder, tokenizer)
+            save_tokenizer(folder, tokenizer)
         try:
             for length in map(str, settings.max_length):
                 if length not in manifest["sets"] or not (folder / length).is_dir():
@@ -105,7 +105,7 @@ def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, An
         with writing(folder):
             for place in (folder / length for length in ours):
                 remove(place)
-                remove(building(place))
+                remove(partial_folder(place))
         earlier, ours = None, []
     if earlier:
         changed = [flag(name) for name in settings if settings[name] != earlier["settings"][name]]

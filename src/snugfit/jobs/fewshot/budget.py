@@ -12,32 +12,32 @@ _MARGIN = 0.85  # of the budget, since an estimate is rough
 Costs = tuple[Cost, Cost]  # of the masked LM and the student
 
 
-def choose_plan(options: FewshotOptions, shape: FewshotSizes, costs: Costs) -> Plan:
-    plans = list(planning.candidates(options, shape))
+def choose_plan(options: FewshotOptions, sizes: FewshotSizes, costs: Costs) -> Plan:
+    plans = list(planning.candidates(options, sizes))
     seconds = _MARGIN * 60 * options.budget
-    fitting = (plan for plan in plans if estimate(plan, options, shape, costs) <= seconds)
+    fitting = (plan for plan in plans if estimate(plan, options, sizes, costs) <= seconds)
     return next(fitting, plans[-1])
 
 
-def estimate(plan: Plan, options: FewshotOptions, shape: FewshotSizes, costs: Costs) -> float:
+def estimate(plan: Plan, options: FewshotOptions, sizes: FewshotSizes, costs: Costs) -> float:
     """In seconds, for one process, without the scoring of --eval."""
-    (cloze, student), shots = costs, min(shape.shots, MOST_SHOTS)
-    hidden = 0.15 * cloze.tokens
-    seconds = _START_SECONDS + cloze.training(options.adapt, ADAPT_BATCH, hidden)
-    if shape.method == "setfit":
+    (cloze, student), shots = costs, min(sizes.shots, MOST_SHOTS)
+    masked = 0.15 * cloze.tokens
+    seconds = _START_SECONDS + cloze.training(options.adapt, ADAPT_BATCH, masked)
+    if sizes.method == "setfit":
         return seconds + student.training(plan.steps[0], 2 * plan.batch_size) + shots * student.row
-    taught = student.training(plan.student_steps, plan.student_batch_size) + _MODEL_SECONDS
-    if shape.method == "auto":
+    distilling = student.training(plan.student_steps, plan.student_batch_size) + _MODEL_SECONDS
+    if sizes.method == "auto":
         each = student.row + plan.patterns * cloze.row
-        return seconds + (plan.pool_rows + shots) * each + taught + plan.patterns * _MODEL_SECONDS
+        return seconds + (plan.pool_rows + shots) * each + distilling + plan.patterns * _MODEL_SECONDS
 
-    words: float = 0 if list(shape.word_sizes) == [1] else max(shape.word_sizes)
-    scoring = plan.pool_rows * len(shape.word_sizes) * (cloze.row + words * cloze.word)
+    words: float = 0 if list(sizes.word_sizes) == [1] else max(sizes.word_sizes)
+    scoring = plan.pool_rows * len(sizes.word_sizes) * (cloze.row + words * cloze.word)
     scoring *= options.distill or len(plan.steps) > 1
-    rows = min(plan.batch_size, max(shape.shots, 1)) if len(plan.steps) == 1 else plan.batch_size
+    rows = min(plan.batch_size, max(sizes.shots, 1)) if len(plan.steps) == 1 else plan.batch_size
     if plan.mlm_weight:
-        rows, words = rows * (2 if shape.method == "adapet" else 4), words + hidden / 2
+        rows, words = rows * (2 if sizes.method == "adapet" else 4), words + masked / 2
     for steps in plan.steps:
         each = cloze.training(steps, rows, words) + scoring
         seconds += plan.patterns * (plan.repetitions if steps else 1) * (each + 2 * _MODEL_SECONDS)
-    return seconds + options.distill * (taught + min(plan.pool_rows, WARM_START_ROWS) * student.row)
+    return seconds + options.distill * (distilling + min(plan.pool_rows, WARM_START_ROWS) * student.row)

@@ -20,14 +20,14 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.evaluation import outputs_in_order
 from snugfit.jobs import defaults
 from snugfit.jobs.fewshot.plan import Plan
-from snugfit.jobs.inference.scoring import judged
+from snugfit.jobs.inference.scoring import check_scores
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.preparation.stores import encoded, report_cut
 from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, model_at, revived
+from snugfit.jobs.training.spec import JobSpec, model_at, from_json
 from snugfit.jobs.training.stages import Stages
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
@@ -54,7 +54,7 @@ class FewshotPayload:
 
     student: Sequence[Any]
     cloze: Sequence[Any] | None
-    kept: dict[str, Sequence[Any]]
+    cached: dict[str, Sequence[Any]]
     meanings: dict[str, str]
     counts: Sequence[int]
     shots: int
@@ -62,7 +62,7 @@ class FewshotPayload:
     prompts: Sequence[Any]
 
 
-class Start(NamedTuple):
+class StartingModel(NamedTuple):
     """A model that training starts from."""
 
     folder: ModelFolder
@@ -86,17 +86,17 @@ class FewshotContext:
     plan: Plan
     worker: WorkerContext
     stages: Stages
-    student: Start
-    cloze: Start
+    student: StartingModel
+    cloze: StartingModel
 
     @classmethod
     def of(cls, spec: JobSpec, worker: WorkerContext) -> Self:
-        payload = revived(FewshotPayload, spec.payload)
-        options = revived(FewshotOptions, spec.options)
-        cloze = student = Start.of(*payload.student)
+        payload = from_json(FewshotPayload, spec.payload)
+        options = from_json(FewshotOptions, spec.options)
+        cloze = student = StartingModel.of(*payload.student)
         if payload.cloze and payload.cloze != payload.student:
-            cloze = Start.of(*payload.cloze)
-        settings, plan = spec.manifest["settings"], revived(Plan, spec.manifest["plan"])
+            cloze = StartingModel.of(*payload.cloze)
+        settings, plan = spec.manifest["settings"], from_json(Plan, spec.manifest["plan"])
         known = settings["method"], tuple(settings["text"]), options, payload, plan
         return cls(*known, worker, Stages(spec, options, worker), student, cloze)
 
@@ -108,10 +108,10 @@ class FewshotContext:
         return derive_seed(self.options.seed, *purpose)
 
     def count(self, name: str) -> int:
-        return self.payload.kept[name][1] if name in self.payload.kept else 0
+        return self.payload.cached[name][1] if name in self.payload.cached else 0
 
     def rows(self, name: str) -> CachedRows:
-        return CachedRows.at(self.payload.kept[name][0])
+        return CachedRows.at(self.payload.cached[name][0])
 
     def store(
         self, name: str, tokenizer: Tokenizer, encode: Callable[..., Examples], *key: Any
@@ -121,12 +121,12 @@ class FewshotContext:
         digest = fingerprint(rows.folder.name, tokenizer.fingerprint, self.labels, key)
         return encoded(digest, rows, self.count(name), lambda chunk: encode(chunk, tokenizer))
 
-    def texts(self, name: str, start: Start) -> Store:
+    def texts(self, name: str, base: StartingModel) -> Store:
         """Kept rows without a pattern or a label."""
-        return self.store(name, start.tokenizer, _encode_texts, "texts")
+        return self.store(name, base.tokenizer, _encode_texts, "texts")
 
-    def report_cut(self, store: Store, start: Start, what: str) -> None:
-        report_cut(store.cut_rows, len(store), start.tokenizer.max_length, what)
+    def report_cut(self, store: Store, base: StartingModel, what: str) -> None:
+        report_cut(store.cut_rows, len(store), base.tokenizer.max_length, what)
 
     def new_student(self) -> Classifier:
         torch.manual_seed(self.seed("head"))
@@ -146,7 +146,7 @@ class FewshotContext:
 
     def runner(self, model: Any, task: Supervised) -> Run:
         """Run a model on all the workers, in the precision that it would train in."""
-        device = setup.placed(model, self.options, self.worker)
+        device = setup.move_to_device(model, self.options, self.worker)
         return partial(outputs_in_order, model, task, device, comm=self.worker.comm)
 
     def fit(
@@ -167,24 +167,24 @@ class FewshotContext:
         self,
         context: TrainContext,
         task: Supervised,
-        start: Start,
+        base: StartingModel,
         warnings: list[str],
         **entries: Any,
     ) -> TrainResult:
         """Score the last model, on --eval or else just enough to see that it works, and save it."""
-        scorer, metrics, findings = context.scorer(task, start.tokenizer), {}, {}
+        scorer, metrics, findings = context.scorer(task, base.tokenizer), {}, {}
         advice = "Try more labelled rows, clearer --labels or a larger --budget."
         if count := self.count("eval"):
             scored = scorer.score(self.rows("eval"), count)
             findings = findings_of(scorer, scored.total, ())
-            metrics, warnings = scored.metrics(task), warnings + judged(task, scored, advice)
+            metrics, warnings = scored.metrics(task), warnings + check_scores(task, scored, advice)
         elif rows := self.count("rows"):
             sample = list(islice(self.rows("rows"), 0, None, -(-rows // _CHECK_ROWS)))
             scored = scorer.score(sample, len(sample), quiet=True)
-            warnings = warnings + judged(task, scored, advice)
+            warnings = warnings + check_scores(task, scored, advice)
         return self.stages.finish(
             context,
-            start.tokenizer,
+            base.tokenizer,
             task="classify",
             rows=self.count("rows"),
             eval_rows=count,

@@ -122,14 +122,14 @@ def check_inputs(
         f"{counted(len(rows or ()), 'labelled row')} and {pool.count if pool else 0:,} unlabelled"
     )
 
-    asked = []
+    chosen = []
     if method == "auto":
-        asked = [prompts.probe_for(columns.text)]
-        names.check_spoken(meanings, has_rows=bool(rows))
+        chosen = [prompts.probe_for(columns.text)]
+        names.check_label_names(meanings, has_rows=bool(rows))
     elif method in WITH_PATTERNS:
-        asked = prompts.choose_prompts(options, builtin, meanings, columns.text)
+        chosen = prompts.choose_prompts(options, builtin, meanings, columns.text)
     models = _find_models(method, options, folder)
-    return Inputs(method, columns, meanings, rows, eval_rows, pool, asked, models)
+    return Inputs(method, columns, meanings, rows, eval_rows, pool, chosen, models)
 
 
 def _method(options: FewshotOptions, has_rows: bool, has_pool: bool) -> str:

@@ -64,7 +64,7 @@ def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meaning
         given = _check_builtin(builtin, own, source)
     meant = {label_key(name): meaning for name, meaning in given.items()}
     if given and not own.keys() & meant.keys():
-        return _by_place(find_labels(source, found, names, also=()), given, source)
+        return _by_position(find_labels(source, found, names, also=()), given, source)
     if new := [label for label in given if label_key(label) not in own]:
         if left := [name for key, name in own.items() if key not in meant]:
             raise UserError(
@@ -77,7 +77,7 @@ def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meaning
     return {label: meant.get(label_key(label), label) for label in labels}
 
 
-def check_spoken(meanings: Meanings, has_rows: bool) -> None:
+def check_label_names(meanings: Meanings, has_rows: bool) -> None:
     """Names are used only if every label has one."""
     codes = [label for label, meaning in meanings.items() if not spoken(meaning)]
     advice = f"as in --labels {quoted(f'{codes[0]}=sport')}." if codes else ""
@@ -102,7 +102,7 @@ def _check_builtin(builtin: Meanings, own: dict[str, str], source: Source) -> Me
     return builtin
 
 
-def _by_place(labels: Sequence[str], given: Meanings, source: Source) -> Meanings:
+def _by_position(labels: Sequence[str], given: Meanings, source: Source) -> Meanings:
     if len(labels) != len(given) or not all(map(str.isdecimal, labels)):
         raise UserError(
             f"The labels of {source.name} are {listed(labels)}, and not {listed(given)}.\nSay what "

@@ -16,7 +16,7 @@ PAIRS = 40  # for each row, in an epoch of SetFit
 _FRAGMENTS = 8  # for each labelled row, when there is no pool
 
 
-class Size(NamedTuple):
+class PlanSize(NamedTuple):
     pool_rows: int
     epochs: float  # of the student; for SetFit, the share of its usual pairs
     patterns: int = 1
@@ -24,18 +24,18 @@ class Size(NamedTuple):
 
 
 _AUTO = (
-    *(Size(rows, 3) for rows in (20_000, 14_000, 10_000, 7000, 5000, 3500, 2500, 2000)),
-    *(Size(2000, epochs) for epochs in (2, 1)),
-    *(Size(rows, 1) for rows in (1500, 1000)),
-    *(Size(rows, 0, patterns=0) for rows in (2000, 1000, 500, 200)),
+    *(PlanSize(rows, 3) for rows in (20_000, 14_000, 10_000, 7000, 5000, 3500, 2500, 2000)),
+    *(PlanSize(2000, epochs) for epochs in (2, 1)),
+    *(PlanSize(rows, 1) for rows in (1500, 1000)),
+    *(PlanSize(rows, 0, patterns=0) for rows in (2000, 1000, 500, 200)),
 )
 _PATTERNS = (
-    *(Size(rows, 2, 6, 3) for rows in (1_000_000, 200_000, 40_000, 10_000)),
-    *(Size(rows, 2, 6) for rows in (10_000, 5000, 3000, 2000)),
-    *(Size(rows, 2, 4) for rows in (2000, 1000)),
-    *(Size(rows, 2, 3) for rows in (1000, 700)),
-    *(Size(rows, 2, 2) for rows in (700, 500)),
-    *(Size(rows, 2, 1) for rows in (500, 200)),
+    *(PlanSize(rows, 2, 6, 3) for rows in (1_000_000, 200_000, 40_000, 10_000)),
+    *(PlanSize(rows, 2, 6) for rows in (10_000, 5000, 3000, 2000)),
+    *(PlanSize(rows, 2, 4) for rows in (2000, 1000)),
+    *(PlanSize(rows, 2, 3) for rows in (1000, 700)),
+    *(PlanSize(rows, 2, 2) for rows in (700, 500)),
+    *(PlanSize(rows, 2, 1) for rows in (500, 200)),
 )
 
 
@@ -86,49 +86,49 @@ class FewshotSizes:
         return sum(self.counts)
 
 
-def candidates(options: FewshotOptions, shape: FewshotSizes) -> Iterator[Plan]:
+def candidates(options: FewshotOptions, data: FewshotSizes) -> Iterator[Plan]:
     """The richest first."""
     if options.preset:
-        once = shape.method == "adapet"
-        rows = max(10_000 * len(shape.counts), 20_000)
-        yield _plan(options, shape, Size(rows, 0, 1 if once else shape.patterns, 1 if once else 3))
-    elif shape.method == "setfit":
+        once = data.method == "adapet"
+        rows = max(10_000 * len(data.counts), 20_000)
+        yield _plan(options, data, PlanSize(rows, 0, 1 if once else data.patterns, 1 if once else 3))
+    elif data.method == "setfit":
         for halvings in range(24):
-            yield _plan(options, shape, Size(0, 0.5 ** (halvings / 2), patterns=0))
+            yield _plan(options, data, PlanSize(0, 0.5 ** (halvings / 2), patterns=0))
     else:
-        for size in _AUTO if shape.method == "auto" else _PATTERNS:
-            size = size._replace(patterns=1, repetitions=1) if shape.method == "adapet" else size
-            yield _plan(options, shape, size)
+        for size in _AUTO if data.method == "auto" else _PATTERNS:
+            size = size._replace(patterns=1, repetitions=1) if data.method == "adapet" else size
+            yield _plan(options, data, size)
 
 
-def _plan(options: FewshotOptions, shape: FewshotSizes, size: Size) -> Plan:
+def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
     """What the user has set stands, whatever the size."""
-    method, paper = shape.method, bool(options.preset)
-    available = shape.pool or max(_FRAGMENTS * shape.shots, 500)
+    method, paper = data.method, bool(options.preset)
+    available = data.pool or max(_FRAGMENTS * data.shots, 500)
     rows = min(options.pool_rows or size.pool_rows, available)
     rows = min(rows, _AUTO[0].pool_rows) if method == "auto" else rows
-    patterns = shape.patterns if options.pattern else min(size.patterns, shape.patterns)
+    patterns = data.patterns if options.pattern else min(size.patterns, data.patterns)
     repetitions = options.repetitions or size.repetitions
     if not options.distill and method != "ipet":
         patterns = repetitions = 1
 
-    usual = 1 / 17 if method == "adapet" else 1e-4 * (paper and shape.pool > 0)
-    mlm_weight = _first(options.mlm_weight, usual)
+    usual = 1 / 17 if method == "adapet" else 1e-4 * (paper and data.pool > 0)
+    mlm_weight = _given_or(options.mlm_weight, usual)
     has_pool_mlm = method != "adapet" and mlm_weight > 0
     batch_size = options.batch_size or (4 if has_pool_mlm else 16)
     if method == "setfit":
-        pairs = PAIRS * min(shape.shots, MOST_SHOTS)
+        pairs = PAIRS * min(data.shots, MOST_SHOTS)
         steps = [_steps(options, pairs / batch_size, size.epochs or 1, 1)]
     else:
         fixed = (1000 if has_pool_mlm or method == "adapet" else 250) if paper else None
-        steps = [_cloze_steps(options, n, batch_size, fixed) for n in _set_sizes(options, shape)]
+        steps = [_cloze_steps(options, n, batch_size, fixed) for n in _generation_sizes(options, data)]
 
     student_batch = (options.batch_size if method == "auto" else None) or (16 if paper else 32)
-    per_epoch = (rows + min(shape.shots, MOST_SHOTS) * (method == "auto")) / student_batch
+    per_epoch = (rows + min(data.shots, MOST_SHOTS) * (method == "auto")) / student_batch
     student_steps = math.ceil(per_epoch * size.epochs)
     if method == "auto":
         student_steps = _steps(options, per_epoch, size.epochs, 0)
-    student_lr = _first(options.lr if method == "auto" else None, 1e-5 if paper else shape.lrs[1])
+    student_lr = _given_or(options.lr if method == "auto" else None, 1e-5 if paper else data.lrs[1])
     warmup = {"adapet": 0.06, "setfit": 0.1}.get(method, 0.0 if paper else 0.1)
     return Plan(
         pool_rows=0 if method == "setfit" else rows,
@@ -136,18 +136,18 @@ def _plan(options: FewshotOptions, shape: FewshotSizes, size: Size) -> Plan:
         repetitions=repetitions,
         steps=[] if method == "auto" else steps,
         batch_size=batch_size,
-        lr=_first(options.lr, 2e-5 if method == "setfit" else 1e-5 if paper else shape.lrs[0] / 2),
+        lr=_given_or(options.lr, 2e-5 if method == "setfit" else 1e-5 if paper else data.lrs[0] / 2),
         mlm_weight=mlm_weight,
-        student_steps=_first(options.student_steps, 5000 if paper else student_steps),
+        student_steps=_given_or(options.student_steps, 5000 if paper else student_steps),
         student_batch_size=student_batch,
-        student_lr=_first(options.student_lr, student_lr),
-        temperature=_first(options.temperature, 1.0 if method == "auto" else 2.0),
-        warmup=_first(options.warmup, warmup),
+        student_lr=_given_or(options.student_lr, student_lr),
+        temperature=_given_or(options.temperature, 1.0 if method == "auto" else 2.0),
+        warmup=_given_or(options.warmup, warmup),
         is_published=paper,
     )
 
 
-def _first(given: Any, otherwise: Any) -> Any:
+def _given_or(given: Any, otherwise: Any) -> Any:
     return otherwise if given is None else given
 
 
@@ -163,28 +163,28 @@ def _cloze_steps(options: FewshotOptions, rows: int, batch_size: int, fixed: int
     return _steps(options, per_epoch, 0, usual) if rows else 0
 
 
-def _set_sizes(options: FewshotOptions, shape: FewshotSizes) -> list[int]:
+def _generation_sizes(options: FewshotOptions, data: FewshotSizes) -> list[int]:
     """The rows that each generation trains on. The paper grows them to a thousand."""
-    sizes = [shape.shots]
-    while shape.method == "ipet" and len(sizes) < (options.generations or 20):
+    sizes = [data.shots]
+    while data.method == "ipet" and len(sizes) < (options.generations or 20):
         has_enough = sizes[-1] >= (1000 if options.preset else 200) and len(sizes) > 1
         if has_enough and not options.generations:
             break
-        sizes.append(shape.shots + sum(quotas(shape.counts, len(sizes), options.growth)))
+        sizes.append(data.shots + sum(quotas(data.counts, len(sizes), options.growth)))
     return sizes
 
 
-def described(
-    plan: Plan, options: FewshotOptions, shape: FewshotSizes, cloze: str, student: str
+def describe(
+    plan: Plan, options: FewshotOptions, data: FewshotSizes, cloze: str, student: str
 ) -> str:
     """`cloze` and `student` are the models' names."""
-    rows = f"{plan.pool_rows:,} of {counted(shape.pool, 'unlabelled row')}"
-    rows = rows if shape.pool else f"{plan.pool_rows:,} fragments of the labelled rows"
+    rows = f"{plan.pool_rows:,} of {counted(data.pool, 'unlabelled row')}"
+    rows = rows if data.pool else f"{plan.pool_rows:,} fragments of the labelled rows"
     lines = [f"train {cloze} on the pool for {options.adapt:,} steps"] if options.adapt else []
-    if shape.method == "setfit":
+    if data.method == "setfit":
         pairs = f"{counted(plan.steps[0], 'step')} of {plan.batch_size} pairs"
         lines += [f"train {student} for {pairs}, and fit its head"]
-    elif shape.method == "auto":
+    elif data.method == "auto":
         readers = " and ".join(dict.fromkeys([student, *[cloze] * plan.patterns]))
         lines += [f"read {rows} with {readers}", "weigh what they say, and label those rows"]
     else:
@@ -192,7 +192,7 @@ def described(
         models = f"{counted(plan.patterns, 'pattern')}, {counted(plan.repetitions, 'time')} each"
         lines += [f"train {cloze} on {models}, for {steps} steps at rate {plan.lr:g}"]
         lines += [f"label {rows}"] if options.distill or len(plan.steps) > 1 else []
-    if shape.method != "setfit" and options.distill:
+    if data.method != "setfit" and options.distill:
         steps = f"{counted(plan.student_steps, 'step')} of {plan.student_batch_size} rows"
         lines += [f"teach {student} those labels, in {steps} at rate {plan.student_lr:g}"]
     return "\n".join(f"  {n}. {line}" for n, line in enumerate(lines, 1))

@@ -26,7 +26,7 @@ from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.costs import Cost, training_speed
-from snugfit.jobs.training.spec import JobSpec, plain, revived
+from snugfit.jobs.training.spec import JobSpec, to_json, from_json
 from snugfit.jobs.training.staging import InputStager
 from snugfit.models.loading import load_config, load_tokenizer
 from snugfit.tasks.fewshot.cloze import Cloze
@@ -35,7 +35,7 @@ from snugfit.tasks.fewshot.patterns import Pattern
 _PAPER_LENGTH = 256
 
 
-class _Side(NamedTuple):
+class _ModelSetup(NamedTuple):
     """The masked LM, or the student."""
 
     config: Any
@@ -48,11 +48,11 @@ def make_spec(
     setup.check_device(options)
     models, earlier = inputs.models, folder.earlier(options)
     sample = inputs.pool.preview if inputs.pool else list(islice(inputs.rows or (), 200))
-    sides = {o: _side(o, inputs, options, sample) for o in {models.student, models.cloze} if o}
-    student, cloze = sides[models.student], sides[models.cloze or models.student]
-    prompts, word_sizes = _checked(inputs, options, cloze.tokenizer, sample)
+    setups = {o: _model_setup(o, inputs, options, sample) for o in {models.student, models.cloze} if o}
+    student, cloze = setups[models.student], setups[models.cloze or models.student]
+    prompts, word_sizes = _check_prompts(inputs, options, cloze.tokenizer, sample)
 
-    shape = FewshotSizes(
+    sizes = FewshotSizes(
         method=inputs.method,
         counts=inputs.counts,
         pool=inputs.pool.count if inputs.pool else 0,
@@ -62,25 +62,25 @@ def make_spec(
     )
     speed = stager.launcher.ask_one(partial(training_speed, options))
     costs = _costs(inputs, speed, cloze, student, sample)
-    plan = revived(Plan, earlier["plan"]) if earlier else choose_plan(options, shape, costs)
-    _announce(inputs, options, plan, shape, estimate(plan, options, shape, costs) / 60)
+    plan = from_json(Plan, earlier["plan"]) if earlier else choose_plan(options, sizes, costs)
+    _announce(inputs, options, plan, sizes, estimate(plan, options, sizes, costs) / 60)
 
-    def handed(option: str) -> list[Any]:
+    def staged(option: str) -> list[Any]:
         places = stager.model_and_tokenizer(models.found[option], models.tokenizer_of(option))
-        return [*places, sides[option].tokenizer.max_length]
+        return [*places, setups[option].tokenizer.max_length]
 
     shots = min(len(inputs.rows or ()), planning.MOST_SHOTS) * (inputs.method == "auto")
     adapted = min(options.adapt * planning.ADAPT_BATCH, inputs.pool.count) if inputs.pool else 0
-    kept = {
+    cached = {
         "rows": inputs.rows and (keep(inputs.rows), len(inputs.rows)),
         "eval": inputs.eval_rows and (keep(inputs.eval_rows), len(inputs.eval_rows)),
         "pool": plan.pool_rows and _sample(inputs, shots, plan.pool_rows, options.seed),
         "adapt": adapted and _sample(inputs, 0, adapted, options.seed),
     }
     payload = FewshotPayload(
-        student=handed(models.student),
-        cloze=handed(models.cloze) if models.cloze else None,
-        kept={name: [stager.cached(x[0].folder), x[1]] for name, x in kept.items() if x},
+        student=staged(models.student),
+        cloze=staged(models.cloze) if models.cloze else None,
+        cached={name: [stager.cached(x[0].folder), x[1]] for name, x in cached.items() if x},
         meanings=inputs.meanings,
         counts=inputs.counts,
         shots=shots,
@@ -88,10 +88,10 @@ def make_spec(
         prompts=[(prompt.pattern, prompt.words) for prompt in prompts[: plan.patterns]],
     )
     manifest = earlier or _manifest(inputs, options, plan)
-    return JobSpec(address(folder.path), plain(options), manifest, plain(payload))
+    return JobSpec(address(folder.path), to_json(options), manifest, to_json(payload))
 
 
-def _side(option: str, inputs: Inputs, options: FewshotOptions, sample: list[Row]) -> _Side:
+def _model_setup(option: str, inputs: Inputs, options: FewshotOptions, sample: list[Row]) -> _ModelSetup:
     config = load_config(inputs.models.found[option])
     folder = inputs.models.tokenizer_of(option)
     hf_tokenizer, is_cloze = load_tokenizer(folder, config), option == inputs.models.cloze
@@ -104,52 +104,52 @@ def _side(option: str, inputs: Inputs, options: FewshotOptions, sample: list[Row
     length = defaults.max_length(options.max_length, config, hf_tokenizer, texts, sample)
     if options.preset and not options.max_length:
         length = min(length, _PAPER_LENGTH)
-    return _Side(config, Tokenizer(hf_tokenizer, length))
+    return _ModelSetup(config, Tokenizer(hf_tokenizer, length))
 
 
-def _checked(
+def _check_prompts(
     inputs: Inputs, options: FewshotOptions, tokenizer: Tokenizer, sample: list[Row]
 ) -> tuple[list[Prompt], list[int]]:
     """The prompts, less any names that will not do as words, and the sizes of their words."""
-    prompts, sizes, labels = list(inputs.prompts), set[int](), tuple(inputs.meanings)
-    bare = [label for label, count in zip(labels, inputs.counts, strict=True) if not count]
+    prompts, word_sizes, labels = list(inputs.prompts), set[int](), tuple(inputs.meanings)
+    without_rows = [label for label, count in zip(labels, inputs.counts, strict=True) if not count]
     for index, (pattern, words, are_names) in enumerate(prompts * (inputs.method != "auto")):
         try:
             task = words and Cloze.of(labels, inputs.columns.text, pattern, words, tokenizer)
         except UserError as error:
-            if not are_names or bare:
+            if not are_names or without_rows:
                 raise
             if index == 0:
                 log.warning(f"{error} For now, PETAL finds words.")
             prompts[index], task = Prompt(pattern, None), None
         if task:
-            sizes |= set(task.verbalizer.table(task.encode(sample, tokenizer))[1].max(0).tolist())
-        elif bare:
+            word_sizes |= set(task.verbalizer.table(task.encode(sample, tokenizer))[1].max(0).tolist())
+        elif without_rows:
             raise UserError(
-                f"There is no word for {listed(bare)}, and no labelled row to find one from. Give "
+                f"There is no word for {listed(without_rows)}, and no labelled row to find one from. Give "
                 "each label its words, as in --verbalizer LABEL=WORD."
             )
-    return prompts, sorted(sizes or {1})
+    return prompts, sorted(word_sizes or {1})
 
 
-def _costs(inputs: Inputs, speed: Speed, cloze: _Side, student: _Side, sample: list[Row]) -> Costs:
+def _costs(inputs: Inputs, speed: Speed, cloze: _ModelSetup, student: _ModelSetup, sample: list[Row]) -> Costs:
     texts, prompts = [row.texts for row in sample], inputs.prompts * bool(inputs.models.cloze)
     tokens = student.tokenizer.encode(texts).tokens
     filled = (Pattern(prompt.pattern, inputs.columns.text) for prompt in prompts)
-    asked = [each.encode(texts, cloze.tokenizer, [1] * len(texts)).tokens for each in filled]
+    in_pattern = [each.encode(texts, cloze.tokenizer, [1] * len(texts)).tokens for each in filled]
     return (
-        Cost.of(cloze.config, fmean(asked or [tokens]) / len(texts), speed),
+        Cost.of(cloze.config, fmean(in_pattern or [tokens]) / len(texts), speed),
         Cost.of(student.config, tokens / len(texts), speed),
     )
 
 
 def _announce(
-    inputs: Inputs, options: FewshotOptions, plan: Plan, shape: FewshotSizes, minutes: float
+    inputs: Inputs, options: FewshotOptions, plan: Plan, sizes: FewshotSizes, minutes: float
 ) -> None:
     models = inputs.models
     names = models.found[models.cloze or models.student].name, models.found[models.student].name
     log.info(f"Plan for {inputs.method}, about {minutes:,.1f} minutes here:")
-    log.info(planning.described(plan, options, shape, *names))
+    log.info(planning.describe(plan, options, sizes, *names))
     if minutes > options.budget and not options.preset:
         log.warning(f"No plan with these settings fits in --budget {options.budget:g} minutes.")
     if inputs.method in WITH_PATTERNS and options.distill and not inputs.pool:
@@ -157,9 +157,9 @@ def _announce(
             "With no --unlabeled texts the classifier can learn only a part of what the patterns "
             "know. Add some, or keep the pattern's own model with --no-distill."
         )
-    if shape.shots > planning.MOST_SHOTS and inputs.method not in WITH_PATTERNS:
+    if sizes.shots > planning.MOST_SHOTS and inputs.method not in WITH_PATTERNS:
         log.warning(
-            f"{inputs.method} learns from {planning.MOST_SHOTS:,} of the {shape.shots:,} labelled "
+            f"{inputs.method} learns from {planning.MOST_SHOTS:,} of the {sizes.shots:,} labelled "
             "rows. With so many, `snugfit train` will do better."
         )
 

@@ -19,7 +19,7 @@ from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.preparation.stores import store_of
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training import setup
-from snugfit.jobs.training.spec import JobSpec, plain, revived
+from snugfit.jobs.training.spec import JobSpec, to_json, from_json
 from snugfit.jobs.training.staging import InputStager
 from snugfit.models.loading import load_config, load_tokenizer
 from snugfit.tasks.registry import new_task
@@ -44,12 +44,12 @@ def make_spec(
     task = _choose_task(inputs, options, config)
     store = store_of(rows, task, WordTokenizer(hf_tokenizer, length))
     if earlier:
-        hparams = revived(Hyperparameters, earlier["settings"])
+        hparams = from_json(Hyperparameters, earlier["settings"])
     else:
         pairs, new_head = len(rows.source.columns.text) > 1, not inputs.continued
         held_out_rows = len(held_out) if inputs.eval_share else 0
-        shape = defaults.DataSizes(len(store), len(rows.labels), pairs, held_out_rows, inputs.task)
-        hparams = defaults.choose_hyperparameters(options, config, length, shape, new_head)
+        sizes = defaults.DataSizes(len(store), len(rows.labels), pairs, held_out_rows, inputs.task)
+        hparams = defaults.choose_hyperparameters(options, config, length, sizes, new_head)
     sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))
     task = task.fitted(rows.found, sample).with_settings(vars(options))
 
@@ -65,13 +65,13 @@ def make_spec(
         eval_rows=len(held_out),
         halves=held_out.source.halves,
         sample=[] if held_out else _sample(rows, task.check_rows),
-        task=plain(task),
+        task=to_json(task),
         labels=rows.labels,
         keeps_head=bool(inputs.continued),
         head_bias=task.initial_bias(counts, rows.found.rows),
     )
     manifest = earlier or _manifest(inputs, options, task, hparams)
-    return JobSpec(address(folder.path), plain(options), manifest, plain(payload))
+    return JobSpec(address(folder.path), to_json(options), manifest, to_json(payload))
 
 
 def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervised:

@@ -20,13 +20,13 @@ from snugfit.data.tokens.store import Store
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.loop import Validation
 from snugfit.jobs.defaults import Hyperparameters
-from snugfit.jobs.inference.scoring import MetricStates, judged
+from snugfit.jobs.inference.scoring import MetricStates, check_scores
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import heads, setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, model_at, revived
+from snugfit.jobs.training.spec import JobSpec, model_at, from_json
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
 from snugfit.models.embedding import training_used_rows
@@ -100,7 +100,7 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
             task=task.name,
             rows=payload.rows,
             eval_rows=payload.eval_rows,
-            warnings=judged(task, scored, advice),
+            warnings=check_scores(task, scored, advice),
             metrics=scored.metrics(task) if payload.held_out else {},
             findings=findings,
             decoding=task.settings,
@@ -108,10 +108,10 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
 
 
 def _build(spec: JobSpec) -> _Parts:
-    payload, options = revived(FinetunePayload, spec.payload), revived(TrainOptions, spec.options)
+    payload, options = from_json(FinetunePayload, spec.payload), from_json(TrainOptions, spec.options)
     info, schema = TASKS[spec.manifest["task"]], SCHEMAS[spec.manifest["task"]]
-    task = revived(info.kind, payload.task)
-    hparams = revived(Hyperparameters, spec.manifest["settings"])
+    task = from_json(info.kind, payload.task)
+    hparams = from_json(Hyperparameters, spec.manifest["settings"])
     store, folder = Store.at(place_of(payload.store)), model_at(*payload.model)
     config = load_config(folder)
     set_dropout(config, options.dropout, options.attention_dropout)

@@ -160,7 +160,7 @@ def _labels(task: str | None, config: dict[str, Any]) -> tuple[str, ...]:
     return () if task is None or SCHEMAS[task].label == "text" else trained_labels(config)
 
 
-def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) -> ModelInfo:
+def find_trained(name: PathLike, options: LoadOptions, allow_mlm: bool = False) -> ModelInfo:
     """A fine-tuned model or a `pretrain` run; or, `to_fill` masks, any masked language model."""
     if not isinstance(name, str | os.PathLike):
         kind = type(name).__name__
@@ -168,7 +168,7 @@ def find_trained(name: PathLike, options: LoadOptions, to_fill: bool = False) ->
     folder = locate(os.fspath(name), allow_pickle=options.allow_pickle, allow_export=True)
     trained = ModelInfo.read(folder)
     is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
-    if trained.task is None and not (is_pretrained or (to_fill and fills_masks(folder.config()))):
+    if trained.task is None and not (is_pretrained or (allow_mlm and fills_masks(folder.config()))):
         raise UserError(
             f"{folder.name} has no trained head. Train one first: "
             f"snugfit train DATA --model {name} --out FOLDER"

@@ -18,7 +18,7 @@ from snugfit.engine.device import choose_device
 from snugfit.engine.evaluation import evaluate, infer
 from snugfit.engine.micro_batches import cut_by_tokens
 from snugfit.jobs import defaults
-from snugfit.jobs.inference.scoring import About, Chunk
+from snugfit.jobs.inference.scoring import RunnerInfo, Chunk
 from snugfit.jobs.options import EvaluateOptions, ModelOptions, TextOptions
 from snugfit.jobs.preparation.pretrain_data import Text, as_corpus, find_text
 from snugfit.jobs.preparation.tokenizers import open_tokenizer
@@ -33,7 +33,7 @@ _MASK = re.compile(r"\[MASK\]|<mask>|\{mask\}|<extra_id_\d+>")
 _MASK_OPTIONS = "mask_rate", "whole_word", "span_length"
 _CANDIDATES = 5
 _TOKENS_IN_A_SPAN = 12  # the most that T5 may write, on average over a text's masks
-_MOST_WRITTEN = 4096  # tokens at once, each of which keeps the logits of the whole vocabulary
+_MOST_GENERATED = 4096  # tokens at once, each of which keeps the logits of the whole vocabulary
 
 
 class Pretrained:
@@ -57,24 +57,24 @@ class Pretrained:
         reading = TextOptions(text=options.text, header=options.header)
         corpus = as_corpus(find_text(data), reading, self._tokenizer.hf_tokenizer, self._folder)
         length = options.max_length or self._settings["phases"][-1]["max_length"]
-        feed, _ = Text(corpus).sources(self._objective, max(length, 8), eval_share=0)
+        source, _ = Text(corpus).sources(self._objective, max(length, 8), eval_share=0)
 
         def chunks() -> Iterator[Examples]:
-            with progress("Evaluating", feed.rows, "rows") as advance:
-                for chunk in feed.chunks():
+            with progress("Evaluating", source.rows, "rows") as advance:
+                for chunk in source.chunks():
                     yield chunk
                     advance(len(chunk))
 
         started = time.perf_counter()
         state = evaluate(self._model, self._task, chunks(), self._device)
         speed = f"{corpus.tokens / (time.perf_counter() - started):,.0f} tokens a second"
-        log.info(f"Scored {counted(feed.rows, 'row')} on {self._device}, {speed}")
+        log.info(f"Scored {counted(source.rows, 'row')} on {self._device}, {speed}")
         metrics = self._task.metrics(state)
-        return EvaluateResult(task=self._objective.name, rows=feed.rows, metrics=metrics)
+        return EvaluateResult(task=self._objective.name, rows=source.rows, metrics=metrics)
 
     @property
-    def about(self) -> About:
-        return About(None, self._tokenizer.max_length, str(self._device))
+    def info(self) -> RunnerInfo:
+        return RunnerInfo(None, self._tokenizer.max_length, str(self._device))
 
     def __call__(self, chunk: Chunk) -> tuple[list[Filled], Counter[str]]:
         """Each row with its masks filled."""
@@ -82,7 +82,7 @@ class Pretrained:
         examples = self._tokenizer.encode([(self._with_masks(texts),) for texts in pieces])
         positions = self._find_masks(examples["tokens"], pieces, chunk.before)
         if self._objective.name == "span":
-            fills = self._write_spans(examples["tokens"], positions.lengths)
+            fills = self._generate_spans(examples["tokens"], positions.lengths)
         else:
             fills = self._choose_tokens(examples, positions)
         filled = [_filled(*row) for row in zip(pieces, fills, strict=True)]
@@ -92,8 +92,8 @@ class Pretrained:
         """A mask takes in the space before it, as the token that it stands for does."""
         span = self._objective.name == "span"
         masks = SENTINELS if span else [self._tokenizer.hf_tokenizer.mask_token] * len(pieces)
-        hidden = zip(pieces[:-1], masks, strict=False)
-        return "".join(text.rstrip(" ") + mask for text, mask in hidden) + pieces[-1]
+        masked = zip(pieces[:-1], masks, strict=False)
+        return "".join(text.rstrip(" ") + mask for text, mask in masked) + pieces[-1]
 
     def _find_masks(self, tokens: Ragged, pieces: list[list[str]], before: int) -> Ragged:
         vocabulary = self._objective.vocabulary
@@ -136,7 +136,7 @@ class Pretrained:
         best, *others = ({"token": token, "score": round(p, 7)} for token, p in candidates)
         return Fill(token=best["token"], score=best["score"], others=others)
 
-    def _write_spans(self, tokens: Ragged, counts: Indices) -> list[list[Fill]]:
+    def _generate_spans(self, tokens: Ragged, counts: Indices) -> list[list[Fill]]:
         """Rows with the same number of masks are written together, since they end alike."""
         vocabulary, fills = self._objective.vocabulary, dict[int, list[Fill]]()
         for count in np.unique(counts).tolist():
@@ -144,17 +144,17 @@ class Pretrained:
             ends = [vocabulary.separator, *vocabulary.sentinels[count : count + 1]]
             most, alike = count * _TOKENS_IN_A_SPAN + 1, np.flatnonzero(counts == count)
             limit = self._device.micro_batch_tokens
-            for cut in cut_by_tokens(tokens.lengths[alike] + most, min(limit, _MOST_WRITTEN)):
+            for cut in cut_by_tokens(tokens.lengths[alike] + most, min(limit, _MOST_GENERATED)):
                 inputs = [row.tolist() for row in tokens.take(alike[cut]).rows()]
                 spans = (self._spans(ids, count) for ids in self._model.write(inputs, most, ends))
                 fills |= zip(alike[cut].tolist(), spans, strict=True)
         return [fills[row] for row in range(len(counts))]
 
-    def _spans(self, written: list[tuple[int, float]], count: int) -> list[Fill]:
+    def _spans(self, generated: list[tuple[int, float]], count: int) -> list[Fill]:
         sentinels = self._objective.vocabulary.sentinels
         spans: dict[int, list[tuple[int, float]]] = {}
         current: list[tuple[int, float]] = []
-        for id, score in written:
+        for id, score in generated:
             if id in sentinels:
                 spans.setdefault(id, current := [])
             else:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.jobs.inference.scoring import About, Chunk
+from snugfit.jobs.inference.scoring import RunnerInfo, Chunk
 from snugfit.tasks.task import Run, Supervised
 
 if TYPE_CHECKING:
@@ -37,20 +37,20 @@ class ModelRunner:
         return cls(task, tokenizer, run, str(device) + f" by {comm.size} workers" * (comm.size > 1))
 
     @property
-    def about(self) -> About:
-        return About(self.task, self.tokenizer.max_length, self.where)
+    def info(self) -> RunnerInfo:
+        return RunnerInfo(self.task, self.tokenizer.max_length, self.where)
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
-        seen: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
 
         def run(examples: Examples) -> Ragged:
             if "cut" in examples.columns:
-                seen["cut"] += int(examples["cut"].values.sum())
+                counts["cut"] += int(examples["cut"].values.sum())
             return self.run(examples)
 
         if chunk.to_score:
             state = self.task.metric_state(chunk.rows, self.tokenizer, run)
-            return state, seen + Counter(truncated=state.get("truncated", 0))
+            return state, counts + Counter(truncated=state.get("truncated", 0))
         predictions = self.task.predict(chunk.rows, self.tokenizer, run)
         truncated = sum(prediction.get("truncated", 0) for prediction in predictions)
-        return predictions, seen + Counter(truncated=truncated)
+        return predictions, counts + Counter(truncated=truncated)

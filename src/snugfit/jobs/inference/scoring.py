@@ -41,7 +41,7 @@ class Chunk(NamedTuple):
     to_score: bool = False  # or else to predict
 
 
-class About(NamedTuple):
+class RunnerInfo(NamedTuple):
     task: Any  # None for a model that fills masks
     max_length: int
     where: str
@@ -49,7 +49,7 @@ class About(NamedTuple):
 
 class Model(Protocol):
     @property
-    def about(self) -> About: ...
+    def info(self) -> RunnerInfo: ...
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
         """A metric state or the predictions, and how many rows were "cut" or "truncated"."""
@@ -63,28 +63,28 @@ class Scorer:
         each: Gives every chunk with what a `Model` makes of it, in order.
     """
 
-    about: About
+    info: RunnerInfo
     each: Callable[[Iterable[Chunk]], Iterable[tuple[Chunk, tuple[Any, Counter[str]]]]]
 
     @classmethod
-    def here(cls, model: Model) -> Self:
-        return cls(model.about, lambda chunks: ((chunk, model(chunk)) for chunk in chunks))
+    def local(cls, model: Model) -> Self:
+        return cls(model.info, lambda chunks: ((chunk, model(chunk)) for chunk in chunks))
 
     def predict(self, rows: Iterable[Row]) -> Iterator[list[Prediction]]:
         """One prediction for each row, in order."""
-        seen: Counter[str] = Counter()
-        for chunk, (predictions, noted) in self.each(_chunks(rows, to_score=False)):
-            seen.update(noted, rows=len(chunk.rows))
+        counts: Counter[str] = Counter()
+        for chunk, (predictions, chunk_counts) in self.each(_chunks(rows, to_score=False)):
+            counts.update(chunk_counts, rows=len(chunk.rows))
             yield predictions
-        self._report(seen)
+        self._report(counts)
 
     def score(
         self, rows: Iterable[Row], count: int, halves: Sequence[str] = (), quiet: bool = False
     ) -> MetricStates:
         """Score `count` labelled rows. `halves` names each of their tables, to score them apart."""
-        seen: Counter[str] = Counter()
-        halves = halves if SCHEMAS[self.about.task.name].label == "class" else ()
-        grouped, started = TASKS[self.about.task.name].generates, time.perf_counter()
+        counts: Counter[str] = Counter()
+        halves = halves if SCHEMAS[self.info.task.name].label == "class" else ()
+        grouped, started = TASKS[self.info.task.name].generates, time.perf_counter()
         rows = with_all_references(rows) if grouped else rows
 
         def half_of(row: Row) -> str:
@@ -93,28 +93,28 @@ class Scorer:
         chunks = (c for _, part in groupby(rows, half_of) for c in _chunks(part, to_score=True))
         metric_states: dict[str, MetricState] = {}
         with progress("Scoring", None if grouped else count, "rows") as advance:
-            for chunk, (state, noted) in self.each(chunks):
+            for chunk, (state, chunk_counts) in self.each(chunks):
                 half = half_of(chunk.rows[0])
                 metric_states[half] = merged(metric_states.get(half, {}), state)
-                seen.update(noted, rows=len(chunk.rows))
+                counts.update(chunk_counts, rows=len(chunk.rows))
                 advance(len(chunk.rows))
         if not quiet:
-            self._report(seen)
-            inputs = f" ({counted(seen['rows'], 'different input')})" if grouped else ""
+            self._report(counts)
+            inputs = f" ({counted(counts['rows'], 'different input')})" if grouped else ""
             speed = f"{count / (time.perf_counter() - started):,.0f} a second"
-            log.info(f"Scored {counted(count, 'row')}{inputs} on {self.about.where}, {speed}")
+            log.info(f"Scored {counted(count, 'row')}{inputs} on {self.info.where}, {speed}")
         return MetricStates(reduce(merged, metric_states.values()), metric_states if halves else {})
 
-    def _report(self, seen: Counter[str]) -> None:
-        report_cut(seen["cut"], seen["rows"], self.about.max_length, task=self.about.task)
-        if seen["truncated"]:
+    def _report(self, counts: Counter[str]) -> None:
+        report_cut(counts["cut"], counts["rows"], self.info.max_length, task=self.info.task)
+        if counts["truncated"]:
             log.warning(
-                f"{seen['truncated']:,} of {counted(seen['rows'], 'text')} reached the limit "
+                f"{counts['truncated']:,} of {counted(counts['rows'], 'text')} reached the limit "
                 "before the model had ended them. --max-new-tokens sets it."
             )
 
 
-def judged(task: Supervised, metric_states: MetricStates, advice: str) -> list[str]:
+def check_scores(task: Supervised, metric_states: MetricStates, advice: str) -> list[str]:
     """Refuse a broken model, and warn of a useless one."""
     if not math.isfinite(metric_states.total["loss"]):
         raise diverged("the model's outputs are not finite")

@@ -22,15 +22,15 @@ from snugfit.models.hub import locate
 def scorer_for(trained: ModelInfo, options: ScoringOptions, **extra: Any) -> Iterator[Scorer]:
     """`extra` is for `ModelInfo.load`."""
     if (scaling := ray_scaling(options)) is None:
-        yield Scorer.here(trained.load(options, **extra))
+        yield Scorer.local(trained.load(options, **extra))
         return
     folder = trained.folder
     name = folder.name if folder.revision or "://" in folder.name else address(folder.path)
     with ray_pool(scaling, partial(_load, name, trained, options, extra)) as (submit, workers):
         # One for each, so that all have found the model before any row is read.
-        about, *_ = [answer.result() for answer in [submit(None) for _ in range(workers)]]
-        about = about._replace(where=f"{about.where} by {workers} workers")
-        yield Scorer(about, partial(in_order, submit, ahead=2 * workers))
+        info, *_ = [answer.result() for answer in [submit(None) for _ in range(workers)]]
+        info = info._replace(where=f"{info.where} by {workers} workers")
+        yield Scorer(info, partial(in_order, submit, ahead=2 * workers))
 
 
 def _load(
@@ -45,4 +45,4 @@ def _load(
             "Hub, in a shared folder or at a URL."
         ) from error
     model = replace(trained, folder=found).load(options, **extra)
-    return lambda chunk: model.about if chunk is None else model(chunk)
+    return lambda chunk: model.info if chunk is None else model(chunk)

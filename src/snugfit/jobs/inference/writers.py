@@ -34,11 +34,11 @@ def _csv(path: Path, chunks: Chunks) -> None:
         writer = csv.writer(file)
         for index, chunk in enumerate(chunks):
             if index == 0:
-                writer.writerow(map(_harmless, chunk[0]))
-            writer.writerows(map(_harmless, row.values()) for row in chunk)
+                writer.writerow(map(_escaped, chunk[0]))
+            writer.writerows(map(_escaped, row.values()) for row in chunk)
 
 
-def _harmless(cell: Any) -> Any:
+def _escaped(cell: Any) -> Any:
     """Put an apostrophe before text that a spreadsheet would run as a formula."""
     if isinstance(cell, list | dict):
         return json.dumps(cell, ensure_ascii=False)

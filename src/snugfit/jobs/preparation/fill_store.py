@@ -43,7 +43,7 @@ def fill_store(
     if earlier and not holds_text and not earlier["settings"]["vocab_size"]:
         earlier = None  # nothing was made that is worth keeping to
     settings = _settings(folder, options, earlier)
-    if earlier and (tokenizers.kept_tokenizer(folder) or holds_text):
+    if earlier and (tokenizers.saved_tokenizer(folder) or holds_text):
         tokenizer = tokenizers.own_tokenizer(folder, options.tokenizer)
     else:
         tokenizer = tokenizers.new_tokenizer(options, files, reading)
@@ -52,7 +52,7 @@ def fill_store(
             remove(folder / SHARDS)
             remove(folder / TOKENIZER_FOLDER)
         Ledger(folder, settings).publish()
-        tokenizers.keep_tokenizer(folder, tokenizer)
+        tokenizers.save_tokenizer(folder, tokenizer)
     ledger = Ledger(folder, settings)
     jobs = _plan(folder, ledger, files, reading, settings["deduplicate"])
     parts = [[jobs[f.address] for f in part if f.address in jobs] for part in in_parts(files)]

@@ -113,7 +113,7 @@ class Instances:
     ) -> Self:
         """Only those that phases of these lengths need; None is the shortest."""
         stores, tests = dict[int, Store](), dict[int, Store]()
-        for size in dict.fromkeys(_fitting(files, length or min(files)) for length in lengths):
+        for size in dict.fromkeys(_longest_fitting(files, length or min(files)) for length in lengths):
             for side, held_out in ((stores, False), (tests, True)):
                 chosen = [file for file in files[size] if importing.is_held_out(file) == held_out]
                 if chosen:
@@ -137,7 +137,7 @@ class Instances:
     def sources(
         self, objective: Objective, length: int, eval_share: float
     ) -> tuple[ExampleSource, ExampleSource]:
-        size = _fitting(self.stores, length)
+        size = _longest_fitting(self.stores, length)
         train, test = self.stores[size], self.tests.get(size)
         count = round(eval_share * len(train))
         kept = len(train) if test else len(train) - count
@@ -154,7 +154,7 @@ class Instances:
 PretrainData: TypeAlias = Text | Instances
 
 
-def _fitting(sizes: Collection[int], length: int) -> int:
+def _longest_fitting(sizes: Collection[int], length: int) -> int:
     if not (fitting := [size for size in sizes if size <= length]):
         raise UserError(
             f"The shards hold rows of {' and '.join(map(str, sizes))} tokens, which cannot be cut "

@@ -35,7 +35,7 @@ _SMALL_TOKENS = 1 << 18  # fewer are done before more processes would have start
 
 class _Pass(NamedTuple):
     shard: int
-    turn: int
+    repeat: int
     held_out: bool
 
 
@@ -48,7 +48,7 @@ class _File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Work:
+class _ShardWriter:
     """All that a worker needs for either pass."""
 
     store: Path
@@ -90,7 +90,7 @@ class _Work:
             yield self.masking.apply(examples, row_keys(seed, np.arange(start, stop)))
 
 
-def building(place: Path) -> Path:
+def partial_folder(place: Path) -> Path:
     """A folder takes its name only when it is whole, so that no reader meets half of one."""
     return place.with_name(f".{place.name}-building")
 
@@ -102,7 +102,7 @@ def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOpt
     most = 4 * math.ceil(options.mask_rate * length / 4)
     masking = Masking(Vocabulary.of(tokenizer), options.mask_rate, options.whole_word, most)
     names = {id: token for token, id in tokenizer.get_vocab().items()}
-    work = _Work(corpus.folder, building(place), length, options, masking, names)
+    work = _ShardWriter(corpus.folder, partial_folder(place), length, options, masking, names)
     workers = options.workers or (1 if corpus.tokens < _SMALL_TOKENS else cores())
 
     with pool(workers, work.start) as submit:
@@ -150,12 +150,12 @@ def _fills_bins(counts: Counter[tuple[bool, int]]) -> bool:
 
 
 def _pair_up(
-    work: _Work, corpus: Corpus, bin_size: int, submit: Submit, workers: int
+    work: _ShardWriter, corpus: Corpus, bin_size: int, submit: Submit, workers: int
 ) -> Counter[tuple[bool, int]]:
     """Write the places of all pairs. Returns how many there are, by (held out, bin)."""
     sides = (False, True) if work.options.eval_share else (False,)
-    shards, turns = range(len(corpus.sizes)), range(work.options.dupe_factor)
-    passes = [_Pass(*each) for each in product(shards, turns, sides)]
+    shards, repeats = range(len(corpus.sizes)), range(work.options.dupe_factor)
+    passes = [_Pass(*each) for each in product(shards, repeats, sides)]
     counts, kept, cut = Counter[tuple[bool, int]](), 0, 0
     with writing(work.place), progress("Pairing", len(passes), "passes") as advance:
         remove(work.place / ".pairs")

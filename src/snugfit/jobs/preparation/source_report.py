@@ -22,9 +22,9 @@ def report(sources: Mapping[str, Receipt]) -> PrepareResult:
     here = Path.cwd().as_posix() + "/"
     whole = {name.removeprefix(here): source for name, source in sources.items() if source.last}
     # Those with something amiss come first, in case not all are shown.
-    shown = sorted(whole, key=lambda name: not _is_amiss(whole[name].counts))[:_MOST_LINES]
+    shown = sorted(whole, key=lambda name: not _has_faults(whole[name].counts))[:_MOST_LINES]
     for name in shown:
-        say = log.warning if _is_amiss(whole[name].counts) else log.info
+        say = log.warning if _has_faults(whole[name].counts) else log.info
         say(f"{name} ({whole[name].format}): {_described(whole[name].counts)}")
     if len(whole) > len(shown):
         log.info(f"... and {counted(len(whole) - len(shown), 'more source')}, which --json lists.")
@@ -74,7 +74,7 @@ def warn_of_unknown(corpus: Corpus, unknown: int | None) -> None:
         )
 
 
-def _is_amiss(counts: Counts) -> bool:
+def _has_faults(counts: Counts) -> bool:
     return any(fault.reason in counts.skipped for fault in FAULTS)
 
 

@@ -43,19 +43,19 @@ def open_tokenizer(folder: ModelFolder, config: Any = None) -> Any:
     return tokenizer
 
 
-def kept_tokenizer(folder: StoragePath) -> ModelFolder | None:
-    kept = folder / TOKENIZER_FOLDER
-    is_whole = (kept / "tokenizer_config.json").is_file()
-    return ModelFolder(str(folder), local_copy(kept)) if is_whole else None
+def saved_tokenizer(folder: StoragePath) -> ModelFolder | None:
+    saved = folder / TOKENIZER_FOLDER
+    is_whole = (saved / "tokenizer_config.json").is_file()
+    return ModelFolder(str(folder), local_copy(saved)) if is_whole else None
 
 
 def tokenizer_of(store: StoragePath) -> ModelFolder:
-    if (kept := kept_tokenizer(store)) is None:
+    if (saved := saved_tokenizer(store)) is None:
         raise UserError(f"The store {store} has lost its tokenizer folder. Copy it again.")
-    return kept
+    return saved
 
 
-def keep_tokenizer(folder: StoragePath, tokenizer: Any) -> None:
+def save_tokenizer(folder: StoragePath, tokenizer: Any) -> None:
     with atomic_write(folder / TOKENIZER_FOLDER) as aside:
         tokenizer.save_pretrained(aside)
 
@@ -106,23 +106,23 @@ def rules_of(tokenizer: Any) -> Rules:
 def check_store(corpus: Corpus, tokenizer: Any, folder: ModelFolder) -> None:
     """Refuse a store that is damaged, or that `tokenizer`, from `folder`, cannot read."""
     corpus.check_whole()
-    if folder != (kept := tokenizer_of(corpus.folder)):
+    if folder != (saved := tokenizer_of(corpus.folder)):
         advice = f"Prepare the text again with --tokenizer {folder.name}, into another --out."
-        _check_same_tokens(open_tokenizer(kept), tokenizer, corpus.folder, folder.name, advice)
+        _check_same_tokens(open_tokenizer(saved), tokenizer, corpus.folder, folder.name, advice)
 
 
-def _check_same_tokens(kept: Any, other: Any, store: StoragePath, name: str, advice: str) -> None:
+def _check_same_tokens(saved: Any, other: Any, store: StoragePath, name: str, advice: str) -> None:
     """Refuse `other` unless a store's ids mean the same to it. It may have more tokens."""
-    ours, theirs = kept.get_vocab(), other.get_vocab()
+    ours, theirs = saved.get_vocab(), other.get_vocab()
     differing = sorted((id, token) for token, id in ours.items() if theirs.get(token) != id)
     # With words that it knows, since a small vocabulary may make nothing of the fixed ones.
-    known = kept.decode(list(range(len(kept) // 2, len(kept)))[:100])
+    known = saved.decode(list(range(len(saved) // 2, len(saved)))[:100])
     probe = f"{_PROBE} {known} {known.upper()}"
     if differing:
         id, token = differing[0]
         there = f"number {theirs[token]:,}" if token in theirs else "unknown"
         sign = f"its token {id:,}, {quoted(token)}, is {there} there"
-    elif kept.tokenize(probe) != other.tokenize(probe):
+    elif saved.tokenize(probe) != other.tokenize(probe):
         sign = "they have the same tokens, but treat case, accents or spaces differently"
     else:
         return

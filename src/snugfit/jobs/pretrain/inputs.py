@@ -13,7 +13,7 @@ from snugfit.data.instances.importing import by_length, instance_files
 from snugfit.jobs.options import PretrainOptions, TextOptions
 from snugfit.jobs.preparation import pretrain_data
 from snugfit.jobs.preparation.pretrain_data import Instances, PretrainData, Source, Text, as_corpus
-from snugfit.jobs.preparation.tokenizers import kept_tokenizer, open_tokenizer, tokenizer_of
+from snugfit.jobs.preparation.tokenizers import saved_tokenizer, open_tokenizer, tokenizer_of
 from snugfit.jobs.pretrain.phases import phase_options
 from snugfit.models.architectures import TOKENIZERS, describe
 from snugfit.models.backbones import t5
@@ -160,7 +160,7 @@ def _tokenizer_folder(
         return model
     if isinstance(source, Corpus):
         return tokenizer_of(source.folder)
-    beside = kept_tokenizer(Path(shards[0].path).parent.parent) if shards else None
+    beside = saved_tokenizer(Path(shards[0].path).parent.parent) if shards else None
     usual = TOKENIZERS["bert" if shards else options.arch or "bert"]
     if beside is None:
         log.info(f"Using the tokenizer of {usual}; --tokenizer names another.")

@@ -12,7 +12,7 @@ from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
 from snugfit.jobs.training.skeleton import run_job
 from snugfit.jobs.training.spec import JobSpec
-from snugfit.jobs.training.staging import InputStager, require_in_view
+from snugfit.jobs.training.staging import InputStager, require_visible
 from snugfit.launch.launcher import Json, Launcher, OnLog, WorkerContext
 
 
@@ -31,7 +31,7 @@ def run(
         held_out = None if eval is None else find_text(eval, skipping=folder.path)
         stores.extend(each.folder for each in (source, held_out) if isinstance(each, Corpus))
         if stores:
-            require_in_view(launcher, folder.path, *(store / MANIFEST for store in stores))
+            require_visible(launcher, folder.path, *(store / MANIFEST for store in stores))
         model = folder.starting_model(options.model, options) if options.model else None
         from snugfit.jobs.pretrain.inputs import check_inputs
         from snugfit.jobs.training.setup import check_device

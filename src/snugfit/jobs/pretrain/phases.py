@@ -64,7 +64,7 @@ def _parse_phase(text: str) -> dict[str, Any]:
     return {name: getattr(checked, name) for name in own}
 
 
-def settle_phase(
+def resolve_phase(
     options: PretrainOptions, config: Any, length: int, rows: int, tokens: int
 ) -> Phase:
     """For a phase whose epoch has this many rows and tokens."""

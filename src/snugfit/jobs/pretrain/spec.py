@@ -13,7 +13,7 @@ from snugfit.jobs.pretrain import phases
 from snugfit.jobs.pretrain.inputs import PretrainInputs
 from snugfit.jobs.pretrain.worker import PretrainPayload
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
-from snugfit.jobs.training.spec import JobSpec, plain
+from snugfit.jobs.training.spec import JobSpec, to_json
 from snugfit.jobs.training.staging import InputStager
 from snugfit.models.config import position_limit
 
@@ -23,13 +23,13 @@ def make_spec(
     options: PretrainOptions,
     folder: RunFolder,
     stager: InputStager,
-    in_view: Collection[StoragePath],
+    user_stores: Collection[StoragePath],
 ) -> JobSpec:
     """`in_view` are the user's own stores, which the workers read where they are."""
     manifest = folder.earlier(options) or new_manifest(
         task=inputs.objective.name,
         options=defining(options),
-        settings=_settle(inputs, options),
+        settings=_resolve_settings(inputs, options),
         fingerprints=inputs.fingerprints,
         model_revision=inputs.model.revision if inputs.model else None,
     )
@@ -38,22 +38,22 @@ def make_spec(
         model, tokenizer = stager.model_and_tokenizer(inputs.model, inputs.tokenizer_folder)
     else:
         tokenizer = stager.model(inputs.tokenizer_folder, weights=False)
-    data = inputs.data.addresses(lambda x: address(x) if x in in_view else stager.cached(x))
+    data = inputs.data.addresses(lambda x: address(x) if x in user_stores else stager.cached(x))
     payload = PretrainPayload(model, tokenizer, data)
-    return JobSpec(address(folder.path), plain(options), manifest, plain(payload))
+    return JobSpec(address(folder.path), to_json(options), manifest, to_json(payload))
 
 
-def _settle(inputs: PretrainInputs, options: PretrainOptions) -> dict[str, Any]:
+def _resolve_settings(inputs: PretrainInputs, options: PretrainOptions) -> dict[str, Any]:
     data, config, share = inputs.data, inputs.config, options.eval_share
     share = phases.eval_share(data.tokens) if share is None else share
     usual = min(data.usual_length, position_limit(config) or data.usual_length)
-    settled, eval_rows = [], []
+    resolved, eval_rows = [], []
     for own in phases.phase_options(options):
         length = own.max_length or usual
         train, held_out = data.sources(inputs.objective, length, share)
         if not train.rows:
             raise UserError("No text is left to train on. Lower --eval-share, or add text.")
-        settled.append(phases.settle_phase(own, config, length, train.rows, data.tokens))
+        resolved.append(phases.resolve_phase(own, config, length, train.rows, data.tokens))
         eval_rows.append(held_out.rows)
     if isinstance(data, Instances) and data.stores.keys() - data.tests and any(eval_rows):
         log.warning(
@@ -61,7 +61,7 @@ def _settle(inputs: PretrainInputs, options: PretrainOptions) -> dict[str, Any]:
             "their text, so the score will flatter the model."
         )
 
-    first, steps = settled[0], sum(phase.steps for phase in settled)
+    first, steps = resolved[0], sum(phase.steps for phase in resolved)
     options = replace(
         options,
         objective=inputs.objective.name,  # type: ignore[arg-type]
@@ -72,4 +72,4 @@ def _settle(inputs: PretrainInputs, options: PretrainOptions) -> dict[str, Any]:
         batch_size=first.batch_size,
         lr=first.lr,
     )
-    return defining(options) | {"phases": [asdict(phase) for phase in settled]}
+    return defining(options) | {"phases": [asdict(phase) for phase in resolved]}

@@ -27,7 +27,7 @@ from snugfit.jobs.report.fills import fills_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, model_at, revived
+from snugfit.jobs.training.spec import JobSpec, model_at, from_json
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
 from snugfit.models.loading import load_config, load_language_model, new_language_model
@@ -45,7 +45,7 @@ class PretrainPayload:
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _PhaseData:
     """A phase with its rows."""
 
     phase: Phase
@@ -73,15 +73,15 @@ class _Stage:
 
 
 def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
-    options, settings = revived(PretrainOptions, spec.options), spec.manifest["settings"]
-    payload, name = revived(PretrainPayload, spec.payload), spec.manifest["task"]
+    options, settings = from_json(PretrainOptions, spec.options), spec.manifest["settings"]
+    payload, name = from_json(PretrainPayload, spec.payload), spec.manifest["task"]
     start = model_at(*payload.model) if payload.model else None
     config = start and load_config(start)
     tokenizer, objective = open_objective(name, model_at(*payload.tokenizer), config, options)
     data, stages = pretrain_data_at(payload.data), []
     for index, phase in enumerate(Phase(**each) for each in settings["phases"]):
         sources = data.sources(objective, phase.max_length, settings["eval_share"])
-        stages.append(_Stage(phase, *sources, derive_seed(options.seed, "phase", index)))
+        stages.append(_PhaseData(phase, *sources, derive_seed(options.seed, "phase", index)))
     longest = max(stage.phase.max_length for stage in stages)
 
     config = config or config_from_scratch(options, tokenizer, objective, longest)
@@ -116,7 +116,7 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
 
 
 def _fit(
-    context: TrainContext, task: Denoising, stages: list[_Stage], settings: dict[str, Any]
+    context: TrainContext, task: Denoising, stages: list[_PhaseData], settings: dict[str, Any]
 ) -> dict[str, float]:
     """Run the loop, and return the metrics of the model that it leaves."""
     comm, phases = context.comm, [stage.phase for stage in stages]
@@ -144,7 +144,7 @@ def _fit(
     return (latest.get(context.state.step) or validate()) if validates else {}
 
 
-def _announce(stages: list[_Stage], settings: dict[str, Any]) -> None:
+def _announce(stages: list[_PhaseData], settings: dict[str, Any]) -> None:
     for number, stage in enumerate(stages, 1):
         phase, title = stage.phase, f"Phase {number}" if len(stages) > 1 else "Plan"
         log.info(

@@ -14,24 +14,24 @@ _ROWS, _TOKENS = 4, 160
 
 
 def fills_of(
-    model: Any, task: Denoising, feed: ExampleSource, tokenizer: Any, device: Device
+    model: Any, task: Denoising, source: ExampleSource, tokenizer: Any, device: Device
 ) -> Findings:
     def likeliest(batch: Any) -> Any:
         states = model.eval()(batch.inputs)
         states = states if batch.target_states is None else states[batch.target_states]
         return model.likeliest(states, len(tokenizer), 1)[:, 0, 0].long()
 
-    def judged(guess: int, target: int) -> Piece:
+    def marked(guess: int, target: int) -> Piece:
         guessed, true = (tokenizer.decode([id]).strip() for id in (guess, target))
         return Piece(guessed, "right") if guess == target else Piece(guessed, "wrong", true)
 
     examples: list[Example] = []
-    for place in np.unique(np.arange(_ROWS) * feed.rows // _ROWS):
-        row = feed.take(np.array([place]), 0)
+    for place in np.unique(np.arange(_ROWS) * source.rows // _ROWS):
+        row = source.take(np.array([place]), 0)
         tokens, targets = row["tokens"].values[:_TOKENS].tolist(), row["targets"].values.tolist()
         if not targets:
             continue
-        guesses = list(map(judged, forward(likeliest, task, row, device).tolist(), targets))
+        guesses = list(map(marked, forward(likeliest, task, row, device).tolist(), targets))
         if "positions" not in row.columns:
             text = [Piece(tokenizer.decode(tokens))]
             examples.append({"Input": text, "Each next token": guesses[:_TOKENS]})

@@ -32,7 +32,7 @@ Example = dict[str, list[Piece]]  # by each line's caption
 
 def findings_of(scorer: Scorer, state: MetricState, rows: Iterable[Row]) -> Findings:
     """`state` is of `rows`. A few are predicted again, so every worker must make this call."""
-    task, labels = scorer.about.task, []
+    task, labels = scorer.info.task, []
     for name, (true, predicted, right) in task.by_label(state).items():
         if true + predicted:
             precision, recall = right / max(predicted, 1), right / max(true, 1)

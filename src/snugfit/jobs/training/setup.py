@@ -128,7 +128,7 @@ class TrainContext:
         return batch.take(self.comm.local_indices(batch["tokens"].lengths))
 
     def scorer(self, task: Supervised, tokenizer: Tokenizer) -> Scorer:
-        return Scorer.here(ModelRunner.of(self.model, task, tokenizer, self.scoring, self.comm))
+        return Scorer.local(ModelRunner.of(self.model, task, tokenizer, self.scoring, self.comm))
 
     def _learner(self, task: Task, rule: str) -> Learner:
         options = self.options
@@ -203,7 +203,7 @@ def _describe(
         log.warning(f"The report could not be written: {reason}.")
 
 
-def placed(model: Any, options: LoopOptions, worker: WorkerContext) -> Device:
+def move_to_device(model: Any, options: LoopOptions, worker: WorkerContext) -> Device:
     """Move a model to the device that it would train on, and give that."""
     device = _device(options, worker, training=True, fits_fp16=fits_fp16(model.hf_model.config))
     device.place(model)
@@ -212,7 +212,7 @@ def placed(model: Any, options: LoopOptions, worker: WorkerContext) -> Device:
 
 def check_model(model: Any, options: LoopOptions, worker: WorkerContext) -> None:
     """Raise whatever `train_context` would raise about this model."""
-    placed(model, options, worker)
+    move_to_device(model, options, worker)
     with recomputing(model) if options.activation_checkpointing else nullcontext():
         pass
 
@@ -244,7 +244,7 @@ def train_context(
 
     It takes a loaded model, so that a failed load never overwrites an earlier run.
     """
-    device, scoring = placed(model, options, worker), _device(options, worker, training=False)
+    device, scoring = move_to_device(model, options, worker), _device(options, worker, training=False)
     with ExitStack() as stack:
         stack.enter_context(_needing_memory(model, options, device))
         if options.activation_checkpointing:

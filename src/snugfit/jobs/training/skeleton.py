@@ -12,7 +12,7 @@ from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
 from snugfit.jobs.training.spec import JobSpec
-from snugfit.jobs.training.staging import InputStager, require_in_view
+from snugfit.jobs.training.staging import InputStager, require_visible
 from snugfit.launch.launcher import Json, Launcher, OnLog, Work
 
 
@@ -47,18 +47,18 @@ def run_job(
     if options.compile and options.activation_checkpointing:
         raise UserError("--compile does not go with --activation-checkpointing. Leave one out.")
     folder = RunFolder(out_folder(out))
-    require_in_view(launcher, folder.path)
+    require_visible(launcher, folder.path)
     inputs = check_inputs(folder)
     with folder.locked():
         if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
             return folder.result
         stager = InputStager(launcher, folder.path)
-        result = launcher.run(work, asdict(make_spec(inputs, folder, stager)), _harmless(on_log))
+        result = launcher.run(work, asdict(make_spec(inputs, folder, stager)), _catching_errors(on_log))
         stager.clean_up()
         return result
 
 
-def _harmless(on_log: OnLog | None) -> OnLog:
+def _catching_errors(on_log: OnLog | None) -> OnLog:
     """A tracker that is down must not cost the run."""
     faults: set[str] = set()
 

@@ -27,12 +27,12 @@ class JobSpec:
     payload: Json
 
 
-def plain(values: Any) -> Json:
+def to_json(values: Any) -> Json:
     """A dataclass as JSON would hand it on."""
     return json.loads(json.dumps(asdict(values), default=lambda array: array.tolist()))
 
 
-def revived(kind: type[T], values: Json) -> T:
+def from_json(kind: type[T], values: Json) -> T:
     given = {each.name: values[each.name] for each in fields(kind) if each.init}  # type: ignore[arg-type]
     return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in given.items()})
 

@@ -12,7 +12,7 @@ from snugfit.launch.launcher import Launcher
 from snugfit.models.hub import ModelFolder
 
 
-def require_in_view(launcher: Launcher, out: StoragePath, *others: StoragePath) -> None:
+def require_visible(launcher: Launcher, out: StoragePath, *others: StoragePath) -> None:
     """Refuse at the start what another machine would fail to find later."""
     if not launcher.is_spread:
         return

@@ -22,51 +22,51 @@ from snugfit.tasks.fewshot.verbalizer import spoken
 
 _LIKELY_WORDS, _SAMPLE_ROWS = 300, 256
 _CLOZE_SHARE = 0.25  # of how alike two rows are, in self-training
-_DOUBT = 0.01  # spread over all labels, so that no logit is infinite
-_BY_LUCK = 1.25  # times the accuracy of guessing
+_SMOOTHING = 0.01  # spread over all labels, so that no logit is infinite
+_NEAR_CHANCE = 1.25  # times the accuracy of guessing
 _MASKS = {1: ("answer",), 2: ("topic", "opinion")}
 
-Seen = tuple[dict[str, Matrix], dict[str, Matrix]]  # views, and hints
+Features = tuple[dict[str, Matrix], dict[str, Matrix]]  # views, and hints
 
 
 def run(job: FewshotContext) -> TrainResult:
     def start() -> Scoring:
-        return _teach(job).__getitem__
+        return _teacher_logits(job).__getitem__
 
     return student.distil(job, job.stages.scored("teacher", "Labelling", job.count("pool"), start))
 
 
-def _teach(job: FewshotContext) -> Matrix:
+def _teacher_logits(job: FewshotContext) -> Matrix:
     shots = islice(job.rows("pool"), job.payload.shots)
     classes = np.array([job.labels.index(row.label) for row in shots], np.int64)
     # A name says what a text is about, but not what two texts are to each other.
     names = [spoken(meaning) for meaning in job.payload.meanings.values()]
     names = names if all(names) and (len(job.columns) == 1 or not len(classes)) else []
     views, hints = _by_embedding(job, names)
-    alike = views["embedding"]
+    combined = views["embedding"]
     if job.plan.patterns:
         cloze_views, cloze_hints = _by_cloze(job, names)
         views, hints = views | cloze_views, hints | cloze_hints
-        asked = np.hstack(list(cloze_views.values())) * (_CLOZE_SHARE / len(cloze_views)) ** 0.5
-        alike = np.hstack([alike * (1 - _CLOZE_SHARE) ** 0.5, asked])
+        cloze_part = np.hstack(list(cloze_views.values())) * (_CLOZE_SHARE / len(cloze_views)) ** 0.5
+        combined = np.hstack([combined * (1 - _CLOZE_SHARE) ** 0.5, cloze_part])
 
     scores, weights, accuracy = experts.weighed(views, hints, classes, len(job.labels))
     tested = "" if accuracy is None else f"; right on {accuracy:.0%} of the rows when left out"
     log.info(f"Weights: {', '.join(f'{k} {share:.0%}' for k, share in weights.items())}{tested}")
-    if accuracy is not None and accuracy < _BY_LUCK / len(job.labels):
+    if accuracy is not None and accuracy < _NEAR_CHANCE / len(job.labels):
         log.warning(
             "That is hardly better than guessing. Check the labels, and try more rows or another "
             "--model."
         )
     if job.payload.has_pool:
-        chances = experts.chances_of(experts.self_trained(alike, scores, classes), classes)
-        chances = experts.propagated(alike, chances, len(classes))
+        probabilities = experts.chances_of(experts.self_trained(combined, scores, classes), classes)
+        probabilities = experts.propagated(combined, probabilities, len(classes))
     else:
-        chances = experts.chances_of(scores, classes)
-    return np.log(chances + _DOUBT / len(job.labels))
+        probabilities = experts.chances_of(scores, classes)
+    return np.log(probabilities + _SMOOTHING / len(job.labels))
 
 
-def _by_embedding(job: FewshotContext, names: list[tuple[str, ...]]) -> Seen:
+def _by_embedding(job: FewshotContext, names: list[tuple[str, ...]]) -> Features:
     vectors = unit(student.embedded(job)[1])
     views = {"embedding": unit(centred(vectors))}
     if not names:
@@ -79,7 +79,7 @@ def _by_embedding(job: FewshotContext, names: list[tuple[str, ...]]) -> Seen:
     return views, {"name embedding": vectors @ unit(named.mean(1)).T}
 
 
-def _by_cloze(job: FewshotContext, names: list[tuple[str, ...]]) -> Seen:
+def _by_cloze(job: FewshotContext, names: list[tuple[str, ...]]) -> Features:
     """At each mask, the logits of the words that are likely there, and of the labels' names."""
     pattern, model = Pattern(job.payload.prompts[0][0], job.columns), job.masked_lm()
 

@@ -34,7 +34,7 @@ _UNTRAINED_BIAS, _TRAINED_BIAS = 1.0, 0.5
 
 
 @dataclass(frozen=True)
-class _Asker:
+class _PVP:
     """One pattern with its words."""
 
     job: FewshotContext
@@ -64,47 +64,47 @@ class _Teacher:
 
 
 def run(job: FewshotContext) -> TrainResult:
-    plan, askers = job.plan, [_asker(job, *prompt) for prompt in with_words(job)]
-    job.report_cut(askers[0].store("rows" if job.count("rows") else "pool"), job.cloze, "rows")
-    weights, teachers = _weights(job, askers), list[_Teacher]()
-    models = list(product(range(len(askers)), range(plan.repetitions)))
+    plan, pvps = job.plan, [_pvp(job, *prompt) for prompt in with_words(job)]
+    job.report_cut(pvps[0].store("rows" if job.count("rows") else "pool"), job.cloze, "rows")
+    weights, teachers = _weights(job, pvps), list[_Teacher]()
+    models = list(product(range(len(pvps)), range(plan.repetitions)))
     for generation, steps in enumerate(plan.steps):
         earlier, teachers = teachers, []
         for model, (index, repetition) in enumerate(models):
-            asker, name = askers[index], f"g{generation}-p{index}-r{repetition}"
-            draw = partial(_drawn, job, earlier, generation, model)
-            fit = partial(_fit, asker, name, steps, draw)
+            pvp, name = pvps[index], f"g{generation}-p{index}-r{repetition}"
+            draw = partial(_pseudo_labelled, job, earlier, generation, model)
+            fit = partial(_fit, pvp, name, steps, draw)
             if not job.options.distill and generation == len(plan.steps) - 1:
-                return _keep(asker, name, fit)
+                return _finish_undistilled(pvp, name, fit)
             if not steps:
                 name, start = f"untrained-p{index}", lambda: job.cloze.folder
-                teachers.append(_teacher(asker, name, start, weights[index], _UNTRAINED_BIAS))
+                teachers.append(_teacher(pvp, name, start, weights[index], _UNTRAINED_BIAS))
                 continue
             folder = job.stages.trained(name, job.masked_lm, fit, job.cloze.tokenizer.hf_tokenizer)
-            teachers.append(_teacher(asker, name, folder, weights[index], _TRAINED_BIAS))
+            teachers.append(_teacher(pvp, name, folder, weights[index], _TRAINED_BIAS))
             job.stages.discard(name)
     return student.distil(job, _merged(teachers))
 
 
-def _asker(job: FewshotContext, pattern: str, words: Words) -> _Asker:
+def _pvp(job: FewshotContext, pattern: str, words: Words) -> _PVP:
     task = Cloze.of(job.labels, job.columns, pattern, words, job.cloze.tokenizer)
     task = replace(task, is_decoupled=job.method == "adapet", mlm_weight=job.plan.mlm_weight)
-    return _Asker(job, words, task)
+    return _PVP(job, words, task)
 
 
-def _weights(job: FewshotContext, askers: list[_Asker]) -> list[float]:
+def _weights(job: FewshotContext, pvps: list[_PVP]) -> list[float]:
     """Each pattern's accuracy on the labelled rows, before it is trained."""
-    if job.options.merge == "mean" or not job.count("rows") or len(askers) == 1:
-        return [1.0] * len(askers)
+    if job.options.merge == "mean" or not job.count("rows") or len(pvps) == 1:
+        return [1.0] * len(pvps)
 
     def accuracies() -> list[float]:
         rows, model = sample_rows(job.count("rows"), PART_ROWS, job.options.seed), job.masked_lm()
         found = []
-        for asker in askers:
-            examples = asker.store("rows").take(rows)
-            scores = asker.task.scores(examples, job.runner(model, asker.task))
+        for pvp in pvps:
+            examples = pvp.store("rows").take(rows)
+            scores = pvp.task.scores(examples, job.runner(model, pvp.task))
             found.append(float((scores.argmax(1) == examples["class"].values).mean()))
-            pattern = quoted(asker.pattern, 100)
+            pattern = quoted(pvp.pattern, 100)
             log.info(f"Untrained, {pattern} gets {found[-1]:.0%} of the rows right")
         return found
 
@@ -112,10 +112,10 @@ def _weights(job: FewshotContext, askers: list[_Asker]) -> list[float]:
 
 
 def _teacher(
-    asker: _Asker, name: str, folder: Callable[[], ModelFolder], weight: float, bias: float
+    pvp: _PVP, name: str, folder: Callable[[], ModelFolder], weight: float, bias: float
 ) -> _Teacher:
     """Have a model label the pool. Of each label's mean logit, the share `bias` is taken off."""
-    job, start = asker.job, lambda: asker.scoring("pool", folder())
+    job, start = pvp.job, lambda: pvp.scoring("pool", folder())
     scores = job.stages.scored(name, "Labelling the pool", job.count("pool"), start)
     means = sum(part.sum(0, np.float64) for part in scores) / scores.rows
     return _Teacher(scores, weight, 0.0 if job.plan.is_published else bias * means)
@@ -128,7 +128,7 @@ def _merged(teachers: Sequence[_Teacher]) -> Iterator[NDArray[Any]]:
         yield ensemble.merged(shifted, weights)
 
 
-def _drawn(
+def _pseudo_labelled(
     job: FewshotContext, earlier: list[_Teacher], generation: int, model: int
 ) -> list[Indices]:
     """For each label, the rows of the pool that some of the last generation pass on to a model."""
@@ -141,14 +141,14 @@ def _drawn(
 
 
 def _fit(
-    asker: _Asker, name: str, steps: int, draw: Callable[[], list[Indices]], context: TrainContext
+    pvp: _PVP, name: str, steps: int, draw: Callable[[], list[Indices]], context: TrainContext
 ) -> None:
-    job, task, drawn = asker.job, asker.task, draw()
+    job, task, drawn = pvp.job, pvp.task, draw()
     shots, added, seed = job.count("rows"), np.concatenate(drawn), job.seed(name)
     classes = np.repeat(np.arange(len(drawn), dtype=np.int32), list(map(len, drawn)))
-    restores = task.mlm_weight > 0 and not task.is_decoupled
-    labelled = asker.store("rows") if shots else None
-    pool = asker.store("pool") if len(added) or restores else None
+    has_pool_mlm = task.mlm_weight > 0 and not task.is_decoupled
+    labelled = pvp.store("rows") if shots else None
+    pool = pvp.store("pool") if len(added) or has_pool_mlm else None
     vocabulary = Vocabulary.of(job.cloze.tokenizer.hf_tokenizer) if task.mlm_weight else None
 
     def batch(step: int) -> Examples:
@@ -162,23 +162,23 @@ def _fit(
         if vocabulary is None:
             return task.questions(examples)
         keys = partial(row_keys, job.seed(name, step))
-        if pool and restores:
+        if pool and has_pool_mlm:
             texts = pool.take(rows_at(step, len(pool), _UNLABELLED_EACH * len(rows), seed))
-            hidden = cloze_rows.masked(texts, vocabulary, keys(np.arange(len(texts))))
+            masked = cloze_rows.masked(texts, vocabulary, keys(np.arange(len(texts))))
         else:
-            hidden = cloze_rows.conditioned(examples, task, vocabulary, keys(np.arange(len(rows))))
-        return Examples.join([task.questions(examples), hidden])
+            masked = cloze_rows.conditioned(examples, task, vocabulary, keys(np.arange(len(rows))))
+        return Examples.join([task.questions(examples), masked])
 
-    log.info(f"Model {name}: {quoted(asker.pattern, 100)} on {shots + len(added):,} rows")
+    log.info(f"Model {name}: {quoted(pvp.pattern, 100)} on {shots + len(added):,} rows")
     job.fit(context, task, batch, steps, job.plan.lr, seed)
 
 
-def _keep(asker: _Asker, name: str, fit: Callable[[TrainContext], None]) -> TrainResult:
+def _finish_undistilled(pvp: _PVP, name: str, fit: Callable[[TrainContext], None]) -> TrainResult:
     """End in the masked LM itself, which `predict` and `evaluate` ask through its pattern."""
-    job, model = asker.job, asker.job.masked_lm()
+    job, model = pvp.job, pvp.job.masked_lm()
     model.hf_model.config.id2label = dict(enumerate(job.labels))
     model.hf_model.config.label2id = {label: index for index, label in enumerate(job.labels)}
     with job.stages.context(name, model) as context:
         fit(context)
-        decoding = {"pattern": asker.pattern, "words": asker.words}
-        return job.finish(context, asker.task, job.cloze, [], decoding=decoding)
+        decoding = {"pattern": pvp.pattern, "words": pvp.words}
+        return job.finish(context, pvp.task, job.cloze, [], decoding=decoding)

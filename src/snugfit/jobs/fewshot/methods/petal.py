@@ -29,7 +29,7 @@ def with_words(job: FewshotContext) -> list[tuple[str, Words]]:
 def _find(job: FewshotContext, patterns: list[Pattern]) -> list[list[str]]:
     tokenizer, labels, model = job.cloze.tokenizer, job.labels, job.masked_lm()
     spacings = [pattern.has_space_before_mask for pattern in patterns]
-    words, ids = candidates(tokenizer, spacings, _uses(job))
+    words, ids = candidates(tokenizer, spacings, _token_counts(job))
     if len(words) < len(labels):
         words, ids = candidates(tokenizer, spacings, None)
     if len(words) < len(labels):
@@ -54,11 +54,11 @@ def _find(job: FewshotContext, patterns: list[Pattern]) -> list[list[str]]:
     return found
 
 
-def _uses(job: FewshotContext) -> Indices | None:
+def _token_counts(job: FewshotContext) -> Indices | None:
     """How often the pool has each token."""
     if not job.payload.has_pool:
         return None
-    uses = np.zeros(len(job.cloze.tokenizer.hf_tokenizer), np.int64)
+    counts = np.zeros(len(job.cloze.tokenizer.hf_tokenizer), np.int64)
     for chunk in job.texts("pool", job.cloze).chunks():
-        uses += np.bincount(chunk["tokens"].values, minlength=len(uses))
-    return uses
+        counts += np.bincount(chunk["tokens"].values, minlength=len(counts))
+    return counts

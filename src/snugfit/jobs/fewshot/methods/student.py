@@ -46,25 +46,25 @@ def distil(job: FewshotContext, logits: Iterable[NDArray[Any]]) -> TrainResult:
     """`logits` are for the pool's rows, in the parts that `Scores` has."""
     plan, model, seed = job.plan, job.new_student(), job.seed("student")
     task = Distil(job.labels, temperature=plan.temperature)
-    known = embedded(job) if model.can_warm_start and not plan.is_published else None
+    embeddings = embedded(job) if model.can_warm_start and not plan.is_published else None
     with scratch("lesson") as folder, job.stages.context("student", model) as context:
-        lesson, warnings = _lesson(job, logits, folder)
+        soft_labels, warnings = _soft_label_store(job, logits, folder)
         log.info(f"Teaching {job.student.folder.name}, on {context.where}")
-        if known and not context.resumed_from:
-            taught = lesson.take(known[0])["logits"].values.reshape(len(known[0]), -1)
-            features, targets = map(torch.tensor, (known[1], softmax(taught / plan.temperature)))
+        if embeddings and not context.resumed_from:
+            scores = soft_labels.take(embeddings[0])["logits"].values.reshape(len(embeddings[0]), -1)
+            features, targets = map(torch.tensor, (embeddings[1], softmax(scores / plan.temperature)))
             weights = torch.ones(len(targets))
             fit_head(model, features, targets, weights, plan.temperature, precise=True)
 
         def batch(step: int) -> Examples:
-            return lesson.take(rows_at(step, len(lesson), plan.student_batch_size, seed))
+            return soft_labels.take(rows_at(step, len(soft_labels), plan.student_batch_size, seed))
 
-        with training_used_rows(model.hf_model, lesson.vocabulary):
+        with training_used_rows(model.hf_model, soft_labels.vocabulary):
             job.fit(context, task, batch, plan.student_steps, plan.student_lr, seed)
         return job.finish(context, Classify(job.labels), job.student, warnings)
 
 
-def _lesson(
+def _soft_label_store(
     job: FewshotContext, logits: Iterable[NDArray[Any]], folder: Path
 ) -> tuple[Store, list[str]]:
     """The pool with its "logits" as a store, and a warning if some label is never the first."""
