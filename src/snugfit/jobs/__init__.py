@@ -1,1 +1,1 @@
-"""One module per command: each builds the parts from the options and runs them."""
+"""The jobs: each builds data, a model and a task from the options, and runs them."""

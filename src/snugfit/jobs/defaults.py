@@ -1,4 +1,4 @@
-"""The settings that follow from the model and the data. docs/training.md lists the rules."""
+"""Default hyperparameters, from the model and the data. docs/training.md lists the rules."""
 
 import math
 from collections.abc import Iterable
@@ -20,7 +20,11 @@ _USUAL_LENGTH = 512
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """Stored with a run, so that it resumes unchanged even if a later release has other rules."""
+    """The resolved settings of a fine-tuning run.
+
+    They are stored with the run, so that it resumes unchanged even if a later release has other
+    rules.
+    """
 
     max_length: int
     batch_size: int
@@ -34,14 +38,14 @@ class Hyperparameters:
 
 
 def eval_share(rows: int) -> float:
-    """5% of the rows, but at least 40 and at most 2,000, and never over a tenth."""
+    """Return the fraction to hold out: 5%, but 40 to 2,000 rows, and never over a tenth."""
     return min(max(0.05 * rows, 40), 2000, 0.1 * rows) / rows
 
 
 def max_length(
     given: int | None, config: Any, tokenizer: Any, texts: int, rows: Iterable[Row] | None = None
 ) -> int:
-    """The length limit for rows of `texts` texts.
+    """Check or choose the token limit for rows of `texts` texts each.
 
     Only long rows pay for a high limit, so the default is all that the model allows. Given
     training `rows`, a model that allows over 512 tokens gets only what 99% of them need, so that
@@ -66,6 +70,7 @@ def max_length(
 
 
 def training_length(options: TrainOptions, config: Any, tokenizer: Any, rows: Labelled) -> int:
+    """Return the token limit for fine-tuning, which defaults to at most the task's window."""
     texts, window = len(rows.source.columns.text), TASKS[rows.source.task].window
     length = max_length(options.max_length, config, tokenizer, texts, None if window else rows)
     return min(length, window) if window and not options.max_length else length
@@ -73,7 +78,7 @@ def training_length(options: TrainOptions, config: Any, tokenizer: Any, rows: La
 
 @dataclass(frozen=True)
 class DataSizes:
-    """What the defaults need to know of the data."""
+    """The facts about the data on which the defaults depend."""
 
     rows: int  # of the store, where a long text's windows each count
     labels: int
@@ -115,18 +120,19 @@ def choose_hyperparameters(
 
 
 def _lr(options: TrainOptions, config: Any) -> float:
-    """T5's weights are far larger than BERT's, and adapters start from zero."""
+    """Choose the learning rate. T5's weights are far larger than BERT's, and LoRA starts at 0."""
     rate = 3e-4 if config.model_type in ("t5", "mt5", "umt5") else fine_tuning_lr(config)
     return float(f"{min(10 * rate, 1e-3):.2g}") if options.lora else rate
 
 
 def warmup_steps(warmup: float, steps: int) -> int:
+    """Convert --warmup, a count or (below 1) a fraction, to a number of steps."""
     return min(math.ceil(round(warmup * steps if warmup < 1 else warmup, 6)), steps)
 
 
 def _eval_every(options: TrainOptions, data: DataSizes, steps: int, steps_per_epoch: int) -> int:
     # Between epochs, the score of a few dozen rows moves by chance alone. Choosing by it would
-    # often keep an early model, so the few rows that we held out unasked score only the last.
+    # often keep an early model, so a small default hold-out scores only the final model.
     if 0 < data.held_out_rows < 200 and options.eval_share is None and not options.patience:
         return max(steps, 1)
     # At most ten validations, so that patience does not run out while the rate is still rising;
@@ -135,13 +141,13 @@ def _eval_every(options: TrainOptions, data: DataSizes, steps: int, steps_per_ep
 
 
 def _epochs(rows: int, steps_per_epoch: int, warm_start: bool) -> int:
-    """Small data needs enough updates (Mosbach et al. 2021), and large data few passes."""
+    """Choose the epochs: enough updates on small data (Mosbach et al. 2021), and few on large."""
     usual = 3 if rows <= 50_000 else 2 if rows <= 500_000 else 1
     return min(max(usual, math.ceil((150 if warm_start else 300) / steps_per_epoch)), 20)
 
 
 def fine_tuning_lr(config: Any) -> float:
-    """1e-4 for 6 layers of width 384, falling with the width and the root of the depth.
+    """Return 1e-4 for 6 layers of width 384, scaled by 1/width and 1/sqrt(depth).
 
     That gives 5e-5 for DistilBERT, 3.5e-5 for BERT-base and 1.9e-5 for BERT-large, each inside
     the range that its authors searched.

@@ -1,4 +1,4 @@
-"""Describing the options as keyword arguments, for `help()` and for the type stub."""
+"""The options described as keyword arguments, for `help()` and for the type stub."""
 
 import inspect
 import textwrap
@@ -18,7 +18,7 @@ _MAPPINGS = "labels", "label_map", "verbalizer"
 
 
 def takes(kind: type[Options]) -> Callable[[Function], Function]:
-    """Say which options a function's `**options` are, and list them in its docstring."""
+    """Declare the class of a function's `**options`, and list them in its docstring."""
 
     def decorate(function: Function) -> Function:
         lines = [inspect.getdoc(function) or "", "", "Keyword Args:"]
@@ -33,13 +33,13 @@ def takes(kind: type[Options]) -> Callable[[Function], Function]:
 
 
 def options_of(kind: type[Options]) -> list[Field[Any]]:
-    """Those that a user can set, in the order in which help shows them."""
+    """Return the options that a user can set, in the order of --help."""
     settable = (option for option in fields(kind) if option.init)
     return sorted(settable, key=lambda option: GROUPS.index(option.metadata["group"]))
 
 
 def accepted_type(option: Field[Any]) -> str:
-    """The annotation of what an option takes. None always stands for its default."""
+    """Return an option's annotation in the Python API, where None means the default."""
     kind = value_type(option)
     if get_origin(kind) is Literal:
         name = f"Literal{list(get_args(kind))}"

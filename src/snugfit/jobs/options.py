@@ -57,7 +57,7 @@ _RAY_HELP = "The Ray cluster to join, or auto. All of it is used unless --worker
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each command has a subclass."""
+    """The base of each command's options."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +68,7 @@ class ColumnOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class TableOptions(ColumnOptions):
-    """Each overrules a guess."""
+    """How to read a table. Each option overrides what would be detected."""
 
     encoding: str | None = _option(_FILES, "Such as cp1251. UTF-8/16 and cp1252 are detected.")
     separator: str | None = _option(_FILES, "comma, semicolon, tab, pipe, or any one character.")
@@ -86,7 +86,7 @@ class TableOptions(ColumnOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions(Options):
-    """How to run a trained model."""
+    """Options for running a model."""
 
     max_length: int | None = _option(_MODEL, "Truncate texts to this many tokens.", least=1)
     allow_pickle: bool = _option(_MODEL, _PICKLE_HELP, False, may_change_on_resume=True)
@@ -186,7 +186,7 @@ class ExportOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class LoopOptions(WorkerOptions):
-    """What every command that trains has."""
+    """Options of every command that trains."""
 
     tokenizer: str | None = _option(_MODEL, "Use this tokenizer instead of the model's own.")
     dropout: float | None = _option(_MODEL, "The rate of all dropout layers.", below=1)
@@ -207,10 +207,10 @@ class LoopOptions(WorkerOptions):
         _OPTIMIZER, "The fraction of steps in wsd's decay.", 0.2, above=0, below=1
     )
     weight_decay: float = _option(_OPTIMIZER, "Weight decay, except on biases and norms.", 0.01)
-    adam_beta1: float = _option(_OPTIMIZER, "Adam's beta1: the first moment's decay.", 0.9, below=1)
-    adam_beta2: float = _option(_OPTIMIZER, "Adam's beta2: the same for the second.", 0.999, below=1)
+    adam_beta1: float = _option(_OPTIMIZER, "Adam's beta1: first-moment decay.", 0.9, below=1)
+    adam_beta2: float = _option(_OPTIMIZER, "Adam's beta2: second-moment decay.", 0.999, below=1)
     adam_epsilon: float = _option(_OPTIMIZER, "Adam's epsilon, in the denominator.", 1e-8, above=0)
-    max_grad_norm: float = _option(_OPTIMIZER, "Clip the gradient to this norm; 0 for no limit.", 1.0)
+    max_grad_norm: float = _option(_OPTIMIZER, "The gradient clipping norm; 0 turns it off.", 1.0)
 
     eval_share: float | None = _option(
         _VALIDATION, "The fraction held out; 0 for none.", below=1
@@ -248,7 +248,7 @@ class LoopOptions(WorkerOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TuneOptions(LoopOptions):
-    """What fine-tuning has, whatever the data."""
+    """Fine-tuning options that `train` and `glue` share."""
 
     model: str | None = _option(
         _MODEL, "A hub name, a folder, or fast (the default), best or multilingual."
@@ -292,7 +292,7 @@ class FewshotOptions(LabelOptions, LoopOptions):
         _MODEL, "By default fast; or, with patterns, the masked LM distilroberta-base."
     )
     cloze_model: str | None = _option(_MODEL, "The masked LM that auto also uses, or none.")
-    student: str | None = _option(_MODEL, "With patterns, the model to distil into, if not --model.")
+    student: str | None = _option(_MODEL, "With patterns, the student model, if not --model.")
 
     method: Literal["auto", "pet", "ipet", "adapet", "setfit"] = _option(
         _METHOD, "auto needs no pattern; given one, it means pet.", "auto"
@@ -321,7 +321,7 @@ class FewshotOptions(LabelOptions, LoopOptions):
     repetitions: int | None = _option(_PATTERNS, "Models trained per pattern.", least=1)
     mlm_weight: float | None = _option(_PATTERNS, "The weight of the auxiliary MLM loss.", below=1)
     merge: Literal["weighted", "mean"] = _option(
-        _PATTERNS, "How to ensemble patterns; weighted uses their accuracy before training.", "weighted"
+        _PATTERNS, "How to ensemble patterns: by accuracy before training, or equally.", "weighted"
     )
     generations: int | None = _option(_PATTERNS, "iPET's generations, the first included.", least=2)
     growth: float = _option(_PATTERNS, "The growth factor of iPET's training sets.", 5.0, above=1)
@@ -334,7 +334,7 @@ class FewshotOptions(LabelOptions, LoopOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TextOptions(ColumnOptions):
-    """How raw text becomes a token store."""
+    """Options for turning raw text into a token store."""
 
     format: Literal[
         "auto",
@@ -395,7 +395,7 @@ class PretrainOptions(TextOptions, MaskOptions, LoopOptions):
         ()
     )
     optimizer: Literal["adamw", "lamb"] = _option(_OPTIMIZER, "lamb is for huge batches.", "adamw")
-    lamb_variant: Literal["nvidia", "deepspeed"] = _option(_OPTIMIZER, "The LAMB to match.", "nvidia")
+    lamb_variant: Literal["nvidia", "deepspeed"] = _option(_OPTIMIZER, "Whose LAMB.", "nvidia")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,4 +1,4 @@
-"""From keyword arguments and a config file to checked options."""
+"""Parsing and validation of options, from keyword arguments and a config file."""
 
 import math
 import numbers
@@ -19,7 +19,7 @@ RECIPES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("re
 
 
 def value_type(option: Field[Any]) -> Any:
-    """Return an option's type, less None."""
+    """Return an option's type without its `| None`."""
     if table := option.metadata["choices"]:
         return Literal[(option.default, *table)]
     is_union = get_origin(option.type) in (Union, UnionType)
@@ -28,7 +28,7 @@ def value_type(option: Field[Any]) -> Any:
 
 
 def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, Any]:
-    """What was given, over what the TOML file says."""
+    """Merge the given values, other than None, over those of a TOML file or a shipped recipe."""
     stored: dict[str, Any] = {}
     if config is not None:
         shipped = RECIPES.get(str(config)) if not Path(config).is_file() else None
@@ -45,7 +45,7 @@ def with_config(given: Mapping[str, Any], config: PathLike | None) -> dict[str, 
 
 
 def parse(kind: type[Kind], values: Mapping[str, Any]) -> Kind:
-    """Check every value, and report all the faults at once."""
+    """Build the options, checking every value and reporting all the faults at once."""
     known = {option.name: option for option in fields(kind) if option.init}
     checked, faults = {}, []
     for name, value in values.items():
@@ -64,7 +64,7 @@ def parse(kind: type[Kind], values: Mapping[str, Any]) -> Kind:
 def parse_with_eval(
     kind: type[Kind], given: Mapping[str, Any], config: PathLike | None
 ) -> tuple[Kind, Any]:
-    """The options of a job that trains, and its "eval" data, which a config file may name too."""
+    """Parse a job's options, and return them with the "eval" data, which the config may name."""
     values = with_config(given, config)
     data = values.pop("eval", None)
     if data is not None and values.get("eval_share"):
@@ -77,7 +77,7 @@ def _with_commas(value: Any) -> str:
 
 
 def _check(option: Field[Any], kind: Any, value: Any) -> Any:
-    """Give the value its option's type, or raise a ValueError that says what was expected."""
+    """Convert a value to its option's type, or raise a ValueError that says what was expected."""
     if get_origin(kind) is Literal:
         if value not in get_args(kind):
             raise ValueError(f"one of {', '.join(get_args(kind))}")

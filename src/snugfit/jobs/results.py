@@ -1,4 +1,4 @@
-"""What each job returns, and `--json` prints."""
+"""The results that the commands return, and that `--json` prints."""
 
 from typing import Any, TypedDict
 
@@ -52,7 +52,7 @@ class CheckResult(Sizes):
 
 
 class GlueScores(TypedDict):
-    """On a task's dev set, by metric."""
+    """One task's dev-set scores, by metric."""
 
     mean: dict[str, float]
     deviation: dict[str, float]
@@ -67,12 +67,16 @@ class GlueResult(TypedDict):
 
 
 class Fill(TypedDict):
+    """The prediction at one mask."""
+
     token: str  # for T5, the whole span
     score: float  # its probability
     others: list[dict[str, Any]]  # the next likeliest, each with "token" and "score"
 
 
 class Filled(TypedDict):
+    """A text with its masks filled."""
+
     text: str
     masks: list[Fill]
 
@@ -87,7 +91,7 @@ class SourceResult(TypedDict):
 
 
 class PrepareResult(TypedDict):
-    """Of the whole store, with what earlier calls put in it."""
+    """Totals for the whole store, including what earlier calls added."""
 
     documents: int
     tokens: int  # no special ones

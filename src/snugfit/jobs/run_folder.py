@@ -1,4 +1,4 @@
-"""The folder of one run: who may write it, what it was started with, and its final result."""
+"""The folder of one run: its lock, its manifest, the resume checks and the final result."""
 
 import json
 import uuid
@@ -51,7 +51,7 @@ def read_run(path: StoragePath) -> dict[str, Any] | None:
 
 
 def trained_columns(path: StoragePath) -> Columns:
-    """The columns that a model was trained on, if it is one of ours."""
+    """Return the columns that a model was trained on; empty unless snugfit trained it."""
     settings = (read_run(path) or {}).get("settings", {})
     if "label" not in settings:
         return Columns()
@@ -59,7 +59,7 @@ def trained_columns(path: StoragePath) -> Columns:
 
 
 def defining(options: Options) -> dict[str, Any]:
-    """The options that define a run, as its manifest stores them."""
+    """Return the options that must not change on resume, as the manifest stores them."""
     values = json.loads(json.dumps(asdict(options)))
     names = (f.name for f in fields(options) if not f.metadata["may_change_on_resume"])
     return {name: values[name] for name in names}
@@ -67,7 +67,7 @@ def defining(options: Options) -> dict[str, Any]:
 
 class RunFolder:
     def __init__(self, path: StoragePath) -> None:
-        """Refuses a place that holds anything but a run."""
+        """Open a run's folder, and refuse one that holds anything else."""
         self.path = path
         self.checkpoints = path / "checkpoints"
         found = strangers(path, _MANIFEST)
@@ -86,13 +86,13 @@ class RunFolder:
             yield
 
     def earlier(self, options: LoopOptions) -> dict[str, Any] | None:
-        """The manifest of the run that these options would go on with, if there is one."""
+        """Return the manifest of the run that these options would resume, if there is one."""
         kept = (any(self.checkpoints.glob(f"{name}/*")) for name in ("step-*[0-9]", f"{STAGE}*"))
         holds_work = self.result is not None or any(kept)
         return self.manifest if holds_work and not options.overwrite else None
 
     def starting_model(self, name: str, options: LoopOptions, option: str = "model") -> ModelFolder:
-        """Find a model. A run keeps to the commit that it began with, though the hub moves on."""
+        """Locate a starting model. A resumed run stays on the hub commit that it began with."""
         earlier = self.earlier(options)
         same = earlier is not None and earlier["options"].get(option) == name
         pinned = earlier[f"{option}_revision"] if earlier and same else None
@@ -106,14 +106,14 @@ class RunFolder:
 
     @property
     def result(self) -> Any:
-        """What the run returned, if it has finished and its model is still there."""
+        """The run's result, if it has finished and its model files are still there."""
         manifest = self.manifest or {}
         needed = set(manifest.get("files", ())) - {REPORT, CARD}
         whole = all((self.path / name).exists() for name in needed)
         return manifest.get("result") if whole else None
 
     def resumes(self, options: LoopOptions, inputs: dict[str, str | None]) -> bool:
-        """Whether there is a run to go on with. The caller holds the lock."""
+        """Return whether there is a run to resume, refusing a changed one. Call it when locked."""
         if self.earlier(options) is None:
             return False
         self._check_same(options, inputs)
@@ -122,7 +122,7 @@ class RunFolder:
         return True
 
     def _check_same(self, options: Options, inputs: dict[str, str | None]) -> None:
-        """Refuse other settings or inputs. A default and its value spelt out are the same."""
+        """Refuse changed options or inputs. Spelling out a default's value is no change."""
         assert self.manifest is not None
         # An option that is newer than the run had its default there.
         usual = defining(type(options)())
@@ -148,7 +148,7 @@ class RunFolder:
             )
 
     def start(self, manifest: dict[str, Any]) -> None:
-        """Begin this run if it is not here, removing what an earlier one wrote and nothing else."""
+        """Start this run unless it is already here, removing only what an earlier run wrote."""
         earlier = self.manifest or {}
         if earlier and earlier.get("id") == manifest.get("id"):
             return
@@ -165,7 +165,7 @@ class RunFolder:
 
     @contextmanager
     def model_files(self, **entries: Any) -> Iterator[Path]:
-        """Give a folder to save the model in, whose files then move into the run's folder."""
+        """Yield a staging folder to save the model in, then move its files into the run."""
         remote = is_remote(self.path)
         with scratch(_STAGING) if remote else nullcontext(self.path / _STAGING) as staging:
             with atomic_write(staging) as aside:

@@ -13,10 +13,10 @@ LOG, BOARD = "metrics.jsonl", "tensorboard"
 
 
 class RunLog:
-    """Object storage cannot append, so there the log is kept here and sent with each `flush`."""
+    """The log's writer. Object storage cannot append, so there `flush` uploads a local copy."""
 
     def __init__(self, folder: StoragePath, step: int, tensorboard: bool, stack: ExitStack) -> None:
-        """Forgets the lines after `step`, whose steps are about to be taken again."""
+        """Open the log and drop the lines after `step`, since those steps will run again."""
         self._folder = folder
         self._local = stack.enter_context(scratch("log")) if is_remote(folder) else folder
         with atomic_write(self._local / LOG) as aside, aside.open("wb") as kept:

@@ -1,4 +1,4 @@
-"""Reading --workers and --ray-address."""
+"""Parsing of --workers and --ray-address."""
 
 import re
 
@@ -8,7 +8,7 @@ from snugfit.launch.launcher import Scaling
 
 
 def ray_scaling(options: WorkerOptions) -> Scaling | None:
-    """None if this process is to do the work."""
+    """Return the Ray workers that the options ask for, or None to work in this process."""
     least, most = _counts(options.workers) if options.workers else (1, None)
     if not options.ray_address and most in (None, 1):
         return None

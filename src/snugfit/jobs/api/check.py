@@ -1,4 +1,4 @@
-"""`snugfit check`: what `train` would make of some data, without training."""
+"""`snugfit check`: a dry run of `train`, which validates the data and estimates the time."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ def check(
 
 
 def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
-    """The lengths in tokens and the time to train, from a sample of the rows."""
+    """Estimate the token lengths and the training time from a sample of the rows."""
     from snugfit.jobs.training.costs import Cost, training_speed
     from snugfit.models.loading import load_config, load_tokenizer
 

@@ -1,4 +1,4 @@
-"""`snugfit convert`: labelled rows as they were understood, in a form that reads back the same."""
+"""`snugfit convert`: labelled rows as they were parsed, in a form that reads back the same."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from snugfit.jobs.options import ConvertOptions
 
 
 def convert(data: Data, options: ConvertOptions) -> Iterator[list[dict[str, Any]]]:
-    """Every row is checked before the first is given."""
+    """Yield the parsed rows in chunks, once every row has been checked."""
     source = open_training_data(training_split(data)[0], options)
     for chunk in in_chunks(labelled_for(source, None, options, is_few=True)):
         yield [record for row in chunk for record in source.schema.write(row)]

@@ -88,7 +88,7 @@ def _check_exportable(trained: ModelInfo) -> None:
 
 
 def _earlier_result(place: StoragePath, manifest: dict[str, Any], overwrite: bool) -> Any:
-    """The result of this very export, if it is there and whole. Anything else is refused."""
+    """Return the result of an identical, complete export in `place`. Refuse other content."""
     earlier = read_export(place)
     if earlier is None and (found := strangers(place, EXPORT_MANIFEST)):
         raise UserError(
@@ -106,7 +106,7 @@ def _earlier_result(place: StoragePath, manifest: dict[str, Any], overwrite: boo
 
 
 def _publish(folder: Path, place: StoragePath, manifest: dict[str, Any]) -> None:
-    """The manifest lacks its result until every file is in place."""
+    """Move the files into place. The manifest gets its result only once they all are."""
     names = sorted(entry.name for entry in folder.iterdir())
     old = set((read_export(place) or {}).get("files", ()))
     write_json(place / EXPORT_MANIFEST, {"format": FORMAT, "files": sorted(old | set(names))})

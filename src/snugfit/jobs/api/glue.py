@@ -158,7 +158,7 @@ def _run_seeds(
 
 
 def _test_files(task: GlueTask, folder: str) -> Iterator[tuple[str, Path]]:
-    """What each file of the submission is called, and the test file that it answers."""
+    """Yield the name of each submission file, with the test file that it answers."""
     path = Path(fetch(folder))
     files = {f"{task.folder}.tsv": path / "test.tsv"}
     if task.folder == "MNLI":
@@ -172,7 +172,7 @@ def _test_files(task: GlueTask, folder: str) -> Iterator[tuple[str, Path]]:
 def _write_submission(
     path: StoragePath, files: dict[str, tuple[str, Path]], options: GlueOptions
 ) -> list[str]:
-    """Predict each test file with its model, beside what an earlier call put in the zip."""
+    """Zip the predictions for each test file, keeping earlier entries. Return all the names."""
     device = "auto" if options.ray_address else options.device  # this machine may have no GPU
     settings = PredictOptions(device=device, micro_batch_tokens=options.micro_batch_tokens)
     with atomic_write(path) as aside, ZipFile(aside, "w", ZIP_DEFLATED) as archive:
@@ -191,7 +191,7 @@ def _write_submission(
 
 
 def table(result: GlueResult) -> str:
-    """The dev scores in Markdown."""
+    """Format the dev scores as a Markdown table."""
     lines = ["| Task | Metric | Mean | Deviation | Each seed |", "|---" * 5 + "|"]
     for task, scores in result["tasks"].items():
         for metric, mean in scores["mean"].items():

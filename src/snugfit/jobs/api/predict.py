@@ -40,7 +40,7 @@ class Predictor:
         self._trained, self._predict = trained, Scorer.local(trained.load(options)).predict
 
     def predict(self, texts: str | Iterable[Text]) -> list[Any]:
-        """A dict for each input, in order; docs/tasks.md lists the keys.
+        """Return a dict for each input, in order; docs/tasks.md lists the keys.
 
         An input is a text or a (first, second) pair. A tagger also takes a list of words, and a
         question answerer takes (question, context) or a dict with those keys.
@@ -102,7 +102,7 @@ def predict(
 
 
 def _with_cells(cells: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
-    """Cells become text, so that a column has one type all through."""
+    """Add the --keep cells to a prediction, as text, so that a column has one type throughout."""
     texts = {}
     for name, cell in cells.items():
         if isinstance(cell, list | dict):

@@ -87,7 +87,7 @@ def _check_tokenizer(tokenizer: Any, corpus: Corpus, options: ShardsOptions) -> 
 
 
 def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, Any]:
-    """The manifest to go on with. Other lengths can be added; nothing else may change."""
+    """Write and return the manifest. A later call may add lengths, but change nothing else."""
     settings = defining(options)
     lengths = [str(length) for length in settings.pop("max_length")]
     earlier = read_manifest(folder / _MANIFEST, FORMAT)

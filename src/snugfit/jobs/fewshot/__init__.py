@@ -1,1 +1,1 @@
-"""`snugfit fewshot`: teachers label a pool, and one ordinary classifier learns from them."""
+"""`snugfit fewshot`: teachers label the pool (the unlabelled rows), and a student learns it."""

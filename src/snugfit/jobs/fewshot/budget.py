@@ -1,4 +1,4 @@
-"""How long a plan will take, and so the richest one that fits in a budget."""
+"""Time estimates for few-shot plans, and the choice of the largest that fits in --budget."""
 
 from snugfit.jobs.fewshot import plan as planning
 from snugfit.jobs.fewshot.plan import ADAPT_BATCH, MOST_SHOTS, WARM_START_ROWS, FewshotSizes, Plan
@@ -20,16 +20,16 @@ def choose_plan(options: FewshotOptions, sizes: FewshotSizes, costs: Costs) -> P
 
 
 def estimate(plan: Plan, options: FewshotOptions, sizes: FewshotSizes, costs: Costs) -> float:
-    """In seconds, for one process, without the scoring of --eval."""
+    """Estimate a plan's seconds in one process, leaving out the scoring of --eval."""
     (cloze, student), shots = costs, min(sizes.shots, MOST_SHOTS)
     masked = 0.15 * cloze.tokens
     seconds = _START_SECONDS + cloze.training(options.adapt, ADAPT_BATCH, masked)
     if sizes.method == "setfit":
         return seconds + student.training(plan.steps[0], 2 * plan.batch_size) + shots * student.row
-    distilling = student.training(plan.student_steps, plan.student_batch_size) + _MODEL_SECONDS
+    distil = student.training(plan.student_steps, plan.student_batch_size) + _MODEL_SECONDS
     if sizes.method == "auto":
         each = student.row + plan.patterns * cloze.row
-        return seconds + (plan.pool_rows + shots) * each + distilling + plan.patterns * _MODEL_SECONDS
+        return seconds + (plan.pool_rows + shots) * each + distil + plan.patterns * _MODEL_SECONDS
 
     words: float = 0 if list(sizes.word_sizes) == [1] else max(sizes.word_sizes)
     scoring = plan.pool_rows * len(sizes.word_sizes) * (cloze.row + words * cloze.word)
@@ -40,4 +40,4 @@ def estimate(plan: Plan, options: FewshotOptions, sizes: FewshotSizes, costs: Co
     for steps in plan.steps:
         each = cloze.training(steps, rows, words) + scoring
         seconds += plan.patterns * (plan.repetitions if steps else 1) * (each + 2 * _MODEL_SECONDS)
-    return seconds + options.distill * (distilling + min(plan.pool_rows, WARM_START_ROWS) * student.row)
+    return seconds + options.distill * (distil + min(plan.pool_rows, WARM_START_ROWS) * student.row)

@@ -1,4 +1,4 @@
-"""What a worker has at hand for any few-shot method."""
+"""The models, data and training helpers that every few-shot method uses on a worker."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -43,13 +43,13 @@ _CHECK_ROWS = 128
 
 @dataclass(frozen=True)
 class FewshotPayload:
-    """What the job has found out and made ready.
+    """The staged inputs of a few-shot run, and the choices that were made from the data.
 
     Attributes:
-        student, cloze: The name and address of the model, those of its tokenizer, and its length.
-        kept: The address and number of the labelled "rows", and those of "eval", "pool", "adapt".
-        shots: How many labelled rows the pool begins with.
-        prompts: Each pattern, with its words unless they are yet to be found.
+        student, cloze: The model's (name, address), its tokenizer's, and its token limit.
+        cached: The (address, count) of the labelled "rows", and of "eval", "pool" and "adapt".
+        shots: The number of labelled rows at the start of the pool.
+        prompts: Each pattern with its words, or with None if PETAL is to find them.
     """
 
     student: Sequence[Any]
@@ -63,7 +63,7 @@ class FewshotPayload:
 
 
 class StartingModel(NamedTuple):
-    """A model that training starts from."""
+    """A model that training starts from, with its tokenizer."""
 
     folder: ModelFolder
     tokenizer: Tokenizer
@@ -77,7 +77,7 @@ class StartingModel(NamedTuple):
 
 @dataclass(frozen=True)
 class FewshotContext:
-    """`cloze` is the student again if the method has no masked LM."""
+    """A worker's view of a few-shot run. `cloze` is the masked LM or, without one, the student."""
 
     method: str
     columns: tuple[str, ...]
@@ -116,13 +116,13 @@ class FewshotContext:
     def store(
         self, name: str, tokenizer: Tokenizer, encode: Callable[..., Examples], *key: Any
     ) -> Store:
-        """Kept rows as `encode(rows, tokenizer)` has them. `key` must tell it from any other."""
+        """Tokenize cached rows with `encode(rows, tokenizer)`. `key` must identify `encode`."""
         rows = self.rows(name)
         digest = fingerprint(rows.folder.name, tokenizer.fingerprint, self.labels, key)
         return encoded(digest, rows, self.count(name), lambda chunk: encode(chunk, tokenizer))
 
     def texts(self, name: str, base: StartingModel) -> Store:
-        """Kept rows without a pattern or a label."""
+        """Tokenize cached rows as plain texts, without a pattern or a label."""
         return self.store(name, base.tokenizer, _encode_texts, "texts")
 
     def report_cut(self, store: Store, base: StartingModel, what: str) -> None:
@@ -145,7 +145,7 @@ class FewshotContext:
         return config
 
     def runner(self, model: Any, task: Supervised) -> Run:
-        """Run a model on all the workers, in the precision that it would train in."""
+        """Return a function that runs a model on all the workers, in its training precision."""
         device = setup.move_to_device(model, self.options, self.worker)
         return partial(outputs_in_order, model, task, device, comm=self.worker.comm)
 
@@ -158,7 +158,7 @@ class FewshotContext:
         lr: float,
         seed: int,
     ) -> None:
-        """Train on the global batches of so many steps."""
+        """Train for `steps` steps. `batches(step)` gives the global batch."""
         warmup = defaults.warmup_steps(self.plan.warmup, steps)
         schedule = setup.schedule(self.options, lr, steps, warmup)
         context.fit(task, lambda step: context.local_rows(batches(step)), [schedule], seed)
@@ -171,7 +171,7 @@ class FewshotContext:
         warnings: list[str],
         **entries: Any,
     ) -> TrainResult:
-        """Score the last model, on --eval or else just enough to see that it works, and save it."""
+        """Score the final model on --eval, or else check it on a few rows, and save it."""
         scorer, metrics, findings = context.scorer(task, base.tokenizer), {}, {}
         advice = "Try more labelled rows, clearer --labels or a larger --budget."
         if count := self.count("eval"):
@@ -196,7 +196,7 @@ class FewshotContext:
 
 
 def rows_at(step: int, rows: int, size: int, seed: int) -> Indices:
-    """A batch that is always full: it runs on into the next epoch, but is no larger than one."""
+    """Return a step's rows: a full batch, which may cross epochs but is no larger than one."""
     size = min(size, rows)
     parts = BatchPlan(rows, size, seed).stretch(step * size, (step + 1) * size)
     return np.concatenate([part for _, part in parts])

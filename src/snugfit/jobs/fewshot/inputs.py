@@ -1,4 +1,4 @@
-"""What a few-shot run learns from: all that can be checked without importing torch."""
+"""The inputs of a few-shot run, checked as far as they can be without importing torch."""
 
 from dataclasses import dataclass, fields
 
@@ -36,11 +36,12 @@ _METHODS: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Models:
-    """
+    """The starting models of a few-shot run.
+
     Attributes:
-        found: By the option that names each.
-        names: As those options had them, or their defaults.
-        student, cloze: The options of the model to end in and of the masked LM, if there is one.
+        found: The models' folders, by the option that names each.
+        names: The values of those options, or their defaults.
+        student, cloze: The option that names the final model, and that of the masked LM, if any.
     """
 
     found: dict[str, ModelFolder]
@@ -66,7 +67,7 @@ class Inputs:
 
     @property
     def counts(self) -> list[int]:
-        """Of the labelled rows, by label."""
+        """The number of labelled rows of each label."""
         return self.rows.counts if self.rows else [0] * len(self.meanings)
 
     @property

@@ -1,4 +1,4 @@
-"""The labels of a few-shot run, and what each is known to mean."""
+"""The labels of a few-shot run, and their descriptions ("meanings")."""
 
 import re
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from snugfit.jobs.finetune.inputs import names_for
 from snugfit.jobs.options import FewshotOptions
 from snugfit.tasks.fewshot.verbalizer import spoken
 
-Meanings = dict[str, str]  # by label, in the model's order; a label may only mean its own name
+Meanings = dict[str, str]  # label -> description (by default its name), in the model's order
 
 
 def declared(entries: Sequence[str]) -> Meanings:
-    """From --labels: A,B,C; or LABEL=MEANING; or a file with either on each line."""
+    """Parse --labels: A,B,C; or LABEL=MEANING; or a file with either on each line."""
     pairs = [pair for entry in entries for pair in _pairs(entry)]
     if any(not name for name, _ in pairs):
         raise UserError("--labels has a meaning without a label. Write it as LABEL=WHAT IT MEANS.")
@@ -47,7 +47,7 @@ def _is_file(entry: str) -> bool:
 
 
 def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meanings) -> Meanings:
-    """The data's labels and any more that the options have, which may also name numbered ones."""
+    """Combine the data's labels with those of the options, which may name numbered ones."""
     given = declared(options.labels)
     if source is None:
         worded = (entry.rpartition("=")[0].strip() for entry in options.verbalizer)
@@ -78,7 +78,7 @@ def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meaning
 
 
 def check_label_names(meanings: Meanings, has_rows: bool) -> None:
-    """Names are used only if every label has one."""
+    """Report labels with no name in words. Names are used only if every label has one."""
     codes = [label for label, meaning in meanings.items() if not spoken(meaning)]
     advice = f"as in --labels {quoted(f'{codes[0]}=sport')}." if codes else ""
     if codes and not has_rows:

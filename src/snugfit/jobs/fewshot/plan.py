@@ -1,4 +1,4 @@
-"""The sizes and rates of a few-shot run, as a series of ever smaller plans."""
+"""The hyperparameters of a few-shot run, as a series of ever cheaper candidate plans."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -41,13 +41,13 @@ _PATTERNS = (
 
 @dataclass(frozen=True)
 class Plan:
-    """Stored with a run, so that it resumes unchanged on any machine.
+    """A few-shot run's hyperparameters, stored so that it resumes unchanged on any machine.
 
     Attributes:
-        pool_rows: The sample of the pool or, without one, how many fragments stand in for it.
-        patterns: How many of the run's are used, from the first on.
-        steps: Of each generation's pattern models, or of SetFit's one model.
-        is_published: Whether nothing is added to the papers' methods.
+        pool_rows: The size of the pool's sample or, without a pool, the number of fragments.
+        patterns: How many of the run's patterns are used, from the first on.
+        steps: The steps of each generation's pattern models, or of SetFit's one model.
+        is_published: Whether to follow the papers exactly, with none of snugfit's additions.
     """
 
     pool_rows: int
@@ -67,11 +67,11 @@ class Plan:
 
 @dataclass(frozen=True)
 class FewshotSizes:
-    """What a plan must know of a run.
+    """The facts about the data and the models on which a plan depends.
 
     Attributes:
-        word_sizes: How many tokens the label words have, each size once.
-        lrs: Those that would suit the masked LM and the student in ordinary fine-tuning.
+        word_sizes: The distinct lengths of the label words, in tokens.
+        lrs: The default fine-tuning rates of the masked LM and of the student.
     """
 
     method: str
@@ -87,11 +87,11 @@ class FewshotSizes:
 
 
 def candidates(options: FewshotOptions, data: FewshotSizes) -> Iterator[Plan]:
-    """The richest first."""
+    """Yield the candidate plans, the most expensive first."""
     if options.preset:
-        once = data.method == "adapet"
+        patterns, repetitions = (1, 1) if data.method == "adapet" else (data.patterns, 3)
         rows = max(10_000 * len(data.counts), 20_000)
-        yield _plan(options, data, PlanSize(rows, 0, 1 if once else data.patterns, 1 if once else 3))
+        yield _plan(options, data, PlanSize(rows, 0, patterns, repetitions))
     elif data.method == "setfit":
         for halvings in range(24):
             yield _plan(options, data, PlanSize(0, 0.5 ** (halvings / 2), patterns=0))
@@ -102,7 +102,7 @@ def candidates(options: FewshotOptions, data: FewshotSizes) -> Iterator[Plan]:
 
 
 def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
-    """What the user has set stands, whatever the size."""
+    """Build the plan of one size. An option that the user has set always wins."""
     method, paper = data.method, bool(options.preset)
     available = data.pool or max(_FRAGMENTS * data.shots, 500)
     rows = min(options.pool_rows or size.pool_rows, available)
@@ -121,7 +121,8 @@ def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
         steps = [_steps(options, pairs / batch_size, size.epochs or 1, 1)]
     else:
         fixed = (1000 if has_pool_mlm or method == "adapet" else 250) if paper else None
-        steps = [_cloze_steps(options, n, batch_size, fixed) for n in _generation_sizes(options, data)]
+        sizes = _generation_sizes(options, data)
+        steps = [_cloze_steps(options, n, batch_size, fixed) for n in sizes]
 
     student_batch = (options.batch_size if method == "auto" else None) or (16 if paper else 32)
     per_epoch = (rows + min(data.shots, MOST_SHOTS) * (method == "auto")) / student_batch
@@ -129,6 +130,7 @@ def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
     if method == "auto":
         student_steps = _steps(options, per_epoch, size.epochs, 0)
     student_lr = _given_or(options.lr if method == "auto" else None, 1e-5 if paper else data.lrs[1])
+    lr = 2e-5 if method == "setfit" else 1e-5 if paper else data.lrs[0] / 2
     warmup = {"adapet": 0.06, "setfit": 0.1}.get(method, 0.0 if paper else 0.1)
     return Plan(
         pool_rows=0 if method == "setfit" else rows,
@@ -136,7 +138,7 @@ def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
         repetitions=repetitions,
         steps=[] if method == "auto" else steps,
         batch_size=batch_size,
-        lr=_given_or(options.lr, 2e-5 if method == "setfit" else 1e-5 if paper else data.lrs[0] / 2),
+        lr=_given_or(options.lr, lr),
         mlm_weight=mlm_weight,
         student_steps=_given_or(options.student_steps, 5000 if paper else student_steps),
         student_batch_size=student_batch,
@@ -164,7 +166,7 @@ def _cloze_steps(options: FewshotOptions, rows: int, batch_size: int, fixed: int
 
 
 def _generation_sizes(options: FewshotOptions, data: FewshotSizes) -> list[int]:
-    """The rows that each generation trains on. The paper grows them to a thousand."""
+    """Return the size of each generation's training set. The iPET paper grows it to 1,000."""
     sizes = [data.shots]
     while data.method == "ipet" and len(sizes) < (options.generations or 20):
         has_enough = sizes[-1] >= (1000 if options.preset else 200) and len(sizes) > 1
@@ -177,7 +179,7 @@ def _generation_sizes(options: FewshotOptions, data: FewshotSizes) -> list[int]:
 def describe(
     plan: Plan, options: FewshotOptions, data: FewshotSizes, cloze: str, student: str
 ) -> str:
-    """`cloze` and `student` are the models' names."""
+    """List a plan's stages for the log. `cloze` and `student` are the models' names."""
     rows = f"{plan.pool_rows:,} of {counted(data.pool, 'unlabelled row')}"
     rows = rows if data.pool else f"{plan.pool_rows:,} fragments of the labelled rows"
     lines = [f"train {cloze} on the pool for {options.adapt:,} steps"] if options.adapt else []

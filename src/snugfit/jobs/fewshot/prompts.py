@@ -1,4 +1,4 @@
-"""Which patterns a run asks with, and each label's words for them."""
+"""The choice of a run's patterns and verbalizers (each label's words)."""
 
 import tomllib
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _GENERAL = {
     2: ("{text2:bare}? {sep} {mask}, {text1}", "{text1:bare}? {sep} {mask}, {text2}"),
 }
 _ANY = ("{text} Answer: {mask}.", "{mask}: {text}")
-# What auto asks a single text: both questions in one pass.
+# The pattern of auto for a single text: a topic mask and an opinion mask, in one pass.
 _BOTH = "[Category: {mask}] {text} All in all, it was {mask}."
 
 
@@ -38,6 +38,8 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Builtin:
+    """A task of builtin.toml: its columns, verbalizer and patterns."""
+
     name: str
     text: Sequence[str]
     label: str
@@ -49,7 +51,7 @@ class Builtin:
         return {entry.partition("=")[0]: entry.partition("=")[0] for entry in self.verbalizer}
 
     def fits(self, sample: Sample) -> bool:
-        """Whether a file has its columns and, if those are only places, no others."""
+        """Return whether a file has this task's columns and, if they are numbered, no others."""
         has_names = not self.label.isdecimal()
         size = len(sample.columns) - len(self.text)
         return set(self.text) <= set(sample.columns) and (has_names or size == 1)
@@ -63,7 +65,7 @@ def builtins() -> dict[str, Builtin]:
 
 
 def builtin_for(options: FewshotOptions, sample: Sample) -> Builtin | None:
-    """The one asked for or else, given no words or pattern, one whose file this clearly is."""
+    """Return the --builtin task or, given no words or pattern, one that the file clearly is."""
     if options.builtin:
         name = options.builtin.casefold().replace("_", "-").replace("agnews", "ag-news")
         if name not in builtins():
@@ -84,19 +86,19 @@ def builtin_for(options: FewshotOptions, sample: Sample) -> Builtin | None:
 
 
 def probe_for(columns: Sequence[str]) -> Prompt:
-    """The pattern of auto, which reads the states at its masks and needs no words."""
+    """Return the pattern of `auto`, which reads hidden states at its masks and needs no words."""
     return Prompt(_BOTH if len(columns) == 1 else _GENERAL.get(len(columns), _ANY)[0], None)
 
 
 def choose_prompts(
     options: FewshotOptions, builtin: Builtin | None, meanings: Meanings, columns: tuple[str, ...]
 ) -> list[Prompt]:
-    """Words come from the pattern itself, else the verbalizer, else the names, else PETAL."""
+    """Pair each pattern with words: its own, else the verbalizer's, label names, or PETAL's."""
     patterns = options.pattern or (_usable(builtin, columns) if builtin else ())
     patterns = patterns or _GENERAL.get(len(columns), _ANY)
     entries = options.verbalizer or (builtin.verbalizer if builtin else ())
     names = tuple(map(spoken, meanings.values()))
-    # What two texts are to each other is no word in a sentence about them.
+    # The name of a relation between two texts does not fit a general pattern's mask.
     has_names = all(names) and (len(columns) == 1 or bool(options.pattern))
     prompts = []
     for pattern in dict.fromkeys(patterns):

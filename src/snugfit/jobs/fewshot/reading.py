@@ -23,7 +23,7 @@ _ONE_TEXT = ("text",)
 
 
 def as_table(pool: Any) -> Data:
-    """A pool in memory may be bare texts, which a list of strings is unless they are paths."""
+    """Wrap an in-memory pool of bare texts as rows. A list of paths is returned unchanged."""
     items = pool.tolist() if getattr(pool, "ndim", None) == 1 else pool
     if not isinstance(items, list | tuple) or not items or not isinstance(items[0], str):
         return pool
@@ -48,7 +48,7 @@ def first_rows(data: Data, options: FewshotOptions, labelled: bool) -> Sample:
 def wanted_columns(
     sample: Sample, options: FewshotOptions, builtin: Builtin | None, labelled: bool
 ) -> Columns:
-    """Those of --text, of the built-in task or of the patterns' fields. Others are inferred."""
+    """Choose columns by --text, the built-in task or the patterns' fields. Others are inferred."""
     given = Columns(options.text, options.label)
     if builtin and not options.text and builtin.fits(sample):
         label = builtin.label if builtin.label in sample.columns else None
@@ -75,7 +75,7 @@ def wanted_columns(
 def open_pool(
     data: Data, given: Columns, like: Sample | None, trained: Columns, options: FewshotOptions
 ) -> tuple[Pool, tuple[str, ...]]:
-    """The pool and its text columns. `like` and `trained` are of the labelled rows, if any."""
+    """Open the pool, and name its text columns. `like` and `trained` describe any labelled rows."""
     if store := _store_at(data):
         if len(trained.text) > 1:
             raise UserError(

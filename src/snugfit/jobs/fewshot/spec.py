@@ -1,4 +1,4 @@
-"""What is done once before any worker starts: making the plan, and sampling the pool."""
+"""Few-shot set-up before any worker starts: choosing the plan, and sampling the pool."""
 
 from dataclasses import asdict, replace
 from functools import partial
@@ -35,8 +35,8 @@ from snugfit.tasks.fewshot.patterns import Pattern
 _PAPER_LENGTH = 256
 
 
-class _ModelSetup(NamedTuple):
-    """The masked LM, or the student."""
+class _Setup(NamedTuple):
+    """The config and tokenizer of the masked LM or of the student."""
 
     config: Any
     tokenizer: Tokenizer
@@ -48,7 +48,8 @@ def make_spec(
     setup.check_device(options)
     models, earlier = inputs.models, folder.earlier(options)
     sample = inputs.pool.preview if inputs.pool else list(islice(inputs.rows or (), 200))
-    setups = {o: _model_setup(o, inputs, options, sample) for o in {models.student, models.cloze} if o}
+    used = filter(None, {models.student, models.cloze})
+    setups = {option: _setup(option, inputs, options, sample) for option in used}
     student, cloze = setups[models.student], setups[models.cloze or models.student]
     prompts, word_sizes = _check_prompts(inputs, options, cloze.tokenizer, sample)
 
@@ -91,7 +92,7 @@ def make_spec(
     return JobSpec(address(folder.path), to_json(options), manifest, to_json(payload))
 
 
-def _model_setup(option: str, inputs: Inputs, options: FewshotOptions, sample: list[Row]) -> _ModelSetup:
+def _setup(option: str, inputs: Inputs, options: FewshotOptions, sample: list[Row]) -> _Setup:
     config = load_config(inputs.models.found[option])
     folder = inputs.models.tokenizer_of(option)
     hf_tokenizer, is_cloze = load_tokenizer(folder, config), option == inputs.models.cloze
@@ -104,35 +105,39 @@ def _model_setup(option: str, inputs: Inputs, options: FewshotOptions, sample: l
     length = defaults.max_length(options.max_length, config, hf_tokenizer, texts, sample)
     if options.preset and not options.max_length:
         length = min(length, _PAPER_LENGTH)
-    return _ModelSetup(config, Tokenizer(hf_tokenizer, length))
+    return _Setup(config, Tokenizer(hf_tokenizer, length))
 
 
 def _check_prompts(
     inputs: Inputs, options: FewshotOptions, tokenizer: Tokenizer, sample: list[Row]
 ) -> tuple[list[Prompt], list[int]]:
-    """The prompts, less any names that will not do as words, and the sizes of their words."""
+    """Check the verbalizers, and return the prompts and their words' lengths in tokens.
+
+    Label names that cannot serve as words are dropped, for PETAL to replace.
+    """
     prompts, word_sizes, labels = list(inputs.prompts), set[int](), tuple(inputs.meanings)
-    without_rows = [label for label, count in zip(labels, inputs.counts, strict=True) if not count]
+    unseen = [label for label, count in zip(labels, inputs.counts, strict=True) if not count]
     for index, (pattern, words, are_names) in enumerate(prompts * (inputs.method != "auto")):
         try:
             task = words and Cloze.of(labels, inputs.columns.text, pattern, words, tokenizer)
         except UserError as error:
-            if not are_names or without_rows:
+            if not are_names or unseen:
                 raise
             if index == 0:
                 log.warning(f"{error} For now, PETAL finds words.")
             prompts[index], task = Prompt(pattern, None), None
         if task:
-            word_sizes |= set(task.verbalizer.table(task.encode(sample, tokenizer))[1].max(0).tolist())
-        elif without_rows:
+            _, lengths = task.verbalizer.table(task.encode(sample, tokenizer))
+            word_sizes |= set(lengths.max(0).tolist())
+        elif unseen:
             raise UserError(
-                f"There is no word for {listed(without_rows)}, and no labelled row to find one from. Give "
-                "each label its words, as in --verbalizer LABEL=WORD."
+                f"There is no word for {listed(unseen)}, and no labelled row to find one from. "
+                "Give each label its words, as in --verbalizer LABEL=WORD."
             )
     return prompts, sorted(word_sizes or {1})
 
 
-def _costs(inputs: Inputs, speed: Speed, cloze: _ModelSetup, student: _ModelSetup, sample: list[Row]) -> Costs:
+def _costs(inputs: Inputs, speed: Speed, cloze: _Setup, student: _Setup, sample: list[Row]) -> Costs:
     texts, prompts = [row.texts for row in sample], inputs.prompts * bool(inputs.models.cloze)
     tokens = student.tokenizer.encode(texts).tokens
     filled = (Pattern(prompt.pattern, inputs.columns.text) for prompt in prompts)
@@ -165,7 +170,7 @@ def _announce(
 
 
 def _sample(inputs: Inputs, shots: int, size: int, seed: int) -> tuple[CachedRows, int]:
-    """So many labelled rows, and then so many of the pool or of fragments."""
+    """Cache `shots` labelled rows, then `size` rows of the pool (or fragments, without one)."""
     rows, pool = inputs.rows, inputs.pool
 
     def labelled(count: int) -> list[Row]:

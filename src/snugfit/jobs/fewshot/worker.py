@@ -29,7 +29,7 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
 
 
 def _adapted(job: FewshotContext) -> FewshotContext:
-    """With a masked LM that has been trained on the pool. So has the student, if it is that one."""
+    """Run MLM on the pool, and swap in the adapted LM, also as the student if they were one."""
     hf_tokenizer, seed = job.cloze.tokenizer.hf_tokenizer, job.seed("adapt")
 
     def fit(context: TrainContext) -> None:

@@ -1,4 +1,4 @@
-"""What a fine-tuning run learns from: all that can be checked without importing torch."""
+"""The inputs of a fine-tuning run, checked as far as they can be without importing torch."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -33,12 +33,12 @@ from snugfit.tasks.registry import TASKS, refuse_foreign_options
 
 @dataclass(frozen=True)
 class Inputs:
-    """What a run learns from, checked but not yet loaded.
+    """The data and the model of a fine-tuning run, checked but not yet loaded.
 
     Attributes:
-        model_name: As it was given, or the default for the task.
+        model_name: The value of --model, or the default for the task.
         continued: The starting model, if its head is kept.
-        eval_rows: May be empty.
+        eval_rows: The validation rows, of which there may be none.
     """
 
     model_name: str
@@ -61,7 +61,7 @@ class Inputs:
 def check_inputs(
     data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder | None
 ) -> Inputs:
-    """`folder` is that of the run, if there is to be one."""
+    """Read and check the data, and locate the model. `folder` is None for `snugfit check`."""
     data, dev = training_split(data)
     if eval is not None:
         eval = scoring_split(eval, "dev", "test")
@@ -121,10 +121,11 @@ def labelled_for(
     model: ModelInfo | None = None,
     is_few: bool = False,
 ) -> Labelled:
-    """Check every row, and match its labels to these; or, given None, find the labels first.
+    """Check every row, and match its labels to `labels`; or, given None, find the labels first.
 
-    `model` is the one that the labels are from, which may know them under other names too.
-    Unless the rows may be few, a label for nearly each is taken for a wrong column.
+    `whose` and `advice` word the error for an unknown label. `model` is the source of `labels`, and
+    may know other spellings of them. Unless `is_few`, a different label on nearly every row is
+    taken to mean a wrong column.
     """
     found = survey(source)
     report(source, found)
@@ -138,7 +139,7 @@ def labelled_for(
 
 
 def names_for(source: Source, found: DatasetStats, options: LabelOptions) -> dict[str, str]:
-    """Each spelling of a label, after --classes and --label-map."""
+    """Map each spelling of a label to its name after --classes and --label-map."""
     named = numbered(source, found, read_classes(options.classes)) if options.classes else {}
     return renamed(source, found, named | parse_label_map(options.label_map))
 
@@ -146,7 +147,10 @@ def names_for(source: Source, found: DatasetStats, options: LabelOptions) -> dic
 def open_training_data(
     data: Data, options: TrainOptions | ConvertOptions, start: str | None = None
 ) -> Source:
-    """`start` is the model whose head is kept, and whose columns are looked for first."""
+    """Open the training data, and infer its task.
+
+    `start` names the model whose head is kept. The columns that it was trained on are tried first.
+    """
     given, earlier, task = Columns(options.text, options.label), Columns(), str(options.task)
     earlier_task = None
     if start:
@@ -167,6 +171,7 @@ def open_training_data(
 
 
 def _continued(model: ModelFolder, task: str, options: TrainOptions) -> ModelInfo | None:
+    """Check the starting model, and return its details if its head is kept."""
     if TASKS[task].generates and not model.config().get("is_encoder_decoder"):
         raise UserError(
             f"{model.name} has no decoder, so it cannot write texts. Use a model such as "

@@ -1,4 +1,4 @@
-"""The job's three steps, for `run_job`. Each imports torch only if it is reached."""
+"""The fine-tuning job's three steps, for `run_job`. torch is imported only where it is needed."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""What is done once before any worker fine-tunes: tokenizing, and making every choice."""
+"""Fine-tuning set-up before any worker starts: tokenizing, and resolving every default."""
 
 from dataclasses import asdict, replace
 from itertools import islice

@@ -42,15 +42,15 @@ from snugfit.tasks.task import Supervised
 class FinetunePayload:
     """The addresses of the staged inputs, and the choices that were made from the data."""
 
-    model: Sequence[str]  # its name and its address
+    model: Sequence[str]  # (name, address)
     tokenizer: Sequence[str]
     store: str
-    held_out: str | None  # where the validation rows are kept
+    held_out: str | None  # the address of the cached validation rows
     rows: int
     eval_rows: int
     halves: Sequence[str]
-    sample: Sequence[Any]  # of the training rows, to look at if there are none to validate on
-    task: dict[str, Any]  # its fields
+    sample: Sequence[Any]  # training rows to check for a collapse, if none are held out
+    task: dict[str, Any]  # the task's fields
     labels: Sequence[str]
     keeps_head: bool
     head_bias: Sequence[float] | None
@@ -67,7 +67,7 @@ class _Parts:
     model: Any
 
     def tuned(self, scored: MetricStates) -> Supervised:
-        """The task with the thresholds that suit these scores, unless the user has set them."""
+        """Return the task with thresholds tuned on these scores, unless the user has set them."""
         return self.task.tuned(scored.total).with_settings(vars(self.options))
 
 
@@ -108,7 +108,8 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
 
 
 def _build(spec: JobSpec) -> _Parts:
-    payload, options = from_json(FinetunePayload, spec.payload), from_json(TrainOptions, spec.options)
+    payload = from_json(FinetunePayload, spec.payload)
+    options = from_json(TrainOptions, spec.options)
     info, schema = TASKS[spec.manifest["task"]], SCHEMAS[spec.manifest["task"]]
     task = from_json(info.kind, payload.task)
     hparams = from_json(Hyperparameters, spec.manifest["settings"])
@@ -133,7 +134,7 @@ def _start_head(parts: _Parts, context: TrainContext) -> None:
 
 
 def _fit(parts: _Parts, context: TrainContext) -> MetricStates:
-    """Run the loop, and return the metric states of the model that it leaves."""
+    """Run the training loop, and return the metric states of the final model."""
     payload, options, hparams, state = parts.payload, parts.options, parts.hparams, context.state
     scorer = context.scorer(parts.task, parts.tokenizer)
     held_out: Iterable[Row] = CachedRows.at(payload.held_out) if payload.held_out else ()

@@ -1,4 +1,4 @@
-"""Making an export's files, and holding its graph against the model."""
+"""Writing an export's files, and checking its ONNX graph against the model."""
 
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,7 @@ _TOLERANCE = 1e-3  # of the largest logit; float32 alone stays a hundred times b
 
 
 def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
-    """Returns what the manifest needs to know of them."""
+    """Write and verify the graph, config and tokenizer. Return their entries for the manifest."""
     name, task, config = trained.folder.name, str(trained.task), load_config(trained.folder)
     hf_tokenizer = load_tokenizer(trained.folder, config, trained.is_per_word)
     tokenizer = trained.tokenizer(hf_tokenizer, config)
@@ -66,7 +66,7 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
 
 
 def _probes(tokenizer: Tokenizer, uneven: bool) -> list[Packed]:
-    """Batches of other sizes and lengths than the graph was traced with, up to the limit."""
+    """Make test batches of other sizes and lengths than the traced one, up to the limit."""
     rng, longest = np.random.default_rng(0), min(tokenizer.max_length, 512)
     (before, after), hf_tokenizer = tokenizer.frame, tokenizer.hf_tokenizer
     ordinary = np.setdiff1d(np.arange(len(hf_tokenizer)), hf_tokenizer.all_special_ids)
@@ -84,7 +84,7 @@ def _probes(tokenizer: Tokenizer, uneven: bool) -> list[Packed]:
 
 @torch.no_grad()
 def _logits(model: Any, batch: Packed) -> Any:
-    """Of the stock model, on one row at a time."""
+    """Compute the Hugging Face model's logits, one row at a time."""
     named = {"input_ids": batch.tokens, "token_type_ids": batch.segments}
     rows = {k: torch.from_numpy(v).split(batch.lengths) for k, v in named.items() if v is not None}
     calls = ({k: v[row][None] for k, v in rows.items()} for row in range(len(batch.lengths)))

@@ -1,4 +1,4 @@
-"""An export in memory. Nothing here imports torch or transformers."""
+"""Loading and running an ONNX export. Nothing here imports torch or transformers."""
 
 from functools import partial
 from pathlib import Path

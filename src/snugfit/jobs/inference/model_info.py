@@ -1,4 +1,4 @@
-"""A trained model: first found, which is quick, and then loaded, which is not."""
+"""Locating a trained model and reading its metadata, which is quick, and then loading it."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """What a model folder's files say of the model, read without loading it.
+    """A model folder's metadata, read without loading the weights.
 
     Attributes:
         task: None if the model is only pre-trained.
         columns, decoding: Empty unless snugfit trained it.
-        spellings: Likewise. What its training data called the labels, where that was different.
-        export: The manifest, if it is one.
+        spellings: Likewise. The training data's names for the labels, where those differed.
+        export: The export's manifest, if the folder is an export.
     """
 
     folder: ModelFolder
@@ -77,7 +77,7 @@ class ModelInfo:
 
     @property
     def texts(self) -> int:
-        """How many texts a row has; 0 if it may be one or two."""
+        """The number of texts in a row; 0 if it may be one or two."""
         return len(self.inputs or self.columns.text)
 
     @property
@@ -87,7 +87,7 @@ class ModelInfo:
 
     @property
     def has_ids(self) -> bool:
-        """Whether a file's numbers can mean its labels' places. Ours are merely sorted by name."""
+        """Whether numeric labels in a file may be class ids. snugfit's are only sorted names."""
         return not self.columns.text
 
     def load_pretrained(self, options: LoadOptions) -> Pretrained:
@@ -100,7 +100,7 @@ class ModelInfo:
 
         Args:
             may_abstain: Whether the data has questions without an answer.
-            fields: Of the task.
+            fields: Fields to set on the task.
         """
         if self.task is None:
             return self.load_pretrained(options)
@@ -120,7 +120,7 @@ class ModelInfo:
         return Tokenizer(hf_tokenizer, length)
 
     def _task(self, config: Any, options: LoadOptions, stated: dict[str, Any]) -> Supervised:
-        """The user's settings win over the run's, and those over what is `stated`."""
+        """Build the task. The user's options win over the run's, and those over `stated`."""
         task = new_task(str(self.task), self.labels, config)
         known = {k: v for k, v in stated.items() if v is not None and hasattr(task, k)}
         return task.replace(**known).with_settings(self.decoding).with_settings(vars(options))
@@ -148,7 +148,7 @@ class ModelInfo:
 
 
 def _task_of(config: dict[str, Any], run: dict[str, Any]) -> str | None:
-    """Return the task that a model is trained for. Of several with its head, the run says which."""
+    """Return the task that a model is trained for. If tasks share its head, the run decides."""
     if "objective" in run.get("settings", {}):
         return None
     head, stated = trained_task(config), TASKS.get(run.get("task", ""))
@@ -161,7 +161,7 @@ def _labels(task: str | None, config: dict[str, Any]) -> tuple[str, ...]:
 
 
 def find_trained(name: PathLike, options: LoadOptions, allow_mlm: bool = False) -> ModelInfo:
-    """A fine-tuned model or a `pretrain` run; or, `to_fill` masks, any masked language model."""
+    """Locate a fine-tuned model or a `pretrain` run; with `allow_mlm`, also any masked LM."""
     if not isinstance(name, str | os.PathLike):
         kind = type(name).__name__
         raise UserError(f"Give the model as a folder or a hub name, not as a {kind}.")

@@ -1,4 +1,4 @@
-"""A pre-trained model at work: filling masks, and scoring text."""
+"""Inference with a pre-trained model: filling masks, and scoring text."""
 
 import re
 import time
@@ -53,7 +53,7 @@ class Pretrained:
         self._device.place(self._model)
 
     def evaluate(self, data: Data, options: EvaluateOptions) -> EvaluateResult:
-        """Score all of a store or of some raw text as the run scored its own, with fixed masks."""
+        """Score a whole store or raw text as the run's validation did, with fixed masks."""
         reading = TextOptions(text=options.text, header=options.header)
         corpus = as_corpus(find_text(data), reading, self._tokenizer.hf_tokenizer, self._folder)
         length = options.max_length or self._settings["phases"][-1]["max_length"]
@@ -77,7 +77,7 @@ class Pretrained:
         return RunnerInfo(None, self._tokenizer.max_length, str(self._device))
 
     def __call__(self, chunk: Chunk) -> tuple[list[Filled], Counter[str]]:
-        """Each row with its masks filled."""
+        """Fill each row's masks."""
         pieces = [_MASK.split(" ".join(row.texts)) for row in chunk.rows]
         examples = self._tokenizer.encode([(self._with_masks(texts),) for texts in pieces])
         positions = self._find_masks(examples["tokens"], pieces, chunk.before)
@@ -89,7 +89,7 @@ class Pretrained:
         return filled, Counter(cut=int(examples["cut"].values.sum()))
 
     def _with_masks(self, pieces: Sequence[str]) -> str:
-        """A mask takes in the space before it, as the token that it stands for does."""
+        """Join the pieces with masks. Each absorbs the space before it, as a real token does."""
         span = self._objective.name == "span"
         masks = SENTINELS if span else [self._tokenizer.hf_tokenizer.mask_token] * len(pieces)
         masked = zip(pieces[:-1], masks, strict=False)
@@ -137,7 +137,7 @@ class Pretrained:
         return Fill(token=best["token"], score=best["score"], others=others)
 
     def _generate_spans(self, tokens: Ragged, counts: Indices) -> list[list[Fill]]:
-        """Rows with the same number of masks are written together, since they end alike."""
+        """Generate T5's spans. Rows with as many masks share a batch, having the same end token."""
         vocabulary, fills = self._objective.vocabulary, dict[int, list[Fill]]()
         for count in np.unique(counts).tolist():
             # The sentinel after the last that the text has ends it as well.

@@ -1,4 +1,4 @@
-"""A fine-tuned model in memory, at work on one chunk of rows."""
+"""Inference with a fine-tuned model, one chunk of rows at a time."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelRunner:
-    """Holds no state between calls, so threads may share it."""
+    """A loaded model with its task and tokenizer. It is stateless, so threads may share it."""
 
     task: Supervised
     tokenizer: Tokenizer
@@ -30,7 +30,7 @@ class ModelRunner:
     def of(
         cls, model: Any, task: Supervised, tokenizer: Tokenizer, device: Device, comm: Communicator
     ) -> Self:
-        """A torch model. The workers share each chunk."""
+        """Wrap a torch model. The workers split each chunk between them."""
         from snugfit.engine.evaluation import outputs_in_order
 
         run = partial(outputs_in_order, model, task, device, comm=comm)

@@ -1,4 +1,4 @@
-"""Predicting and scoring a stream of rows, a chunk at a time, here or on other workers."""
+"""Predicting and scoring a stream of rows in chunks, in this process or on workers."""
 
 import math
 import time
@@ -25,7 +25,7 @@ _CHUNK_SHARE = 0.25  # enough to sort into even micro-batches, and little enough
 
 @dataclass(frozen=True)
 class MetricStates:
-    """Of all the rows and, for MNLI, of each half."""
+    """The metric state of all the rows and, for MNLI, of the matched and mismatched halves."""
 
     total: MetricState
     halves: dict[str, MetricState]
@@ -38,7 +38,7 @@ class MetricStates:
 class Chunk(NamedTuple):
     rows: list[Row]
     before: int  # rows in the chunks before it
-    to_score: bool = False  # or else to predict
+    to_score: bool = False  # False to predict
 
 
 class RunnerInfo(NamedTuple):
@@ -52,15 +52,15 @@ class Model(Protocol):
     def info(self) -> RunnerInfo: ...
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
-        """A metric state or the predictions, and how many rows were "cut" or "truncated"."""
+        """Return a metric state or predictions, and the counts of "cut" and "truncated" rows."""
 
 
 @dataclass(frozen=True)
 class Scorer:
-    """Chunks are the same wherever they are worked on, and so are the results.
+    """A model run over rows in chunks. Chunks and results do not depend on where it runs.
 
     Attributes:
-        each: Gives every chunk with what a `Model` makes of it, in order.
+        each: Maps chunks to (chunk, the `Model`'s output for it), in order.
     """
 
     info: RunnerInfo
@@ -71,7 +71,7 @@ class Scorer:
         return cls(model.info, lambda chunks: ((chunk, model(chunk)) for chunk in chunks))
 
     def predict(self, rows: Iterable[Row]) -> Iterator[list[Prediction]]:
-        """One prediction for each row, in order."""
+        """Yield one prediction for each row, in order, a chunk at a time."""
         counts: Counter[str] = Counter()
         for chunk, (predictions, chunk_counts) in self.each(_chunks(rows, to_score=False)):
             counts.update(chunk_counts, rows=len(chunk.rows))
@@ -115,7 +115,7 @@ class Scorer:
 
 
 def check_scores(task: Supervised, metric_states: MetricStates, advice: str) -> list[str]:
-    """Refuse a broken model, and warn of a useless one."""
+    """Raise if the loss is not finite. Log and return a warning if predictions have collapsed."""
     if not math.isfinite(metric_states.total["loss"]):
         raise diverged("the model's outputs are not finite")
     if (collapse := task.collapse(metric_states.total)) is None:

@@ -1,4 +1,4 @@
-"""A scorer for `predict` and `evaluate`: in this process, or with a model in each of Ray's."""
+"""The scorer of `predict` and `evaluate`: in this process, or with a model in each Ray actor."""
 
 import socket
 from collections.abc import Callable, Iterator
@@ -20,14 +20,14 @@ from snugfit.models.hub import locate
 
 @contextmanager
 def scorer_for(trained: ModelInfo, options: ScoringOptions, **extra: Any) -> Iterator[Scorer]:
-    """`extra` is for `ModelInfo.load`."""
+    """Load the model here or on Ray, and yield its scorer. `extra` goes to `ModelInfo.load`."""
     if (scaling := ray_scaling(options)) is None:
         yield Scorer.local(trained.load(options, **extra))
         return
     folder = trained.folder
     name = folder.name if folder.revision or "://" in folder.name else address(folder.path)
     with ray_pool(scaling, partial(_load, name, trained, options, extra)) as (submit, workers):
-        # One for each, so that all have found the model before any row is read.
+        # One request for each worker, so that all have loaded the model before any row is read.
         info, *_ = [answer.result() for answer in [submit(None) for _ in range(workers)]]
         info = info._replace(where=f"{info.where} by {workers} workers")
         yield Scorer(info, partial(in_order, submit, ahead=2 * workers))

@@ -1,4 +1,4 @@
-"""Predictions to a file, a chunk at a time. The file appears only once it is whole."""
+"""Writing predictions a chunk at a time. A file appears only once it is complete."""
 
 import csv
 import json
@@ -86,7 +86,7 @@ def write_rows(path: Path, chunks: Chunks, overwrite: bool) -> int:
 
 
 def write_squad_files(path: Path, chunks: Chunks, overwrite: bool) -> int:
-    """The three files that SQuAD's scorers take: objects with an entry for each question."""
+    """Write the predictions, n-best and null-odds files of SQuAD's scorers. Return the count."""
     odds = "null_odds.json" if path.stem == "predictions" else f"null_odds_{path.name}"
     nbest = f"nbest_{path.name}"
     keys = {path: "answer", path.with_name(nbest): "candidates", path.with_name(odds): "null_odds"}

@@ -1,1 +1,1 @@
-"""From the user's text or rows to token stores and shards."""
+"""Building token stores and shards from the user's text or rows."""

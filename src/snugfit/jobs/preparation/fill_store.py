@@ -36,12 +36,12 @@ _START_AGAIN = "choose another --out, or pass --overwrite to start the store aga
 def fill_store(
     folder: StoragePath, files: Sequence[TextFile], options: PrepareOptions
 ) -> PrepareResult:
-    """The caller holds the folder's lock."""
+    """Add the files that the store lacks, or that have changed. The caller holds the lock."""
     reading = Reading(options.format, options.text, options.header)
     earlier = None if options.overwrite else read_corpus_manifest(folder)
     holds_text = any((folder / SHARDS).glob("*.arrow"))
     if earlier and not holds_text and not earlier["settings"]["vocab_size"]:
-        earlier = None  # nothing was made that is worth keeping to
+        earlier = None  # it has no text and no trained tokenizer to stay consistent with
     settings = _settings(folder, options, earlier)
     if earlier and (tokenizers.saved_tokenizer(folder) or holds_text):
         tokenizer = tokenizers.own_tokenizer(folder, options.tokenizer)
@@ -100,7 +100,7 @@ def _plan(
     reading: Reading,
     deduplicate: bool,
 ) -> dict[str, Job]:
-    """By address, the files that are still to do. What is out of date is dropped."""
+    """Return the files still to prepare, by address, and drop out-of-date ones from the store."""
     stored = ledger.sources()
     unnamed = stored.keys() - {file.address for file in files}
     moved = {stored[address].opening: address for address in unnamed if stored[address].last}

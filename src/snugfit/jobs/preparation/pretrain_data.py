@@ -1,4 +1,4 @@
-"""What a pre-training run reads: a token store, raw text that becomes one, or existing shards."""
+"""The data of a pre-training run: a token store, raw text that becomes one, or existing shards."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -29,11 +29,12 @@ _USUAL_LENGTH = 128
 
 
 def find_text(data: Data, skipping: StoragePath | None = None) -> Source:
+    """Resolve `data` to a token store or to raw files, leaving out the folder `skipping`."""
     return _named_store(data) or find_sources(data, skipping)
 
 
 def as_corpus(source: Source, options: TextOptions, tokenizer: Any, folder: ModelFolder) -> Corpus:
-    """A store that `tokenizer`, which is from `folder`, can read."""
+    """Return `source` as a store that `tokenizer`, from `folder`, can read; prepare it if raw."""
     if not isinstance(source, Corpus):
         return prepared(source, options, folder)
     check_store(source, tokenizer, folder)
@@ -41,7 +42,7 @@ def as_corpus(source: Source, options: TextOptions, tokenizer: Any, folder: Mode
 
 
 def _named_store(data: Data) -> Corpus | None:
-    """The token store that `data` is, if it is one."""
+    """Open `data` as a token store, if it is one."""
     folders = [place_of(path) for path in as_paths(data) or () if _may_be_folder(path)]
     stores = [folder for folder in folders if folder.is_dir() and read_corpus_manifest(folder)]
     if stores and len(folders) > 1:
@@ -59,7 +60,7 @@ def _may_be_folder(path: str) -> bool:
 def prepared(
     files: Sequence[TextFile], options: TextOptions, tokenizer: ModelFolder | None
 ) -> Corpus:
-    """A store of these files in the cache. Without a tokenizer, `options` train one."""
+    """Tokenize the files into a cached store. Without a tokenizer, `options` train one."""
     given = {option.name: getattr(options, option.name) for option in fields(TextOptions)}
     given["tokenizer"] = tokenizer and tokenizer.fingerprint(weights=False)
     key = fingerprint([(file.address, stamp(file)) for file in files], given)
@@ -73,6 +74,8 @@ def prepared(
 
 @dataclass(frozen=True)
 class Text:
+    """Pre-training data in a token store."""
+
     corpus: Corpus
     held_out: Corpus | None = None  # to validate on, instead of a share of `corpus`
     usual_length = _USUAL_LENGTH
@@ -88,6 +91,7 @@ class Text:
     def sources(
         self, objective: Objective, length: int, eval_share: float
     ) -> tuple[ExampleSource, ExampleSource]:
+        """Return the training rows and the held-out rows, of which there may be none."""
         train, held_out = hold_out(self.corpus, 0 if self.held_out else eval_share)
         if self.held_out:
             held_out, _ = hold_out(self.held_out, 0)
@@ -95,13 +99,14 @@ class Text:
         return objective.over(self.corpus, train, length), objective.over(other, held_out, length)
 
     def addresses(self, address_of: Callable[[StoragePath], str]) -> dict[str, Any]:
+        """Return the stores' addresses, for `pretrain_data_at`."""
         held_out = self.held_out and address_of(self.held_out.folder)
         return {"corpus": address_of(self.corpus.folder), "held": held_out}
 
 
 @dataclass(frozen=True)
 class Instances:
-    """Imported shards, by the length of their rows. `tests` are those that came held out."""
+    """Pre-training data in imported shards, by sequence length. `tests` are their test files."""
 
     stores: dict[int, Store]
     tests: dict[int, Store]
@@ -111,9 +116,10 @@ class Instances:
     def imported(
         cls, files: dict[int, list[TextFile]], tokenizer: Any, lengths: Sequence[int | None]
     ) -> Self:
-        """Only those that phases of these lengths need; None is the shortest."""
+        """Import only the shards that phases of these lengths need; None means the shortest."""
         stores, tests = dict[int, Store](), dict[int, Store]()
-        for size in dict.fromkeys(_longest_fitting(files, length or min(files)) for length in lengths):
+        sizes = (_longest_fitting(files, length or min(files)) for length in lengths)
+        for size in dict.fromkeys(sizes):
             for side, held_out in ((stores, False), (tests, True)):
                 chosen = [file for file in files[size] if importing.is_held_out(file) == held_out]
                 if chosen:
@@ -131,7 +137,7 @@ class Instances:
 
     @property
     def tokens(self) -> int:
-        """Of the first phase."""
+        """The number of tokens in the first phase's shards."""
         return next(iter(self.stores.values())).tokens
 
     def sources(
@@ -164,7 +170,7 @@ def _longest_fitting(sizes: Collection[int], length: int) -> int:
 
 
 def pretrain_data_at(addresses: dict[str, Any]) -> PretrainData:
-    """What `PretrainData.addresses` described, opened by a worker."""
+    """Reopen the data on a worker, from the result of its `addresses` method."""
     if "corpus" in addresses:
         held_out = addresses["held"]
         return Text(Corpus(place_of(addresses["corpus"])), held_out and Corpus(place_of(held_out)))

@@ -1,4 +1,4 @@
-"""One folder of shards: the places of all pairs go to disk, and are then read back shuffled."""
+"""Writing a folder of shards: all pairs' offsets go to disk, and are then read back shuffled."""
 
 import json
 import math
@@ -49,7 +49,7 @@ class _File(NamedTuple):
 
 @dataclass(frozen=True)
 class _ShardWriter:
-    """All that a worker needs for either pass."""
+    """A worker's state for both steps: making the pairs, and writing the files."""
 
     store: Path
     place: Path
@@ -78,7 +78,7 @@ class _ShardWriter:
                 write_lddl(aside, chunks, self.names, file.bin)
 
     def _instances(self, corpus: Corpus, file: _File) -> Iterator[Examples]:
-        """Past the end of the pairs the shuffle starts again, which evens out the files."""
+        """Yield a file's masked pairs. The shuffle wraps around, which makes the files equal."""
         pairs = np.memmap(self.pairs_path(file.held_out, file.bin), PAIR, "r")
         seed = derive_seed(self.options.seed, self.length, file.held_out, file.bin)
         plan, end = BatchPlan(len(pairs), CHUNK_ROWS, seed), file.start + file.rows
@@ -91,12 +91,12 @@ class _ShardWriter:
 
 
 def partial_folder(place: Path) -> Path:
-    """A folder takes its name only when it is whole, so that no reader meets half of one."""
+    """Return where a folder is built. It is renamed when complete, so no reader sees half."""
     return place.with_name(f".{place.name}-building")
 
 
 def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOptions) -> ShardSet:
-    """`place` is named after the length of its rows."""
+    """Write one folder of shards. The name of `place` is the sequence length."""
     length, is_hdf5 = int(place.name), options.format == "hdf5"
     # Up to a multiple of four, which gives NVIDIA's 20 for 128 and 80 for 512.
     most = 4 * math.ceil(options.mask_rate * length / 4)
@@ -140,7 +140,7 @@ def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOpt
 
 
 def _first_bin_size(length: int, least: int) -> int:
-    """It has to divide the length."""
+    """Return the smallest divisor of `length` from `least` up, or else `length` itself."""
     return next(size for size in range(min(least, length), length + 1) if length % size == 0)
 
 
@@ -152,7 +152,7 @@ def _fills_bins(counts: Counter[tuple[bool, int]]) -> bool:
 def _pair_up(
     work: _ShardWriter, corpus: Corpus, bin_size: int, submit: Submit, workers: int
 ) -> Counter[tuple[bool, int]]:
-    """Write the places of all pairs. Returns how many there are, by (held out, bin)."""
+    """Write the offsets of all pairs to disk, and count them by (held out, bin)."""
     sides = (False, True) if work.options.eval_share else (False,)
     shards, repeats = range(len(corpus.sizes)), range(work.options.dupe_factor)
     passes = [_Pass(*each) for each in product(shards, repeats, sides)]
@@ -193,6 +193,6 @@ def _plan_files(
 
 
 def _file_count(rows: int, tokens: int) -> int:
-    """A power of two, so that it shares out evenly: 256, unless files would be tiny or huge."""
+    """Choose a power of two, to divide evenly: 256 files, unless they would be tiny or huge."""
     few = 1 << max(rows // _FEWEST_ROWS, 1).bit_length() - 1
     return max(min(few, _USUAL_FILES), 1 << (max(tokens - 1, 0) // _MOST_FILE_TOKENS).bit_length())

@@ -1,4 +1,4 @@
-"""What a store holds of each source, in words and as a result."""
+"""The summary of a token store by source file, for the log and for the result."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,7 +21,7 @@ def report(sources: Mapping[str, Receipt]) -> PrepareResult:
     """Log the sources that were read to their end, and sum them up."""
     here = Path.cwd().as_posix() + "/"
     whole = {name.removeprefix(here): source for name, source in sources.items() if source.last}
-    # Those with something amiss come first, in case not all are shown.
+    # Those with faults come first, in case not all are shown.
     shown = sorted(whole, key=lambda name: not _has_faults(whole[name].counts))[:_MOST_LINES]
     for name in shown:
         say = log.warning if _has_faults(whole[name].counts) else log.info
@@ -48,7 +48,7 @@ def report(sources: Mapping[str, Receipt]) -> PrepareResult:
 
 
 def _warn_of_copies(sources: Mapping[str, Receipt]) -> None:
-    """A part that was renamed or compressed since it was prepared comes in a second time."""
+    """Warn of likely duplicates: a file that was renamed or compressed is added a second time."""
     first: dict[tuple[int, int], str] = {}
     sizes = {name: (x.counts.documents, x.counts.tokens) for name, x in sources.items()}
     for name, size in sizes.items():
@@ -64,7 +64,7 @@ def _warn_of_copies(sources: Mapping[str, Receipt]) -> None:
 
 
 def warn_of_unknown(corpus: Corpus, unknown: int | None) -> None:
-    """Judged by the start of a few shards from all over the store."""
+    """Warn if the unknown token is common, going by the start of a few sampled shards."""
     shards = sample_rows(len(corpus.sizes), 16, seed=0).tolist()
     tokens = np.concatenate([corpus.read(shard, 0, 1 << 18) for shard in shards])
     if (share := np.mean(tokens == unknown)) > _MOST_UNKNOWN:

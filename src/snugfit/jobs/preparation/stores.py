@@ -1,4 +1,4 @@
-"""Labelled rows to token stores, through the cache."""
+"""Tokenizing labelled rows into cached token stores."""
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -32,7 +32,11 @@ def encoded(
     encode: Callable[[list[Row]], Examples],
     check: Callable[[], None] = lambda: None,
 ) -> Store:
-    """`key` follows from the rows and the encoding. `check` may refuse what was read."""
+    """Encode rows into a cached store.
+
+    `key` must identify the rows and the encoding. `check` runs after a new store is written, and
+    may raise to reject it.
+    """
 
     def chunks() -> Iterator[Examples]:
         with progress("Tokenizing", count, "rows") as advance:

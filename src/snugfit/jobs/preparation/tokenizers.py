@@ -1,4 +1,4 @@
-"""The tokenizer of a token store: chosen or trained, kept with it, and checked against others."""
+"""A token store's tokenizer: choosing or training it, saving it, and comparing it with others."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def check_tokenizer_options(options: TextOptions) -> None:
 
 
 def open_tokenizer(folder: ModelFolder, config: Any = None) -> Any:
-    """Load one that can serve for pre-training."""
+    """Load a tokenizer, and refuse one that cannot serve for pre-training."""
     from snugfit.models.loading import load_tokenizer  # importing torch takes seconds
 
     tokenizer = load_tokenizer(folder, config)
@@ -61,7 +61,7 @@ def save_tokenizer(folder: StoragePath, tokenizer: Any) -> None:
 
 
 def new_tokenizer(options: TextOptions, files: Sequence[TextFile], reading: Reading) -> Any:
-    """For a store that is about to begin."""
+    """Train or load the tokenizer of a new store."""
     if options.vocab_size:
         return _train(files, reading, options, options.vocab_size)
     if not options.tokenizer:
@@ -70,7 +70,7 @@ def new_tokenizer(options: TextOptions, files: Sequence[TextFile], reading: Read
 
 
 def own_tokenizer(store: StoragePath, named: str | None) -> Any:
-    """That of a store which has begun. One that the user has `named` must agree with it."""
+    """Load an existing store's tokenizer. One that the user has `named` must agree with it."""
     tokenizer = open_tokenizer(tokenizer_of(store))
     if named:
         advice = "Leave --tokenizer out to add to it, or choose another --out."

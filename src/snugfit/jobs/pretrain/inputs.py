@@ -1,4 +1,4 @@
-"""What a pre-training run learns from, and whether model, tokenizer, objective and data agree."""
+"""The inputs of a pre-training run, and checks that model, tokenizer, objective and data agree."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,7 +42,7 @@ class PretrainInputs:
 def check_inputs(
     source: Source, held_out: Source | None, model: ModelFolder | None, options: PretrainOptions
 ) -> PretrainInputs:
-    """Raw text is prepared only once all that does not need it has been checked."""
+    """Check and open the inputs. Raw text is tokenized only after all checks that can go first."""
     config = model and load_config(model)
     shards = [] if isinstance(source, Corpus) else instance_files(source)
     name = _objective(options, config.model_type if config else options.arch, bool(shards))
@@ -88,7 +88,7 @@ def check_inputs(
 def open_objective(
     name: str, folder: ModelFolder, config: Any, options: PretrainOptions
 ) -> tuple[Any, Objective]:
-    """The tokenizer in `folder`, and the objective over its tokens."""
+    """Load the tokenizer in `folder`, and build the objective over its vocabulary."""
     tokenizer = open_tokenizer(folder, config)
     if options.arch:
         _fit_to_architecture(tokenizer, options.arch)
@@ -153,7 +153,7 @@ def _refuse_text_options(options: PretrainOptions) -> None:
 def _tokenizer_folder(
     source: Source, shards: list[TextFile], model: ModelFolder | None, options: PretrainOptions
 ) -> ModelFolder | None:
-    """The one named, the model's, the data's own or the architecture's; None to train one."""
+    """Pick --tokenizer, else the model's, the data's or the architecture's; None to train one."""
     if options.tokenizer:
         return locate(options.tokenizer, weights=False)
     if model or options.vocab_size:
@@ -168,7 +168,7 @@ def _tokenizer_folder(
 
 
 def _fit_to_architecture(tokenizer: Any, arch: str) -> None:
-    """Tokens are only ever added at the end, so a store's ids keep their meaning."""
+    """Adapt a tokenizer to `arch`. Tokens are only appended, so a store's ids stay valid."""
     if arch != "bert":
         names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names

@@ -14,7 +14,11 @@ _OWN_OPTIONS = "batch_size", "lr", "warmup"
 
 @dataclass(frozen=True)
 class Phase:
-    """Stored with a run, so that it resumes unchanged even if a later release has other rules."""
+    """The resolved settings of one pre-training phase.
+
+    They are stored with the run, so that it resumes unchanged even if a later release has other
+    rules.
+    """
 
     max_length: int
     batch_size: int
@@ -28,7 +32,7 @@ class Phase:
 
 
 def phase_options(options: PretrainOptions) -> list[PretrainOptions]:
-    """The options as each phase has them. A run without --phase has one."""
+    """Return the options of each phase. A run without --phase has one."""
     if not options.phase:
         return [options]
     if options.max_length is not None or options.epochs is not None:
@@ -67,7 +71,7 @@ def _parse_phase(text: str) -> dict[str, Any]:
 def resolve_phase(
     options: PretrainOptions, config: Any, length: int, rows: int, tokens: int
 ) -> Phase:
-    """For a phase whose epoch has this many rows and tokens."""
+    """Resolve the defaults of a phase whose epoch has this many rows and tokens."""
     batch_size = options.batch_size or (32 if tokens < 10**8 else 256)
     limits = [] if options.max_steps is None else [options.max_steps * batch_size]
     if options.epochs is not None:
@@ -81,7 +85,7 @@ def resolve_phase(
 
 
 def _lr(options: PretrainOptions, config: Any) -> float:
-    """From scratch, 1e-3 for 4 layers of width 256, which falls to BERT's own 1e-4 at base size."""
+    """Choose the rate: from scratch, 1e-3 for 4 layers of width 256, down to BERT-base's 1e-4."""
     if options.optimizer == "lamb":  # whose step is a share of each tensor's size
         return 2e-3 if options.arch else 5e-4
     if config.is_encoder_decoder:  # T5's weights start far larger than BERT's
@@ -93,10 +97,10 @@ def _lr(options: PretrainOptions, config: Any) -> float:
 
 
 def eval_share(tokens: int) -> float:
-    """A thousandth of the text, but from 32,768 to a million tokens, and never over 5%."""
+    """Return the fraction to hold out: 0.1%, but 32,768 to a million tokens, and never over 5%."""
     return min(max(tokens / 1000, 1 << 15), 1e6, 0.05 * tokens) / tokens
 
 
 def eval_every(first: Phase, steps: int, eval_rows: int) -> int:
-    """At most 20 times, and seldom enough to take about a twentieth of the run."""
+    """Space the validations: at most 20, taking no more than about a twentieth of the run."""
     return max(math.ceil(7 * eval_rows / first.batch_size), math.ceil(steps / 20), 1)

@@ -1,4 +1,4 @@
-"""What is done once before any worker pre-trains: making every choice that was left open."""
+"""Pre-training set-up before any worker starts: resolving every default."""
 
 from collections.abc import Collection
 from dataclasses import asdict, replace
@@ -25,7 +25,7 @@ def make_spec(
     stager: InputStager,
     user_stores: Collection[StoragePath],
 ) -> JobSpec:
-    """`in_view` are the user's own stores, which the workers read where they are."""
+    """Resolve the settings and stage the inputs, but for `user_stores`, which are read in place."""
     manifest = folder.earlier(options) or new_manifest(
         task=inputs.objective.name,
         options=defining(options),

@@ -46,7 +46,7 @@ class PretrainPayload:
 
 @dataclass(frozen=True)
 class _PhaseData:
-    """A phase with its rows."""
+    """A phase with its training and held-out rows."""
 
     phase: Phase
     train: ExampleSource
@@ -54,9 +54,9 @@ class _PhaseData:
     seed: int
 
     def batch(self, step: int, comm: Communicator) -> Examples:
-        """Batches run on from one epoch into the next, and masks change with the epoch.
+        """Make this worker's rows of a step, and only those: a batch may have tens of thousands.
 
-        A worker makes only its own rows, since a batch may have tens of thousands.
+        Batches run on from one epoch into the next, and the masks change with the epoch.
         """
         size, run = self.phase.batch_size, SHARD_TOKENS // self.phase.max_length
         run_blocks = -(-run // BatchPlan.block_rows)
@@ -118,7 +118,7 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
 def _fit(
     context: TrainContext, task: Denoising, stages: list[_PhaseData], settings: dict[str, Any]
 ) -> dict[str, float]:
-    """Run the loop, and return the metrics of the model that it leaves."""
+    """Run the training loop, and return the metrics of the final model."""
     comm, phases = context.comm, [stage.phase for stage in stages]
     schedules = [setup.schedule(context.options, p.lr, p.steps, p.warmup_steps) for p in phases]
     schedule = Phases(tuple(schedules))
@@ -129,7 +129,7 @@ def _fit(
         return stages[phase].batch(own_step, comm)
 
     def validate() -> dict[str, float]:
-        """At the length of the phase that the model has last been through."""
+        """Validate at the sequence length of the phase that took the last step."""
         step = context.state.step
         own = stages[schedule.locate(step - 1)[0]].held_out.chunks(comm.rank, comm.size)
         latest.clear()

@@ -1,1 +1,1 @@
-"""What a run says of itself: report.html, and the model card."""
+"""A run's report.html and model card."""

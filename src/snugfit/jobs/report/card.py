@@ -56,7 +56,7 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
 
 
 def _base_model(manifest: Mapping[str, Any]) -> str | None:
-    """Only a name on the Hub, which refuses any other."""
+    """Return the starting model's name if it is on the Hub, which refuses any other name."""
     option = "student" if manifest["options"].get("student") else "model"
     name = manifest["options"].get(option)
     return PRESETS.get(name, name) if manifest.get(f"{option}_revision") else None

@@ -1,4 +1,4 @@
-"""Where the points and ticks of a small chart go, in a square from 0 to 1."""
+"""The layout of a small chart's points and ticks, in the unit square."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def over(cls, title: str, values: Iterable[float]) -> Self:
-        """With a few round ticks, the outer two of which take in all the values."""
+        """Make an axis with a few round ticks, of which the outer two enclose all the values."""
         values = list(values)
         low, high = min(values), max(values)
         span = (high - low) if high - low > 1e-9 * abs(high) else abs(high) / 5 or 1

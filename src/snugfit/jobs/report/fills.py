@@ -1,4 +1,4 @@
-"""A few rows of pre-training, with what the model takes their hidden tokens to be."""
+"""The pre-training report's examples: a few rows, with the predictions at their masks."""
 
 from typing import Any
 

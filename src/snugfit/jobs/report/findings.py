@@ -1,4 +1,4 @@
-"""What there is to see in a model's scores and predictions, as plain values for the page."""
+"""The report's analysis of scores and predictions, as plain values for the page."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ _MOST_LABELS = 100  # in the matrix
 
 
 class Piece(NamedTuple):
-    """A stretch of text. One with a `kind` is marked, and `note` stands beside it."""
+    """A span of text. One with a `kind` is highlighted, with `note` beside it."""
 
     text: str
     kind: str = ""  # "plain", "right" or "wrong"
@@ -31,7 +31,10 @@ Example = dict[str, list[Piece]]  # by each line's caption
 
 
 def findings_of(scorer: Scorer, state: MetricState, rows: Iterable[Row]) -> Findings:
-    """`state` is of `rows`. A few are predicted again, so every worker must make this call."""
+    """Build per-label scores, confusions and examples from `state`, the metric state of `rows`.
+
+    A few rows are predicted again, so every worker must make this call.
+    """
     task, labels = scorer.info.task, []
     for name, (true, predicted, right) in task.by_label(state).items():
         if true + predicted:

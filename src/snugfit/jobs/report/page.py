@@ -1,4 +1,4 @@
-"""report.html: one file with no script and no link, in which all that a user wrote is escaped."""
+"""report.html: a single file with no script and no link, in which all user text is escaped."""
 
 import json
 from collections import defaultdict
@@ -49,7 +49,7 @@ def _template() -> Any:
 
 
 def _curves(log: Iterable[dict[str, Any]]) -> list[Chart]:
-    """The training loss, with a line for each stage, and each score of the validations."""
+    """Chart the training loss, with a line for each stage, and each validation metric."""
     losses, scores = defaultdict[str, list[Point]](list), defaultdict[str, list[Point]](list)
     for line in log:
         if line.get("train_loss") is not None:

@@ -1,1 +1,1 @@
-"""What every job that writes a run has in common."""
+"""The parts shared by the jobs that write a run: `train`, `pretrain` and `fewshot`."""

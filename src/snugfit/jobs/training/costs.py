@@ -1,4 +1,4 @@
-"""Roughly how long a model takes on a device."""
+"""Rough estimates of a model's run time on a device."""
 
 from typing import Any, NamedTuple, Self
 
@@ -13,7 +13,7 @@ _OTHER_WORK = 1.3  # a real layer, against the bare products that `Speed` is tim
 _STEP_LAUNCHES = 600  # the host's part of any step: the batch, the head and the optimizer
 _LAYER_LAUNCHES = 400  # a layer forward and backward, launched from Python
 _LAYER_REPLAYS = 150  # the same in a CUDA graph
-_STEPS_TO_RECORD = 50  # that go by before the common shapes have their graphs
+_STEPS_TO_RECORD = 50  # steps until the common batch shapes have their graphs
 
 
 def training_speed(options: LoopOptions) -> Speed:
@@ -23,13 +23,13 @@ def training_speed(options: LoopOptions) -> Speed:
 
 
 class Cost(NamedTuple):
-    """Of one model, in seconds."""
+    """One model's estimated times, in seconds."""
 
-    row: float  # a forward pass
+    row: float  # one row's forward pass
     update: float  # the optimizer's part of a step
-    word: float  # the logits of the whole vocabulary, at one place
-    tokens: float  # in a row
-    launched: float  # the least that a step takes, however few its rows
+    word: float  # the logits of the whole vocabulary, at one position
+    tokens: float  # the mean length of a row
+    launched: float  # a step's kernel launches: the least that it takes, however few its rows
     replayed: float  # the same once it has a CUDA graph
 
     @classmethod
@@ -46,7 +46,7 @@ class Cost(NamedTuple):
         return cls(row, update, word, tokens, launched, replayed)
 
     def training(self, steps: int, rows: float, words: float = 0) -> float:
-        """The device and the host work side by side, so a step takes the longer of their times."""
+        """Estimate training time. Device and host overlap, so the slower sets a step's time."""
         step = 3.5 * rows * (self.row + words * self.word) + self.update
         early = min(steps, _STEPS_TO_RECORD)
         return early * max(step, self.launched) + (steps - early) * max(step, self.replayed)

@@ -22,9 +22,10 @@ _CHUNK_ROWS = 1024
 def warm_start(
     context: TrainContext, task: Classify, store: Store, size: int, soften: bool, precise: bool
 ) -> None:
-    """Fit the head on `size` rows. `soften` is for one that fine-tuning will go on from.
+    """Fit the head on the frozen features of `size` rows.
 
-    `precise` is for a model that the workers have already trained: see `fit_head`.
+    `soften` is for a head that fine-tuning continues from. `precise` is for a model that the
+    workers have already trained: see `fit_head`.
     """
     model: Classifier = context.model
     if not model.can_warm_start:

@@ -20,13 +20,19 @@ def is_under_torchrun() -> bool:
 
 
 def _torchrun_may_restart() -> bool:
-    """On several machines it also does so when one comes or goes, and does not count that."""
+    """Return whether torchrun may rerun the command.
+
+    On several machines it also does when one joins or leaves, which does not count as a restart.
+    """
     restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
     return restarts > 0 or int(os.environ.get("GROUP_WORLD_SIZE", 1)) > 1
 
 
 def with_launcher(options: LoopOptions, work: Work, job: Callable[[Launcher], T]) -> T:
-    """Run `job` once, however many processes make this call. The others do `work` for it."""
+    """Run `job` once, with the launcher that the options choose.
+
+    Under torchrun every rank makes this call: one runs `job`, and the others run `work` for it.
+    """
     if options.tensorboard:
         require("--tensorboard", "tensorboard", "tensorboard")
     scaling = ray_scaling(options)

@@ -1,4 +1,4 @@
-"""What every worker does before and after the loop, whatever the job."""
+"""A worker's steps before and after the training loop, shared by all jobs."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -43,7 +43,7 @@ from snugfit.tasks.task import Supervised, Task
 
 
 def check_device(options: LoopOptions) -> None:
-    """Before the data is tokenized, unless the workers are elsewhere."""
+    """Fail early on a bad --device, before tokenizing, unless the workers are on a cluster."""
     if not options.ray_address:
         choose_device(options.device, "fp32", None, training=False)
 
@@ -62,6 +62,8 @@ class Stage(NamedTuple):
 
 @dataclass(frozen=True)
 class _FolderRecorder:
+    """The loop's recorder, which writes the log and the checkpoints into the run's folder."""
+
     folder: RunFolder
     checkpoints: Checkpoints
     log: RunLog
@@ -87,7 +89,7 @@ class _FolderRecorder:
 
 @dataclass(frozen=True)
 class TrainContext:
-    """What a worker trains with: the model on its device, and the newest checkpoint's state.
+    """A worker's model on its device, with the state of the newest checkpoint.
 
     Attributes:
         scoring: The same device, in the precision that `evaluate` uses.
@@ -198,13 +200,13 @@ def _describe(
         with at_hand(folder.path / LOG) as path, path.open("rb") as lines:
             title = folder.path.absolute().name
             write_page(place / REPORT, title, result, settings, findings, map(json.loads, lines))
-    except Exception as error:  # which must not cost the model
+    except Exception as error:  # a failed report must not lose the model
         reason = f"{type(error).__name__}: {first_line(error)}"
         log.warning(f"The report could not be written: {reason}.")
 
 
 def move_to_device(model: Any, options: LoopOptions, worker: WorkerContext) -> Device:
-    """Move a model to the device that it would train on, and give that."""
+    """Move a model to its training device, and return that device."""
     device = _device(options, worker, training=True, fits_fp16=fits_fp16(model.hf_model.config))
     device.place(model)
     return device
@@ -224,7 +226,7 @@ def _device(options: LoopOptions, worker: WorkerContext, **use: bool) -> Device:
 def _needing_memory(
     model: Any, options: LoopOptions, device: Device
 ) -> AbstractContextManager[None]:
-    """Each trained weight also has a gradient and two moments."""
+    """Explain an out-of-memory error. A trained weight also has a gradient and two moments."""
     has_lora = getattr(options, "lora", None)
     size = sum(parameter.nbytes for parameter in model.parameters()) * (1 if has_lora else 4)
     ways = ["train adapters with --lora"] * (hasattr(options, "lora") and not has_lora)
@@ -244,7 +246,8 @@ def train_context(
 
     It takes a loaded model, so that a failed load never overwrites an earlier run.
     """
-    device, scoring = move_to_device(model, options, worker), _device(options, worker, training=False)
+    device = move_to_device(model, options, worker)
+    scoring = _device(options, worker, training=False)
     with ExitStack() as stack:
         stack.enter_context(_needing_memory(model, options, device))
         if options.activation_checkpointing:

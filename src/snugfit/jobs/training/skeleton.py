@@ -53,13 +53,14 @@ def run_job(
         if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
             return folder.result
         stager = InputStager(launcher, folder.path)
-        result = launcher.run(work, asdict(make_spec(inputs, folder, stager)), _catching_errors(on_log))
+        spec = make_spec(inputs, folder, stager)
+        result = launcher.run(work, asdict(spec), _catching_errors(on_log))
         stager.clean_up()
         return result
 
 
 def _catching_errors(on_log: OnLog | None) -> OnLog:
-    """A tracker that is down must not cost the run."""
+    """Wrap `on_log` so that its errors only warn: a tracker that is down must not stop a run."""
     faults: set[str] = set()
 
     def call(line: Json) -> Any:

@@ -1,4 +1,4 @@
-"""What a job hands to its workers."""
+"""The JSON spec that a job sends to its workers."""
 
 import json
 from dataclasses import asdict, dataclass, fields
@@ -14,11 +14,11 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class JobSpec:
-    """All that a worker needs, as JSON. Whatever it names is ready to be read.
+    """Everything that a worker needs, as JSON. The files that it names are ready to be read.
 
     Attributes:
-        manifest: That of the run in `out`, which rank 0 begins unless it is there already.
-        payload: The job's own.
+        manifest: The manifest of the run in `out`, which rank 0 writes unless it is there already.
+        payload: The fields that are specific to the job.
     """
 
     out: str
@@ -28,11 +28,12 @@ class JobSpec:
 
 
 def to_json(values: Any) -> Json:
-    """A dataclass as JSON would hand it on."""
+    """Convert a dataclass to JSON values. Tuples and arrays become lists."""
     return json.loads(json.dumps(asdict(values), default=lambda array: array.tolist()))
 
 
 def from_json(kind: type[T], values: Json) -> T:
+    """Rebuild a flat dataclass from JSON values, ignoring extra keys. Lists become tuples."""
     given = {each.name: values[each.name] for each in fields(kind) if each.init}  # type: ignore[arg-type]
     return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in given.items()})
 

@@ -34,7 +34,7 @@ Scoring = Callable[[Indices], NDArray[Any]]
 
 @dataclass(frozen=True)
 class Scores:
-    """Some numbers for each of many rows, on disk."""
+    """A stage's outputs for each row, on disk in parts of `PART_ROWS` rows."""
 
     folder: StoragePath
     rows: int
@@ -67,7 +67,7 @@ class Stages:
             RunFolder(place_of(self._spec.out)).start(self._spec.manifest)
 
     def once(self, name: str, make: Callable[[], Any]) -> Any:
-        """What `make` gave rank 0, which must be something that JSON can hold."""
+        """Return rank 0's result of `make`, which must be JSON. A resumed run reads it back."""
         path = self._folder / f"{STAGE}{name}" / "stage.json"
         stored = self.comm.broadcast_json(self.comm.is_main and read_manifest(path, FORMAT))
         if stored is None:
@@ -88,7 +88,7 @@ class Stages:
         fit: Callable[[TrainContext], None],
         tokenizer: Any,
     ) -> Callable[[], ModelFolder]:
-        """Train a model and save it. Gives a way to it, which holds until `discard`."""
+        """Train and save a model, once. Return a getter of its folder, valid until `discard`."""
         place, resumed_from = self._folder / f"{STAGE}{name}" / "model", []
 
         def make() -> list[float]:
@@ -108,11 +108,11 @@ class Stages:
         return lambda: model_at(name, address(place))
 
     def discard(self, name: str) -> None:
-        """Of a trained stage, the model."""
+        """Delete a trained stage's model."""
         self._remove(self._folder / f"{STAGE}{name}" / "model")
 
     def scored(self, name: str, title: str, count: int, start: Callable[[], Scoring]) -> Scores:
-        """Score the rows that have yet to be. Only if there are any is `start` called."""
+        """Score the rows that are not yet on disk. `start` is called only if there are any."""
         scores = Scores(self._folder / f"{STAGE}{name}" / "scores", count)
         files = scores.files
         done = sum(file.exists() for file in files) if self.comm.is_main else 0
@@ -147,7 +147,7 @@ class Stages:
         self._resumed_from += resumed_from
 
     def _stop_if_asked(self) -> None:
-        """Also keeps the others from reading a part before it is written."""
+        """Stop if any worker got a signal. As a barrier, it keeps a part unread until written."""
         if signal := max(self.comm.all_gather_json(max(self.comm.signals, default=0))):
             log.info("Saved the scores so far. Run the same command to carry on.")
             self.comm.barrier()

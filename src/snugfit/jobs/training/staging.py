@@ -1,4 +1,4 @@
-"""Getting a run's inputs to where its workers can read them."""
+"""Staging a run's inputs where its workers can read them."""
 
 import shutil
 import uuid
@@ -13,10 +13,10 @@ from snugfit.models.hub import ModelFolder
 
 
 def require_visible(launcher: Launcher, out: StoragePath, *others: StoragePath) -> None:
-    """Refuse at the start what another machine would fail to find later."""
+    """Fail at the start if a worker's machine cannot see `out` or one of `others`."""
     if not launcher.is_spread:
         return
-    # Each machine may have a folder of its own by this name, so they look for something new.
+    # Each machine may have a folder of its own by this name, so they look for a new file.
     mark = out / FOR_WORKERS / f"{uuid.uuid4().hex}.json"
     write_json(mark, {})
     faults = launcher.unseen([address(place) for place in (mark, *others)])
@@ -30,7 +30,7 @@ def require_visible(launcher: Launcher, out: StoragePath, *others: StoragePath) 
 
 
 class InputStager:
-    """Says where workers find something. For other machines, that is a copy in the run's folder."""
+    """The source of inputs' addresses. For other machines, it copies them to the run's folder."""
 
     def __init__(self, launcher: Launcher, out: StoragePath) -> None:
         self.launcher, self._copies = launcher, out / FOR_WORKERS
@@ -40,7 +40,7 @@ class InputStager:
             remove(self._copies)
 
     def model(self, folder: ModelFolder, weights: bool = True) -> list[str]:
-        """Its name and its address."""
+        """Stage a model folder, and return its name and its address."""
         if not self.launcher.is_spread:
             return [folder.name, address(folder.path)]
         files = [folder.path / name for name in folder.needed(weights)]
@@ -51,7 +51,7 @@ class InputStager:
         return [staged, staged if tokenizer == model else self.model(tokenizer, weights=False)]
 
     def cached(self, folder: Path) -> str:
-        """For an entry of this machine's cache, whose name follows from its content."""
+        """Stage a cache entry, whose name is a hash of its content, and return its address."""
         if not self.launcher.is_spread:
             return address(folder)
         return self._copy(folder, (p for p in folder.rglob("[!.]*") if p.is_file()), folder.name)

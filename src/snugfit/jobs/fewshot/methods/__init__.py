@@ -1,1 +1,1 @@
-"""The few-shot methods, and the student that two of them end in."""
+"""The few-shot methods, and the distillation that `auto` and `pet` end in."""

@@ -1,4 +1,4 @@
-"""The automatic method: frozen models read the pool once, and regressions do the rest."""
+"""The `auto` method: frozen models encode the pool once, and regressions label it."""
 
 from itertools import islice
 from typing import Any
@@ -21,12 +21,13 @@ from snugfit.tasks.fewshot.probe import Probe
 from snugfit.tasks.fewshot.verbalizer import spoken
 
 _LIKELY_WORDS, _SAMPLE_ROWS = 300, 256
-_CLOZE_SHARE = 0.25  # of how alike two rows are, in self-training
-_SMOOTHING = 0.01  # spread over all labels, so that no logit is infinite
+_CLOZE_SHARE = 0.25  # the masked LM's weight in the similarity of rows, for self-training
+_SMOOTHING = 0.01  # label smoothing, so that no logit is infinite
 _NEAR_CHANCE = 1.25  # times the accuracy of guessing
 _MASKS = {1: ("answer",), 2: ("topic", "opinion")}
 
-Features = tuple[dict[str, Matrix], dict[str, Matrix]]  # views, and hints
+# Views (a vector for each row) and hints (a score for each row and label, from the labels' names).
+Features = tuple[dict[str, Matrix], dict[str, Matrix]]
 
 
 def run(job: FewshotContext) -> TrainResult:
@@ -47,8 +48,8 @@ def _teacher_logits(job: FewshotContext) -> Matrix:
     if job.plan.patterns:
         cloze_views, cloze_hints = _by_cloze(job, names)
         views, hints = views | cloze_views, hints | cloze_hints
-        cloze_part = np.hstack(list(cloze_views.values())) * (_CLOZE_SHARE / len(cloze_views)) ** 0.5
-        combined = np.hstack([combined * (1 - _CLOZE_SHARE) ** 0.5, cloze_part])
+        cloze = np.hstack(list(cloze_views.values())) * (_CLOZE_SHARE / len(cloze_views)) ** 0.5
+        combined = np.hstack([combined * (1 - _CLOZE_SHARE) ** 0.5, cloze])
 
     scores, weights, accuracy = experts.weighed(views, hints, classes, len(job.labels))
     tested = "" if accuracy is None else f"; right on {accuracy:.0%} of the rows when left out"
@@ -80,7 +81,7 @@ def _by_embedding(job: FewshotContext, names: list[tuple[str, ...]]) -> Features
 
 
 def _by_cloze(job: FewshotContext, names: list[tuple[str, ...]]) -> Features:
-    """At each mask, the logits of the words that are likely there, and of the labels' names."""
+    """Compute features at each mask: the logits of its likely words, and of the label names."""
     pattern, model = Pattern(job.payload.prompts[0][0], job.columns), job.masked_lm()
 
     def encode(rows: list[Row], tokenizer: Tokenizer) -> Examples:

@@ -1,4 +1,4 @@
-"""PET, iPET and ADAPET: generations of masked LMs, each with its pattern, that label the pool."""
+"""PET, iPET and ADAPET: generations of masked LMs, one pattern each, that label the pool."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +35,7 @@ _UNTRAINED_BIAS, _TRAINED_BIAS = 1.0, 0.5
 
 @dataclass(frozen=True)
 class _PVP:
-    """One pattern with its words."""
+    """A pattern-verbalizer pair, in the PET paper's term."""
 
     job: FewshotContext
     words: Words
@@ -56,7 +56,7 @@ class _PVP:
 
 @dataclass(frozen=True)
 class _Teacher:
-    """A model's logits for the pool. `shift` is taken off them."""
+    """A model's logits for the pool, its ensemble weight, and a bias to subtract from them."""
 
     scores: Scores
     weight: float
@@ -93,7 +93,7 @@ def _pvp(job: FewshotContext, pattern: str, words: Words) -> _PVP:
 
 
 def _weights(job: FewshotContext, pvps: list[_PVP]) -> list[float]:
-    """Each pattern's accuracy on the labelled rows, before it is trained."""
+    """Weight each pattern by its accuracy on the labelled rows before training."""
     if job.options.merge == "mean" or not job.count("rows") or len(pvps) == 1:
         return [1.0] * len(pvps)
 
@@ -114,7 +114,7 @@ def _weights(job: FewshotContext, pvps: list[_PVP]) -> list[float]:
 def _teacher(
     pvp: _PVP, name: str, folder: Callable[[], ModelFolder], weight: float, bias: float
 ) -> _Teacher:
-    """Have a model label the pool. Of each label's mean logit, the share `bias` is taken off."""
+    """Score the pool with a model. `bias` is the fraction of each label's mean logit to remove."""
     job, start = pvp.job, lambda: pvp.scoring("pool", folder())
     scores = job.stages.scored(name, "Labelling the pool", job.count("pool"), start)
     means = sum(part.sum(0, np.float64) for part in scores) / scores.rows
@@ -131,7 +131,7 @@ def _merged(teachers: Sequence[_Teacher]) -> Iterator[NDArray[Any]]:
 def _pseudo_labelled(
     job: FewshotContext, earlier: list[_Teacher], generation: int, model: int
 ) -> list[Indices]:
-    """For each label, the rows of the pool that some of the last generation pass on to a model."""
+    """Draw a model's extra pool rows for each label, as part of the last generation labels them."""
     if not generation:
         return [np.zeros(0, np.int64) for _ in job.labels]
     rng = np.random.default_rng(job.seed("draw", generation, model))
@@ -174,7 +174,7 @@ def _fit(
 
 
 def _finish_undistilled(pvp: _PVP, name: str, fit: Callable[[TrainContext], None]) -> TrainResult:
-    """End in the masked LM itself, which `predict` and `evaluate` ask through its pattern."""
+    """Train and save the masked LM itself, which `predict` and `evaluate` run with its pattern."""
     job, model = pvp.job, pvp.job.masked_lm()
     model.hf_model.config.id2label = dict(enumerate(job.labels))
     model.hf_model.config.label2id = {label: index for index, label in enumerate(job.labels)}

@@ -1,4 +1,4 @@
-"""Finding label words for the patterns that have none."""
+"""PETAL: the search for label words, for patterns that have no verbalizer."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ _WORDS, _ROWS_EACH = 10, 50  # for a label
 
 
 def with_words(job: FewshotContext) -> list[tuple[str, Words]]:
-    """Each pattern and its words. Those that are found are the same for all."""
+    """Return each pattern with its words. One found verbalizer serves all that lack one."""
     bare = [Pattern(pattern, job.columns) for pattern, words in job.payload.prompts if not words]
     found: Any = job.stages.once("words", lambda: _find(job, bare)) if bare else None
     return [(pattern, tuple(map(tuple, words or found))) for pattern, words in job.payload.prompts]
@@ -55,7 +55,7 @@ def _find(job: FewshotContext, patterns: list[Pattern]) -> list[list[str]]:
 
 
 def _token_counts(job: FewshotContext) -> Indices | None:
-    """How often the pool has each token."""
+    """Count each token's occurrences in the pool, if there is one."""
     if not job.payload.has_pool:
         return None
     counts = np.zeros(len(job.cloze.tokenizer.hf_tokenizer), np.int64)

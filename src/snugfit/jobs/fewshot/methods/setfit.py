@@ -1,4 +1,4 @@
-"""SetFit: draw texts of one class together, then fit the head on their vectors."""
+"""SetFit: contrastive training on pairs of texts, then a head fitted on their embeddings."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def run(job: FewshotContext) -> TrainResult:
     pairs = Pairs(np.concatenate([chunk["class"].values for chunk in store.chunks(sample)]))
 
     def batch(step: int) -> Examples:
-        # Each row leads as many pairs of the one kind as of the other.
+        # Each row is the anchor of as many positive pairs as negative ones.
         firsts, alike = np.divmod(rows_at(step, PAIRS * len(sample), plan.batch_size, seed), PAIRS)
         rng = np.random.default_rng(job.seed("partners", step))
         rows = np.stack([firsts, pairs.partners(firsts, alike % 2 == 1, rng)], 1)

@@ -1,4 +1,4 @@
-"""The last stage: an ordinary classifier learns what the teachers say of the pool."""
+"""Distillation: an ordinary classifier learns the teachers' soft labels for the pool."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -29,7 +29,7 @@ _SHARD_VALUES = 1 << 24  # a shard is built in memory, and a row may have more l
 
 
 def embedded(job: FewshotContext) -> tuple[Indices, NDArray[Any]]:
-    """Rows of the pool, which for auto are all, and what the student's head receives for them."""
+    """Return a sample of the pool (all of it for `auto`) and the student's features for it."""
     store = job.texts("pool", job.student)
     size = len(store) if job.method == "auto" else WARM_START_ROWS
     sample = sample_rows(len(store), size, job.options.seed)
@@ -43,7 +43,7 @@ def embedded(job: FewshotContext) -> tuple[Indices, NDArray[Any]]:
 
 
 def distil(job: FewshotContext, logits: Iterable[NDArray[Any]]) -> TrainResult:
-    """`logits` are for the pool's rows, in the parts that `Scores` has."""
+    """Train and save the student. `logits` cover the pool, in parts of `PART_ROWS` rows."""
     plan, model, seed = job.plan, job.new_student(), job.seed("student")
     task = Distil(job.labels, temperature=plan.temperature)
     embeddings = embedded(job) if model.can_warm_start and not plan.is_published else None
@@ -51,8 +51,9 @@ def distil(job: FewshotContext, logits: Iterable[NDArray[Any]]) -> TrainResult:
         soft_labels, warnings = _soft_label_store(job, logits, folder)
         log.info(f"Teaching {job.student.folder.name}, on {context.where}")
         if embeddings and not context.resumed_from:
-            scores = soft_labels.take(embeddings[0])["logits"].values.reshape(len(embeddings[0]), -1)
-            features, targets = map(torch.tensor, (embeddings[1], softmax(scores / plan.temperature)))
+            rows, vectors = embeddings
+            scores = soft_labels.take(rows)["logits"].values.reshape(len(rows), -1)
+            features, targets = map(torch.tensor, (vectors, softmax(scores / plan.temperature)))
             weights = torch.ones(len(targets))
             fit_head(model, features, targets, weights, plan.temperature, precise=True)
 
@@ -67,7 +68,7 @@ def distil(job: FewshotContext, logits: Iterable[NDArray[Any]]) -> TrainResult:
 def _soft_label_store(
     job: FewshotContext, logits: Iterable[NDArray[Any]], folder: Path
 ) -> tuple[Store, list[str]]:
-    """The pool with its "logits" as a store, and a warning if some label is never the first."""
+    """Store the pool with a "logits" column, and warn of labels that are never the argmax."""
     texts, wins = job.texts("pool", job.student), np.zeros(len(job.labels), np.int64)
     job.report_cut(texts, job.student, "rows to learn from")
 
