@@ -119,84 +119,79 @@ def check(
 
     Keyword Args:
         task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): auto infers it from the data or, once that is trained, the model.
-        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+            None = 'auto'): auto infers it from the data or the model.
+        text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
-        label (str | int | None = None): The label's column, or several with commas between.
-        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: read a label
-            of the file under another name. Repeatable.
+        label (str | int | None = None): The label column, or several separated by commas.
+        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: rename a label
+            of the data. Repeatable.
         classes (PathLike | None = None): The names of numbered labels, in order.
-        encoding (str | None = None): Such as cp1251. UTF-8, UTF-16 and cp1252 are found.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
         separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
-        quote (Literal['double', 'single', 'none'] | None = None): What encloses a cell.
-        skip_lines (int | None = None): How many lines stand above the table.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
         sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): Cells; a text on
-            each line; or a label and then a text.
-        decimal (Literal['point', 'comma'] | None = None): What parts a number's fraction.
-        skip_bad_rows (bool | None = False): Count malformed rows and set them aside.
-        max_length (int | None = None): Cut texts to this many tokens.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
+            each line, or a label and a text on each line.
+        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
+        max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
         tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
-        dropout (float | None = None): The rate of every kind of dropout.
-        attention_dropout (float | None = None): The rate in attention alone.
+        dropout (float | None = None): The rate of all dropout layers.
+        attention_dropout (float | None = None): The attention dropout rate.
         model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
             multilingual.
-        lora (int | None = None): Train only adapters of this rank, then merge them.
+        lora (int | None = None): Train LoRA adapters of this rank, then merge them.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
-        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
-        batch_size (int | None = None): Rows in each optimizer step.
-        seed (int | None = 0): Decides new weights, the order of rows and dropout.
+        max_steps (int | None = None): Train this many steps, unless --epochs ends first.
+        batch_size (int | None = None): Rows per step, over all workers.
+        seed (int | None = 0): Seeds initialization, shuffling and dropout.
         warm_start (bool | None = None): First fit the head on frozen features; the default for
             single texts.
-        class_weights (Literal['none', 'balanced'] | None = 'none'): balanced makes rare classes
-            count as much as common ones.
+        class_weights (Literal['none', 'balanced'] | None = 'none'): balanced weights the loss
+            by inverse class frequency.
         lr (float | None = None): The peak learning rate.
-        warmup (float | None = 0.1): Warm-up steps or, below 1, their share of all steps.
+        warmup (float | None = 0.1): Warm-up steps; below 1, a fraction of all steps.
         schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
-            'linear'): How the rate falls after the warm-up; wsd first holds it.
+            'linear'): The learning-rate schedule; wsd is warmup-stable-decay.
         decay_power (float | None = 0.5): The power of a polynomial schedule.
-        decay_share (float | None = 0.2): The share of steps over which wsd falls.
-        weight_decay (float | None = 0.01): The decay; none on biases and norms.
-        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
-        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
-        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
-        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
-        eval_share (float | None = None): The share of the data held out to validate on; 0 for
-            none.
+        decay_share (float | None = 0.2): The fraction of steps in wsd's decay.
+        weight_decay (float | None = 0.01): Weight decay, except on biases and norms.
+        adam_beta1 (float | None = 0.9): Adam's beta1: first-moment decay.
+        adam_beta2 (float | None = 0.999): Adam's beta2: second-moment decay.
+        adam_epsilon (float | None = 1e-08): Adam's epsilon, in the denominator.
+        max_grad_norm (float | None = 1.0): The gradient clipping norm; 0 turns it off.
+        eval_share (float | None = None): The fraction held out; 0 for none.
         eval_every (int | None = None): Steps between validations.
-        patience (int | None = None): Stop after this many validations without progress; 0 never
-            stops.
+        patience (int | None = None): Stop early after this many validations without
+            improvement; 0 never does.
         metric (str | None = None): The metric that picks the best model.
-        overlap (int | None = None): Tokens that a long text's neighbouring windows share.
-        max_answer_tokens (int | None = None): The longest answer to look for.
-        no_answer_threshold (float | None = None): Give no answer if that outscores the best one
+        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        max_answer_tokens (int | None = None): The longest answer span, in tokens.
+        no_answer_threshold (float | None = None): Abstain if the null score beats the best span
             by more than this.
-        prefix (str | None = None): Goes before each input to write for, as in "summarize: ".
-        beams (int | None = None): The width of the beam search; 1 is greedy.
-        max_new_tokens (int | None = None): The longest text to write.
+        prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
+        beams (int | None = None): The beam width; 1 is greedy decoding.
+        max_new_tokens (int | None = None): The most tokens to generate.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
-        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
-            memory.
-        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
-        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
-        activation_checkpointing (bool | None = False): Save memory by running each layer again
-            in the backward pass.
-        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
-            ones.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every N steps.
+        checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
+        activation_checkpointing (bool | None = False): Recompute activations to save memory.
+        compile (bool | None = False): Use CUDA graphs for large batches as well as small.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
-        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
-            there are from MIN to MAX.
-        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
-            unless --workers says less.
-        max_restarts (int | None = 3): How often to go on after losing one.
-        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
-            state.
+        workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
+        ray_address (str | None = None): The Ray cluster to join, or auto. All of it is used
+            unless --workers limits that.
+        max_restarts (int | None = 3): Restarts allowed after losing a worker.
+        shard_optimizer (bool | None = False): Shard the optimizer state across workers.
     """
 
 def evaluate(
@@ -246,42 +241,41 @@ def evaluate(
 
     Keyword Args:
         task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): auto infers it from the data or, once that is trained, the model.
-        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+            None = 'auto'): auto infers it from the data or the model.
+        text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
-        label (str | int | None = None): The label's column, or several with commas between.
-        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: read a label
-            of the file under another name. Repeatable.
+        label (str | int | None = None): The label column, or several separated by commas.
+        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: rename a label
+            of the data. Repeatable.
         classes (PathLike | None = None): The names of numbered labels, in order.
-        encoding (str | None = None): Such as cp1251. UTF-8, UTF-16 and cp1252 are found.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
         separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
-        quote (Literal['double', 'single', 'none'] | None = None): What encloses a cell.
-        skip_lines (int | None = None): How many lines stand above the table.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
         sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): Cells; a text on
-            each line; or a label and then a text.
-        decimal (Literal['point', 'comma'] | None = None): What parts a number's fraction.
-        skip_bad_rows (bool | None = False): Count malformed rows and set them aside.
-        max_length (int | None = None): Cut texts to this many tokens.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
+            each line, or a label and a text on each line.
+        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
+        max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
-        overlap (int | None = None): Tokens that a long text's neighbouring windows share.
-        max_answer_tokens (int | None = None): The longest answer to look for.
-        no_answer_threshold (float | None = None): Give no answer if that outscores the best one
+        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        max_answer_tokens (int | None = None): The longest answer span, in tokens.
+        no_answer_threshold (float | None = None): Abstain if the null score beats the best span
             by more than this.
-        prefix (str | None = None): Goes before each input to write for, as in "summarize: ".
-        beams (int | None = None): The width of the beam search; 1 is greedy.
-        max_new_tokens (int | None = None): The longest text to write.
+        prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
+        beams (int | None = None): The beam width; 1 is greedy decoding.
+        max_new_tokens (int | None = None): The most tokens to generate.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
-        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
-            memory.
-        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
-            there are from MIN to MAX.
-        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
-            unless --workers says less.
-        max_restarts (int | None = 3): How often to go on after losing one.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
+        workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
+        ray_address (str | None = None): The Ray cluster to join, or auto. All of it is used
+            unless --workers limits that.
+        max_restarts (int | None = 3): Restarts allowed after losing a worker.
     """
 
 def export(
@@ -306,7 +300,7 @@ def export(
         options: The flags of `snugfit export`, such as `int8=True`.
 
     Keyword Args:
-        int8 (bool | None = False): Quantise: smaller and faster, and a little less exact.
+        int8 (bool | None = False): Quantise: smaller, faster and a little less accurate.
         task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
             None = 'auto'): multilabel, for a checkpoint that does not say so.
         allow_pickle (bool | None = False): Accept a model whose only weights are
@@ -407,92 +401,87 @@ def fewshot(
         UserError: For anything that the caller can put right.
 
     Keyword Args:
-        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+        text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
-        label (str | int | None = None): The label's column, or several with commas between.
-        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: read a label
-            of the file under another name. Repeatable.
+        label (str | int | None = None): The label column, or several separated by commas.
+        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: rename a label
+            of the data. Repeatable.
         classes (PathLike | None = None): The names of numbered labels, in order.
         labels (str | Sequence[str] | Mapping[Any, Any] | None = ()): A,B,C; or LABEL=WHAT IT
             MEANS, repeatable; or a file with one on each line.
         pool_rows (int | None = None): Use at most this many unlabelled rows.
-        encoding (str | None = None): Such as cp1251. UTF-8, UTF-16 and cp1252 are found.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
         separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
-        quote (Literal['double', 'single', 'none'] | None = None): What encloses a cell.
-        skip_lines (int | None = None): How many lines stand above the table.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
         sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): Cells; a text on
-            each line; or a label and then a text.
-        decimal (Literal['point', 'comma'] | None = None): What parts a number's fraction.
-        skip_bad_rows (bool | None = False): Count malformed rows and set them aside.
-        max_length (int | None = None): Cut texts to this many tokens.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
+            each line, or a label and a text on each line.
+        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
+        max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
         tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
-        dropout (float | None = None): The rate of every kind of dropout.
-        attention_dropout (float | None = None): The rate in attention alone.
+        dropout (float | None = None): The rate of all dropout layers.
+        attention_dropout (float | None = None): The attention dropout rate.
         model (PathLike | None = None): By default fast; or, with patterns, the masked LM
             distilroberta-base.
-        cloze_model (PathLike | None = None): The masked LM that auto also asks, or none.
-        student (PathLike | None = None): With patterns, the model to end in, if not --model.
+        cloze_model (PathLike | None = None): The masked LM that auto also uses, or none.
+        student (PathLike | None = None): With patterns, the student model, if not --model.
         method (Literal['auto', 'pet', 'ipet', 'adapet', 'setfit'] | None = 'auto'): auto needs
-            no pattern; given one, it is pet.
-        budget (float | None = 10.0): Size the plan to take no longer than this.
-        preset (Literal['paper'] | None = None): The published settings, whatever they take.
-        adapt (int | None = 0): First train the masked LM on the pool.
-        student_steps (int | None = None): Steps of learning from the pattern models.
-        student_lr (float | None = None): The peak learning rate of those steps.
-        temperature (float | None = None): Softens the teachers' scores.
+            no pattern; given one, it means pet.
+        budget (float | None = 10.0): The time to fit the plan into.
+        preset (Literal['paper'] | None = None): The papers' settings, ignoring --budget.
+        adapt (int | None = 0): First run MLM on the unlabelled rows.
+        student_steps (int | None = None): The number of distillation steps.
+        student_lr (float | None = None): The peak learning rate of distillation.
+        temperature (float | None = None): The distillation temperature.
         pattern (str | Sequence[str] | None = ()): Such as "{mask} News: {text}". Repeatable.
-        verbalizer (str | Sequence[str] | Mapping[Any, Any] | None = ()): What stands for a
-            label at the mask. Repeatable.
+        verbalizer (str | Sequence[str] | Mapping[Any, Any] | None = ()): A label's words at the
+            mask. Repeatable.
         builtin (str | None = None): The paper's patterns for ag-news, yahoo, yelp, mnli, rte
             and others.
         find_words (int | None = None): Let PETAL find N words for each label.
-        repetitions (int | None = None): Models for each pattern.
-        mlm_weight (float | None = None): The masked-LM loss's share.
-        merge (Literal['weighted', 'mean'] | None = 'weighted'): weighted goes by each pattern's
-            accuracy before training.
-        generations (int | None = None): Of ipet, the first included.
-        growth (float | None = 5.0): How ipet's training sets multiply.
-        distill (bool | None = True): Or else keep the first pattern's own model.
+        repetitions (int | None = None): Models trained per pattern.
+        mlm_weight (float | None = None): The weight of the auxiliary MLM loss.
+        merge (Literal['weighted', 'mean'] | None = 'weighted'): How to ensemble patterns: by
+            accuracy before training, or equally.
+        generations (int | None = None): iPET's generations, the first included.
+        growth (float | None = 5.0): The growth factor of iPET's training sets.
+        distill (bool | None = True): Distil a classifier, or keep the first pattern's LM.
         epochs (float | None = None): Passes over the data.
-        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
-        batch_size (int | None = None): Rows in each optimizer step.
-        seed (int | None = 0): Decides new weights, the order of rows and dropout.
+        max_steps (int | None = None): Train this many steps, unless --epochs ends first.
+        batch_size (int | None = None): Rows per step, over all workers.
+        seed (int | None = 0): Seeds initialization, shuffling and dropout.
         lr (float | None = None): The peak learning rate.
-        warmup (float | None = None): Warm-up steps or, below 1, their share.
+        warmup (float | None = None): Warm-up steps; below 1, a fraction of all steps.
         schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
-            'linear'): How the rate falls after the warm-up; wsd first holds it.
+            'linear'): The learning-rate schedule; wsd is warmup-stable-decay.
         decay_power (float | None = 0.5): The power of a polynomial schedule.
-        decay_share (float | None = 0.2): The share of steps over which wsd falls.
-        weight_decay (float | None = 0.01): The decay; none on biases and norms.
-        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
-        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
-        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
-        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
-        eval_share (float | None = None): The share of the data held out to validate on; 0 for
-            none.
+        decay_share (float | None = 0.2): The fraction of steps in wsd's decay.
+        weight_decay (float | None = 0.01): Weight decay, except on biases and norms.
+        adam_beta1 (float | None = 0.9): Adam's beta1: first-moment decay.
+        adam_beta2 (float | None = 0.999): Adam's beta2: second-moment decay.
+        adam_epsilon (float | None = 1e-08): Adam's epsilon, in the denominator.
+        max_grad_norm (float | None = 1.0): The gradient clipping norm; 0 turns it off.
+        eval_share (float | None = None): The fraction held out; 0 for none.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
-        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
-            memory.
-        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
-        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
-        activation_checkpointing (bool | None = False): Save memory by running each layer again
-            in the backward pass.
-        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
-            ones.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every N steps.
+        checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
+        activation_checkpointing (bool | None = False): Recompute activations to save memory.
+        compile (bool | None = False): Use CUDA graphs for large batches as well as small.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
-        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
-            there are from MIN to MAX.
-        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
-            unless --workers says less.
-        max_restarts (int | None = 3): How often to go on after losing one.
-        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
-            state.
+        workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
+        ray_address (str | None = None): The Ray cluster to join, or auto. All of it is used
+            unless --workers limits that.
+        max_restarts (int | None = 3): Restarts allowed after losing a worker.
+        shard_optimizer (bool | None = False): Shard the optimizer state across workers.
     """
 
 def glue(
@@ -554,60 +543,56 @@ def glue(
 
     Keyword Args:
         tasks (str | Sequence[str] | None = ()): Such as cola,rte; by default, all that are
-            there.
-        max_length (int | None = None): Cut texts to this many tokens.
+            found.
+        max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
         tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
-        dropout (float | None = None): The rate of every kind of dropout.
-        attention_dropout (float | None = None): The rate in attention alone.
+        dropout (float | None = None): The rate of all dropout layers.
+        attention_dropout (float | None = None): The attention dropout rate.
         model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
             multilingual.
-        lora (int | None = None): Train only adapters of this rank, then merge them.
+        lora (int | None = None): Train LoRA adapters of this rank, then merge them.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
-        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
-        batch_size (int | None = None): Rows in each optimizer step.
-        seed (int | None = 0): Decides new weights, the order of rows and dropout.
+        max_steps (int | None = None): Train this many steps, unless --epochs ends first.
+        batch_size (int | None = None): Rows per step, over all workers.
+        seed (int | None = 0): Seeds initialization, shuffling and dropout.
         warm_start (bool | None = None): First fit the head on frozen features; the default for
             single texts.
-        class_weights (Literal['none', 'balanced'] | None = 'none'): balanced makes rare classes
-            count as much as common ones.
+        class_weights (Literal['none', 'balanced'] | None = 'none'): balanced weights the loss
+            by inverse class frequency.
         seeds (int | None = 3): Runs of each task, counting up from --seed.
         lr (float | None = None): The peak learning rate.
-        warmup (float | None = 0.1): Warm-up steps or, below 1, their share of all steps.
+        warmup (float | None = 0.1): Warm-up steps; below 1, a fraction of all steps.
         schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
-            'linear'): How the rate falls after the warm-up; wsd first holds it.
+            'linear'): The learning-rate schedule; wsd is warmup-stable-decay.
         decay_power (float | None = 0.5): The power of a polynomial schedule.
-        decay_share (float | None = 0.2): The share of steps over which wsd falls.
-        weight_decay (float | None = 0.01): The decay; none on biases and norms.
-        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
-        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
-        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
-        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
+        decay_share (float | None = 0.2): The fraction of steps in wsd's decay.
+        weight_decay (float | None = 0.01): Weight decay, except on biases and norms.
+        adam_beta1 (float | None = 0.9): Adam's beta1: first-moment decay.
+        adam_beta2 (float | None = 0.999): Adam's beta2: second-moment decay.
+        adam_epsilon (float | None = 1e-08): Adam's epsilon, in the denominator.
+        max_grad_norm (float | None = 1.0): The gradient clipping norm; 0 turns it off.
         eval_every (int | None = None): Steps between validations.
-        patience (int | None = None): Stop after this many validations without progress; 0 never
-            stops.
+        patience (int | None = None): Stop early after this many validations without
+            improvement; 0 never does.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
-        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
-            memory.
-        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
-        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
-        activation_checkpointing (bool | None = False): Save memory by running each layer again
-            in the backward pass.
-        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
-            ones.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every N steps.
+        checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
+        activation_checkpointing (bool | None = False): Recompute activations to save memory.
+        compile (bool | None = False): Use CUDA graphs for large batches as well as small.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
-        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
-            there are from MIN to MAX.
-        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
-            unless --workers says less.
-        max_restarts (int | None = 3): How often to go on after losing one.
-        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
-            state.
+        workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
+        ray_address (str | None = None): The Ray cluster to join, or auto. All of it is used
+            unless --workers limits that.
+        max_restarts (int | None = 3): Restarts allowed after losing a worker.
+        shard_optimizer (bool | None = False): Shard the optimizer state across workers.
     """
 
 def load(
@@ -635,22 +620,22 @@ def load(
 
     Keyword Args:
         task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): auto infers it from the data or, once that is trained, the model.
-        max_length (int | None = None): Cut texts to this many tokens.
+            None = 'auto'): auto infers it from the data or the model.
+        max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
-        overlap (int | None = None): Tokens that a long text's neighbouring windows share.
-        max_answer_tokens (int | None = None): The longest answer to look for.
-        no_answer_threshold (float | None = None): Give no answer if that outscores the best one
+        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        max_answer_tokens (int | None = None): The longest answer span, in tokens.
+        no_answer_threshold (float | None = None): Abstain if the null score beats the best span
             by more than this.
-        prefix (str | None = None): Goes before each input to write for, as in "summarize: ".
-        beams (int | None = None): The width of the beam search; 1 is greedy.
-        max_new_tokens (int | None = None): The longest text to write.
+        prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
+        beams (int | None = None): The beam width; 1 is greedy decoding.
+        max_new_tokens (int | None = None): The most tokens to generate.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
-        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
-            memory.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
     """
 
 def prepare(
@@ -698,20 +683,20 @@ def prepare(
         UserError: For anything that the caller can put right.
 
     Keyword Args:
-        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+        text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
         format (Literal['auto', 'lines', 'paragraphs', 'sentences', 'book', 'jsonl', 'csv',
-            'parquet', 'wikiextractor', 'mediawiki', 'wikitext'] | None = 'auto'): How the files
-            are laid out; auto decides for each.
+            'parquet', 'wikiextractor', 'mediawiki', 'wikitext'] | None = 'auto'): The files'
+            format; auto detects it for each.
         deduplicate (bool | None = None): Keep only the first of identical documents.
-        tokenizer (PathLike | None = None): The model, or store, whose tokenizer to use.
+        tokenizer (PathLike | None = None): Use the tokenizer of this model or token store.
         vocab_size (int | None = None): Train a tokenizer of this size.
         tokenizer_type (Literal['wordpiece', 'bpe', 'unigram'] | None = None): The kind to
             train; by default, wordpiece.
-        lowercase (bool | None = None): Whether it ignores case; wordpiece's default.
-        workers (int | None = None): Processes to use; by default, one for each core.
-        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
-            unless --workers says less.
+        lowercase (bool | None = None): Lower-case the text; the default for wordpiece.
+        workers (int | None = None): The number of processes; by default, one for each core.
+        ray_address (str | None = None): The Ray cluster to join, or auto. All of it is used
+            unless --workers limits that.
         overwrite (bool | None = False): Discard the store that is in --out.
     """
 
@@ -802,74 +787,69 @@ def pretrain(
         UserError: For anything that the caller can put right.
 
     Keyword Args:
-        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+        text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
         format (Literal['auto', 'lines', 'paragraphs', 'sentences', 'book', 'jsonl', 'csv',
-            'parquet', 'wikiextractor', 'mediawiki', 'wikitext'] | None = 'auto'): How the files
-            are laid out; auto decides for each.
+            'parquet', 'wikiextractor', 'mediawiki', 'wikitext'] | None = 'auto'): The files'
+            format; auto detects it for each.
         deduplicate (bool | None = None): Keep only the first of identical documents.
-        tokenizer (PathLike | None = None): The model, or store, whose tokenizer to use.
+        tokenizer (PathLike | None = None): Use the tokenizer of this model or token store.
         vocab_size (int | None = None): Train a tokenizer of this size.
         tokenizer_type (Literal['wordpiece', 'bpe', 'unigram'] | None = None): The kind to
             train; by default, wordpiece.
-        lowercase (bool | None = None): Whether it ignores case; wordpiece's default.
+        lowercase (bool | None = None): Lower-case the text; the default for wordpiece.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
-        dropout (float | None = None): The rate of every kind of dropout.
-        attention_dropout (float | None = None): The rate in attention alone.
-        model (PathLike | None = None): The model to continue: a hub name or a folder.
-        arch (Literal['bert', 'roberta', 'modernbert', 't5'] | None = None): Start a new model
-            of this architecture.
+        dropout (float | None = None): The rate of all dropout layers.
+        attention_dropout (float | None = None): The attention dropout rate.
+        model (PathLike | None = None): The model to keep pre-training: a hub name or a folder.
+        arch (Literal['bert', 'roberta', 'modernbert', 't5'] | None = None): Train a model of
+            this architecture from scratch.
         size (Literal['tiny', 'mini', 'small', 'base', 'large'] | None = None): The size of a
             new model.
-        mask_rate (float | None = 0.15): The share of tokens to hide.
+        mask_rate (float | None = 0.15): The fraction of tokens masked.
         whole_word (bool | None = False): Mask all of a word's tokens or none.
-        objective (Literal['mlm', 'mlm+nsp', 'mlm+sop', 'span'] | None = None): What to learn;
-            by default, span for T5 and mlm for the others.
+        objective (Literal['mlm', 'mlm+nsp', 'mlm+sop', 'span'] | None = None): The objective;
+            by default, span corruption for T5 and mlm for the others.
         span_length (float | None = 3.0): The mean length of T5's spans.
-        max_length (int | None = None): Tokens in each row; by default, 128.
+        max_length (int | None = None): The sequence length; by default, 128.
         epochs (float | None = None): Passes over the data.
-        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
-        batch_size (int | None = None): Rows in each optimizer step.
-        seed (int | None = 0): Decides new weights, the order of rows and dropout.
-        phase (str | Sequence[str] | None = ()): LENGTH:STEPS, once for each phase. May go on
-            with ,batch-size=N ,lr=X and ,warmup=X.
+        max_steps (int | None = None): Train this many steps, unless --epochs ends first.
+        batch_size (int | None = None): Rows per step, over all workers.
+        seed (int | None = 0): Seeds initialization, shuffling and dropout.
+        phase (str | Sequence[str] | None = ()): LENGTH:STEPS, optionally with ,batch-size=N
+            ,lr=X ,warmup=X. Repeatable.
         lr (float | None = None): The peak learning rate.
-        warmup (float | None = 0.1): Warm-up steps or, below 1, their share of all steps.
+        warmup (float | None = 0.1): Warm-up steps; below 1, a fraction of all steps.
         schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
-            'linear'): How the rate falls after the warm-up; wsd first holds it.
+            'linear'): The learning-rate schedule; wsd is warmup-stable-decay.
         decay_power (float | None = 0.5): The power of a polynomial schedule.
-        decay_share (float | None = 0.2): The share of steps over which wsd falls.
-        weight_decay (float | None = 0.01): The decay; none on biases and norms.
-        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
-        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
-        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
-        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
+        decay_share (float | None = 0.2): The fraction of steps in wsd's decay.
+        weight_decay (float | None = 0.01): Weight decay, except on biases and norms.
+        adam_beta1 (float | None = 0.9): Adam's beta1: first-moment decay.
+        adam_beta2 (float | None = 0.999): Adam's beta2: second-moment decay.
+        adam_epsilon (float | None = 1e-08): Adam's epsilon, in the denominator.
+        max_grad_norm (float | None = 1.0): The gradient clipping norm; 0 turns it off.
         optimizer (Literal['adamw', 'lamb'] | None = 'adamw'): lamb is for huge batches.
         lamb_variant (Literal['nvidia', 'deepspeed'] | None = 'nvidia'): Whose LAMB.
-        eval_share (float | None = None): The share of the data held out to validate on; 0 for
-            none.
+        eval_share (float | None = None): The fraction held out; 0 for none.
         eval_every (int | None = None): Steps between validations.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
-        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
-            memory.
-        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
-        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
-        activation_checkpointing (bool | None = False): Save memory by running each layer again
-            in the backward pass.
-        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
-            ones.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every N steps.
+        checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
+        activation_checkpointing (bool | None = False): Recompute activations to save memory.
+        compile (bool | None = False): Use CUDA graphs for large batches as well as small.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
-        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
-            there are from MIN to MAX.
-        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
-            unless --workers says less.
-        max_restarts (int | None = 3): How often to go on after losing one.
-        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
-            state.
+        workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
+        ray_address (str | None = None): The Ray cluster to join, or auto. All of it is used
+            unless --workers limits that.
+        max_restarts (int | None = 3): Restarts allowed after losing a worker.
+        shard_optimizer (bool | None = False): Shard the optimizer state across workers.
     """
 
 def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any]]:
@@ -908,17 +888,17 @@ def shards(
 
     Keyword Args:
         format (Literal['hdf5', 'lddl'] | None = 'hdf5'): NVIDIA's HDF5, or LDDL's Parquet.
-        max_length (int | Sequence[int] | None = (128, 512)): Tokens in a row, once for each
+        max_length (int | Sequence[int] | None = (128, 512)): A sequence length, once for each
             folder.
         shards (int | None = None): Training files for each length, or each bin.
-        bin_size (int | None = 64): The range of lengths in one of LDDL's bins.
-        eval_share (float | None = 0.0): The share of documents for test files.
-        mask_rate (float | None = 0.15): The share of tokens to hide.
+        bin_size (int | None = 64): The width of LDDL's length bins, in tokens.
+        eval_share (float | None = 0.0): The fraction of documents for test files.
+        mask_rate (float | None = 0.15): The fraction of tokens masked.
         whole_word (bool | None = False): Mask all of a word's tokens or none.
-        dupe_factor (int | None = 5): Passes over the text, each paired anew.
-        short_share (float | None = 0.1): The share of documents cut into shorter pairs.
-        seed (int | None = 12345): Decides the pairs, their order and their masks.
-        workers (int | None = None): Processes to use; by default, one for each core.
+        dupe_factor (int | None = 5): Passes over the text, with new pairs.
+        short_share (float | None = 0.1): The fraction of documents cut into shorter pairs.
+        seed (int | None = 12345): Seeds the pairs, their order and their masks.
+        workers (int | None = None): The number of processes; by default, one for each core.
         overwrite (bool | None = False): Discard the shards that are in --out.
     """
 
@@ -1010,82 +990,77 @@ def train(
 
     Keyword Args:
         task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): auto infers it from the data or, once that is trained, the model.
-        text (str | Sequence[str] | None = ()): The text's column; twice for a pair.
+            None = 'auto'): auto infers it from the data or the model.
+        text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
-        label (str | int | None = None): The label's column, or several with commas between.
-        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: read a label
-            of the file under another name. Repeatable.
+        label (str | int | None = None): The label column, or several separated by commas.
+        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: rename a label
+            of the data. Repeatable.
         classes (PathLike | None = None): The names of numbered labels, in order.
-        encoding (str | None = None): Such as cp1251. UTF-8, UTF-16 and cp1252 are found.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
         separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
-        quote (Literal['double', 'single', 'none'] | None = None): What encloses a cell.
-        skip_lines (int | None = None): How many lines stand above the table.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
         sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): Cells; a text on
-            each line; or a label and then a text.
-        decimal (Literal['point', 'comma'] | None = None): What parts a number's fraction.
-        skip_bad_rows (bool | None = False): Count malformed rows and set them aside.
-        max_length (int | None = None): Cut texts to this many tokens.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
+            each line, or a label and a text on each line.
+        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
+        max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
         tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
-        dropout (float | None = None): The rate of every kind of dropout.
-        attention_dropout (float | None = None): The rate in attention alone.
+        dropout (float | None = None): The rate of all dropout layers.
+        attention_dropout (float | None = None): The attention dropout rate.
         model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
             multilingual.
-        lora (int | None = None): Train only adapters of this rank, then merge them.
+        lora (int | None = None): Train LoRA adapters of this rank, then merge them.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
-        max_steps (int | None = None): Train this many steps, or to the end of --epochs.
-        batch_size (int | None = None): Rows in each optimizer step.
-        seed (int | None = 0): Decides new weights, the order of rows and dropout.
+        max_steps (int | None = None): Train this many steps, unless --epochs ends first.
+        batch_size (int | None = None): Rows per step, over all workers.
+        seed (int | None = 0): Seeds initialization, shuffling and dropout.
         warm_start (bool | None = None): First fit the head on frozen features; the default for
             single texts.
-        class_weights (Literal['none', 'balanced'] | None = 'none'): balanced makes rare classes
-            count as much as common ones.
+        class_weights (Literal['none', 'balanced'] | None = 'none'): balanced weights the loss
+            by inverse class frequency.
         lr (float | None = None): The peak learning rate.
-        warmup (float | None = 0.1): Warm-up steps or, below 1, their share of all steps.
+        warmup (float | None = 0.1): Warm-up steps; below 1, a fraction of all steps.
         schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
-            'linear'): How the rate falls after the warm-up; wsd first holds it.
+            'linear'): The learning-rate schedule; wsd is warmup-stable-decay.
         decay_power (float | None = 0.5): The power of a polynomial schedule.
-        decay_share (float | None = 0.2): The share of steps over which wsd falls.
-        weight_decay (float | None = 0.01): The decay; none on biases and norms.
-        adam_beta1 (float | None = 0.9): The decay rate of Adam's first moment.
-        adam_beta2 (float | None = 0.999): The decay rate of its second moment.
-        adam_epsilon (float | None = 1e-08): Added to the root of that moment.
-        max_grad_norm (float | None = 1.0): Clip the gradient to this norm; 0 does not.
-        eval_share (float | None = None): The share of the data held out to validate on; 0 for
-            none.
+        decay_share (float | None = 0.2): The fraction of steps in wsd's decay.
+        weight_decay (float | None = 0.01): Weight decay, except on biases and norms.
+        adam_beta1 (float | None = 0.9): Adam's beta1: first-moment decay.
+        adam_beta2 (float | None = 0.999): Adam's beta2: second-moment decay.
+        adam_epsilon (float | None = 1e-08): Adam's epsilon, in the denominator.
+        max_grad_norm (float | None = 1.0): The gradient clipping norm; 0 turns it off.
+        eval_share (float | None = None): The fraction held out; 0 for none.
         eval_every (int | None = None): Steps between validations.
-        patience (int | None = None): Stop after this many validations without progress; 0 never
-            stops.
+        patience (int | None = None): Stop early after this many validations without
+            improvement; 0 never does.
         metric (str | None = None): The metric that picks the best model.
-        overlap (int | None = None): Tokens that a long text's neighbouring windows share.
-        max_answer_tokens (int | None = None): The longest answer to look for.
-        no_answer_threshold (float | None = None): Give no answer if that outscores the best one
+        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        max_answer_tokens (int | None = None): The longest answer span, in tokens.
+        no_answer_threshold (float | None = None): Abstain if the null score beats the best span
             by more than this.
-        prefix (str | None = None): Goes before each input to write for, as in "summarize: ".
-        beams (int | None = None): The width of the beam search; 1 is greedy.
-        max_new_tokens (int | None = None): The longest text to write.
+        prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
+        beams (int | None = None): The beam width; 1 is greedy decoding.
+        max_new_tokens (int | None = None): The most tokens to generate.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
-        micro_batch_tokens (int | None = None): The most tokens in one pass. Lower it to save
-            memory.
-        checkpoint_every (int | None = None): Also save a checkpoint every this many steps.
-        checkpoint_minutes (float | None = 5.0): Save a checkpoint this often.
-        activation_checkpointing (bool | None = False): Save memory by running each layer again
-            in the backward pass.
-        compile (bool | None = False): Use CUDA graphs for large batches too, not only for small
-            ones.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
+        checkpoint_every (int | None = None): Also save a checkpoint every N steps.
+        checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
+        activation_checkpointing (bool | None = False): Recompute activations to save memory.
+        compile (bool | None = False): Use CUDA graphs for large batches as well as small.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
-        workers (str | int | None = None): Spread the work over N workers on Ray, or as many as
-            there are from MIN to MAX.
-        ray_address (str | None = None): Join this Ray cluster, or auto. All of it is used
-            unless --workers says less.
-        max_restarts (int | None = 3): How often to go on after losing one.
-        shard_optimizer (bool | None = False): Give each worker only a part of the optimizer's
-            state.
+        workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
+        ray_address (str | None = None): The Ray cluster to join, or auto. All of it is used
+            unless --workers limits that.
+        max_restarts (int | None = 3): Restarts allowed after losing a worker.
+        shard_optimizer (bool | None = False): Shard the optimizer state across workers.
     """

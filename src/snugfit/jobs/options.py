@@ -90,43 +90,28 @@ class ModelOptions(Options):
 
     max_length: int | None = _option(_MODEL, "Truncate texts to this many tokens.", least=1)
     allow_pickle: bool = _option(_MODEL, _PICKLE_HELP, False, may_change_on_resume=True)
-    device: str = _option(
-        _RUN, "auto, cpu, mps, cuda or cuda:N.", "auto"
-    )
+    device: str = _option(_RUN, "auto, cpu, mps, cuda or cuda:N.", "auto")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = _option(
-        _RUN,
-        "auto trains in 16 bits where that is fast, and scores in fp32.",
-        "auto"
+        _RUN, "auto trains in 16 bits where that is fast, and scores in fp32.", "auto"
     )
     micro_batch_tokens: int | None = _option(
-        _RUN,
-        "The token limit of a micro-batch. Lower it to save memory.",
-        least=1
+        _RUN, "The token limit of a micro-batch. Lower it to save memory.", least=1
     )
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerOptions(ModelOptions):
     workers: str | None = _option(
-        _WORKERS,
-        "Use N Ray workers, or as many as fit from MIN to MAX.",
-        metavar="N|MIN:MAX"
+        _WORKERS, "Use N Ray workers, or as many as fit from MIN to MAX.", metavar="N|MIN:MAX"
     )
-    ray_address: str | None = _option(
-        _WORKERS, _RAY_HELP, metavar="HOST:PORT"
-    )
-    max_restarts: int = _option(
-        _WORKERS, "Restarts allowed after losing a worker.", 3
-    )
+    ray_address: str | None = _option(_WORKERS, _RAY_HELP, metavar="HOST:PORT")
+    max_restarts: int = _option(_WORKERS, "Restarts allowed after losing a worker.", 3)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TaskOptions(Options):
     task: str = _option(
-        _DATA,
-        "auto infers it from the data or the model.",
-        "auto",
-        choices=SCHEMAS
+        _DATA, "auto infers it from the data or the model.", "auto", choices=SCHEMAS
     )
     overlap: int | None = _option(_TASK, "Tokens shared by adjacent windows of a long text.")
     max_answer_tokens: int | None = _option(_TASK, "The longest answer span, in tokens.", least=1)
@@ -212,38 +197,16 @@ class LoopOptions(WorkerOptions):
     adam_epsilon: float = _option(_OPTIMIZER, "Adam's epsilon, in the denominator.", 1e-8, above=0)
     max_grad_norm: float = _option(_OPTIMIZER, "The gradient clipping norm; 0 turns it off.", 1.0)
 
-    eval_share: float | None = _option(
-        _VALIDATION, "The fraction held out; 0 for none.", below=1
-    )
+    eval_share: float | None = _option(_VALIDATION, "The fraction held out; 0 for none.", below=1)
     eval_every: int | None = _option(_VALIDATION, "Steps between validations.", least=1)
 
-    checkpoint_every: int | None = _option(
-        _RUN, "Also save a checkpoint every N steps.", least=1
-    )
-    checkpoint_minutes: float = _option(
-        _RUN, "Minutes between checkpoints.", 5.0, above=0
-    )
-    activation_checkpointing: bool = _option(
-        _RUN,
-        "Recompute activations to save memory.",
-        False
-    )
-    compile: bool = _option(
-        _RUN,
-        "Use CUDA graphs for large batches as well as small.",
-        False
-    )
-    tensorboard: bool = _option(
-        _RUN, "Also log to OUT/tensorboard.", False
-    )
-    shard_optimizer: bool = _option(
-        _WORKERS,
-        "Shard the optimizer state across workers.",
-        False
-    )
-    overwrite: bool = _option(
-        _RUN, "Discard the run that is in --out.", False
-    )
+    checkpoint_every: int | None = _option(_RUN, "Also save a checkpoint every N steps.", least=1)
+    checkpoint_minutes: float = _option(_RUN, "Minutes between checkpoints.", 5.0, above=0)
+    activation_checkpointing: bool = _option(_RUN, "Recompute activations to save memory.", False)
+    compile: bool = _option(_RUN, "Use CUDA graphs for large batches as well as small.", False)
+    tensorboard: bool = _option(_RUN, "Also log to OUT/tensorboard.", False)
+    shard_optimizer: bool = _option(_WORKERS, "Shard the optimizer state across workers.", False)
+    overwrite: bool = _option(_RUN, "Discard the run that is in --out.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -300,9 +263,7 @@ class FewshotOptions(LabelOptions, LoopOptions):
     budget: float = _option(
         _METHOD, "The time to fit the plan into.", 10.0, above=0, metavar="MINUTES"
     )
-    preset: Literal["paper"] | None = _option(
-        _METHOD, "The papers' settings, ignoring --budget."
-    )
+    preset: Literal["paper"] | None = _option(_METHOD, "The papers' settings, ignoring --budget.")
     adapt: int = _option(_METHOD, "First run MLM on the unlabelled rows.", 0, metavar="STEPS")
     student_steps: int | None = _option(_METHOD, "The number of distillation steps.")
     student_lr: float | None = _option(_METHOD, "The peak learning rate of distillation.")
@@ -361,12 +322,8 @@ class TextOptions(ColumnOptions):
 @dataclass(frozen=True, kw_only=True)
 class PrepareOptions(TextOptions):
     workers: int | None = _option(_RUN, _WORKERS_HELP, least=1)
-    ray_address: str | None = _option(
-        _RUN, _RAY_HELP, metavar="HOST:PORT"
-    )
-    overwrite: bool = _option(
-        _RUN, "Discard the store that is in --out.", False
-    )
+    ray_address: str | None = _option(_RUN, _RAY_HELP, metavar="HOST:PORT")
+    overwrite: bool = _option(_RUN, "Discard the store that is in --out.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -390,9 +347,7 @@ class PretrainOptions(TextOptions, MaskOptions, LoopOptions):
     )
     span_length: float = _option(_OBJECTIVE, "The mean length of T5's spans.", 3.0, least=1)
     phase: tuple[str, ...] = _option(
-        _TRAINING,
-        "LENGTH:STEPS, optionally with ,batch-size=N ,lr=X ,warmup=X. Repeatable.",
-        ()
+        _TRAINING, "LENGTH:STEPS, optionally with ,batch-size=N ,lr=X ,warmup=X. Repeatable.", ()
     )
     optimizer: Literal["adamw", "lamb"] = _option(_OPTIMIZER, "lamb is for huge batches.", "adamw")
     lamb_variant: Literal["nvidia", "deepspeed"] = _option(_OPTIMIZER, "Whose LAMB.", "nvidia")
@@ -413,6 +368,4 @@ class ShardsOptions(MaskOptions):
     )
     seed: int = _option(_OBJECTIVE, "Seeds the pairs, their order and their masks.", 12345)
     workers: int | None = _option(_RUN, _WORKERS_HELP, least=1)
-    overwrite: bool = _option(
-        _RUN, "Discard the shards that are in --out.", False
-    )
+    overwrite: bool = _option(_RUN, "Discard the shards that are in --out.", False)

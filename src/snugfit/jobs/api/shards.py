@@ -15,7 +15,7 @@ from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ShardsOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.preparation.shard_writer import partial_folder, write_shards
-from snugfit.jobs.preparation.tokenizers import save_tokenizer, open_tokenizer, tokenizer_of
+from snugfit.jobs.preparation.tokenizers import open_tokenizer, save_tokenizer, tokenizer_of
 from snugfit.jobs.results import ShardSet, ShardsResult
 from snugfit.jobs.run_folder import defining
 from snugfit.tasks.pretraining.vocabulary import Vocabulary

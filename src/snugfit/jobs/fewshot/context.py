@@ -27,7 +27,7 @@ from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, model_at, from_json
+from snugfit.jobs.training.spec import JobSpec, from_json, model_at
 from snugfit.jobs.training.stages import Stages
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout

@@ -26,7 +26,7 @@ from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.costs import Cost, training_speed
-from snugfit.jobs.training.spec import JobSpec, to_json, from_json
+from snugfit.jobs.training.spec import JobSpec, from_json, to_json
 from snugfit.jobs.training.staging import InputStager
 from snugfit.models.loading import load_config, load_tokenizer
 from snugfit.tasks.fewshot.cloze import Cloze
@@ -137,7 +137,9 @@ def _check_prompts(
     return prompts, sorted(word_sizes or {1})
 
 
-def _costs(inputs: Inputs, speed: Speed, cloze: _Setup, student: _Setup, sample: list[Row]) -> Costs:
+def _costs(
+    inputs: Inputs, speed: Speed, cloze: _Setup, student: _Setup, sample: list[Row]
+) -> Costs:
     texts, prompts = [row.texts for row in sample], inputs.prompts * bool(inputs.models.cloze)
     tokens = student.tokenizer.encode(texts).tokens
     filled = (Pattern(prompt.pattern, inputs.columns.text) for prompt in prompts)

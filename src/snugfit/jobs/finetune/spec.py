@@ -19,7 +19,7 @@ from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.preparation.stores import store_of
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training import setup
-from snugfit.jobs.training.spec import JobSpec, to_json, from_json
+from snugfit.jobs.training.spec import JobSpec, from_json, to_json
 from snugfit.jobs.training.staging import InputStager
 from snugfit.models.loading import load_config, load_tokenizer
 from snugfit.tasks.registry import new_task

@@ -26,7 +26,7 @@ from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import heads, setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, model_at, from_json
+from snugfit.jobs.training.spec import JobSpec, from_json, model_at
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
 from snugfit.models.embedding import training_used_rows

@@ -18,7 +18,7 @@ from snugfit.engine.device import choose_device
 from snugfit.engine.evaluation import evaluate, infer
 from snugfit.engine.micro_batches import cut_by_tokens
 from snugfit.jobs import defaults
-from snugfit.jobs.inference.scoring import RunnerInfo, Chunk
+from snugfit.jobs.inference.scoring import Chunk, RunnerInfo
 from snugfit.jobs.options import EvaluateOptions, ModelOptions, TextOptions
 from snugfit.jobs.preparation.pretrain_data import Text, as_corpus, find_text
 from snugfit.jobs.preparation.tokenizers import open_tokenizer

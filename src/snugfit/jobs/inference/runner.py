@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.jobs.inference.scoring import RunnerInfo, Chunk
+from snugfit.jobs.inference.scoring import Chunk, RunnerInfo
 from snugfit.tasks.task import Run, Supervised
 
 if TYPE_CHECKING:

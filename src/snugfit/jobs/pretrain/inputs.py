@@ -13,7 +13,7 @@ from snugfit.data.instances.importing import by_length, instance_files
 from snugfit.jobs.options import PretrainOptions, TextOptions
 from snugfit.jobs.preparation import pretrain_data
 from snugfit.jobs.preparation.pretrain_data import Instances, PretrainData, Source, Text, as_corpus
-from snugfit.jobs.preparation.tokenizers import saved_tokenizer, open_tokenizer, tokenizer_of
+from snugfit.jobs.preparation.tokenizers import open_tokenizer, saved_tokenizer, tokenizer_of
 from snugfit.jobs.pretrain.phases import phase_options
 from snugfit.models.architectures import TOKENIZERS, describe
 from snugfit.models.backbones import t5

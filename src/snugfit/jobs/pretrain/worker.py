@@ -27,7 +27,7 @@ from snugfit.jobs.report.fills import fills_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, model_at, from_json
+from snugfit.jobs.training.spec import JobSpec, from_json, model_at
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
 from snugfit.models.loading import load_config, load_language_model, new_language_model
