@@ -5,7 +5,7 @@ import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Protocol
 
@@ -14,7 +14,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def inert(text: str) -> str:
-    """Escape what a terminal would obey: messages quote the user's files."""
+    """Escape terminal control characters, since messages quote the user's files."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
@@ -90,8 +90,5 @@ def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterato
             log.info(f"{title}: {', '.join(parts)}")
             printed = now
 
-    if live:
-        with bar:
-            yield advance
-    else:
+    with bar if live else nullcontext():
         yield advance

@@ -1,4 +1,4 @@
-"""Checkpoints: step-N folders of tensors and JSON, each whole or ignored."""
+"""Checkpoints: step-N folders of tensors and JSON. An incomplete one is ignored."""
 
 import re
 import time
@@ -34,16 +34,18 @@ class Checkpoints:
         return by_steps or time.monotonic() - self._saved_at >= self._every_seconds
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None:
-        with atomic_write(self.folder / f"step-{state.step}") as aside:
-            aside.mkdir()
-            save_file({name: tensor.cpu() for name, tensor in tensors.items()}, aside / _TENSORS)
-            manifest = {"sha256": file_digest(aside / _TENSORS), "state": asdict(state)}
-            write_json(aside / _MANIFEST, {"format": FORMAT, **manifest})
+        with atomic_write(self.folder / f"step-{state.step}") as temporary:
+            temporary.mkdir()
+            save_file(
+                {name: tensor.cpu() for name, tensor in tensors.items()}, temporary / _TENSORS
+            )
+            manifest = {"sha256": file_digest(temporary / _TENSORS), "state": asdict(state)}
+            write_json(temporary / _MANIFEST, {"format": FORMAT, **manifest})
         self.prune(keep=2)  # one more than is needed, in case the newest gets damaged
         self._saved_at = time.monotonic()
 
     def newest(self) -> State | None:
-        """The state of the newest whole checkpoint. Damaged ones after it are removed."""
+        """Return the state of the newest intact checkpoint, and remove damaged ones after it."""
         for path in self._newest_first():
             manifest = read_manifest(path / _MANIFEST, FORMAT)
             tensors = path / _TENSORS

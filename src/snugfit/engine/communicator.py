@@ -20,12 +20,14 @@ from snugfit.core.examples import Indices
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 
-PATIENCE = timedelta(minutes=30)  # rank 0 may be uploading a checkpoint
+TIMEOUT = timedelta(minutes=30)  # rank 0 may be uploading a checkpoint
 
 
 @dataclass(frozen=True)
 class Communicator:
-    """Every worker must make the same calls in the same order. Only rank 0 writes.
+    """One worker's handle on the process groups.
+
+    Every worker must make the same calls in the same order. Only rank 0 writes.
 
     Attributes:
         signals: Receives a request to stop from whatever launched the workers.
@@ -38,13 +40,13 @@ class Communicator:
     signals: list[int] = field(default_factory=list)
 
     @classmethod
-    def form(cls, device: str, patience: timedelta = PATIENCE) -> Self:
-        """Make one from the processes that have joined `torch.distributed`."""
-        with _together():
-            host, gpu = dist.new_group(backend="gloo", timeout=patience), None
+    def form(cls, device: str, timeout: timedelta = TIMEOUT) -> Self:
+        """Create the groups from the processes that have joined `torch.distributed`."""
+        with _as_lost_worker():
+            host, gpu = dist.new_group(backend="gloo", timeout=timeout), None
             if device.startswith("cuda"):
                 torch.cuda.set_device(device)
-                gpu = dist.new_group(backend="nccl", timeout=patience)
+                gpu = dist.new_group(backend="nccl", timeout=timeout)
         return cls(dist.get_rank(), dist.get_world_size(), host, gpu)
 
     @property
@@ -82,25 +84,25 @@ class Communicator:
         """Begin to sum a tensor over the workers, in place. Call the result before reading it."""
         if self.size == 1:
             return lambda: None
-        with _together():
+        with _as_lost_worker():
             work = dist.all_reduce(tensor, group=self._group(tensor), async_op=True)
-        return _together()(lambda: work.wait() and None)
+        return _as_lost_worker()(lambda: work.wait() and None)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         if self.size > 1 and tensor.numel():
-            with _together():
+            with _as_lost_worker():
                 dist.broadcast(tensor, source, group=self._group(tensor))
 
     def send(self, tensor: Tensor, source: int, target: int) -> None:
         """Copy a CPU tensor from one worker to another. Only those two call it."""
-        with _together():
+        with _as_lost_worker():
             if self.rank == source:
                 dist.send(tensor, target, group=self.host_group)
             else:
                 dist.recv(tensor, source, group=self.host_group)
 
     def all_gather(self, arrays: Arrays) -> list[Arrays]:
-        """Every worker's arrays, by rank."""
+        """Return every worker's arrays, by rank."""
         if self.size == 1:
             return [arrays]
         packed = safetensors.numpy.save({k: np.ascontiguousarray(x) for k, x in arrays.items()})
@@ -119,7 +121,7 @@ class Communicator:
         sizes = self.all_reduce_sum([len(own) * (rank == self.rank) for rank in range(self.size)])
         parts = [torch.empty(int(max(sizes)), dtype=torch.uint8) for _ in sizes]
         padded = torch.frombuffer(bytearray(own.ljust(len(parts[0]))), dtype=torch.uint8)
-        with _together():
+        with _as_lost_worker():
             dist.all_gather(parts, padded, group=self.host_group)
         return [part[: int(n)].numpy().tobytes() for part, n in zip(parts, sizes, strict=True)]
 
@@ -131,7 +133,7 @@ SINGLE_PROCESS = Communicator()
 
 
 @contextmanager
-def _together() -> Iterator[None]:
+def _as_lost_worker() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

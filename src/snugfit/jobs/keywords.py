@@ -1,4 +1,4 @@
-"""Describing the options as keyword arguments, for `help()` and for the type stub."""
+"""The options described as keyword arguments, for `help()` and for the type stub."""
 
 import inspect
 import textwrap
@@ -18,17 +18,14 @@ _MAPPINGS = "labels", "label_map", "verbalizer"
 
 
 def takes(kind: type[Options]) -> Callable[[Function], Function]:
-    """Say which options a function's `**options` are, and list them in its docstring."""
+    """Declare the class of a function's `**options`, and list them in its docstring."""
 
     def decorate(function: Function) -> Function:
-        entries = (
-            f"{x.name} ({accepted_type(x)} = {x.default!r}): {x.metadata['help']}"
-            for x in options_of(kind)
-        )
-        lines = (
-            textwrap.fill(x, 92, initial_indent=" " * 4, subsequent_indent=" " * 8) for x in entries
-        )
-        function.__doc__ = "\n".join([inspect.getdoc(function) or "", "", "Keyword Args:", *lines])
+        lines = [inspect.getdoc(function) or "", "", "Keyword Args:"]
+        for x in options_of(kind):
+            text = f"{x.name} ({accepted_type(x)} = {x.default!r}): {x.metadata['help']}"
+            lines.append(textwrap.fill(text, 92, initial_indent=" " * 4, subsequent_indent=" " * 8))
+        function.__doc__ = "\n".join(lines)
         function.options = kind  # type: ignore[attr-defined]
         return function
 
@@ -36,13 +33,13 @@ def takes(kind: type[Options]) -> Callable[[Function], Function]:
 
 
 def options_of(kind: type[Options]) -> list[Field[Any]]:
-    """Those that a user can set, in the order in which help shows them."""
+    """Return the options that a user can set, in the order of --help."""
     settable = (option for option in fields(kind) if option.init)
     return sorted(settable, key=lambda option: GROUPS.index(option.metadata["group"]))
 
 
 def accepted_type(option: Field[Any]) -> str:
-    """The annotation of what an option takes. None always stands for its default."""
+    """Return an option's annotation in the Python API, where None means the default."""
     kind = value_type(option)
     if get_origin(kind) is Literal:
         name = f"Literal{list(get_args(kind))}"

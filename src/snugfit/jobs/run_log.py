@@ -13,10 +13,10 @@ LOG, BOARD = "metrics.jsonl", "tensorboard"
 
 
 class RunLog:
-    """Object storage cannot append, so there the log is kept here and sent with each `flush`."""
+    """The log's writer. Object storage cannot append, so there `flush` uploads a local copy."""
 
     def __init__(self, folder: StoragePath, step: int, tensorboard: bool, stack: ExitStack) -> None:
-        """Forgets the lines after `step`, whose steps are about to be taken again."""
+        """Open the log and drop the lines after `step`, since those steps will run again."""
         self._folder = folder
         self._local = stack.enter_context(scratch("log")) if is_remote(folder) else folder
         with atomic_write(self._local / LOG) as aside, aside.open("wb") as kept:
@@ -25,18 +25,15 @@ class RunLog:
                     kept.writelines(_lines_until(earlier, step))
         self._board: Any = None
         if tensorboard:
-            self._open_board(stack)
+            from torch.utils.tensorboard import SummaryWriter
 
-    def _open_board(self, stack: ExitStack) -> None:
-        """From the start again, so that no step is shown twice."""
-        from torch.utils.tensorboard import SummaryWriter
-
-        with writing(self._folder / BOARD):
-            remove(self._folder / BOARD)
-            self._board = stack.enter_context(SummaryWriter(str(self._local / BOARD)))
-        with (self._local / LOG).open("rb") as lines:
-            for line in lines:
-                self._plot(json.loads(line))
+            # The events are rebuilt from the log, so that no step is shown twice.
+            with writing(folder / BOARD):
+                remove(folder / BOARD)
+                self._board = stack.enter_context(SummaryWriter(str(self._local / BOARD)))
+            with (self._local / LOG).open("rb") as lines:
+                for line in lines:
+                    self._plot(json.loads(line))
 
     def record(self, line: dict[str, Any]) -> None:
         # JSON has no NaN, so a loss that is not finite is logged as null.

@@ -112,7 +112,7 @@ def load_for_task(
         model, fresh = _load(getattr(transformers, kind), folder, config)
         wrapped = wrap(model).eval()
     is_whole = new_labels is None or wrap is Seq2SeqModel
-    _refuse_random(folder, fresh if is_whole else _in_body(model, fresh))
+    _refuse_random(folder, fresh if is_whole else _in_base_model(model, fresh))
     # A trained head with as many labels as the new one was loaded without complaint.
     if not is_whole and trained_task(folder.config()) and wrapped.output:
         wrapped.output.reset_parameters()
@@ -120,7 +120,7 @@ def load_for_task(
 
 
 def new_language_model(config: Any, pairs: bool) -> LanguageModel:
-    """`pairs` adds the head for next sentence or sentence order."""
+    """Build an untrained language model. `pairs` adds a next-sentence or sentence-order head."""
     with _quiet():
         return LanguageModel(_language_class(config, pairs).from_config(config)).eval()
 
@@ -128,13 +128,12 @@ def new_language_model(config: Any, pairs: bool) -> LanguageModel:
 def load_language_model(
     folder: ModelFolder, config: Any, pairs: bool, trained: bool = False
 ) -> LanguageModel:
-    """Unless it must be `trained`, a head that the folder lacks starts out random."""
+    """Load a language model. A missing head starts out random, or is refused if `trained`."""
     with _loading(folder, "weights"):
         model, fresh = _load(_language_class(config, pairs), folder, config)
         wrapped = LanguageModel(model).eval()
-    _refuse_random(
-        folder, fresh if trained or config.is_encoder_decoder else _in_body(model, fresh)
-    )
+    is_whole = trained or config.is_encoder_decoder
+    _refuse_random(folder, fresh if is_whole else _in_base_model(model, fresh))
     if fresh:
         log.warning(
             f"{folder.name} has no trained {listed(sorted(fresh), 2)}. That head starts from "
@@ -150,7 +149,7 @@ def _language_class(config: Any, pairs: bool) -> Any:
 
 
 def _load(kind: Any, folder: ModelFolder, config: Any) -> tuple[Any, set[str]]:
-    """A model in float32, and the names of its weights that the folder did not fill."""
+    """Load a model in float32, and name the weights that the folder did not fill."""
     model, report = kind.from_pretrained(
         folder.path,
         config=config,
@@ -162,7 +161,7 @@ def _load(kind: Any, folder: ModelFolder, config: Any) -> tuple[Any, set[str]]:
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 
-def _in_body(model: Any, names: set[str]) -> set[str]:
+def _in_base_model(model: Any, names: set[str]) -> set[str]:
     base = model.base_model_prefix + "."
     return {name for name in names if name.startswith(base) and "pooler" not in name}
 

@@ -1,7 +1,8 @@
-"""Raw files to shards.
+"""Building a corpus's shards from raw files.
 
-A few lanes each read and unpack one file at a time, hand its blocks to the pool, and gather what
-comes back into shards. What a shard holds depends on the files alone, never on the timing.
+A few threads ("lanes") each read and decompress one file at a time, hand its blocks to the worker
+pool, and gather the results into shards. What a shard holds depends on the files alone, never on
+the timing.
 """
 
 import threading
@@ -10,11 +11,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from snugfit.data.tokens.batching import in_batches
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.pool import Submit, in_order
 from snugfit.data.corpus.duplicates import Seen
-from snugfit.data.corpus.gatherer import Gatherer
+from snugfit.data.corpus.gatherer import ShardBuffer
 from snugfit.data.corpus.ledger import Counts, Ledger, Receipt
 from snugfit.data.corpus.worker import keep_rows
 from snugfit.data.files.text_file import TextFile
@@ -28,7 +30,7 @@ _MOST_LANES = 8
 
 @dataclass(frozen=True)
 class Job:
-    """A file to read, from the block where `receipt`, which is otherwise empty, starts."""
+    """A file to read, from block `receipt.start` on. The receipt is otherwise empty."""
 
     file: TextFile
     receipt: Receipt
@@ -38,11 +40,12 @@ class _Piece(NamedTuple):
     job: Job
     description: str = ""
     block: Block = Block("lines", b"")
-    share: float = 1.0  # of the file, read so far
+    share: float = 1.0  # the fraction of the file that has been read
     problem: str | None = None  # why the file could not be read on
 
 
 def in_parts(files: Iterable[TextFile]) -> list[list[TextFile]]:
+    """Group consecutive small files, so that they share a lane and its shards."""
     parts: list[list[TextFile]] = []
     size = _PART_BYTES
     for file in files:
@@ -56,12 +59,12 @@ def in_parts(files: Iterable[TextFile]) -> list[list[TextFile]]:
 
 @dataclass
 class Builder:
-    """Builds the shards of many files.
+    """The builder of many files' shards.
 
     Attributes:
         seen: If given, duplicates are left out. Which copy stays depends on the order, so then
             there is one lane, and it stops at the first file that fails.
-        advance: Told of each number of stored bytes that has been dealt with.
+        advance: The progress callback, which takes the stored bytes done since its last call.
         failures: By address, why a file could not be read to its end.
     """
 
@@ -85,7 +88,7 @@ class Builder:
                 self._stop.set()
 
     def _build(self, part: Sequence[Job], ahead: int) -> None:
-        shards, counted = Gatherer(self.ledger), 0
+        shards, counted = ShardBuffer(self.ledger), 0
         for piece, (rows, counts) in self._encoded(part, ahead):
             job = piece.job
             if self._stop.is_set():
@@ -114,7 +117,7 @@ class Builder:
             return self.submit([piece.block for piece in pieces])
 
         pieces = (piece for job in part if not self._stop.is_set() for piece in self._read(job))
-        for task, results in in_order(submit, _tasks(pieces), ahead):
+        for task, results in in_order(submit, in_batches(pieces, _TASK_BYTES, _task_bytes), ahead):
             yield from zip(task, results, strict=True)
 
     def _read(self, job: Job) -> Iterator[_Piece]:
@@ -128,7 +131,7 @@ class Builder:
         except UserError as error:
             yield _Piece(job, problem=str(error))
 
-    def _add(self, piece: _Piece, rows: Examples, counts: Counts, shards: Gatherer) -> None:
+    def _add(self, piece: _Piece, rows: Examples, counts: Counts, shards: ShardBuffer) -> None:
         if self.seen:
             rows, duplicates = keep_rows(rows, self.seen.add(rows), DUPLICATE)
             counts += duplicates
@@ -137,20 +140,16 @@ class Builder:
         shards.add(receipt, rows, counts, last=piece.share == 1)
 
 
-def _tasks(pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-    task, size = [], 0
-    for piece in pieces:
-        task.append(piece)
-        size += 1024 + piece.job.file.size if piece.share == 1 else _TASK_BYTES
-        if size >= _TASK_BYTES:
-            yield task
-            task, size = [], 0
-    if task:
-        yield task
+def _task_bytes(piece: _Piece) -> int:
+    """Return how much of a worker's task a piece takes up: all, unless it ends its file."""
+    return 1024 + piece.job.file.size if piece.share == 1 else _TASK_BYTES
 
 
 def _bad_start(piece: _Piece, documents: int, counts: Counts) -> str | None:
-    """A few bad records are skipped. Many, at the very start, mean that the file is misread."""
+    """Return an error message if a file's first block shows that it is misread or empty.
+
+    A few bad records are only skipped. Many, at the very start, suggest the wrong format.
+    """
     name = piece.job.file.name
     reasons = [fault.reason for fault in FAULTS if fault.reason in counts.skipped]
     bad = sum(counts.skipped[reason] for reason in reasons)

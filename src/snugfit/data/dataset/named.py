@@ -10,7 +10,7 @@ from typing import Any
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
 from snugfit.core.files import fingerprint
 from snugfit.data.files.downloads import Remote, download, downloaded, unpack
-from snugfit.data.files.file_table import sound_records
+from snugfit.data.files.file_table import valid_records
 from snugfit.data.readers.tables import open_tables
 from snugfit.data.schema import glue
 from snugfit.data.schema.columns import plain_name
@@ -27,7 +27,7 @@ _SPLIT_FOLDERS = {"train", "dev", "validation", "test"}
 
 
 def fetch(name: str) -> str:
-    """The local folder of a named data set, downloaded if need be. Any other path unchanged."""
+    """Return a named data set's folder, downloading it if need be, or any other path as is."""
     if name.startswith("hf://"):
         place = f"{re.sub(r'[^A-Za-z0-9]+', '-', name[5:])[:60]}-{fingerprint(name)[:8]}"
         return str(downloaded(place, partial(_from_hub, name)))
@@ -53,10 +53,10 @@ def _get(home: str, file: str, path: Path) -> Path:
 
 
 def _checked(path: Path, column: str) -> Path:
-    """A file outside an archive has no CRC, so it must at least read as what it should be."""
+    """Check that a download parses and has `column`, since only files in archives have a CRC."""
     try:
         (table,) = open_tables(path)
-        whole = column in table.columns and sum(1 for _ in sound_records(table)) > 0
+        whole = column in table.columns and sum(1 for _ in valid_records(table)) > 0
     except UserError:
         whole = False
     if not whole:
@@ -79,16 +79,14 @@ def _glue(task: str, folder: Path) -> None:
         _checked(_get(_GLUE, "AX.tsv", folder / "diagnostic.tsv"), "sentence1")
     else:
         file = f"{_ARCHIVES.get(task, glue.TASKS[task].folder)}.zip"
-        unpack(
-            _get(_GLUE, file, folder / file),
-            lambda path: len(path.parts) <= 2 and bool(_GLUE_FILE.fullmatch(path.name)),
-        )
+        archive = _get(_GLUE, file, folder / file)
+        unpack(archive, lambda path: len(path.parts) <= 2 and bool(_GLUE_FILE.fullmatch(path.name)))
         if not (folder / "train.tsv").exists():
             raise UserError(f"The download {file} holds no train.tsv. Check where it comes from.")
 
 
 def _mrpc(folder: Path) -> None:
-    """GLUE may not hand out MRPC, so it lists the pairs that are to be cut out as the dev set."""
+    """Download MRPC and split it. GLUE may not distribute it, and only lists the dev set's ids."""
 
     def lines(home: str, file: str, column: str) -> list[list[str]]:
         path = _checked(_get(home, file, folder / file), column)
@@ -132,7 +130,7 @@ def _from_hub(name: str, folder: Path) -> None:
 
 
 def _hub_files(name: str, files: list[Any], within: str) -> dict[str, Any]:
-    """The files of one subset, each under a local name that keeps its split."""
+    """Select the files of one subset, each under a local name that keeps its split."""
     subsets: dict[str, dict[str, Any]] = {}
     for file in files:
         path = PurePosixPath(file.rfilename)

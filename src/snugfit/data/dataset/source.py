@@ -1,12 +1,15 @@
 """A data set as a task sees it: rows of text and label, from one table or many."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
+from snugfit.core.files import read_manifest, write_json
+from snugfit.core.cache import cached
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.core.files import fingerprint
@@ -31,6 +34,7 @@ _CHUNK_CHARACTERS = 1 << 21
 
 @dataclass(frozen=True)
 class Source:
+    """One or more tables, with the task and the columns that their rows are read for."""
     tables: tuple[tuple[Table, Columns], ...]
     task: str
     metric: str | None = None  # that of the benchmark which the data is laid out for
@@ -42,7 +46,7 @@ class Source:
 
     @property
     def halves(self) -> list[str]:
-        """The name of each table, if they are MNLI's two, which are scored apart as well."""
+        """The tables' names if they are MNLI's matched and mismatched sets, also scored apart."""
         found = [re.search(r"_((mis)?matched)\b[^/]*$", table.name) for table, _ in self.tables]
         names = [match[1] for match in found if match]
         return names if len(set(names)) == 2 and len(names) == len(found) else []
@@ -58,13 +62,24 @@ class Source:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Follows the content and the columns read, not the files' names or dates."""
+        """A hash of the content and the columns read, not of the files' names or dates."""
         return self._hash()
 
     def check_unchanged(self) -> None:
-        """Call before caching anything under the fingerprint."""
+        """Raise if the data has changed. Call it before caching under the fingerprint."""
         if self._hash() != self.fingerprint:
             raise UserError(f"{self.name} changed while it was read. Run the command again.")
+
+    def cached_json(
+        self, entry: str, file: str, version: int, compute: Callable[[], dict[str, Any]]
+    ) -> dict[str, Any]:
+        """Return a summary of the rows from a cache entry's JSON file, computing it if need be."""
+
+        def build(folder: Path) -> None:
+            write_json(folder / file, {"format": version, **compute()})
+            self.check_unchanged()
+
+        return cached(entry, lambda folder: read_manifest(folder / file, version), build)
 
     def _hash(self) -> str:
         tables = [(table.digest(), astuple(columns)) for table, columns in self.tables]
@@ -81,7 +96,7 @@ class Source:
                 raise row.error(self.place(index, number), may_skip=bool(self.columns.label))
 
     def cells(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-        """These cells of each of `rows`, under the first table's spelling of their columns."""
+        """Yield these cells of each of `rows`, keyed as the first table spells their columns."""
         spelt = [list(map(sample_of(table).require, names)) for table, _ in self.tables]
         return (
             {name: record.get(own) for name, own in zip(spelt[0], columns, strict=True)}
@@ -90,7 +105,7 @@ class Source:
         )
 
     def entries(self) -> Iterator[tuple[int, int, Row | Malformed]]:
-        """Each row, or what is wrong with it, after its table's index and its number."""
+        """Yield (table index, row number, row), with a `Malformed` for each bad row."""
         read_row = self.schema.read_row
         for index, (table, columns) in enumerate(self.tables):
             read_label = self.schema.read_label if columns.label else lambda *_: None
@@ -108,7 +123,7 @@ class Source:
 
 
 def _records(table: Table) -> Iterator[tuple[int, Record]]:
-    """With nested cells made flat: SuperGLUE's, and the Hub's one text for each language."""
+    """Yield records with nested cells flattened: SuperGLUE's, and the Hub's translations."""
     for number, record in table.records():
         if isinstance(texts := record.get(_TRANSLATION), dict):
             record = {key: cell for key, cell in record.items() if key != _TRANSLATION} | texts
@@ -133,9 +148,8 @@ def sample_of(table: Table, skips: bool = False, may_skip: bool = False) -> Samp
             raise UserError(f"{table.place(number)}: this is nested too deeply to be a row.")
     if not records:
         raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
-    is_reshaped = (
-        records[0].keys() != next(filter(None, (r for _, r in table.records())), {}).keys()
-    )
+    as_read = next(filter(None, (record for _, record in table.records())), {})
+    is_reshaped = records[0].keys() != as_read.keys()
     return Sample(table.name, tuple(records[0]) if is_reshaped else table.columns, records)
 
 
@@ -153,11 +167,9 @@ def open_source(
     hints: Hints | None = None,
     labelled: bool = True,
 ) -> Source:
-    """Open data, settle its task and columns (see `choose_task`) and say which they are."""
+    """Open data, choose its task and columns (see `choose_task`) and log the choice."""
     earlier, hints = earlier or Columns(), hints or Hints()
-    expected = given.text or earlier.text
-    if labelled:
-        expected = (*given.names, *earlier.names)
+    expected = (*given.names, *earlier.names) if labelled else given.text or earlier.text
     tables: list[tuple[Table, Columns]] = []
     lines, metric, names = not labelled and not given.text, None, tuple[str, ...]()
     for table in open_tables(data, hints, expected, lines, task):
@@ -174,7 +186,7 @@ def open_source(
             has_commas = hints.decimal == "comma" if hints.decimal else has_commas
             columns = replace(columns, separator="," * has_commas)
         tables.append((table, columns))
-        _warn_of_strays(table, columns)
+        _warn_of_unnamed_cells(table, columns)
         if (known := glue.recognise(sample)) and (known.task, known.columns) == (task, columns):
             metric = known.metrics[0]
         if isinstance(table, Delimited) and not labelled:
@@ -189,15 +201,13 @@ def open_source(
     return source
 
 
-def _warn_of_strays(table: Table, columns: Columns) -> None:
-    """A cell beyond the last named column is often the end of a text that was cut in two."""
+def _warn_of_unnamed_cells(table: Table, columns: Columns) -> None:
+    """Warn of cells beyond the last named column, often the end of a text that was split."""
     heading = getattr(table, "heading", None)
     beyond = heading.columns[heading.named :] if heading else ()
     unnamed = [name for name in beyond if name not in columns.names]
     records = table.records() if unnamed else ()
-    cells = (
-        (n, " ".join(record.get(name, "") for name in unnamed).strip()) for n, record in records
-    )
+    cells = ((n, " ".join(row.get(name, "") for name in unnamed).strip()) for n, row in records)
     strays = ((number, text) for number, text in cells if text)
     if first := next(strays, None):
         log.warning(
@@ -208,13 +218,10 @@ def _warn_of_strays(table: Table, columns: Columns) -> None:
 
 
 def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) -> None:
-    """Predictions are matched to rows by their order alone, so say what could upset that."""
+    """Warn of whatever could misalign predictions, which match rows only by their order."""
     known = known_names(expected)
-    if (
-        guessed
-        and table.heading.header
-        and not any(plain_name(name) in known for name in table.columns)
-    ):
+    has_known_name = any(plain_name(name) in known for name in table.columns)
+    if guessed and table.heading.header and not has_known_name:
         log.warning(f"Taking the first line of {table.name} as a header; if not, pass --no-header.")
     if empty := table.empty_rows():
         log.warning(
@@ -223,7 +230,10 @@ def _warn_of_shifts(table: Delimited, guessed: bool, expected: Collection[str]) 
 
 
 def _warn_of_cut_sentences(table: Delimited, sample: Sample, columns: Columns) -> None:
-    """Lines of prose pass for a table if each has as many commas. Theirs have a space after."""
+    """Warn if prose was taken for a table, as it is when all lines have equally many commas.
+
+    The sign is a space after every separator.
+    """
     later = [cell for name in sample.columns[1:] for cell in sample.values(name)]
     is_prose = later and all(cell.startswith(" ") for cell in later)
     if is_prose and not table.heading.header and len(columns.text) < len(sample.columns):
@@ -243,7 +253,7 @@ def _check_alike(first: Table, other: Table) -> None:
 
 
 def in_chunks(rows: Iterable[Row], share: float = 1) -> Iterator[list[Row]]:
-    """Enough rows at a time to keep a tokenizer busy, or a share of that, however long they are."""
+    """Group rows, by count and length, into chunks that keep a tokenizer busy (times `share`)."""
     chunk: list[Row] = []
     characters = 0
     for row in rows:

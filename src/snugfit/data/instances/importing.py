@@ -1,4 +1,4 @@
-"""Existing shards as token stores, since neither format can give one row without its neighbours."""
+"""Importing HDF5 and LDDL shards as token stores, since neither format can read a single row."""
 
 import re
 from collections import defaultdict
@@ -22,14 +22,14 @@ _HDF5, _PARQUET = re.compile(r"\.(hdf5|h5)$"), re.compile(r"\.parquet(_\d+)?$")
 
 
 def instance_files(files: Sequence[TextFile]) -> list[TextFile]:
-    """Those that are shards of either kind. A Parquet file may also be raw text."""
+    """Select the files that are HDF5 or LDDL shards. A Parquet file may also be raw text."""
     tables = [file for file in files if _PARQUET.search(file.path)]
     found = [file for file in files if _HDF5.search(file.path)]
     return found + tables if tables and lddl.is_lddl(tables[0]) else found
 
 
 def by_length(files: Sequence[TextFile]) -> dict[int, list[TextFile]]:
-    """The files of each folder, under the length of the longest row in it."""
+    """Group files by sequence length, which is that of the longest row in their folder."""
     folders: dict[PurePosixPath, list[TextFile]] = defaultdict(list)
     groups: dict[int, list[TextFile]] = defaultdict(list)
     for file in files:
@@ -41,29 +41,27 @@ def by_length(files: Sequence[TextFile]) -> dict[int, list[TextFile]]:
 
 
 def is_held_out(file: TextFile) -> bool:
-    """NVIDIA's name for one is CORPUS_test_N.hdf5."""
+    """Whether a file is a test shard, which NVIDIA names CORPUS_test_N.hdf5."""
     return bool(re.search(r"(^|[_-])test[_-]", PurePosixPath(file.path).name))
 
 
 def import_instances(files: Sequence[TextFile], tokenizer: Any) -> Store:
-    ids = tokenizer.get_vocab()
+    ids, start, end = tokenizer.get_vocab(), tokenizer.cls_token_id, tokenizer.sep_token_id
 
     def chunks() -> Iterator[Examples]:
         names: set[str] = set()
         with progress("Importing shards", len(files), "files") as advance:
             for file in files:
-                frame = tokenizer.cls_token_id, tokenizer.sep_token_id
                 is_hdf5 = _HDF5.search(file.path)
-                for examples in (
-                    hdf5.read_hdf5(file) if is_hdf5 else lddl.read_lddl(file, ids, *frame)
-                ):
+                parts = hdf5.read_hdf5(file) if is_hdf5 else lddl.read_lddl(file, ids, start, end)
+                for examples in parts:
                     names = names or set(examples.columns)
                     if names != set(examples.columns):
                         raise UserError(
                             f"Only one of {files[0].name} and {file.name} holds masks. "
                             "Train on one kind."
                         )
-                    _check(file, examples, len(tokenizer), frame[0])
+                    _check(file, examples, len(tokenizer), start)
                     yield examples
                 advance(1)
 

@@ -1,4 +1,4 @@
-"""Which columns hold the text and the label: by the user's word, by name, then by content."""
+"""Choosing the text and label columns: from the options, then by name, then by content."""
 
 import math
 import re
@@ -24,7 +24,7 @@ _PAIR_NAMES = (
     ("instruction", "input"),
     ("instruction", "context"),
 )
-# Within a tier two matches are a doubt; a match in an earlier tier settles it.
+# Within a tier two matches are ambiguous; a match in an earlier tier settles it.
 _TEXT_NAMES = (
     {"text"},
     {"sentence", "review", "content", "comment", "message", "tweet", "utterance", "document"},
@@ -35,7 +35,7 @@ LABEL_NAMES = (
     {"category", "class", "target", "intent", "sentiment", "isduplicate"},
     {"score", "rating", "similarity", "categories"},
 )
-# Of the text that a model is to write, the likeliest first.
+# Names of a column of target texts, the likeliest first.
 TARGET_NAMES = (
     "target",
     "targettext",
@@ -60,7 +60,7 @@ _SPLIT_NAMES = {"split", "fold", "subset", "partition"}
 
 @dataclass(frozen=True)
 class Columns:
-    """The text columns, and the label's. As a wish, either may be left empty.
+    """The names of the text and label columns. In a request, either may be left empty.
 
     Attributes:
         more: Further label columns: other references, or a 0 or 1 for each of several labels.
@@ -91,11 +91,12 @@ class Columns:
 
 
 def plain_name(name: str) -> str:
+    """Normalize a column name: casefold it, and keep only letters and digits."""
     return re.sub(r"[\W_]", "", name).casefold()
 
 
 def known_names(expected: Iterable[str]) -> set[str]:
-    """The plain names that mark a line as a header: the usual ones, and those `expected`."""
+    """Return the normalized names that mark a line as a header: the usual, and `expected`."""
     groups = *_PAIR_NAMES, *_TEXT_NAMES, *LABEL_NAMES, TARGET_NAMES, ("context", "tokens", "tags")
     usual = {name for names in groups for name in names}
     return usual | {plain_name(name) for name in expected if not name.isdecimal()}
@@ -110,14 +111,14 @@ class Sample:
     records: Sequence[Mapping[str, Any]]
 
     def find(self, wanted: str) -> str | None:
-        """The column of this name, spelt exactly or loosely."""
+        """Return the column with this name, exactly or once normalized, or else None."""
         if wanted in self.columns:
             return wanted
         alike = [column for column in self.columns if plain_name(column) == plain_name(wanted)]
         return alike[0] if len(alike) == 1 else None
 
     def require(self, wanted: str) -> str:
-        """The column of this name or number."""
+        """Return the column with this name or 1-based number, or raise a UserError."""
         if (column := self.find(wanted)) is not None:
             return column
         if wanted.isdecimal() and 1 <= int(wanted) <= len(self.columns):
@@ -135,7 +136,7 @@ class Sample:
 def choose_columns(
     sample: Sample, given: Columns, earlier: Columns, labelled: bool, numeric: bool = False
 ) -> Columns:
-    """Settle the columns of a table.
+    """Choose a table's text and label columns.
 
     Args:
         given: What the user asked for, which must be there.
@@ -159,12 +160,13 @@ def choose_columns(
     if earlier.text and len(text) != len(earlier.text) and not given.text:
         kinds = {1: "single texts", 2: "pairs of texts"}
         kind = kinds.get(len(earlier.text), f"{len(earlier.text)} texts in each row")
-        raise doubt(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
+        raise column_error(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
     is_wic = len(text) == 2 and {"word", "start1", "start2"} <= set(sample.columns)
     return Columns(text, label, more, about="word" if is_wic else None)
 
 
 def reused(sample: Sample, names: Sequence[str]) -> tuple[str, ...]:
+    """Return the table's spelling of these columns, or () unless it has them all."""
     # A number is only a column's place, which says nothing about another file.
     found = tuple(filter(None, (sample.find(name) for name in names if not name.isdecimal())))
     return found if len(found) == len(names) else ()
@@ -181,7 +183,7 @@ def _infer_label(sample: Sample, columns: list[str]) -> str:
         found = found or [name for name in values if not is_prose(values[name])]
     if len(found) != 1:
         problem = f"the label could be any of {listed(found)}" if found else "found no label column"
-        raise doubt(sample, problem, "--label, and --task if it is not a class")
+        raise column_error(sample, problem, "--label, and --task if it is not a class")
     return found[0]
 
 
@@ -199,17 +201,15 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
     found = [name for name in found if name in filled] or found
     if len(found) != 1:
         problem = f"the text could be any of {listed(found)}" if found else "found no text column"
-        raise doubt(sample, problem, "--text (twice for a pair)")
+        raise column_error(sample, problem, "--text (twice for a pair)")
     return (found[0],)
 
 
 def _is_id(sample: Sample, name: str) -> bool:
-    """By its name or, as pandas' index, by having none and counting up."""
+    """Whether a column holds ids: by its name, or as an unnamed pandas index of unique integers."""
     numbers = _numbers(sample.values(name)) if name == "1" and len(sample.columns) > 2 else []
-    counts = (
-        len(numbers) > 2 and len(set(numbers)) == len(numbers) and not any(n % 1 for n in numbers)
-    )
-    return counts or bool(_ID_NAME.search(name))
+    is_unique = len(numbers) > 2 and len(set(numbers)) == len(numbers)
+    return (is_unique and not any(n % 1 for n in numbers)) or bool(_ID_NAME.search(name))
 
 
 def _are_dates(values: list[Any]) -> bool:
@@ -217,7 +217,7 @@ def _are_dates(values: list[Any]) -> bool:
 
 
 def _numbers(values: list[Any]) -> list[float]:
-    """Empty unless most of the values are numbers."""
+    """Parse the values that are numbers. Return [] unless most of them are."""
     texts = (str(value).replace(",", ".") for value in values)
     numbers = [number for text in texts if (number := as_number(text)) is not None]
     return numbers if len(numbers) > len(values) / 2 else []
@@ -228,18 +228,20 @@ def as_number(text: str) -> float | None:
 
 
 def named(columns: list[str], tiers: Sequence[set[str]]) -> list[str]:
+    """Return the columns whose normalized names are in the first tier that has a match."""
     matches = ([column for column in columns if plain_name(column) in tier] for tier in tiers)
     return next(filter(None, matches), [])
 
 
 def repeats(values: list[Any]) -> bool:
+    """Whether values recur as class labels do: at most half are distinct, and not long prose."""
     return len(set(map(str, values))) <= len(values) / 2 and not (
         is_prose(values) and sum(len(str(value)) for value in values) > 40 * len(values)
     )
 
 
 def is_prose(values: list[Any]) -> bool:
-    """Mostly several words, or a run of a script that is written without spaces."""
+    """Whether most values have several words, or are in a script without spaces."""
     wordy = sum(
         isinstance(value, str)
         and (len(value.split()) > 2 or (len(value) > 7 and value[0] > "\u0e00"))
@@ -248,7 +250,7 @@ def is_prose(values: list[Any]) -> bool:
     return wordy > len(values) / 2
 
 
-def doubt(sample: Sample, problem: str, flag: str) -> UserError:
+def column_error(sample: Sample, problem: str, flag: str) -> UserError:
     return UserError(
         f"{sample.name}: {problem}.\nIts columns are {listed(sample.columns)}. Choose with {flag}."
     )

@@ -38,13 +38,13 @@ class BatchPlan:
         return -(-self.rows // self.batch_size)
 
     def batch(self, step: int) -> Indices:
-        """The rows of step `step`, counted from 0. An epoch's last batch may be short."""
+        """Return the rows of a step, counted from 0. An epoch's last batch may be short."""
         epoch, index = divmod(step, self.steps_per_epoch)
         start = index * self.batch_size
         return self._rows_at(start, min(start + self.batch_size, self.rows), epoch)
 
     def stretch(self, start: int, stop: int) -> Iterator[tuple[int, Indices]]:
-        """Places [start, stop) of all the epochs end to end, as the rows from each epoch."""
+        """Yield (epoch, rows) for positions [start, stop) of all the epochs laid end to end."""
         for epoch in range(start // self.rows, (stop - 1) // self.rows + 1):
             first = epoch * self.rows
             yield epoch, self._rows_at(max(start - first, 0), min(stop - first, self.rows), epoch)
@@ -59,19 +59,16 @@ class BatchPlan:
     def _order(self, places: Indices, epoch: int) -> Indices:
         key, block = partial(derive_seed, self.seed), self.block_rows
         run = self.run_blocks * block
+        pool = self.pool_runs * run
         places = self._shuffle(places, 1, self.window_blocks * block, partial(key, "rows", epoch))
-        places = self._shuffle(
-            places, block, self.pool_runs * run, lambda pool: key("blocks", epoch) + pool
-        )
-        is_one_pool = self.rows < 2 * self.pool_runs * run
-        return places if is_one_pool else self._scatter(places, run, key("runs", epoch))
+        places = self._shuffle(places, block, pool, lambda index: key("blocks", epoch) + index)
+        return places if self.rows < 2 * pool else self._scatter(places, run, key("runs", epoch))
 
     def _scatter(self, places: Indices, run: int, seed: int) -> Indices:
         """Stride through the runs by the golden ratio, so that any few are evenly spread."""
         count = self.rows // run
-        stride = next(
-            n for n in itertools.count(round(count * 0.618034)) if math.gcd(n, count) == 1
-        )
+        strides = itertools.count(round(count * 0.618034))
+        stride = next(n for n in strides if math.gcd(n, count) == 1)
         runs, within = np.divmod(places, run)
         return np.where(runs < count, (runs * stride + seed % count) % count, runs) * run + within
 
@@ -81,9 +78,8 @@ class BatchPlan:
         """Shuffle units of so many rows within each span. A short last unit stays where it is."""
         # The last span takes in the remainder, which alone could be too few units to mix.
         last = max(self.rows // span - 1, 0)
-        spans = np.where(
-            places < self.rows - self.rows % unit, np.minimum(places // span, last), -1
-        )
+        in_whole_unit = places < self.rows - self.rows % unit
+        spans = np.where(in_whole_unit, np.minimum(places // span, last), -1)
         shuffled = places.copy()
         for index in np.unique(spans[spans >= 0]).tolist():
             start, inside = index * span, spans == index
@@ -99,5 +95,5 @@ def _page(plan: BatchPlan, start: int, epoch: int) -> Indices:
 
 
 def sample_rows(rows: int, size: int, seed: int) -> Indices:
-    """Up to `size` different rows from all over a store, in ascending order."""
+    """Sample up to `size` distinct rows from all over a store, in ascending order."""
     return np.sort(permute(np.arange(min(size, rows)), rows, derive_seed(seed, "sample")))

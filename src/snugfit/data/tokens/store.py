@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from snugfit.data.tokens.batching import in_batches
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Indices, offsets_of
 from snugfit.core.files import read_manifest, write_json
@@ -33,7 +34,7 @@ class Store:
 
     @classmethod
     def open(cls, folder: StoragePath) -> Self | None:
-        """None unless the folder holds a whole store."""
+        """Open a store, or return None unless the folder holds a complete one."""
         manifest = read_manifest(folder / _MANIFEST, FORMAT)
         if manifest is None:
             return None
@@ -43,7 +44,7 @@ class Store:
 
     @classmethod
     def at(cls, folder: StoragePath) -> Self:
-        """For one that was whole a moment ago."""
+        """Open a store that was complete a moment ago, or raise a UserError."""
         if (store := cls.open(folder)) is None:
             raise UserError(f"{folder} has gone since it was made. Run the same command again.")
         return store
@@ -52,12 +53,12 @@ class Store:
         return int(self._starts[-1])
 
     def shard_path(self, index: int) -> Path:
-        """The local file that holds a shard. Every read goes through here."""
+        """Return the local file that holds a shard. Every read goes through here."""
         name, size = self._files[index]
         return local_shard(self.folder / name, size)
 
     def take(self, rows: Indices) -> Examples:
-        """These rows, in this order."""
+        """Read these rows, in this order."""
         shards = np.searchsorted(self._starts, rows, side="right") - 1
         parts = [
             self._shard(index).take(rows[shards == index] - self._starts[index])
@@ -68,7 +69,7 @@ class Store:
         return Examples.join(parts).take(np.argsort(np.argsort(shards, kind="stable")))
 
     def chunks(self, rows: Indices | None = None, size: int = 1024) -> Iterator[Examples]:
-        """These rows, or else all, a few at a time."""
+        """Yield these rows, or else all rows, `size` at a time."""
         total = len(self if rows is None else rows)
         for start in range(0, total, size):
             places = np.arange(start, min(start + size, total))
@@ -83,7 +84,7 @@ def write_store(
     shards: list[dict[str, Any]] = []
     vocabulary = np.zeros(0, np.int64)
     cut_rows = 0
-    for examples in _gathered(chunks, shard_tokens):
+    for examples in map(Examples.join, in_batches(chunks, shard_tokens, lambda x: x.tokens)):
         path = folder / f"{len(shards):06d}.arrow"
         write_shard(path, examples)
         sizes = {"rows": len(examples), "tokens": examples.tokens, "bytes": path.stat().st_size}
@@ -93,14 +94,3 @@ def write_store(
             cut_rows += int(examples["cut"].values.sum())
     summary = {"cut_rows": cut_rows, "shards": shards, "vocabulary": vocabulary.tolist()}
     write_json(folder / _MANIFEST, {"format": FORMAT, "fingerprint": key, **summary})
-
-
-def _gathered(chunks: Iterable[Examples], tokens: int) -> Iterator[Examples]:
-    pending: list[Examples] = []
-    for chunk in chunks:
-        pending.append(chunk)
-        if sum(part.tokens for part in pending) >= tokens:
-            yield Examples.join(pending)
-            pending = []
-    if pending:
-        yield Examples.join(pending)

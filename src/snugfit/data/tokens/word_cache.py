@@ -1,4 +1,4 @@
-"""The tokens and sentence marks of the words met lately, in bounded memory."""
+"""A cache, of bounded size, of the tokens and sentence flags of frequent words."""
 
 from collections.abc import Iterator
 from itertools import compress, count, repeat
@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from snugfit.data.tokens.batching import in_batches
 from snugfit.core.examples import Indices, Ragged, offsets_of
 from snugfit.data.tokens.arrow import to_numpy
-from snugfit.data.tokens.sentences import marks_of
+from snugfit.data.tokens.sentences import flags_of
 
 _CACHE_BYTES = 1 << 26
 _ENTRY_BYTES = 130  # what Python spends on a cached word, besides its letters and tokens
@@ -18,10 +19,10 @@ _SEQUENCE_BYTES = 1 << 11  # new words go to the library this many at a time, wh
 
 
 class WordCache:
-    """Without a tokenizer it holds only the marks.
+    """A slot for each word, with its tokens and sentence flags; without a tokenizer, flags only.
 
     Attributes:
-        tokens, marks: Of the word in each slot.
+        tokens, marks: The token ids and the sentence flags of the word in each slot.
     """
 
     def __init__(self, tokenizer: Any, with_marks: bool = True) -> None:
@@ -32,13 +33,12 @@ class WordCache:
         self._costs, self._uses = np.zeros((2, 0), np.int32)
 
     def look_up(self, text: NDArray[np.uint8], starts: Indices) -> Indices:
-        """The slot of each word, good until the next call. Only different ones reach Python."""
+        """Return each word's slot, valid until the next call. Only distinct words reach Python."""
         if self._costs.sum() > _CACHE_BYTES:
             self._shrink()
         buffers = [None, pa.py_buffer(starts), pa.py_buffer(text)]
-        coded = pa.Array.from_buffers(
-            pa.large_binary(), len(starts) - 1, buffers
-        ).dictionary_encode()
+        every_word = pa.Array.from_buffers(pa.large_binary(), len(starts) - 1, buffers)
+        coded = every_word.dictionary_encode()
         words = coded.dictionary.to_pylist()
         slots = np.fromiter(map(self._slots.get, words, repeat(-1)), np.int64, len(words))
         if len(new := np.flatnonzero(slots < 0)):
@@ -51,8 +51,9 @@ class WordCache:
         self._slots.update(zip(words, count(len(self._slots))))
         marks: list[int] = []
         parts = [self.tokens]
-        for batch in in_batches(words, _SEQUENCE_BYTES):
-            marks += map(marks_of, batch) if self._with_marks else [0] * len(batch)
+        for encoded in in_batches(words, _SEQUENCE_BYTES, len):
+            batch = [word.decode() for word in encoded]
+            marks += map(flags_of, batch) if self._with_marks else [0] * len(batch)
             parts.append(self._encode(batch))
         self.tokens = Ragged.join(parts)
         self.marks = np.append(self.marks, np.array(marks, np.uint8))
@@ -68,27 +69,11 @@ class WordCache:
         return Ragged(np.array(encoding.ids, np.uint32), offsets_of(lengths))
 
     def _shrink(self) -> None:
-        """Keep the most used words, up to half the limit, and let their past count for less."""
+        """Keep the most used words, up to half the size limit, and halve their use counts."""
         order = np.argsort(-self._uses, kind="stable")
         keep = np.zeros(len(order), bool)
         keep[order[np.cumsum(self._costs[order]) <= _CACHE_BYTES // 2]] = True
         self._slots = dict(zip(compress(self._slots, keep.tolist()), count()))
         self.tokens = self.tokens.take(np.flatnonzero(keep))
-        self.marks, self._costs, self._uses = (
-            self.marks[keep],
-            self._costs[keep],
-            self._uses[keep] // 2,
-        )
-
-
-def in_batches(texts: list[bytes], size: int) -> Iterator[list[str]]:
-    """The texts, decoded, about `size` bytes at a time."""
-    batch, filled = [], 0
-    for text in texts:
-        batch.append(text.decode())
-        filled += len(text)
-        if filled >= size:
-            yield batch
-            batch, filled = [], 0
-    if batch:
-        yield batch
+        self.marks, self._costs = self.marks[keep], self._costs[keep]
+        self._uses = self._uses[keep] // 2

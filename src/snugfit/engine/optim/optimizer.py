@@ -1,4 +1,4 @@
-"""The owner of the weights, gradients and moments, which it keeps in flat buffers."""
+"""The optimizer, which keeps the weights, gradients and moments in flat buffers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,24 +9,24 @@ from torch import Tensor, nn
 
 from snugfit.engine.communicator import SINGLE_PROCESS, Communicator
 from snugfit.engine.optim.loss_scale import LossScale
-from snugfit.engine.optim.updates import RULES, Group, OptimizerSettings, Step
+from snugfit.engine.optim.updates import RULES, OptimizerSettings, ParamGroup, Step
 
 _LINE = 16  # values. Each parameter starts on a cache line, which the matrix kernels count on.
 _LONGEST_DOT = 1 << 30  # cuBLAS counts elements in 32 bits
 
 
-def _room(shape: torch.Size) -> int:
+def _padded_size(shape: torch.Size) -> int:
     return shape.numel() + -shape.numel() % _LINE
 
 
 class Optimizer:
-    """Clips as `clip_grad_norm_` does, updates by its rule, and never waits for the device.
+    """An optimizer that clips as `clip_grad_norm_` does, and never synchronises with the device.
 
     It moves a model's parameters into one buffer, `weights`, and makes their `.grad` views of
     another, `gradients`. Matrices come first and are decayed; biases and norms follow and are not.
 
-    If it is sharded, each worker has the moments of one stretch of the buffer, updates that
-    stretch, and hands the new weights to the others.
+    If it is sharded (ZeRO stage 1), each worker has the moments of one slice of the buffer, updates
+    that slice, and broadcasts the new weights.
     """
 
     def __init__(
@@ -35,7 +35,7 @@ class Optimizer:
         self.settings, self.comm = settings, comm
         trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
         self._parameters = dict(sorted(trained, key=lambda entry: entry[1].ndim < 2))
-        self._edges = [0, *accumulate(_room(p.shape) for p in self._parameters.values())]
+        self._edges = [0, *accumulate(_padded_size(p.shape) for p in self._parameters.values())]
         self._matrices = sum(parameter.ndim >= 2 for _, parameter in trained)
 
         self.weights = trained[0][1].new_zeros(self._edges[-1])
@@ -45,7 +45,7 @@ class Optimizer:
             parameter.data = weights[name].copy_(parameter.detach())
             parameter.grad = gradients[name]
 
-        self._shards = self._cut() if settings.sharded and comm.size > 1 else []
+        self._shards = self._split_shards() if settings.sharded and comm.size > 1 else []
         own = self._shards[comm.rank] if self._shards else slice(0, len(self.weights))
         # Adam's exp_avg and exp_avg_sq, under the names that checkpoints store.
         self._moments = {kind: torch.zeros_like(self.weights[own]) for kind in ("mean", "square")}
@@ -53,43 +53,34 @@ class Optimizer:
         self.loss_scale = LossScale(self.weights.device) if settings.scales_loss else None
         self._groups = list(self._groups_in(own))
 
-    def _cut(self) -> list[slice]:
-        """Equal stretches or, since LAMB needs the norm of each tensor, the nearest whole ones."""
+    def _split_shards(self) -> list[slice]:
+        """Cut the buffer into equal shards; for LAMB's per-tensor norms, at the nearest tensors."""
         lines, workers = len(self.weights) // _LINE, self.comm.size
         cuts = [rank * lines // workers * _LINE for rank in range(workers + 1)]
         if self.settings.rule != "adamw":
             cuts = [min((abs(edge - cut), edge) for edge in self._edges)[1] for cut in cuts]
         return [slice(*ends) for ends in pairwise(cuts)]
 
-    def _groups_in(self, own: slice) -> Iterator[Group]:
-        for is_matrices in (True, False):
-            edges = (
-                self._edges[: self._matrices + 1] if is_matrices else self._edges[self._matrices :]
-            )
+    def _groups_in(self, own: slice) -> Iterator[ParamGroup]:
+        matrices, vectors = self._edges[: self._matrices + 1], self._edges[self._matrices :]
+        for edges, is_matrices in ((matrices, True), (vectors, False)):
             edges = sorted({min(max(edge, own.start), own.stop) for edge in edges})
             if sizes := [stop - start for start, stop in pairwise(edges)]:
                 part = slice(edges[0], edges[-1])
-                exp_avg, exp_avg_sq = (
-                    x[part.start - own.start :][: sum(sizes)] for x in self._moments.values()
-                )
-                yield Group(
-                    self.weights[part],
-                    self.gradients[part],
-                    exp_avg,
-                    exp_avg_sq,
-                    sizes,
-                    is_matrices,
-                )
+                in_shard = slice(part.start - own.start, part.stop - own.start)
+                weights, gradients = self.weights[part], self.gradients[part]
+                exp_avg, exp_avg_sq = (moment[in_shard] for moment in self._moments.values())
+                yield ParamGroup(weights, gradients, exp_avg, exp_avg_sq, sizes, is_matrices)
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
-        """Views of a buffer that is laid out like `weights`."""
+        """Split a buffer that is laid out like `weights` into a view for each parameter."""
         return {
             name: flat[start : start + parameter.numel()].view(parameter.shape)
             for (name, parameter), start in zip(self._parameters.items(), self._edges, strict=False)
         }
 
     def buckets(self, size: int) -> list[tuple[Tensor, list[nn.Parameter]]]:
-        """Stretches of `gradients` with their parameters, as a backward pass finishes them."""
+        """Split `gradients` into (slice, parameters) buckets, in the order backward ends them."""
         parameters, cuts = list(self._parameters.values()), [self._matrices]
         for index in reversed(range(self._matrices)):
             if index == 0 or self._edges[cuts[-1]] - self._edges[index] >= size:
@@ -104,7 +95,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float) -> Tensor:
-        """Update the weights, unless the gradient's norm, which is returned, is not finite."""
+        """Update the weights, unless the gradient's norm is not finite. Return that norm."""
         scale = self.loss_scale.factor if self.loss_scale else 1
         first, *others = (part.dot(part) for part in self.gradients.split(_LONGEST_DOT))
         norm = sum(others, first).sqrt() / scale
@@ -121,18 +112,18 @@ class Optimizer:
         return norm
 
     def state(self) -> dict[str, Tensor]:
-        """On rank 0, all that a checkpoint must hold, under names that no layout affects."""
-        return self._named({kind: self._collected(own) for kind, own in self._moments.items()})
+        """Gather a checkpoint's tensors on rank 0, under names that no layout affects."""
+        return self._named({kind: self._gather(own) for kind, own in self._moments.items()})
 
     @contextmanager
     def restoring(self) -> Iterator[dict[str, Tensor]]:
-        """Give rank 0 a `state` to fill, and afterwards hand that out."""
-        moments = {kind: self._collected(own) for kind, own in self._moments.items()}
+        """Yield a `state` for rank 0 to fill, and afterwards send it to the other workers."""
+        moments = {kind: self._gather(own) for kind, own in self._moments.items()}
         yield self._named(moments)
         for tensor in (self.weights, *self._scalars().values()):
             self.comm.broadcast(tensor)
         for kind, own in self._moments.items():
-            self._hand_out(moments[kind], own)
+            self._scatter(moments[kind], own)
 
     def _scalars(self) -> dict[str, Tensor]:
         return {"updates": self._updates} | (self.loss_scale.state() if self.loss_scale else {})
@@ -145,8 +136,8 @@ class Optimizer:
             for name, view in self.by_name(flat).items()
         }
 
-    def _collected(self, own: Tensor) -> Tensor:
-        """On rank 0, the whole of a moment. If it is sharded, that is a copy on the host."""
+    def _gather(self, own: Tensor) -> Tensor:
+        """Gather a whole moment on rank 0. If it is sharded, the result is a copy on the host."""
         if not self._shards:
             return own
         if not self.comm.is_main:
@@ -158,7 +149,7 @@ class Optimizer:
             self.comm.send(whole[shard], rank, 0)
         return whole
 
-    def _hand_out(self, whole: Tensor, own: Tensor) -> None:
+    def _scatter(self, whole: Tensor, own: Tensor) -> None:
         if not self._shards:
             self.comm.broadcast(own)
         elif self.comm.is_main:

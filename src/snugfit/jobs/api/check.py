@@ -1,4 +1,4 @@
-"""`snugfit check`: what `train` would make of some data, without training."""
+"""`snugfit check`: a dry run of `train`, which validates the data and estimates the time."""
 
 from typing import Any
 
@@ -51,7 +51,7 @@ def check(
 
 
 def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
-    """The lengths in tokens and the time to train, from a sample of the rows."""
+    """Estimate the token lengths and the training time from a sample of the rows."""
     from snugfit.jobs.training.costs import Cost, training_speed
     from snugfit.models.loading import load_config, load_tokenizer
 
@@ -67,8 +67,8 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
 
     count = round(len(rows) * len(examples) / len(sample))
     pairs = len(rows.source.columns.text) > 1
-    shape = defaults.DataSizes(count, len(rows.labels), pairs, task=inputs.task)
-    hparams = defaults.choose_hyperparameters(options, config, length, shape, not inputs.continued)
+    sizes = defaults.DataSizes(count, len(rows.labels), pairs, task=inputs.task)
+    hparams = defaults.choose_hyperparameters(options, config, length, sizes, not inputs.continued)
     written = len(examples["targets"].values) if "targets" in examples.columns else 0
     cost = Cost.of(config, (examples.tokens + written) / len(examples), training_speed(options))
     seconds = cost.training(hparams.steps, min(hparams.batch_size, count), written / len(examples))

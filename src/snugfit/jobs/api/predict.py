@@ -37,10 +37,10 @@ class Predictor:
 
     def __init__(self, trained: ModelInfo, options: LoadOptions) -> None:
         self.task, self.labels = trained.task, trained.labels
-        self._trained, self._predict = trained, Scorer.here(trained.load(options)).predict
+        self._trained, self._predict = trained, Scorer.local(trained.load(options)).predict
 
     def predict(self, texts: str | Iterable[Text]) -> list[Any]:
-        """A dict for each input, in order; docs/tasks.md lists the keys.
+        """Return a dict for each input, in order; docs/tasks.md lists the keys.
 
         An input is a text or a (first, second) pair. A tagger also takes a list of words, and a
         question answerer takes (question, context) or a dict with those keys.
@@ -58,7 +58,7 @@ def load(path: PathLike, **options: Any) -> Predictor:
             `max_length` or `beams`.
     """
     settings = parse(LoadOptions, with_config(options, None))
-    return Predictor(find_trained(path, settings, to_fill=True), settings)
+    return Predictor(find_trained(path, settings, allow_mlm=True), settings)
 
 
 def predict(
@@ -72,7 +72,7 @@ def predict(
 
     `out` is the file that they are for, if any.
     """
-    trained, extra = find_trained(model, options, to_fill=True), {}
+    trained, extra = find_trained(model, options, allow_mlm=True), {}
     if is_squad_file(out):
         if not (trained.task and hasattr(TASKS[trained.task].kind, "with_candidates")):
             raise UserError(f"--out {out}: only answers are written as .json. Use .jsonl.")
@@ -83,14 +83,9 @@ def predict(
         raise UserError("--keep copies a file's columns into .csv, .jsonl or .parquet. Drop it.")
     if data is not None:
         _refuse_a_text(data)
-        source = open_source(
-            scoring_split(data, "test", "dev"),
-            Columns(options.text),
-            trained.columns,
-            task=trained.task or "classify",
-            hints=options.hints,
-            labelled=False,
-        )
+        data, task = scoring_split(data, "test", "dev"), trained.task or "classify"
+        columns = Columns(options.text), trained.columns
+        source = open_source(data, *columns, task=task, hints=options.hints, labelled=False)
         rows, kept = source.rows(), source.cells(options.keep) if options.keep else None
         extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
     else:
@@ -102,20 +97,17 @@ def predict(
         progress("Predicting", None, "rows") as advance,
     ):
         for chunk in scorer.predict(rows):
-            yield chunk if kept is None else [_beside(next(kept), each) for each in chunk]
+            yield chunk if kept is None else [_with_cells(next(kept), each) for each in chunk]
             advance(len(chunk))
 
 
-def _beside(cells: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
-    """Cells become text, so that a column has one type all through."""
-    texts = {
-        f"input_{name}" if name in prediction else name: (
-            json.dumps(cell, ensure_ascii=False, default=str)
-            if isinstance(cell, list | dict)
-            else str("" if cell is None else cell)
-        )
-        for name, cell in cells.items()
-    }
+def _with_cells(cells: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
+    """Add the --keep cells to a prediction, as text, so that a column has one type throughout."""
+    texts = {}
+    for name, cell in cells.items():
+        if isinstance(cell, list | dict):
+            cell = json.dumps(cell, ensure_ascii=False, default=str)
+        texts[f"input_{name}" if name in prediction else name] = "" if cell is None else str(cell)
     return texts | prediction
 
 
@@ -152,7 +144,6 @@ def _row(item: Any, number: int, trained: ModelInfo) -> Row:
         how = f"Give a {pair} pair, or --input twice." if size != 1 else "Give only one."
         how = how if size <= 2 else f"Give {listed(trained.columns.text)}, each after an --input."
         takes = counted(size, "text") if size else "one text or two"
-        raise ValueError(
-            f"it has {counted(len(parts), 'text')}, but the model takes {takes}. {how}"
-        )
+        found = counted(len(parts), "text")
+        raise ValueError(f"it has {found}, but the model takes {takes}. {how}")
     return Row(parts, None, 0, number, id)

@@ -1,4 +1,4 @@
-"""The labels of a few-shot run, and what each is known to mean."""
+"""The labels of a few-shot run, and their descriptions ("meanings")."""
 
 import re
 from collections.abc import Sequence
@@ -13,11 +13,11 @@ from snugfit.jobs.finetune.inputs import names_for
 from snugfit.jobs.options import FewshotOptions
 from snugfit.tasks.fewshot.verbalizer import spoken
 
-Meanings = dict[str, str]  # by label, in the model's order; a label may only mean its own name
+Meanings = dict[str, str]  # label -> description (by default its name), in the model's order
 
 
 def declared(entries: Sequence[str]) -> Meanings:
-    """From --labels: A,B,C; or LABEL=MEANING; or a file with either on each line."""
+    """Parse --labels: A,B,C; or LABEL=MEANING; or a file with either on each line."""
     pairs = [pair for entry in entries for pair in _pairs(entry)]
     if any(not name for name, _ in pairs):
         raise UserError("--labels has a meaning without a label. Write it as LABEL=WHAT IT MEANS.")
@@ -47,7 +47,7 @@ def _is_file(entry: str) -> bool:
 
 
 def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meanings) -> Meanings:
-    """The data's labels and any more that the options have, which may also name numbered ones."""
+    """Combine the data's labels with those of the options, which may name numbered ones."""
     given = declared(options.labels)
     if source is None:
         worded = (entry.rpartition("=")[0].strip() for entry in options.verbalizer)
@@ -64,7 +64,7 @@ def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meaning
         given = _check_builtin(builtin, own, source)
     meant = {label_key(name): meaning for name, meaning in given.items()}
     if given and not own.keys() & meant.keys():
-        return _by_place(find_labels(source, found, names, also=()), given, source)
+        return _by_position(find_labels(source, found, names, also=()), given, source)
     if new := [label for label in given if label_key(label) not in own]:
         if left := [name for key, name in own.items() if key not in meant]:
             raise UserError(
@@ -77,8 +77,8 @@ def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meaning
     return {label: meant.get(label_key(label), label) for label in labels}
 
 
-def check_spoken(meanings: Meanings, has_rows: bool) -> None:
-    """Names are used only if every label has one."""
+def check_label_names(meanings: Meanings, has_rows: bool) -> None:
+    """Report labels with no name in words. Names are used only if every label has one."""
     codes = [label for label, meaning in meanings.items() if not spoken(meaning)]
     advice = f"as in --labels {quoted(f'{codes[0]}=sport')}." if codes else ""
     if codes and not has_rows:
@@ -102,7 +102,7 @@ def _check_builtin(builtin: Meanings, own: dict[str, str], source: Source) -> Me
     return builtin
 
 
-def _by_place(labels: Sequence[str], given: Meanings, source: Source) -> Meanings:
+def _by_position(labels: Sequence[str], given: Meanings, source: Source) -> Meanings:
     if len(labels) != len(given) or not all(map(str.isdecimal, labels)):
         raise UserError(
             f"The labels of {source.name} are {listed(labels)}, and not {listed(given)}.\nSay what "

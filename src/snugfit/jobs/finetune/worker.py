@@ -20,13 +20,13 @@ from snugfit.data.tokens.store import Store
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.loop import Validation
 from snugfit.jobs.defaults import Hyperparameters
-from snugfit.jobs.inference.scoring import MetricStates, judged
+from snugfit.jobs.inference.scoring import MetricStates, check_scores
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import heads, setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, model_at, revived
+from snugfit.jobs.training.spec import JobSpec, from_json, model_at
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
 from snugfit.models.embedding import training_used_rows
@@ -42,15 +42,15 @@ from snugfit.tasks.task import Supervised
 class FinetunePayload:
     """The addresses of the staged inputs, and the choices that were made from the data."""
 
-    model: Sequence[str]  # its name and its address
+    model: Sequence[str]  # (name, address)
     tokenizer: Sequence[str]
     store: str
-    held_out: str | None  # where the validation rows are kept
+    held_out: str | None  # the address of the cached validation rows
     rows: int
     eval_rows: int
     halves: Sequence[str]
-    sample: Sequence[Any]  # of the training rows, to look at if there are none to validate on
-    task: dict[str, Any]  # its fields
+    sample: Sequence[Any]  # training rows to check for a collapse, if none are held out
+    task: dict[str, Any]  # the task's fields
     labels: Sequence[str]
     keeps_head: bool
     head_bias: Sequence[float] | None
@@ -67,7 +67,7 @@ class _Parts:
     model: Any
 
     def tuned(self, scored: MetricStates) -> Supervised:
-        """The task with the thresholds that suit these scores, unless the user has set them."""
+        """Return the task with thresholds tuned on these scores, unless the user has set them."""
         return self.task.tuned(scored.total).with_settings(vars(self.options))
 
 
@@ -100,7 +100,7 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
             task=task.name,
             rows=payload.rows,
             eval_rows=payload.eval_rows,
-            warnings=judged(task, scored, advice),
+            warnings=check_scores(task, scored, advice),
             metrics=scored.metrics(task) if payload.held_out else {},
             findings=findings,
             decoding=task.settings,
@@ -108,10 +108,11 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
 
 
 def _build(spec: JobSpec) -> _Parts:
-    payload, options = revived(FinetunePayload, spec.payload), revived(TrainOptions, spec.options)
+    payload = from_json(FinetunePayload, spec.payload)
+    options = from_json(TrainOptions, spec.options)
     info, schema = TASKS[spec.manifest["task"]], SCHEMAS[spec.manifest["task"]]
-    task = revived(info.kind, payload.task)
-    hparams = revived(Hyperparameters, spec.manifest["settings"])
+    task = from_json(info.kind, payload.task)
+    hparams = from_json(Hyperparameters, spec.manifest["settings"])
     store, folder = Store.at(place_of(payload.store)), model_at(*payload.model)
     config = load_config(folder)
     set_dropout(config, options.dropout, options.attention_dropout)
@@ -127,13 +128,13 @@ def _build(spec: JobSpec) -> _Parts:
 def _start_head(parts: _Parts, context: TrainContext) -> None:
     if isinstance(parts.task, Classify) and parts.hparams.warm_start_rows:
         rows, steps = parts.hparams.warm_start_rows, parts.hparams.steps
-        heads.warm_start(context, parts.task, parts.store, rows, soften=steps > 0)
+        heads.warm_start(context, parts.task, parts.store, rows, soften=steps > 0, precise=False)
     elif parts.payload.head_bias:
         parts.model.set_bias(parts.payload.head_bias)
 
 
 def _fit(parts: _Parts, context: TrainContext) -> MetricStates:
-    """Run the loop, and return the metric states of the model that it leaves."""
+    """Run the training loop, and return the metric states of the final model."""
     payload, options, hparams, state = parts.payload, parts.options, parts.hparams, context.state
     scorer = context.scorer(parts.task, parts.tokenizer)
     held_out: Iterable[Row] = CachedRows.at(payload.held_out) if payload.held_out else ()

@@ -1,4 +1,4 @@
-"""A pre-trained model at work: filling masks, and scoring text."""
+"""Inference with a pre-trained model: filling masks, and scoring text."""
 
 import re
 import time
@@ -18,7 +18,7 @@ from snugfit.engine.device import choose_device
 from snugfit.engine.evaluation import evaluate, infer
 from snugfit.engine.micro_batches import cut_by_tokens
 from snugfit.jobs import defaults
-from snugfit.jobs.inference.scoring import About, Chunk
+from snugfit.jobs.inference.scoring import Chunk, RunnerInfo
 from snugfit.jobs.options import EvaluateOptions, ModelOptions, TextOptions
 from snugfit.jobs.preparation.pretrain_data import Text, as_corpus, find_text
 from snugfit.jobs.preparation.tokenizers import open_tokenizer
@@ -30,9 +30,10 @@ from snugfit.tasks.pretraining.objectives import Objective
 from snugfit.tasks.pretraining.vocabulary import SENTINELS, Vocabulary
 
 _MASK = re.compile(r"\[MASK\]|<mask>|\{mask\}|<extra_id_\d+>")
+_MASK_OPTIONS = "mask_rate", "whole_word", "span_length"
 _CANDIDATES = 5
 _TOKENS_IN_A_SPAN = 12  # the most that T5 may write, on average over a text's masks
-_MOST_WRITTEN = 4096  # tokens at once, each of which keeps the logits of the whole vocabulary
+_MOST_GENERATED = 4096  # tokens at once, each of which keeps the logits of the whole vocabulary
 
 
 class Pretrained:
@@ -41,76 +42,67 @@ class Pretrained:
         self._folder, self._device = folder, choose_device(*where, training=False)
         config = load_config(folder)
         hf_tokenizer = open_tokenizer(folder, config)
-        self._tokenizer = Tokenizer(
-            hf_tokenizer, defaults.max_length(options.max_length, config, hf_tokenizer, 1)
-        )
+        length = defaults.max_length(options.max_length, config, hf_tokenizer, 1)
+        self._tokenizer = Tokenizer(hf_tokenizer, length)
         self._settings = (read_run(folder.path) or {}).get("settings", {})
         name = self._settings.get("objective", "mlm")
-        amounts = {
-            key: self._settings[key]
-            for key in ("mask_rate", "whole_word", "span_length")
-            if key in self._settings
-        }
+        amounts = {key: value for key, value in self._settings.items() if key in _MASK_OPTIONS}
         self._objective = Objective(name, Vocabulary.of(hf_tokenizer), **amounts)
         self._task = self._objective.task(config)
         self._model = load_language_model(folder, config, self._objective.has_pairs, trained=True)
         self._device.place(self._model)
 
     def evaluate(self, data: Data, options: EvaluateOptions) -> EvaluateResult:
-        """Score all of a store or of some raw text as the run scored its own, with fixed masks."""
+        """Score a whole store or raw text as the run's validation did, with fixed masks."""
         reading = TextOptions(text=options.text, header=options.header)
         corpus = as_corpus(find_text(data), reading, self._tokenizer.hf_tokenizer, self._folder)
         length = options.max_length or self._settings["phases"][-1]["max_length"]
-        feed, _ = Text(corpus).sources(self._objective, max(length, 8), eval_share=0)
+        source, _ = Text(corpus).sources(self._objective, max(length, 8), eval_share=0)
 
         def chunks() -> Iterator[Examples]:
-            with progress("Evaluating", feed.rows, "rows") as advance:
-                for chunk in feed.chunks():
+            with progress("Evaluating", source.rows, "rows") as advance:
+                for chunk in source.chunks():
                     yield chunk
                     advance(len(chunk))
 
         started = time.perf_counter()
         state = evaluate(self._model, self._task, chunks(), self._device)
-        speed = corpus.tokens / (time.perf_counter() - started)
-        log.info(
-            f"Scored {counted(feed.rows, 'row')} on {self._device}, {speed:,.0f} tokens a second"
-        )
+        speed = f"{corpus.tokens / (time.perf_counter() - started):,.0f} tokens a second"
+        log.info(f"Scored {counted(source.rows, 'row')} on {self._device}, {speed}")
         metrics = self._task.metrics(state)
-        return EvaluateResult(task=self._objective.name, rows=feed.rows, metrics=metrics)
+        return EvaluateResult(task=self._objective.name, rows=source.rows, metrics=metrics)
 
     @property
-    def about(self) -> About:
-        return About(None, self._tokenizer.max_length, str(self._device))
+    def info(self) -> RunnerInfo:
+        return RunnerInfo(None, self._tokenizer.max_length, str(self._device))
 
     def __call__(self, chunk: Chunk) -> tuple[list[Filled], Counter[str]]:
-        """Each row with its masks filled."""
+        """Fill each row's masks."""
         pieces = [_MASK.split(" ".join(row.texts)) for row in chunk.rows]
         examples = self._tokenizer.encode([(self._with_masks(texts),) for texts in pieces])
         positions = self._find_masks(examples["tokens"], pieces, chunk.before)
         if self._objective.name == "span":
-            fills = self._write_spans(examples["tokens"], positions.lengths)
+            fills = self._generate_spans(examples["tokens"], positions.lengths)
         else:
             fills = self._choose_tokens(examples, positions)
         filled = [_filled(*row) for row in zip(pieces, fills, strict=True)]
         return filled, Counter(cut=int(examples["cut"].values.sum()))
 
     def _with_masks(self, pieces: Sequence[str]) -> str:
-        """A mask takes in the space before it, as the token that it stands for does."""
+        """Join the pieces with masks. Each absorbs the space before it, as a real token does."""
         span = self._objective.name == "span"
         masks = SENTINELS if span else [self._tokenizer.hf_tokenizer.mask_token] * len(pieces)
-        hidden = zip(pieces[:-1], masks, strict=False)
-        return "".join(text.rstrip(" ") + mask for text, mask in hidden) + pieces[-1]
+        masked = zip(pieces[:-1], masks, strict=False)
+        return "".join(text.rstrip(" ") + mask for text, mask in masked) + pieces[-1]
 
     def _find_masks(self, tokens: Ragged, pieces: list[list[str]], before: int) -> Ragged:
         vocabulary = self._objective.vocabulary
         masks = vocabulary.sentinels if self._objective.name == "span" else [vocabulary.mask or 0]
         places = np.flatnonzero(np.isin(tokens.values, masks))
-        found = Ragged(
-            positions_in(tokens.offsets)[places], np.searchsorted(places, tokens.offsets)
-        )
-        for number, (texts, count) in enumerate(
-            zip(pieces, found.lengths, strict=True), before + 1
-        ):
+        offsets = np.searchsorted(places, tokens.offsets)
+        found = Ragged(positions_in(tokens.offsets)[places], offsets)
+        rows = zip(pieces, found.lengths, strict=True)
+        for number, (texts, count) in enumerate(rows, before + 1):
             if len(texts) == 1:
                 raise UserError(
                     f"Row {number}, {quoted(texts[0])}, has no [MASK] to fill, which is all that a "
@@ -140,33 +132,29 @@ class Pretrained:
 
     def _fill(self, ids: list[float], scores: list[float]) -> Fill:
         tokens = [self._tokenizer.hf_tokenizer.decode([int(id)]).strip() for id in ids]
-        best, *others = (
-            {"token": t, "score": round(s, 7)} for t, s in zip(tokens, scores, strict=True)
-        )
+        candidates = zip(tokens, scores, strict=True)
+        best, *others = ({"token": token, "score": round(p, 7)} for token, p in candidates)
         return Fill(token=best["token"], score=best["score"], others=others)
 
-    def _write_spans(self, tokens: Ragged, counts: Indices) -> list[list[Fill]]:
-        """Rows with the same number of masks are written together, since they end alike."""
+    def _generate_spans(self, tokens: Ragged, counts: Indices) -> list[list[Fill]]:
+        """Generate T5's spans. Rows with as many masks share a batch, having the same end token."""
         vocabulary, fills = self._objective.vocabulary, dict[int, list[Fill]]()
         for count in np.unique(counts).tolist():
             # The sentinel after the last that the text has ends it as well.
             ends = [vocabulary.separator, *vocabulary.sentinels[count : count + 1]]
             most, alike = count * _TOKENS_IN_A_SPAN + 1, np.flatnonzero(counts == count)
             limit = self._device.micro_batch_tokens
-            for cut in cut_by_tokens(tokens.lengths[alike] + most, min(limit, _MOST_WRITTEN)):
-                written = self._model.write(
-                    [x.tolist() for x in tokens.take(alike[cut]).rows()], most, ends
-                )
-                fills |= zip(
-                    alike[cut].tolist(), (self._spans(x, count) for x in written), strict=True
-                )
+            for cut in cut_by_tokens(tokens.lengths[alike] + most, min(limit, _MOST_GENERATED)):
+                inputs = [row.tolist() for row in tokens.take(alike[cut]).rows()]
+                spans = (self._spans(ids, count) for ids in self._model.write(inputs, most, ends))
+                fills |= zip(alike[cut].tolist(), spans, strict=True)
         return [fills[row] for row in range(len(counts))]
 
-    def _spans(self, written: list[tuple[int, float]], count: int) -> list[Fill]:
+    def _spans(self, generated: list[tuple[int, float]], count: int) -> list[Fill]:
         sentinels = self._objective.vocabulary.sentinels
         spans: dict[int, list[tuple[int, float]]] = {}
         current: list[tuple[int, float]] = []
-        for id, score in written:
+        for id, score in generated:
             if id in sentinels:
                 spans.setdefault(id, current := [])
             else:

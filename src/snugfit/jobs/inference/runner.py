@@ -1,4 +1,4 @@
-"""A fine-tuned model in memory, at work on one chunk of rows."""
+"""Inference with a fine-tuned model, one chunk of rows at a time."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.jobs.inference.scoring import About, Chunk
+from snugfit.jobs.inference.scoring import Chunk, RunnerInfo
 from snugfit.tasks.task import Run, Supervised
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelRunner:
-    """Holds no state between calls, so threads may share it."""
+    """A loaded model with its task and tokenizer. It is stateless, so threads may share it."""
 
     task: Supervised
     tokenizer: Tokenizer
@@ -30,28 +30,27 @@ class ModelRunner:
     def of(
         cls, model: Any, task: Supervised, tokenizer: Tokenizer, device: Device, comm: Communicator
     ) -> Self:
-        """A torch model. The workers share each chunk."""
+        """Wrap a torch model. The workers split each chunk between them."""
         from snugfit.engine.evaluation import outputs_in_order
 
         run = partial(outputs_in_order, model, task, device, comm=comm)
         return cls(task, tokenizer, run, str(device) + f" by {comm.size} workers" * (comm.size > 1))
 
     @property
-    def about(self) -> About:
-        return About(self.task, self.tokenizer.max_length, self.where)
+    def info(self) -> RunnerInfo:
+        return RunnerInfo(self.task, self.tokenizer.max_length, self.where)
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
-        seen: Counter[str] = Counter()
+        counts: Counter[str] = Counter()
 
         def run(examples: Examples) -> Ragged:
             if "cut" in examples.columns:
-                seen["cut"] += int(examples["cut"].values.sum())
+                counts["cut"] += int(examples["cut"].values.sum())
             return self.run(examples)
 
         if chunk.to_score:
             state = self.task.metric_state(chunk.rows, self.tokenizer, run)
-            return state, seen + Counter(truncated=state.get("truncated", 0))
+            return state, counts + Counter(truncated=state.get("truncated", 0))
         predictions = self.task.predict(chunk.rows, self.tokenizer, run)
-        return predictions, seen + Counter(
-            truncated=sum(p.get("truncated", 0) for p in predictions)
-        )
+        truncated = sum(prediction.get("truncated", 0) for prediction in predictions)
+        return predictions, counts + Counter(truncated=truncated)

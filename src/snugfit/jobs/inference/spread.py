@@ -1,4 +1,4 @@
-"""A scorer for `predict` and `evaluate`: in this process, or with a model in each of Ray's."""
+"""The scorer of `predict` and `evaluate`: in this process, or with a model in each Ray actor."""
 
 import socket
 from collections.abc import Callable, Iterator
@@ -20,33 +20,29 @@ from snugfit.models.hub import locate
 
 @contextmanager
 def scorer_for(trained: ModelInfo, options: ScoringOptions, **extra: Any) -> Iterator[Scorer]:
-    """`extra` is for `ModelInfo.load`."""
+    """Load the model here or on Ray, and yield its scorer. `extra` goes to `ModelInfo.load`."""
     if (scaling := ray_scaling(options)) is None:
-        yield Scorer.here(trained.load(options, **extra))
+        yield Scorer.local(trained.load(options, **extra))
         return
     folder = trained.folder
     name = folder.name if folder.revision or "://" in folder.name else address(folder.path)
     with ray_pool(scaling, partial(_load, name, trained, options, extra)) as (submit, workers):
-        # One for each, so that all have found the model before any row is read.
-        about, *_ = [answer.result() for answer in [submit(None) for _ in range(workers)]]
-        about = about._replace(where=f"{about.where} by {workers} workers")
-        yield Scorer(about, partial(in_order, submit, ahead=2 * workers))
+        # One request for each worker, so that all have loaded the model before any row is read.
+        info, *_ = [answer.result() for answer in [submit(None) for _ in range(workers)]]
+        info = info._replace(where=f"{info.where} by {workers} workers")
+        yield Scorer(info, partial(in_order, submit, ahead=2 * workers))
 
 
 def _load(
     name: str, trained: ModelInfo, options: ScoringOptions, extra: dict[str, Any]
 ) -> Callable[[Chunk | None], Any]:
+    revision, allow_pickle = trained.folder.revision, options.allow_pickle
     try:
-        found = locate(
-            name,
-            allow_pickle=options.allow_pickle,
-            allow_export=True,
-            revision=trained.folder.revision,
-        )
+        found = locate(name, allow_pickle=allow_pickle, allow_export=True, revision=revision)
     except UserError as error:
         raise UserError(
             f"On {socket.gethostname()}: {error}\nWith several machines, the model must be on the "
             "Hub, in a shared folder or at a URL."
         ) from error
     model = replace(trained, folder=found).load(options, **extra)
-    return lambda chunk: model.about if chunk is None else model(chunk)
+    return lambda chunk: model.info if chunk is None else model(chunk)

@@ -1,10 +1,11 @@
-"""One folder of shards: the places of all pairs go to disk, and are then read back shuffled."""
+"""Writing a folder of shards: all pairs' offsets go to disk, and are then read back shuffled."""
 
 import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ _SMALL_TOKENS = 1 << 18  # fewer are done before more processes would have start
 
 class _Pass(NamedTuple):
     shard: int
-    turn: int
+    repeat: int
     held_out: bool
 
 
@@ -47,8 +48,8 @@ class _File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Work:
-    """All that a worker needs for either pass."""
+class _ShardWriter:
+    """A worker's state for both steps: making the pairs, and writing the files."""
 
     store: Path
     place: Path
@@ -77,33 +78,31 @@ class _Work:
                 write_lddl(aside, chunks, self.names, file.bin)
 
     def _instances(self, corpus: Corpus, file: _File) -> Iterator[Examples]:
-        """Past the end of the pairs the shuffle starts again, which evens out the files."""
+        """Yield a file's masked pairs. The shuffle wraps around, which makes the files equal."""
         pairs = np.memmap(self.pairs_path(file.held_out, file.bin), PAIR, "r")
         seed = derive_seed(self.options.seed, self.length, file.held_out, file.bin)
         plan, end = BatchPlan(len(pairs), CHUNK_ROWS, seed), file.start + file.rows
         for start in range(file.start, end, CHUNK_ROWS):
             stop = min(start + CHUNK_ROWS, end)
             some = pairs[np.concatenate([rows for _, rows in plan.stretch(start, stop)])]
-            segments = (read_segments(corpus, some[side]) for side in "ab")
-            examples = frame_pairs(
-                self.masking.vocabulary, next(segments), next(segments), some["random"]
-            )
+            first, second = (read_segments(corpus, some[side]) for side in "ab")
+            examples = frame_pairs(self.masking.vocabulary, first, second, some["random"])
             yield self.masking.apply(examples, row_keys(seed, np.arange(start, stop)))
 
 
-def building(place: Path) -> Path:
-    """A folder takes its name only when it is whole, so that no reader meets half of one."""
+def partial_folder(place: Path) -> Path:
+    """Return where a folder is built. It is renamed when complete, so no reader sees half."""
     return place.with_name(f".{place.name}-building")
 
 
 def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOptions) -> ShardSet:
-    """`place` is named after the length of its rows."""
+    """Write one folder of shards. The name of `place` is the sequence length."""
     length, is_hdf5 = int(place.name), options.format == "hdf5"
     # Up to a multiple of four, which gives NVIDIA's 20 for 128 and 80 for 512.
     most = 4 * math.ceil(options.mask_rate * length / 4)
     masking = Masking(Vocabulary.of(tokenizer), options.mask_rate, options.whole_word, most)
     names = {id: token for token, id in tokenizer.get_vocab().items()}
-    work = _Work(corpus.folder, building(place), length, options, masking, names)
+    work = _ShardWriter(corpus.folder, partial_folder(place), length, options, masking, names)
     workers = options.workers or (1 if corpus.tokens < _SMALL_TOKENS else cores())
 
     with pool(workers, work.start) as submit:
@@ -115,9 +114,8 @@ def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOpt
             bin_size = _first_bin_size(length, bin_size + 1)
         files = _plan_files(counts, length, options)
         waiting = [file for file in files if not (work.place / file.name).is_file()]
-        with progress(
-            f"Writing {place}", len(files), "files", len(files) - len(waiting)
-        ) as advance:
+        done = len(files) - len(waiting)
+        with progress(f"Writing {place}", len(files), "files", done) as advance:
             for _ in in_order(submit, waiting, 2 * workers):
                 advance(1)
 
@@ -142,7 +140,7 @@ def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOpt
 
 
 def _first_bin_size(length: int, least: int) -> int:
-    """It has to divide the length."""
+    """Return the smallest divisor of `length` from `least` up, or else `length` itself."""
     return next(size for size in range(min(least, length), length + 1) if length % size == 0)
 
 
@@ -152,17 +150,12 @@ def _fills_bins(counts: Counter[tuple[bool, int]]) -> bool:
 
 
 def _pair_up(
-    work: _Work, corpus: Corpus, bin_size: int, submit: Submit, workers: int
+    work: _ShardWriter, corpus: Corpus, bin_size: int, submit: Submit, workers: int
 ) -> Counter[tuple[bool, int]]:
-    """Write the places of all pairs. Returns how many there are, by (held out, bin)."""
+    """Write the offsets of all pairs to disk, and count them by (held out, bin)."""
     sides = (False, True) if work.options.eval_share else (False,)
-    turns = range(work.options.dupe_factor)
-    passes = [
-        _Pass(s, turn, held_out)
-        for s in range(len(corpus.sizes))
-        for turn in turns
-        for held_out in sides
-    ]
+    shards, repeats = range(len(corpus.sizes)), range(work.options.dupe_factor)
+    passes = [_Pass(*each) for each in product(shards, repeats, sides)]
     counts, kept, cut = Counter[tuple[bool, int]](), 0, 0
     with writing(work.place), progress("Pairing", len(passes), "passes") as advance:
         remove(work.place / ".pairs")
@@ -176,9 +169,8 @@ def _pair_up(
                 counts[item.held_out, bin] += int((bins == bin).sum())
             kept, cut = kept + int(np.sum(tokens)), cut + int(pairs["cut"].sum())
             advance(1)
-    log.info(
-        f"Fitting pairs into {work.length} tokens cut {cut / max(kept + cut, 1):.1%} of their text"
-    )
+    cut_share = cut / max(kept + cut, 1)
+    log.info(f"Fitting pairs into {work.length} tokens cut {cut_share:.1%} of their text")
     return counts
 
 
@@ -201,6 +193,6 @@ def _plan_files(
 
 
 def _file_count(rows: int, tokens: int) -> int:
-    """A power of two, so that it shares out evenly: 256, unless files would be tiny or huge."""
+    """Choose a power of two, to divide evenly: 256 files, unless they would be tiny or huge."""
     few = 1 << max(rows // _FEWEST_ROWS, 1).bit_length() - 1
     return max(min(few, _USUAL_FILES), 1 << (max(tokens - 1, 0) // _MOST_FILE_TOKENS).bit_length())

@@ -1,6 +1,5 @@
-"""What a pre-training run learns from, and whether model, tokenizer, objective and data agree."""
+"""The inputs of a pre-training run, and checks that model, tokenizer, objective and data agree."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,9 @@ from snugfit.data.corpus.store import Corpus
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.instances.importing import by_length, instance_files
 from snugfit.jobs.options import PretrainOptions, TextOptions
-from snugfit.jobs.preparation.pretrain_data import (
-    Instances,
-    PretrainData,
-    Source,
-    Text,
-    as_corpus,
-    prepared,
-)
-from snugfit.jobs.preparation.tokenizers import kept_tokenizer, open_tokenizer, tokenizer_of
+from snugfit.jobs.preparation import pretrain_data
+from snugfit.jobs.preparation.pretrain_data import Instances, PretrainData, Source, Text, as_corpus
+from snugfit.jobs.preparation.tokenizers import open_tokenizer, saved_tokenizer, tokenizer_of
 from snugfit.jobs.pretrain.phases import phase_options
 from snugfit.models.architectures import TOKENIZERS, describe
 from snugfit.models.backbones import t5
@@ -49,7 +42,7 @@ class PretrainInputs:
 def check_inputs(
     source: Source, held_out: Source | None, model: ModelFolder | None, options: PretrainOptions
 ) -> PretrainInputs:
-    """Raw text is prepared only once all that does not need it has been checked."""
+    """Check and open the inputs. Raw text is tokenized only after all checks that can go first."""
     config = model and load_config(model)
     shards = [] if isinstance(source, Corpus) else instance_files(source)
     name = _objective(options, config.model_type if config else options.arch, bool(shards))
@@ -63,7 +56,7 @@ def check_inputs(
     folder = _tokenizer_folder(source, shards, model, options)
     if folder is None:  # --vocab-size
         assert not isinstance(source, Corpus)
-        source = prepared(source, options, None)
+        source = pretrain_data.prepared(source, options, None)
         folder = tokenizer_of(source.folder)
     tokenizer, objective = open_objective(name, folder, config, options)
     _check_special_tokens(objective, tokenizer, folder.name, framed=bool(shards))
@@ -95,7 +88,7 @@ def check_inputs(
 def open_objective(
     name: str, folder: ModelFolder, config: Any, options: PretrainOptions
 ) -> tuple[Any, Objective]:
-    """The tokenizer in `folder`, and the objective over its tokens."""
+    """Load the tokenizer in `folder`, and build the objective over its vocabulary."""
     tokenizer = open_tokenizer(folder, config)
     if options.arch:
         _fit_to_architecture(tokenizer, options.arch)
@@ -158,19 +151,16 @@ def _refuse_text_options(options: PretrainOptions) -> None:
 
 
 def _tokenizer_folder(
-    source: Source,
-    shards: Sequence[TextFile],
-    model: ModelFolder | None,
-    options: PretrainOptions,
+    source: Source, shards: list[TextFile], model: ModelFolder | None, options: PretrainOptions
 ) -> ModelFolder | None:
-    """The one named, the model's, the data's own or the architecture's; None to train one."""
+    """Pick --tokenizer, else the model's, the data's or the architecture's; None to train one."""
     if options.tokenizer:
         return locate(options.tokenizer, weights=False)
     if model or options.vocab_size:
         return model
     if isinstance(source, Corpus):
         return tokenizer_of(source.folder)
-    beside = kept_tokenizer(Path(shards[0].path).parent.parent) if shards else None
+    beside = saved_tokenizer(Path(shards[0].path).parent.parent) if shards else None
     usual = TOKENIZERS["bert" if shards else options.arch or "bert"]
     if beside is None:
         log.info(f"Using the tokenizer of {usual}; --tokenizer names another.")
@@ -178,7 +168,7 @@ def _tokenizer_folder(
 
 
 def _fit_to_architecture(tokenizer: Any, arch: str) -> None:
-    """Tokens are only ever added at the end, so a store's ids keep their meaning."""
+    """Adapt a tokenizer to `arch`. Tokens are only appended, so a store's ids stay valid."""
     if arch != "bert":
         names = [name for name in tokenizer.model_input_names if name != "token_type_ids"]
         tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = names

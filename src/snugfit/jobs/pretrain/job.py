@@ -1,4 +1,4 @@
-"""The job's three steps, for `run_job`. Each imports torch only if it is reached."""
+"""The pre-training job's three steps, for `run_job`. torch is imported only where it is needed."""
 
 from typing import Any
 
@@ -12,17 +12,17 @@ from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
 from snugfit.jobs.training.skeleton import run_job
 from snugfit.jobs.training.spec import JobSpec
-from snugfit.jobs.training.staging import InputStager, require_in_view
+from snugfit.jobs.training.staging import InputStager, require_visible
 from snugfit.launch.launcher import Json, Launcher, OnLog, WorkerContext
 
 
 def run(
-    launcher: Launcher,
     data: Data,
     eval: Data | None,
     out: PathLike,
     options: PretrainOptions,
     on_log: OnLog | None,
+    launcher: Launcher,
 ) -> TrainResult:
     stores: list[StoragePath] = []  # the user's own, which the workers read where they are
 
@@ -31,7 +31,7 @@ def run(
         held_out = None if eval is None else find_text(eval, skipping=folder.path)
         stores.extend(each.folder for each in (source, held_out) if isinstance(each, Corpus))
         if stores:
-            require_in_view(launcher, folder.path, *(store / MANIFEST for store in stores))
+            require_visible(launcher, folder.path, *(store / MANIFEST for store in stores))
         model = folder.starting_model(options.model, options) if options.model else None
         from snugfit.jobs.pretrain.inputs import check_inputs
         from snugfit.jobs.training.setup import check_device

@@ -27,7 +27,7 @@ from snugfit.jobs.report.fills import fills_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, model_at, revived
+from snugfit.jobs.training.spec import JobSpec, from_json, model_at
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
 from snugfit.models.loading import load_config, load_language_model, new_language_model
@@ -45,8 +45,8 @@ class PretrainPayload:
 
 
 @dataclass(frozen=True)
-class _Stage:
-    """A phase with its rows."""
+class _PhaseData:
+    """A phase with its training and held-out rows."""
 
     phase: Phase
     train: ExampleSource
@@ -54,38 +54,34 @@ class _Stage:
     seed: int
 
     def batch(self, step: int, comm: Communicator) -> Examples:
-        """Batches run on from one epoch into the next, and masks change with the epoch.
+        """Make this worker's rows of a step, and only those: a batch may have tens of thousands.
 
-        A worker makes only its own rows, since a batch may have tens of thousands.
+        Batches run on from one epoch into the next, and the masks change with the epoch.
         """
         size, run = self.phase.batch_size, SHARD_TOKENS // self.phase.max_length
-        plan = BatchPlan(
-            self.train.rows, size, self.seed, run_blocks=-(-run // BatchPlan.block_rows)
-        )
+        run_blocks = -(-run // BatchPlan.block_rows)
+        plan = BatchPlan(self.train.rows, size, self.seed, run_blocks=run_blocks)
         parts = list(plan.stretch(step * size, min((step + 1) * size, self.phase.examples)))
         rows = np.concatenate([rows for _, rows in parts])
         epochs = np.concatenate([np.full(len(rows), epoch) for epoch, rows in parts])
         own = comm.local_indices(self.train.lengths(rows))
         if not len(own):
             return self.train.take(rows[:1], 0).take(own)
-        return Examples.join(
-            [
-                self.train.take(rows[own][epochs[own] == n], derive_seed(self.seed, "masks", n))
-                for n in np.unique(epochs[own]).tolist()
-            ]
-        )
+        rows, epochs = rows[own], epochs[own]
+        seeds = {n: derive_seed(self.seed, "masks", n) for n in np.unique(epochs).tolist()}
+        return Examples.join([self.train.take(rows[epochs == n], seeds[n]) for n in seeds])
 
 
 def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
-    options, settings = revived(PretrainOptions, spec.options), spec.manifest["settings"]
-    payload, name = revived(PretrainPayload, spec.payload), spec.manifest["task"]
+    options, settings = from_json(PretrainOptions, spec.options), spec.manifest["settings"]
+    payload, name = from_json(PretrainPayload, spec.payload), spec.manifest["task"]
     start = model_at(*payload.model) if payload.model else None
     config = start and load_config(start)
     tokenizer, objective = open_objective(name, model_at(*payload.tokenizer), config, options)
     data, stages = pretrain_data_at(payload.data), []
     for index, phase in enumerate(Phase(**each) for each in settings["phases"]):
         sources = data.sources(objective, phase.max_length, settings["eval_share"])
-        stages.append(_Stage(phase, *sources, derive_seed(options.seed, "phase", index)))
+        stages.append(_PhaseData(phase, *sources, derive_seed(options.seed, "phase", index)))
     longest = max(stage.phase.max_length for stage in stages)
 
     config = config or config_from_scratch(options, tokenizer, objective, longest)
@@ -120,9 +116,9 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
 
 
 def _fit(
-    context: TrainContext, task: Denoising, stages: list[_Stage], settings: dict[str, Any]
+    context: TrainContext, task: Denoising, stages: list[_PhaseData], settings: dict[str, Any]
 ) -> dict[str, float]:
-    """Run the loop, and return the metrics of the model that it leaves."""
+    """Run the training loop, and return the metrics of the final model."""
     comm, phases = context.comm, [stage.phase for stage in stages]
     schedules = [setup.schedule(context.options, p.lr, p.steps, p.warmup_steps) for p in phases]
     schedule = Phases(tuple(schedules))
@@ -133,7 +129,7 @@ def _fit(
         return stages[phase].batch(own_step, comm)
 
     def validate() -> dict[str, float]:
-        """At the length of the phase that the model has last been through."""
+        """Validate at the sequence length of the phase that took the last step."""
         step = context.state.step
         own = stages[schedule.locate(step - 1)[0]].held_out.chunks(comm.rank, comm.size)
         latest.clear()
@@ -148,7 +144,7 @@ def _fit(
     return (latest.get(context.state.step) or validate()) if validates else {}
 
 
-def _announce(stages: list[_Stage], settings: dict[str, Any]) -> None:
+def _announce(stages: list[_PhaseData], settings: dict[str, Any]) -> None:
     for number, stage in enumerate(stages, 1):
         phase, title = stage.phase, f"Phase {number}" if len(stages) > 1 else "Plan"
         log.info(

@@ -32,14 +32,8 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
         facts["base_model"] = base
     scores = [f"| {name} | {value:.4f} |" for name, value in result["metrics"].items()]
     if scores:
-        scores = [
-            f"On {result['eval_rows']:,} validation rows:",
-            "",
-            "| Metric | Value |",
-            "|---|---|",
-            *scores,
-            "",
-        ]
+        caption = f"On {result['eval_rows']:,} validation rows:"
+        scores = [caption, "", "| Metric | Value |", "|---|---|", *scores, ""]
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in facts.items()),  # JSON is YAML
@@ -62,7 +56,7 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
 
 
 def _base_model(manifest: Mapping[str, Any]) -> str | None:
-    """Only a name on the Hub, which refuses any other."""
+    """Return the starting model's name if it is on the Hub, which refuses any other name."""
     option = "student" if manifest["options"].get("student") else "model"
     name = manifest["options"].get(option)
     return PRESETS.get(name, name) if manifest.get(f"{option}_revision") else None

@@ -16,7 +16,7 @@ _CALL_COST = 32  # tokens: one more call takes about as long as this much paddin
 
 
 class Graph:
-    """Maps a batch of numpy arrays to logits, as a `Headed` model does. Threads may share it.
+    """An ONNX session that maps a numpy batch to logits, as `Headed` does. Threads may share it.
 
     Args:
         pad: The padding token; None if padding would change the outputs.
@@ -31,9 +31,8 @@ class Graph:
         try:
             self._session = onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
         except Exception as error:  # its errors share no base class
-            raise UserError(
-                f"Cannot load {path}: {first_line(error)}.\nExport it again."
-            ) from error
+            message = f"Cannot load {path}: {first_line(error)}.\nExport it again."
+            raise UserError(message) from error
         self._inputs = [each.name for each in self._session.get_inputs()]
         self._pad = pad
 
@@ -51,20 +50,17 @@ class Graph:
 
     def __call__(self, batch: Packed) -> NDArray[Any]:
         real = np.arange(max(batch.lengths)) < np.array(batch.lengths)[:, None]
-        ids, segments = (
-            np.full(real.shape, self._pad or 0, np.int64),
-            np.zeros(real.shape, np.int64),
-        )
+        ids, mask = np.full(real.shape, self._pad or 0, np.int64), real.astype(np.int64)
+        segments = np.zeros(real.shape, np.int64)
         ids[real], segments[real] = batch.tokens, 0 if batch.segments is None else batch.segments
-        known = {"input_ids": ids, "attention_mask": real.astype(np.int64)}
-        known["token_type_ids"] = segments
+        known = {"input_ids": ids, "attention_mask": mask, "token_type_ids": segments}
         outputs = self._session.run(None, {name: known[name] for name in self._inputs})
         logits = np.stack(outputs, -1) if outputs[1:] else outputs[0]
         return logits if logits.ndim == 2 else logits[real][batch.reads]
 
 
 def _threads() -> int:
-    """As many as torch would take, if they were limited; 0 leaves it to the runtime."""
+    """Return torch's thread count if the process has a limit, or 0 to leave it to the runtime."""
     if (stated := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         return int(stated)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0

@@ -14,7 +14,7 @@ UNSEEN = -3e4  # finite even in half precision, so a padding query that sees not
 
 
 class Grouped:
-    """Called as `Attention` is.
+    """Padded attention over length groups, called as `Attention` is.
 
     Args:
         added: From key position minus query position, [...], to what is added to the scores,
@@ -50,10 +50,9 @@ class Grouped:
         keys = self._map("keys", key.shape[1])
         padded_keys = keys.pad(key)
         padded = queries.pad(query), padded_keys, padded_keys if value is key else keys.pad(value)
-        seen = attend(
-            *padded, Groups(queries.shapes, keys.shapes, self._masks), scale, dropout_rate
-        )
-        return queries.unpad(seen, len(query)).to(query.dtype)
+        groups = Groups(queries.shapes, keys.shapes, self._masks)
+        attended = attend(*padded, groups, scale, dropout_rate)
+        return queries.unpad(attended, len(query)).to(query.dtype)
 
     def _map(self, side: str, heads: int) -> "_SlotMap":
         if (side, heads) not in self._maps:
@@ -72,7 +71,7 @@ def groups_of(slots: Tensor, padding: Padding) -> list[Tensor]:
 
 
 class _SlotMap:
-    """Moves [tokens, heads, width] to and from [sequences, heads, length, width] for each group.
+    """The map between [tokens, heads, width] and each group's [sequences, heads, length, width].
 
     One gather both pads and transposes, so that the products read contiguous memory.
     """
@@ -102,7 +101,7 @@ class _SlotMap:
 
 
 class _Gather(torch.autograd.Function):
-    """`x[index]`, whose gradient is a gather too, since padding neither gets nor gives any."""
+    """A gather, `x[index]`, whose backward is a gather too, since padding carries no gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, index: Tensor, inverse: Tensor, real: Tensor | None) -> Tensor:

@@ -22,7 +22,7 @@ _FEWEST_ROWS = 128  # with fewer, turning the weights around costs more than is 
 
 
 def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, rate: float) -> Tensor:
-    """`down(dropout(relu(up(x)), rate))`, for x of [tokens, width] and layers without a bias."""
+    """Compute `down(dropout(relu(up(x)), rate))`, for [tokens, width] and layers without bias."""
     inner = primitives.linear(x, up)
     if x.is_cpu and inner.element_size() >= 4 and len(x) >= _FEWEST_ROWS:
         values = inner.detach().numpy().ravel()
@@ -35,7 +35,7 @@ def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, rate: float) -> Tens
 
 
 def _product(starts: Tensor, columns: Tensor, values: Tensor, dense: Tensor) -> Tensor:
-    """A sparse matrix, given by compressed rows, times a dense one."""
+    """Multiply a sparse matrix in CSR form by a dense one."""
     return functional.embedding_bag(
         columns, dense, starts, mode="sum", per_sample_weights=values, include_last_offset=True
     )
@@ -46,7 +46,7 @@ def _starts(ascending: Indices, count: int) -> Tensor:
 
 
 class _Sparse(torch.autograd.Function):
-    """`places` are those of the active units in [tokens, units], and `values` their inputs."""
+    """The sparse layer. `places` index the active [tokens, units]; `values` are their inputs."""
 
     @staticmethod
     def forward(
@@ -55,20 +55,19 @@ class _Sparse(torch.autograd.Function):
         ctx.tokens, ctx.units = np.divmod(places, len(up))
         mask = dropout_mask(rate, torch.empty_like(values)) if rate else torch.ones_like(values)
         values, starts = values * mask, _starts(ctx.tokens, len(x))
-        turned = down.detach().t().contiguous()
-        ctx.save_for_backward(x, up, turned, starts, values, mask)
+        down_t = down.detach().t().contiguous()
+        ctx.save_for_backward(x, up, down_t, starts, values, mask)
         ctx.buffers = (up.grad, down.grad) if primitives.has_gradient_buffer(up) else None
-        return _product(starts, torch.from_numpy(ctx.units), values, turned)
+        return _product(starts, torch.from_numpy(ctx.units), values, down_t)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, up, turned, starts, values, mask = ctx.saved_tensors
+        x, up, down_t, starts, values, mask = ctx.saved_tensors
         grad, units = grad.contiguous(), torch.from_numpy(ctx.units)
         with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
             pattern = torch.sparse_csr_tensor(starts, units, mask, (len(x), len(up)))
-            inner_grad = (
-                torch.sparse.sampled_addmm(pattern, grad, turned.t(), beta=0).values() * mask
-            )
+            sampled = torch.sparse.sampled_addmm(pattern, grad, down_t.t(), beta=0)
+            inner_grad = sampled.values() * mask
 
         # The same entries by unit rather than by token. Small integers sort in linear time.
         order = np.argsort(ctx.units.astype(np.min_scalar_type(len(up))), kind="stable")

@@ -1,4 +1,4 @@
-"""Classifying by the word that a masked LM puts in a pattern: PET's losses, and ADAPET's.
+"""Cloze classification by the word that a masked LM predicts, with PET's or ADAPET's loss.
 
 Schick and Schütze 2021, and Tam et al. 2021.
 """
@@ -17,21 +17,24 @@ from snugfit.core.packed import Array, Packed, pack
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.fewshot.patterns import Pattern
-from snugfit.tasks.fewshot.verbalizer import Verbalizer, Words, written_in
+from snugfit.tasks.fewshot.verbalizer import Verbalizer, Words, fill_mask
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.task import Run, widened
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-# The "class" of a row that asks for no label, but for its hidden "targets": as they were, or,
+# The "class" of a row that asks for no label, but for its masked "targets": as they were, or,
 # since a wrong label's word is written in it, anything else.
 RESTORES, MISLEADS = -1, -2
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A question is a row that asks for a label. `slots` and `hidden` index the model's states."""
+    """A micro-batch of questions (rows that ask for a label) and of masked-LM rows.
+
+    `slots` and `masked` index the model's hidden states.
+    """
 
     inputs: Packed
     slots: Array  # [questions, longest word]
@@ -39,17 +42,18 @@ class Batch:
     weights: Array  # Like `ids`: what each token adds to its word's score.
     means: Array  # [words, labels]
     classes: Array  # [questions]
-    hidden: Array  # [targets]
+    masked: Array  # [targets]
     targets: Array  # [targets]
     restores: Array  # [targets]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cloze(Classify):
-    """
+    """A classifier that scores each label by its verbalizer's words at a pattern's mask.
+
     Attributes:
-        mask: That token's id.
-        mlm_weight: The share of the loss that hidden tokens have.
+        mask: The mask token's id.
+        mlm_weight: The share of the loss that masked tokens have.
         is_decoupled: Whether the losses are ADAPET's.
     """
 
@@ -71,18 +75,21 @@ class Cloze(Classify):
         return cls(labels, verbalizer=verbalizer, mask=tokenizer.hf_tokenizer.mask_token_id)
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
-        """With one mask each. A row without a label gets the first."""
+        """Fill the pattern, with one mask, for each row. An unlabelled row gets the first label."""
         rows = [row._replace(label=self.labels[0]) if row.label is None else row for row in rows]
         classes = Ragged.from_scalars(self._classes(rows).astype(np.int32))
         examples = self.verbalizer.encode([row.texts for row in rows], tokenizer)
         return Examples(examples.columns | {"class": classes})
 
     def questions(self, examples: Examples, masks: Indices | None = None) -> Examples:
-        """Ready to collate, with so many masks each. Training has room for the longest word."""
+        """Expand each row's mask to `masks` tokens, ready to collate.
+
+        The default, which training uses, has room for the longest word.
+        """
         masks = self.verbalizer.table(examples)[1].max(1) if masks is None else masks
         fills = Ragged(np.full(masks.sum(), self.mask), offsets_of(masks))
         nothing = Ragged(np.zeros(0, np.int32), np.zeros(len(examples) + 1, np.int64))
-        return Examples(written_in(examples, fills).columns | {"targets": nothing})
+        return Examples(fill_mask(examples, fills).columns | {"targets": nothing})
 
     def collate(self, examples: Examples) -> Any:
         reads, classes = examples["positions"], examples["class"].values.astype(np.int64)
@@ -99,7 +106,7 @@ class Cloze(Classify):
             weights=weights,
             means=self.verbalizer.means,
             classes=classes[asks],
-            hidden=np.flatnonzero(np.repeat(~asks, reads.lengths)),
+            masked=np.flatnonzero(np.repeat(~asks, reads.lengths)),
             targets=examples["targets"].values.astype(np.int64),
             restores=np.repeat(classes == RESTORES, examples["targets"].lengths),
         )
@@ -113,10 +120,10 @@ class Cloze(Classify):
         if len(batch.classes):
             terms["label"] = (1 - self.mlm_weight) * self._label_loss(model, states, batch)
         if len(batch.targets) and self.is_decoupled:
-            logs = model.log_probabilities(states[batch.hidden]).gather(1, batch.targets[:, None])
+            logs = model.log_probabilities(states[batch.masked]).gather(1, batch.targets[:, None])
             terms["token"] = self.mlm_weight * _binary_losses(logs[:, 0], batch.restores).sum()
         elif len(batch.targets):
-            terms["token"] = self.mlm_weight * model.token_loss(states[batch.hidden], batch.targets)
+            terms["token"] = self.mlm_weight * model.token_loss(states[batch.masked], batch.targets)
         return terms
 
     def _label_loss(self, model: Any, states: Tensor, batch: Batch) -> Tensor:
@@ -143,7 +150,7 @@ class Cloze(Classify):
         return (losses.sum((1, 2)) / counts.sum((1, 2))).sum()
 
     def _word_scores(self, model: Any, states: Tensor, batch: Batch) -> Tensor:
-        """[questions, words]: logits if each word is one token, and else log-probabilities."""
+        """Score [questions, words]: logits if each word is one token, else log-probabilities."""
         if self.verbalizer.is_one_token:
             return widened(model.logits_of(states[batch.slots[:, 0]], batch.ids[0, :, 0]))
         every = _at_slots(model, states, batch)
@@ -157,13 +164,15 @@ class Cloze(Classify):
         return self._word_scores(model, model(batch.inputs), batch)
 
     def scores(self, examples: Examples, run: Run) -> NDArray[Any]:
-        """[rows, labels]. Each word is scored with as many masks as it has tokens."""
+        """Compute [rows, labels], scoring each word with as many masks as it has tokens."""
         sizes = self.verbalizer.table(examples)[1]
         scores = np.empty(sizes.shape, np.float64)
+        # Only the first pass has the "cut" column, so that a truncated row is counted once.
+        uncounted = Examples({name: x for name, x in examples.columns.items() if name != "cut"})
         for masks in np.unique(sizes, axis=1).T:
             fits = sizes == masks[:, None]
             scores[fits] = run(self.questions(examples, masks)).values[fits]
-            examples = replace(examples, columns=_without(examples.columns, "cut"))  # counted once
+            examples = uncounted
         return scores @ self.verbalizer.means
 
     def log_probabilities(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Any:
@@ -171,15 +180,11 @@ class Cloze(Classify):
         return scores - np.logaddexp.reduce(scores, 1, keepdims=True)
 
 
-def _without(columns: dict[str, Ragged], name: str) -> dict[str, Ragged]:
-    return {key: column for key, column in columns.items() if key != name}
-
-
 def _at_slots(model: Any, states: Tensor, batch: Batch) -> Tensor:
-    """Log-probabilities, [questions, longest word, vocabulary]."""
+    """Compute the log-probabilities at the masks, [questions, longest word, vocabulary]."""
     return model.log_probabilities(states[batch.slots.flatten()]).unflatten(0, batch.slots.shape)
 
 
 def _binary_losses(logs: Tensor, is_right: Tensor) -> Tensor:
-    """-log p where a token is right, and -log(1 - p) where it is wrong."""
+    """Compute -log p where a token is right, and -log(1 - p) where it is wrong."""
     return -logs.where(is_right, (-logs.clamp_max(-1e-6).expm1()).log())

@@ -1,4 +1,4 @@
-"""An ordinary classifier that learns a teacher's scores."""
+"""Knowledge distillation into an ordinary classifier."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Distil(Classify):
-    """Examples have the teacher's "logits", one for each label."""
+    """A classifier that learns a teacher's "logits", one for each label, by KL divergence."""
 
     temperature: float = 2.0
 
@@ -28,7 +28,6 @@ class Distil(Classify):
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         logits = widened(model(batch.inputs))
-        own, taught = (
-            (each / self.temperature).log_softmax(1) for each in (logits, batch.targets.to(logits))
-        )
-        return {"class": self.temperature**2 * (taught.exp() * (taught - own)).sum()}
+        student = (logits / self.temperature).log_softmax(1)
+        teacher = (batch.targets.to(logits) / self.temperature).log_softmax(1)
+        return {"class": self.temperature**2 * (teacher.exp() * (teacher - student)).sum()}

@@ -1,4 +1,4 @@
-"""Finding label words for the patterns that have none."""
+"""PETAL: the search for label words, for patterns that have no verbalizer."""
 
 from typing import Any
 
@@ -9,6 +9,7 @@ from snugfit.core.errors import UserError, quoted
 from snugfit.core.examples import Indices
 from snugfit.data.dataset.pool import spread_sample
 from snugfit.data.dataset.source import in_chunks
+from snugfit.data.schema.rows import Row
 from snugfit.jobs.fewshot.context import FewshotContext
 from snugfit.tasks.fewshot.label_words import best_words, candidates, word_sums
 from snugfit.tasks.fewshot.patterns import Pattern
@@ -19,7 +20,7 @@ _WORDS, _ROWS_EACH = 10, 50  # for a label
 
 
 def with_words(job: FewshotContext) -> list[tuple[str, Words]]:
-    """Each pattern and its words. Those that are found are the same for all."""
+    """Return each pattern with its words. One found verbalizer serves all that lack one."""
     bare = [Pattern(pattern, job.columns) for pattern, words in job.payload.prompts if not words]
     found: Any = job.stages.once("words", lambda: _find(job, bare)) if bare else None
     return [(pattern, tuple(map(tuple, words or found))) for pattern, words in job.payload.prompts]
@@ -28,19 +29,16 @@ def with_words(job: FewshotContext) -> list[tuple[str, Words]]:
 def _find(job: FewshotContext, patterns: list[Pattern]) -> list[list[str]]:
     tokenizer, labels, model = job.cloze.tokenizer, job.labels, job.masked_lm()
     spacings = [pattern.has_space_before_mask for pattern in patterns]
-    words, ids = candidates(tokenizer, spacings, _uses(job))
+    words, ids = candidates(tokenizer, spacings, _token_counts(job))
     if len(words) < len(labels):
         words, ids = candidates(tokenizer, spacings, None)
     if len(words) < len(labels):
         raise UserError("The model knows too few whole words to choose from. Pass --verbalizer.")
 
-    rows = [
-        row
-        for label, count in zip(labels, job.payload.counts, strict=True)
-        for row in spread_sample(
-            (row for row in job.rows("rows") if row.label == label), count, _ROWS_EACH, 0
-        )
-    ]
+    rows: list[Row] = []
+    for label, count in zip(labels, job.payload.counts, strict=True):
+        of_label = (row for row in job.rows("rows") if row.label == label)
+        rows += spread_sample(of_label, count, _ROWS_EACH, 0)
     run = job.runner(model, Probe(compute=lambda batch: model.log_probabilities(model(batch))))
     sums: Any = 0.0
     for chunk in in_chunks(rows, 1 / 16):
@@ -56,11 +54,11 @@ def _find(job: FewshotContext, patterns: list[Pattern]) -> list[list[str]]:
     return found
 
 
-def _uses(job: FewshotContext) -> Indices | None:
-    """How often the pool has each token."""
+def _token_counts(job: FewshotContext) -> Indices | None:
+    """Count each token's occurrences in the pool, if there is one."""
     if not job.payload.has_pool:
         return None
-    uses = np.zeros(len(job.cloze.tokenizer.hf_tokenizer), np.int64)
+    counts = np.zeros(len(job.cloze.tokenizer.hf_tokenizer), np.int64)
     for chunk in job.texts("pool", job.cloze).chunks():
-        uses += np.bincount(chunk["tokens"].values, minlength=len(uses))
-    return uses
+        counts += np.bincount(chunk["tokens"].values, minlength=len(counts))
+    return counts
