@@ -2,6 +2,7 @@
 
 import io
 import json
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -117,13 +118,38 @@ def test_deepspeed_reads_berts_instances_from_equal_files(length, most, written,
     assert f'"{length}": {{"pretrain_dataset": "data/{length}"}}' in result["usage"]
 
 
-def test_lddl_reads_them_from_equal_files_in_each_bin(numbered, tmp_path):
+def test_each_lddl_bin_has_one_file_with_one_more_row(numbered, tmp_path):
     corpus, tokenizer, document_of, _ = numbered
     snugfit.shards(corpus.folder, tmp_path, format="lddl", shards=2, bin_size=32, max_length=128)
     bins = lddl(tmp_path / "128", tokenizer.get_vocab(), 32)
     assert sorted(bins) == [0, 1, 2, 3]
-    assert all(len(first) == len(second) for first, second in bins.values())
+    assert all(len(first) == len(second) + 1 for first, second in bins.values())
     check_instances([r for files in bins.values() for f in files for r in f], document_of, 128, 20)
+
+
+def test_lddl_test_rows_lie_beside_the_training_rows(numbered, tmp_path):
+    corpus, tokenizer, document_of, _ = numbered
+    options = {"format": "lddl", "max_length": 128, "eval_share": 0.2}
+    made = snugfit.shards(corpus.folder, tmp_path / "data", **options)["sets"]["128"]
+    sides = [lddl(tmp_path / "data" / x, tokenizer.get_vocab(), 64) for x in ("128", "128-test")]
+    assert all(len(files) == 2 for bins in sides for files in bins.values())
+    rows = [[row for files in bins.values() for file in files for row in file] for bins in sides]
+    assert list(map(len, rows)) == [made["rows"], made["test_rows"]]
+    seen = [{document_of[x] for row in side for x in row[2] if x >= 0} for side in rows]
+    assert not seen[0] & seen[1]
+    run = snugfit.pretrain(tmp_path / "data", tmp_path / "run", **NEW, max_steps=1, eval_share=0.01)
+    assert run["rows"] == made["rows"]
+
+
+@pytest.mark.parametrize("kind", ["hdf5", "lddl"])
+def test_a_lost_or_cut_file_is_made_again(kind, store, tmp_path):
+    options = {"format": kind, "max_length": 16, "shards": 2}
+    snugfit.shards(store, tmp_path, **options)
+    files = {path: path.read_bytes() for path in sorted(tmp_path.glob("16/[!.]*"))}
+    for damage in (Path.unlink, lambda path: path.write_bytes(files[path][:100])):
+        damage(next(iter(files)))
+        snugfit.shards(store, tmp_path, **options)
+        assert {path: path.read_bytes() for path in files} == files
 
 
 def test_test_files_hold_other_documents(numbered, tmp_path):

@@ -1,12 +1,14 @@
 """The process around a command: its input, its output and its exit code."""
 
+import errno
+import io
 import os
 import shutil
 import signal
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import typer
@@ -38,6 +40,7 @@ def with_stdin(paths: list[str]) -> Iterator[list[str]]:
 def exit_codes() -> Iterator[None]:
     try:
         yield
+        sys.stdout.flush()
     except UserError as error:
         print(f"Error: {inert(str(error))}", file=sys.stderr)
         raise typer.Exit(2) from None
@@ -50,13 +53,28 @@ def exit_codes() -> Iterator[None]:
         log.info("Stopped. What was saved before is kept.")
         raise typer.Exit(128 + signal.SIGINT) from None
     except BrokenPipeError:  # the reader, such as `head`, has had enough
+        _discard_stdout()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        _discard_stdout()  # or Python would try to flush it again as it exits
+        print(
+            f"Error: Cannot write {error.filename or 'the output'}: {error.strerror}. It is not "
+            "whole.\nFree some space and run the same command again.",
+            file=sys.stderr,
+        )
+        raise typer.Exit(2) from None
+
+
+def _discard_stdout() -> None:
+    with suppress(io.UnsupportedOperation):  # as where a caller has replaced it
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def silence_other_ranks() -> None:
     """Discard stdout on all but rank 0, since under torchrun every process gets the result."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_stdout()
 
 
 def output_path(files: list[str], target: str) -> Path:

@@ -11,12 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.errors import UserError, first_line
-from snugfit.core.places import StoragePath, is_remote, place_of, remove_remote, scratch, upload
+from snugfit.core.places import StoragePath, is_remote, remove_remote, scratch, upload
 
 PARTIAL = ".partial"
-FOR_WORKERS = ".workers"  # in a run's folder: copies of what other machines could not see
-_LOCK = ".lock"
-_HARMLESS = {_LOCK, FOR_WORKERS, ".DS_Store", "Thumbs.db", ".gitkeep"}
+LOCK = ".lock"
 
 
 @contextmanager
@@ -71,21 +69,6 @@ def atomic_write(path: StoragePath) -> Iterator[Path]:
             remove(temporary)
 
 
-def out_folder(out: str | os.PathLike[str]) -> StoragePath:
-    """Resolve the folder that --out names, which need not exist yet."""
-    path = place_of(out)
-    if path.exists() and not path.is_dir():
-        raise UserError(f"{path} is a file. Give --out a folder that is new or empty.")
-    return path
-
-
-def strangers(folder: StoragePath, manifest: str) -> list[str]:
-    """List a folder's entries, except those that a job may leave before it writes `manifest`."""
-    with writing(folder):
-        found = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
-    return sorted(found - _HARMLESS - {manifest + PARTIAL})
-
-
 @contextmanager
 def locked(folder: StoragePath, wait: bool = False) -> Iterator[None]:
     """Hold a folder's write lock, which the operating system releases if the process dies.
@@ -97,7 +80,7 @@ def locked(folder: StoragePath, wait: bool = False) -> Iterator[None]:
         return
     from filelock import FileLock, Timeout
 
-    lock = FileLock(folder / _LOCK, blocking=wait)
+    lock = FileLock(folder / LOCK, blocking=wait)
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:

@@ -97,6 +97,16 @@ def download_files(folder: StoragePath, names: Iterable[str], target: Path) -> N
         download(folder / name, target / name)
 
 
+def move(source: Any, target: Any) -> None:
+    """Move a file or a folder. A remote folder goes file by file, and repeating that is safe."""
+    if not is_remote(source):
+        source.replace(target)
+        return
+    with reaching(source):
+        for path in source.fs.find(source.path):
+            source.fs.mv(path, target.path + path.removeprefix(source.path))
+
+
 def remove_remote(place: Any) -> None:
     with reaching(place), suppress(FileNotFoundError):
         place.fs.rm(place.path, recursive=True)

@@ -9,20 +9,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from snugfit.core.console import log
 from snugfit.core.errors import UserError, flag, listed
-from snugfit.core.files import (
-    atomic_write,
-    locked,
-    read_manifest,
-    remove,
-    strangers,
-    write_json,
-    writing,
-)
+from snugfit.core.files import atomic_write, locked, read_manifest, remove, write_json, writing
 from snugfit.core.places import StoragePath, is_remote, scratch, upload
 from snugfit.data.schema.columns import Columns
 from snugfit.jobs.options import LoopOptions, Options
+from snugfit.jobs.out_folder import NEXT, promote, strangers
 from snugfit.jobs.run_log import BOARD, LOG
 from snugfit.models.hub import ModelFolder, locate
 
@@ -66,9 +58,17 @@ def defining(options: Options) -> dict[str, Any]:
 
 
 class RunFolder:
-    def __init__(self, path: StoragePath) -> None:
+    """A run's files.
+
+    Attributes:
+        out: The folder that the user named. A run that replaces a finished one is in `out / NEXT`.
+        overwrite: Whether a run that is already there is to be ignored.
+    """
+
+    def __init__(self, path: StoragePath, overwrite: bool = False) -> None:
         """Open a run's folder, and refuse one that holds anything else."""
-        self.path = path
+        self.path, self.overwrite = path, overwrite
+        self.out = path.parent if path.name == NEXT else path
         self.checkpoints = path / "checkpoints"
         found = strangers(path, _MANIFEST)
         with writing(path):
@@ -81,25 +81,30 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        with locked(self.path):
+        with locked(self.out):
             self.manifest = read_run(self.path)
             yield
 
-    def earlier(self, options: LoopOptions) -> dict[str, Any] | None:
-        """Return the manifest of the run that these options would resume, if there is one."""
+    @property
+    def has_finished(self) -> bool:
+        """Whether the run once finished, even if some of its files have gone since."""
+        return "result" in (self.manifest or {})
+
+    @property
+    def earlier(self) -> dict[str, Any] | None:
+        """The manifest of the run that is to be resumed, if there is one."""
         kept = (any(self.checkpoints.glob(f"{name}/*")) for name in ("step-*[0-9]", f"{STAGE}*"))
-        holds_work = self.result is not None or any(kept)
-        return self.manifest if holds_work and not options.overwrite else None
+        return self.manifest if not self.overwrite and (self.has_finished or any(kept)) else None
 
     def starting_model(self, name: str, options: LoopOptions, option: str = "model") -> ModelFolder:
         """Locate a starting model. A resumed run stays on the hub commit that it began with."""
-        earlier = self.earlier(options)
+        earlier = self.earlier
         same = earlier is not None and earlier["options"].get(option) == name
         pinned = earlier[f"{option}_revision"] if earlier and same else None
         model = locate(name, allow_pickle=options.allow_pickle, revision=pinned)
-        if model.path.resolve() == self.path.resolve() or name.rstrip("/") == str(self.path):
+        if model.path.resolve() == self.out.resolve() or name.rstrip("/") == str(self.out):
             raise UserError(
-                f"{flag(option)} and --out are both {self.path}. Give the new run a folder of its "
+                f"{flag(option)} and --out are both {self.out}. Give the new run a folder of its "
                 "own."
             )
         return model
@@ -112,17 +117,8 @@ class RunFolder:
         whole = all((self.path / name).exists() for name in needed)
         return manifest.get("result") if whole else None
 
-    def resumes(self, options: LoopOptions, inputs: dict[str, str | None]) -> bool:
-        """Return whether there is a run to resume, refusing a changed one. Call it when locked."""
-        if self.earlier(options) is None:
-            return False
-        self._check_same(options, inputs)
-        if self.result is not None:
-            log.info(f"The run in {self.path} has already finished.")
-        return True
-
-    def _check_same(self, options: Options, inputs: dict[str, str | None]) -> None:
-        """Refuse changed options or inputs. Spelling out a default's value is no change."""
+    def changes(self, options: Options, inputs: dict[str, str | None]) -> list[str]:
+        """Say how these differ from the run's. Spelling out a default's value is no change."""
         assert self.manifest is not None
         # An option that is newer than the run had its default there.
         usual = defining(type(options)())
@@ -133,31 +129,41 @@ class RunFolder:
             # The model and tokenizer are known by their content, wherever they now are.
             if name not in inputs and value not in (given[name], resolved[name])
         ]
-        changes += [
+        return changes + [
             f"the {_INPUTS.get(name, name)} is not the same"
             for name, digest in inputs.items()
             if digest != self.manifest["fingerprints"].get(name)
         ]
-        if changes:
-            is_finished = self.result is not None
-            only_eval = is_finished and changes == [f"the {_INPUTS['eval']} is not the same"]
+
+    def check_same(self, options: Options, inputs: dict[str, str | None]) -> None:
+        """Refuse to resume with changed options or inputs."""
+        if changes := self.changes(options, inputs):
+            only_eval = self.has_finished and changes == [f"the {_INPUTS['eval']} is not the same"]
             raise UserError(
                 f"{self.path} holds a run that was started differently: {'; '.join(changes)}.\n"
                 "Repeat the first command to carry on, choose another --out, or pass --overwrite "
-                "to discard that run." + " To score its model, use `snugfit evaluate`." * only_eval
+                "to replace that run." + " To score its model, use `snugfit evaluate`." * only_eval
             )
+
+    @property
+    def _entries(self) -> set[str]:
+        """The names of all that the run may have written, except its manifest."""
+        files = (self.manifest or {}).get("files", ())
+        return {self.checkpoints.name, LOG, BOARD, _STAGING, *files}
 
     def start(self, manifest: dict[str, Any]) -> None:
         """Start this run unless it is already here, removing only what an earlier run wrote."""
-        earlier = self.manifest or {}
-        if earlier and earlier.get("id") == manifest.get("id"):
+        if self.manifest and self.manifest.get("id") == manifest.get("id"):
             return
         with writing(self.path):
-            ours = {self.checkpoints.name, LOG, BOARD, _STAGING, *earlier.get("files", ())}
-            for name in ours & {entry.name for entry in self.path.glob("*")}:
+            for name in self._entries & {entry.name for entry in self.path.glob("*")}:
                 remove(self.path / name)
         self.manifest = {}
         self.update(**manifest)
+
+    def promote_successor(self) -> None:
+        """Replace this run by the finished one in `NEXT`."""
+        promote(self.path, self._entries, _MANIFEST)
 
     def update(self, **entries: Any) -> None:
         self.manifest = (self.manifest or {}) | entries

@@ -15,7 +15,7 @@ import numpy as np
 
 from snugfit.core.examples import Examples
 from snugfit.core.files import PARTIAL, atomic_write, fingerprint, remove, write_json, writing
-from snugfit.core.places import StoragePath, file_sizes
+from snugfit.core.places import StoragePath, file_sizes, move
 from snugfit.data.corpus.store import FORMAT, MANIFEST, SHARDS
 from snugfit.data.tokens.arrow import map_shard, read_note, write_shard
 from snugfit.data.tokens.shard_cache import local_shard
@@ -65,7 +65,7 @@ class Ledger:
     """The index of a corpus's shards. The caller holds the folder's lock; threads may share it."""
 
     def __init__(self, folder: StoragePath, settings: dict[str, Any]) -> None:
-        self._folder, self._settings = folder, settings
+        self.folder, self._settings = folder, settings
         self._shards: dict[str, Shard] = {}
         with writing(folder):
             for path in sorted((folder / SHARDS).glob("*")):
@@ -91,7 +91,7 @@ class Ledger:
         return dict(sorted(merged.items()))
 
     def rows(self, shard: Shard) -> Examples:
-        place = self._folder / SHARDS / shard.file
+        place = self.folder / SHARDS / shard.file
         return map_shard(local_shard(place, place.stat().st_size))
 
     def commit(self, receipts: Sequence[Receipt], rows: Examples) -> None:
@@ -102,7 +102,7 @@ class Ledger:
         origin = fingerprint([(receipt.address, receipt.start) for receipt in receipts])
         file = f"{content.hexdigest()[:16]}-{origin[:12]}.arrow"
         shard = Shard(file, tuple(receipts), len(rows["sentences"].values))
-        with atomic_write(self._folder / SHARDS / file) as aside:
+        with atomic_write(self.folder / SHARDS / file) as aside:
             write_shard(aside, rows, asdict(shard))
         self._shards[file] = shard
 
@@ -118,6 +118,16 @@ class Ledger:
                 self.commit(kept, self.rows(shard).take(np.flatnonzero(np.repeat(keeps, sizes))))
             self._remove(shard)
 
+    def take_from(self, other: Self) -> None:
+        """Move the whole sources of another ledger into this one, in place of their old text."""
+        whole = {address for address, receipt in other.sources().items() if receipt.last}
+        self.drop(whole)
+        for shard in other.shards:
+            if shard.receipts[0].address in whole:
+                with writing(self.folder):
+                    move(other.folder / SHARDS / shard.file, self.folder / SHARDS / shard.file)
+                self._shards[shard.file] = shard
+
     def _drop_after_gaps(self) -> None:
         """Remove shards until each source has one unbroken run of blocks, held once.
 
@@ -131,15 +141,15 @@ class Ledger:
                 self._remove(shard)
 
     def _remove(self, shard: Shard) -> None:
-        with writing(self._folder):
-            remove(self._folder / SHARDS / shard.file)
+        with writing(self.folder):
+            remove(self.folder / SHARDS / shard.file)
         del self._shards[shard.file]
 
     def publish(self) -> None:
         """Write the manifest, which lists the shards of the sources that were read to the end."""
         whole = {address for address, receipt in self.sources().items() if receipt.last}
         entries: list[dict[str, Any]] = []
-        total, sentences, sizes = Counts(), 0, file_sizes(self._folder / SHARDS)
+        total, sentences, sizes = Counts(), 0, file_sizes(self.folder / SHARDS)
         for shard in self.shards:
             counts = sum((receipt.counts for receipt in shard.receipts), Counts())
             if counts.documents and shard.receipts[0].address in whole:
@@ -155,7 +165,7 @@ class Ledger:
             "tokens": total.tokens,
             "shards": entries,
         }
-        write_json(self._folder / MANIFEST, manifest)
+        write_json(self.folder / MANIFEST, manifest)
 
 
 def _read_shard(path: StoragePath) -> Shard | None:

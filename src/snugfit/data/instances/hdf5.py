@@ -1,5 +1,6 @@
 """NVIDIA's HDF5 schema: six gzip-compressed datasets, padded with zeros."""
 
+import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,11 +25,38 @@ _TYPES = {
 CHUNK_ROWS = 1024
 
 
+class _DeferredErrors(io.FileIO):
+    """A file that raises a failed write only in `check`. HDF5 crashes if its own write fails."""
+
+    error: OSError | None = None
+
+    def write(self, data: Any) -> int:
+        rest = memoryview(data).cast("B")
+        try:
+            while rest and not self.error:
+                rest = rest[super().write(rest) :]
+        except OSError as error:
+            self.error = error
+        return len(data)
+
+    def truncate(self, size: int | None = None) -> int:
+        try:
+            return super().truncate(size)
+        except OSError as error:
+            self.error = self.error or error
+            return 0
+
+    def check(self) -> None:
+        if self.error:
+            raise self.error
+
+
 def write_hdf5(path: Path, chunks: Iterable[Examples], rows: int, length: int, most: int) -> None:
     """Write one shard, padding each row to `length` tokens and `most` masked positions."""
-    with path.open("w+b") as stream, h5py.File(stream, "w") as file:
+    with _DeferredErrors(path, "w+") as stream, h5py.File(stream, "w") as file:
         start = 0
         for examples in chunks:
+            stream.check()
             tokens = examples["tokens"]
             arrays = (
                 _padded(tokens, length),
@@ -44,6 +72,7 @@ def write_hdf5(path: Path, chunks: Iterable[Examples], rows: int, length: int, m
                     file.create_dataset(name, shape, dtype, chunks=chunk, compression="gzip")
                 file[name][start : start + len(examples)] = values.astype(dtype)
             start += len(examples)
+    stream.check()
 
 
 def hdf5_length(file: TextFile) -> int:

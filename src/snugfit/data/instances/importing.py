@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import h5py
 import numpy as np
+from pyarrow import parquet
 
 from snugfit.core.cache import cached
 from snugfit.core.console import progress
@@ -19,6 +21,7 @@ from snugfit.data.raw.sources import stamp
 from snugfit.data.tokens.store import FORMAT, Store, write_store
 
 _HDF5, _PARQUET = re.compile(r"\.(hdf5|h5)$"), re.compile(r"\.parquet(_\d+)?$")
+TEST_FOLDER = "-test"  # ends the name of the folder of LDDL test files, beside the training ones
 
 
 def instance_files(files: Sequence[TextFile]) -> list[TextFile]:
@@ -30,14 +33,25 @@ def instance_files(files: Sequence[TextFile]) -> list[TextFile]:
 
 def by_length(files: Sequence[TextFile]) -> dict[int, list[TextFile]]:
     """Group files by sequence length, which is that of the longest row in their folder."""
-    folders: dict[PurePosixPath, list[TextFile]] = defaultdict(list)
+    folders: dict[str, list[TextFile]] = defaultdict(list)
     groups: dict[int, list[TextFile]] = defaultdict(list)
     for file in files:
-        folders[PurePosixPath(file.path).parent].append(file)
+        folders[str(PurePosixPath(file.path).parent).removesuffix(TEST_FOLDER)].append(file)
     for inside in folders.values():
         measure = hdf5.hdf5_length if _HDF5.search(inside[0].path) else lddl.lddl_length
         groups[max(map(measure, inside))] += inside
     return dict(sorted(groups.items()))
+
+
+def rows_in(path: Path) -> int:
+    """Count the rows of a local shard. A missing or unreadable file has none."""
+    try:
+        if not _HDF5.search(path.name):
+            return parquet.read_metadata(path).num_rows
+        with h5py.File(path) as file:
+            return len(file["input_ids"])
+    except (OSError, KeyError, ValueError):
+        return 0
 
 
 def is_held_out(file: TextFile) -> bool:

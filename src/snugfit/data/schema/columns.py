@@ -160,7 +160,9 @@ def choose_columns(
     if earlier.text and len(text) != len(earlier.text) and not given.text:
         kinds = {1: "single texts", 2: "pairs of texts"}
         kind = kinds.get(len(earlier.text), f"{len(earlier.text)} texts in each row")
-        raise column_error(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
+        raise column_error(
+            sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text"
+        )
     is_wic = len(text) == 2 and {"word", "start1", "start2"} <= set(sample.columns)
     return Columns(text, label, more, about="word" if is_wic else None)
 

@@ -45,7 +45,9 @@ def choose_task(
     if task in ("auto", "qa") and (found := _questions(sample, task, wanted, labelled)):
         return "qa", found
     if task == "tag" and len(given.text) > 1:
-        raise column_error(sample, f"tagging takes one column of words, not {len(given.text)}", "--text")
+        raise column_error(
+            sample, f"tagging takes one column of words, not {len(given.text)}", "--text"
+        )
     if task in ("auto", "tag"):
         found = find_tags(sample, wanted, task == "tag") if labelled else find_words(sample, wanted)
         if found:
@@ -62,7 +64,9 @@ def choose_task(
     values = sample.values(columns.labels[0])
     task = _kind(sample, columns, values) if task == "auto" else task
     if columns.more and task not in ("multilabel", "seq2seq"):
-        raise column_error(sample, f"{task} takes one label column, not {len(columns.labels)}", "--label")
+        raise column_error(
+            sample, f"{task} takes one label column, not {len(columns.labels)}", "--label"
+        )
     if task == "multilabel" and not columns.more:
         columns = replace(columns, separator=given.separator or separator_of(values))
     return task, columns

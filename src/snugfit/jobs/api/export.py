@@ -8,7 +8,7 @@ from typing import Any
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.extras import require
-from snugfit.core.files import atomic_write, locked, out_folder, remove, strangers, write_json
+from snugfit.core.files import atomic_write, locked, remove, write_json, writing
 from snugfit.core.places import StoragePath, scratch
 from snugfit.data.files.finding import Data
 from snugfit.jobs.api.evaluate import evaluate
@@ -16,6 +16,7 @@ from snugfit.jobs.inference.exported import FORMAT, read_export
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ExportOptions, LoadOptions
+from snugfit.jobs.out_folder import NEXT, out_folder, promote, strangers
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import ExportResult
 from snugfit.models.hub import EXPORT_MANIFEST
@@ -106,14 +107,12 @@ def _earlier_result(place: StoragePath, manifest: dict[str, Any], overwrite: boo
 
 
 def _publish(folder: Path, place: StoragePath, manifest: dict[str, Any]) -> None:
-    """Move the files into place. The manifest gets its result only once they all are."""
+    """Move the files into `place`, where an earlier export stays until all have arrived."""
     names = sorted(entry.name for entry in folder.iterdir())
-    old = set((read_export(place) or {}).get("files", ()))
-    write_json(place / EXPORT_MANIFEST, {"format": FORMAT, "files": sorted(old | set(names))})
-    for entry in list(place.iterdir()):
-        if entry.name in old:
-            remove(entry)
+    with writing(place):
+        remove(place / NEXT)
     for name in names:
-        with atomic_write(place / name) as aside:
+        with atomic_write(place / NEXT / name) as aside:
             shutil.move(folder / name, aside)
-    write_json(place / EXPORT_MANIFEST, manifest | {"files": names})
+    write_json(place / NEXT / EXPORT_MANIFEST, manifest | {"files": names})
+    promote(place, (read_export(place) or {}).get("files", ()), EXPORT_MANIFEST)

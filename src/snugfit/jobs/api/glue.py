@@ -11,15 +11,7 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
-from snugfit.core.files import (
-    atomic_write,
-    out_folder,
-    read_manifest,
-    remove,
-    strangers,
-    write_json,
-    writing,
-)
+from snugfit.core.files import atomic_write, read_manifest, remove, write_json, writing
 from snugfit.core.places import StoragePath, at_hand
 from snugfit.data.dataset.named import fetch
 from snugfit.data.schema.columns import plain_name
@@ -28,6 +20,7 @@ from snugfit.jobs.api.predict import predict
 from snugfit.jobs.finetune import job
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import GlueOptions, PredictOptions, TrainOptions, TuneOptions
+from snugfit.jobs.out_folder import out_folder, strangers
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.results import GlueResult, GlueScores
 from snugfit.jobs.training.launching import with_launcher

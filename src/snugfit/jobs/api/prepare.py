@@ -3,14 +3,15 @@
 from typing import Any
 
 from snugfit.core.errors import UserError, listed
-from snugfit.core.files import locked, out_folder, strangers
+from snugfit.core.files import locked
 from snugfit.data.corpus.store import MANIFEST, read_corpus_manifest
 from snugfit.data.files.finding import Data
 from snugfit.data.raw.sources import find_sources
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import PrepareOptions
+from snugfit.jobs.out_folder import out_folder, strangers
 from snugfit.jobs.parsing import PathLike, parse, with_config
-from snugfit.jobs.preparation.fill_store import fill_store
+from snugfit.jobs.preparation.fill_store import fill_store, replace_store
 from snugfit.jobs.preparation.tokenizers import check_tokenizer_options
 from snugfit.jobs.results import PrepareResult
 
@@ -43,4 +44,6 @@ def prepare(
         )
     files = find_sources(data, skipping=folder)
     with locked(folder):
-        return fill_store(folder, files, settings)
+        has_text = (read_corpus_manifest(folder) or {}).get("shards")
+        fill = replace_store if settings.overwrite and has_text else fill_store
+        return fill(folder, files, settings)

@@ -46,7 +46,7 @@ def make_spec(
     inputs: Inputs, options: FewshotOptions, folder: RunFolder, stager: InputStager
 ) -> JobSpec:
     setup.check_device(options)
-    models, earlier = inputs.models, folder.earlier(options)
+    models, earlier = inputs.models, folder.earlier
     sample = inputs.pool.preview if inputs.pool else list(islice(inputs.rows or (), 200))
     used = filter(None, {models.student, models.cloze})
     setups = {option: _setup(option, inputs, options, sample) for option in used}

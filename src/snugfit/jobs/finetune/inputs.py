@@ -90,7 +90,7 @@ def check_inputs(
 
     share = options.eval_share or 0.0
     if eval is None:
-        earlier = folder and folder.earlier(options)
+        earlier = folder and folder.earlier
         if options.eval_share is None:
             share = earlier["settings"]["eval_share"] if earlier else defaults.eval_share(len(rows))
         rows, eval_rows = rows.split(share)

@@ -35,7 +35,7 @@ def make_spec(
     setup.check_device(options)
     config, rows, held_out = load_config(inputs.model), inputs.rows, inputs.eval_rows
     hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
-    earlier = folder.earlier(options)
+    earlier = folder.earlier
     if earlier:
         length = earlier["settings"]["max_length"]
     else:

@@ -1,6 +1,5 @@
 """Writing a folder of shards: all pairs' offsets go to disk, and are then read back shuffled."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,12 +13,13 @@ import numpy as np
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted
 from snugfit.core.examples import Examples
-from snugfit.core.files import atomic_write, remove, writing
+from snugfit.core.files import atomic_write, remove, write_json, writing
 from snugfit.core.pool import Submit, cores, in_order, pool
 from snugfit.core.seeds import derive_seed, row_keys
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.instances.builder import PAIR, PairBuilder, read_segments
 from snugfit.data.instances.hdf5 import CHUNK_ROWS, write_hdf5
+from snugfit.data.instances.importing import TEST_FOLDER, rows_in
 from snugfit.data.instances.lddl import write_lddl
 from snugfit.data.tokens.plan import BatchPlan
 from snugfit.jobs.options import ShardsOptions
@@ -28,6 +28,7 @@ from snugfit.tasks.pretraining.masking import Masking
 from snugfit.tasks.pretraining.pairs import PAIR_FRAME_TOKENS, frame_pairs
 from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
+_TESTS = "test"  # where LDDL's test files are built
 _USUAL_FILES, _FEWEST_ROWS = 256, 1000
 _MOST_FILE_TOKENS = 1 << 26  # a reader holds a whole file, widened to 64 bits
 _SMALL_TOKENS = 1 << 18  # fewer are done before more processes would have started
@@ -90,9 +91,22 @@ class _ShardWriter:
             yield self.masking.apply(examples, row_keys(seed, np.arange(start, stop)))
 
 
-def partial_folder(place: Path) -> Path:
-    """Return where a folder is built. It is renamed when complete, so no reader sees half."""
-    return place.with_name(f".{place.name}-building")
+def folders_of(place: Path) -> tuple[Path, Path, Path]:
+    """Return a folder of shards, that of its LDDL test files, and the one that they are built in.
+
+    LDDL's loader reads every file under a folder, so its test files must lie beside it.
+    """
+    return (
+        place,
+        place.with_name(place.name + TEST_FOLDER),
+        place.with_name(f".{place.name}-building"),
+    )
+
+
+def is_whole(place: Path, made: ShardSet | None) -> bool:
+    """Whether the files on disk have as many rows as a finished set should."""
+    files = [path for folder in folders_of(place)[:2] for path in folder.glob("[!.]*")]
+    return made is not None and sum(map(rows_in, files)) == made["rows"] + made["test_rows"]
 
 
 def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOptions) -> ShardSet:
@@ -102,7 +116,8 @@ def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOpt
     most = 4 * math.ceil(options.mask_rate * length / 4)
     masking = Masking(Vocabulary.of(tokenizer), options.mask_rate, options.whole_word, most)
     names = {id: token for token, id in tokenizer.get_vocab().items()}
-    work = _ShardWriter(corpus.folder, partial_folder(place), length, options, masking, names)
+    _, test_place, building = folders_of(place)
+    work = _ShardWriter(corpus.folder, building, length, options, masking, names)
     workers = options.workers or (1 if corpus.tokens < _SMALL_TOKENS else cores())
 
     with pool(workers, work.start) as submit:
@@ -113,19 +128,28 @@ def write_shards(place: Path, corpus: Corpus, tokenizer: Any, options: ShardsOpt
                 raise UserError("No document is left to train on. Lower --eval-share.")
             bin_size = _first_bin_size(length, bin_size + 1)
         files = _plan_files(counts, length, options)
-        waiting = [file for file in files if not (work.place / file.name).is_file()]
+        waiting = [file for file in files if rows_in(building / file.name) != file.rows]
         done = len(files) - len(waiting)
         with progress(f"Writing {place}", len(files), "files", done) as advance:
             for _ in in_order(submit, waiting, 2 * workers):
                 advance(1)
 
+    if short := [file for file in files if rows_in(building / file.name) != file.rows]:
+        raise UserError(
+            f"{building / short[0].name} lacks some of its {short[0].rows:,} rows. Check the disk, "
+            "and run the same command again."
+        )
     with writing(place):
-        remove(work.place / ".pairs")
+        remove(building / ".pairs")
+        remove(test_place)
         if not is_hdf5:
-            sizes = json.dumps({file.name: file.rows for file in files})
-            (work.place / ".num_samples.json").write_text(sizes, encoding="utf-8")
+            for side in {file.held_out for file in files}:
+                sizes = {Path(x.name).name: x.rows for x in files if x.held_out == side}
+                write_json(building / (_TESTS * side) / ".num_samples.json", sizes)
+        if (building / _TESTS).exists():
+            (building / _TESTS).rename(test_place)
         remove(place)
-        work.place.rename(place)
+        building.rename(place)
     training = [file for file in files if not file.held_out]
     bins, rows = 1 + training[-1].bin, sum(file.rows for file in training)
     again = rows - sum(count for (held_out, _), count in counts.items() if not held_out)
@@ -178,17 +202,20 @@ def _plan_files(
     counts: Counter[tuple[bool, int]], length: int, options: ShardsOptions
 ) -> list[_File]:
     training = [count for (held_out, _), count in counts.items() if not held_out]
-    number = options.shards or _file_count(min(training), sum(training) * length)
+    # LDDL's PyTorch loader asserts that a bin's largest file has one row more than its smallest.
+    extra = int(options.format == "lddl")
+    number = options.shards or max(_file_count(min(training), sum(training) * length), 1 + extra)
     files = []
     for (held_out, bin), count in sorted(counts.items()):
-        shards = -(-count * length // _MOST_FILE_TOKENS) if held_out else number
-        rows = -(-count // shards)
+        shards = max(-(-count * length // _MOST_FILE_TOKENS), 1 + extra) if held_out else number
+        rows, start = -(-count // shards), 0
         for index in range(shards):
             if options.format == "hdf5":
                 name = f"corpus_{'test' if held_out else 'training'}_{index}.hdf5"
             else:
-                name = f"shard-{index}.parquet_{bin}"
-            files.append(_File(name, held_out, bin, index * rows, rows))
+                name = f"{f'{_TESTS}/test-' * held_out}shard-{index}.parquet_{bin}"
+            files.append(_File(name, held_out, bin, start, rows + extra * (index == 0)))
+            start += files[-1].rows
     return files
 
 

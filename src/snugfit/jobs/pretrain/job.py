@@ -27,11 +27,11 @@ def run(
     stores: list[StoragePath] = []  # the user's own, which the workers read where they are
 
     def check(folder: RunFolder) -> Any:
-        source = find_text(data, skipping=folder.path)
-        held_out = None if eval is None else find_text(eval, skipping=folder.path)
+        source = find_text(data, skipping=folder.out)
+        held_out = None if eval is None else find_text(eval, skipping=folder.out)
         stores.extend(each.folder for each in (source, held_out) if isinstance(each, Corpus))
         if stores:
-            require_visible(launcher, folder.path, *(store / MANIFEST for store in stores))
+            require_visible(launcher, folder.out, *(store / MANIFEST for store in stores))
         model = folder.starting_model(options.model, options) if options.model else None
         from snugfit.jobs.pretrain.inputs import check_inputs
         from snugfit.jobs.training.setup import check_device

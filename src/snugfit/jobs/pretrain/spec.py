@@ -26,7 +26,7 @@ def make_spec(
     user_stores: Collection[StoragePath],
 ) -> JobSpec:
     """Resolve the settings and stage the inputs, but for `user_stores`, which are read in place."""
-    manifest = folder.earlier(options) or new_manifest(
+    manifest = folder.earlier or new_manifest(
         task=inputs.objective.name,
         options=defining(options),
         settings=_resolve_settings(inputs, options),

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, Protocol, TypeVar
 
-from snugfit.core.console import log
+from snugfit.core.console import log, noting_warnings
 from snugfit.core.errors import UserError, first_line
-from snugfit.core.files import out_folder
 from snugfit.jobs.options import LoopOptions
+from snugfit.jobs.out_folder import NEXT, out_folder
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
@@ -37,7 +37,8 @@ def run_job(
 ) -> TrainResult:
     """Start the run in `out`, resume it, or return its result if it has finished.
 
-    An earlier run is discarded only by the workers, once they have loaded their models.
+    With --overwrite, a finished run stays until its successor has finished. An unfinished one is
+    discarded by the workers, once they have loaded their models.
 
     Args:
         check_inputs: Reads and checks the data and finds the models. It writes nothing to `out`.
@@ -46,17 +47,43 @@ def run_job(
     """
     if options.compile and options.activation_checkpointing:
         raise UserError("--compile does not go with --activation-checkpointing. Leave one out.")
-    folder = RunFolder(out_folder(out))
-    require_visible(launcher, folder.path)
-    inputs = check_inputs(folder)
-    with folder.locked():
-        if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
-            return folder.result
-        stager = InputStager(launcher, folder.path)
-        spec = make_spec(inputs, folder, stager)
-        result = launcher.run(work, asdict(spec), _catching_errors(on_log))
-        stager.clean_up()
-        return result
+    path = out_folder(out)
+    with noting_warnings() as warnings:
+        current = RunFolder(path, options.overwrite)
+        require_visible(launcher, path)
+        folder, inputs = _choose_folder(current, options, check_inputs)
+        with folder.locked():
+            if folder.earlier:
+                folder.check_same(options, inputs.fingerprints)
+            if folder.earlier and folder.result is not None:
+                log.info(f"The run in {path} has already finished.")
+                result = folder.result
+            else:
+                stager = InputStager(launcher, path)
+                spec = make_spec(inputs, folder, stager)
+                result = launcher.run(work, asdict(spec), _catching_errors(on_log))
+                stager.clean_up()
+                own = tuple(result["warnings"])  # which were logged with advice after them
+                result["warnings"] += [text for text in warnings if not text.startswith(own)]
+                RunFolder(folder.path).update(result=result)
+            if folder is not current:
+                RunFolder(path).promote_successor()
+    return result
+
+
+def _choose_folder(
+    current: RunFolder, options: LoopOptions, check_inputs: Callable[[RunFolder], Inputs]
+) -> tuple[RunFolder, Inputs]:
+    """Return where to train, with the checked inputs. A successor that was stopped carries on."""
+    if not current.has_finished:
+        return current, check_inputs(current)
+    successor = RunFolder(current.path / NEXT)
+    if successor.earlier:
+        inputs = check_inputs(successor)
+        if not successor.changes(options, inputs.fingerprints):
+            return successor, inputs
+    folder = RunFolder(successor.path, overwrite=True) if options.overwrite else current
+    return folder, check_inputs(folder)
 
 
 def _catching_errors(on_log: OnLog | None) -> OnLog:

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from snugfit.core.errors import UserError
-from snugfit.core.files import FOR_WORKERS, atomic_write, fingerprint, remove, write_json, writing
+from snugfit.core.files import atomic_write, fingerprint, remove, write_json, writing
 from snugfit.core.places import StoragePath, address, is_remote, upload
+from snugfit.jobs.out_folder import FOR_WORKERS
 from snugfit.launch.launcher import Launcher
 from snugfit.models.hub import ModelFolder
 

@@ -1,0 +1,197 @@
+"""Every command that writes, against every way to fail: an old result outlives a failed successor."""
+
+import errno
+import itertools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import glue_files
+import pytest
+import texts
+import tiny
+
+import snugfit
+from snugfit import UserError
+from snugfit.engine.learner import Learner
+from snugfit.jobs import out_folder
+
+QUICK = "--max-steps=2", "--batch-size=4", "--device=cpu", "--precision=fp32"
+RUNS = "train", "pretrain", "fewshot", "glue"
+COMMANDS = [*RUNS, "prepare", "shards", "convert", "predict"]
+COMMANDS += [pytest.param("export", marks=pytest.mark.slow)]
+
+
+class Command(NamedTuple):
+    words: list
+    changed: list  # flags that give another result
+    faults: list  # flags that make it fail
+    name: str = "out"
+
+
+@pytest.fixture(scope="module")
+def commands(masked_lm, data, store, wordpiece, trained, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    damaged, broken = (shutil.copytree(x, folder / x.name) for x in (masked_lm, trained))
+    for model in (damaged, broken):
+        (model / "model.safetensors").write_bytes(b"not weights")
+    header, label, _, labels = glue_files.LAYOUTS["RTE"]
+    for part in ("train", "dev"):
+        glue_files.write(folder / "RTE" / f"{part}.tsv", header, 12, label, labels)
+    faults = [["--model", damaged], ["--max-length=9999"], ["--lr=1e30", "--max-steps=30"]]
+
+    def run(name, data, *flags):
+        return Command([name, data, "--model", masked_lm, *QUICK, *flags], ["--lr=1e-3"], faults)
+
+    column = [["--text=txet"]]
+    return {
+        **{name: run(name, data) for name in ("train", "pretrain", "fewshot")},
+        "glue": run("glue", folder / "RTE", "--seeds=1"),
+        "prepare": Command(["prepare", data, "--tokenizer", wordpiece], ["--deduplicate"], column),
+        "shards": Command(
+            ["shards", store, "--max-length=16", "--dupe-factor=1"],
+            ["--seed=1"],
+            [["--eval-share=0.9999999"]],
+        ),
+        "convert": Command(["convert", data], ["--label-map=x=y"], column, "out.csv"),
+        "predict": Command(["predict", trained, data], ["--max-length=4"], column, "out.csv"),
+        "export": Command(["export", trained], ["--int8"], [["--eval", folder / "absent.csv"]]),
+    }
+
+
+def visible(path):
+    """The bytes of every file that is not hidden."""
+    files = [path] if path.is_file() else filter(Path.is_file, path.rglob("*"))
+    names = ((file.relative_to(path).parts, file) for file in files)
+    return {name: file.read_bytes() for name, file in names if all(x[0] != "." for x in name)}
+
+
+@pytest.fixture
+def finished(name, commands, cli, tmp_path):
+    command = commands[name]
+    out = tmp_path / command.name
+    assert cli(*command.words, "--out", out).exit_code == 0
+    return command, out, visible(out)
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_bad_input_costs_no_old_result(finished, cli):
+    command, out, before = finished
+    for flags in command.faults:
+        result = cli(*command.words, "--out", out, "--overwrite", *flags)
+        assert result.exit_code == 2, result.output
+        assert visible(out) == before, flags
+
+
+@pytest.mark.parametrize(
+    "fault", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()], ids=repr
+)
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_failed_write_costs_no_old_result(name, finished, fault, cli, monkeypatch):
+    """Early and late: at the first file that is synced, and then at ever later ones."""
+    command, out, before = finished
+    again, sync = [*command.words, "--out", out, "--overwrite", *command.changed], os.fsync
+    for doomed in (3**power for power in itertools.count()):
+        calls = itertools.count(1)
+
+        def fail(file, calls=calls, doomed=doomed):
+            if next(calls) == doomed:
+                raise fault
+            sync(file)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", fail)
+            result = cli(*again)
+        assert result.exit_code in (0, 2, 130), result.output
+        if result.exit_code == 0 or visible(out) != before:
+            break
+    assert doomed > 1
+    # Either it has finished, or it had a whole successor, which needs no --overwrite to come in.
+    if out.is_dir():
+        result = cli(*(word for word in again if word != "--overwrite"))
+        assert result.exit_code == 0, result.output
+        assert not list(out.rglob(out_folder.NEXT))
+    assert visible(out).keys() >= {name for name in before if name[:1] != ("shards",)}
+
+
+@pytest.mark.parametrize("overwrite", [True, False])
+def test_a_stopped_successor_carries_on(overwrite, train, stop_at, tmp_path):
+    old, before = train(epochs=1), visible(tmp_path / "run")
+    with stop_at(5):
+        train(overwrite=True, checkpoint_every=2)
+    assert visible(tmp_path / "run") == before
+    assert train(epochs=1) == old
+    assert train(overwrite=overwrite)["resumed_from_step"] == 4
+    train(out="unbroken")
+    tiny.assert_same_weights(tmp_path / "run", tmp_path / "unbroken")
+    assert visible(tmp_path / "run").keys() == visible(tmp_path / "unbroken").keys()
+
+
+@pytest.mark.parametrize("moves", [0, 1, 4])
+def test_a_killed_promotion_is_finished_and_never_shows_a_mixture(
+    moves, train, tmp_path, monkeypatch
+):
+    train(epochs=1)
+    move, left = out_folder.move, iter(range(moves))
+    with monkeypatch.context() as patch:
+        patch.setattr(out_folder, "move", lambda *places: (next(left), move(*places)))
+        with pytest.raises((StopIteration, RuntimeError)):
+            train(overwrite=True)
+    with pytest.raises(UserError):
+        snugfit.load(tmp_path / "run")
+    monkeypatch.delattr(Learner, "step")
+    assert train()["steps"] == 12
+    assert snugfit.load(tmp_path / "run").labels
+
+
+def test_a_finished_run_that_lacks_a_file_is_not_replaced_unasked(train, tmp_path):
+    train()
+    shutil.rmtree(tmp_path / "run/checkpoints")
+    (tmp_path / "run/tokenizer.json").unlink()
+    before = visible(tmp_path / "run")
+    with pytest.raises(UserError, match="the data is not the same"):
+        train(tiny.rows(40, seed=1))
+    assert visible(tmp_path / "run") == before
+
+
+def test_a_changed_file_keeps_its_old_text_until_the_new_is_whole(data, wordpiece, tmp_path):
+    snugfit.prepare(data, tmp_path / "store", tokenizer=wordpiece)
+    before = visible(tmp_path / "store")
+    with pytest.raises(UserError, match="txet"):
+        snugfit.prepare(data, tmp_path / "store", text="txet")
+    assert visible(tmp_path / "store") == before
+    snugfit.prepare(data, tmp_path / "store", text="label")
+    snugfit.prepare(data, tmp_path / "fresh", text="label", tokenizer=wordpiece)
+    assert texts.stored(tmp_path / "store") == texts.stored(tmp_path / "fresh")
+    assert visible(tmp_path / "store") != before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and a limit on a file's size")
+def test_a_full_disk_gets_a_message(data, tmp_path):
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "snugfit", "convert", data]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (2, False)
+    assert "No space left" in done.stderr
+
+    script = """
+import resource, sys, numpy as np
+from pathlib import Path
+from snugfit.core.examples import Examples, Ragged
+from snugfit.data.instances.hdf5 import write_hdf5
+rows = Ragged.from_arrays(np.random.default_rng(0).integers(9999, size=(1024, 64)), np.int32)
+columns = dict.fromkeys(["tokens", "segments", "positions", "targets"], rows)
+chunk = Examples(columns | {"pair": Ragged.from_scalars(np.zeros(1024))})
+for limit in 10, 3000, 200_000, 2_000_000:
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
+    try:
+        write_hdf5(Path(sys.argv[1]), [chunk] * 20, 20 * 1024, 64, 64)
+    except OSError as error:
+        print(error.errno)
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "a"], capture_output=True)
+    assert (done.returncode, done.stdout.split()) == (0, [b"%d" % errno.EFBIG] * 4), done.stderr
