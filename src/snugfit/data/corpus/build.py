@@ -11,7 +11,6 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from snugfit.data.tokens.batching import in_batches
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.pool import Submit, in_order
@@ -22,6 +21,7 @@ from snugfit.data.corpus.worker import keep_rows
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.raw.blocks import Reading, open_raw
 from snugfit.data.raw.records import DUPLICATE, FAULTS, Block
+from snugfit.data.tokens.batching import in_batches
 
 _PART_BYTES = 1 << 24  # small files share a lane, and so shards, up to this
 _TASK_BYTES = 1 << 19  # and share a trip to a worker, up to this

@@ -26,6 +26,7 @@ def hashes_of(documents: list[bytes]) -> Ragged:
 
 class Seen:
     """The set of hashes of the documents seen so far."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._insert = database.cursor().execute
 

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tokenizers
 
-from snugfit.data.tokens.tokenizer import raw_tokenizer
-from snugfit.data.tokens.batching import in_batches
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
+from snugfit.data.tokens.batching import in_batches
 from snugfit.data.tokens.sentences import UNSPACED_STOPS, starts_sentence
+from snugfit.data.tokens.tokenizer import raw_tokenizer
 from snugfit.data.tokens.word_cache import WordCache
 from snugfit.data.tokens.words import is_word_by_word, word_starts
 

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache, partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from snugfit.core.cache import cache_folder, cached
+from snugfit.core.cache import cache_folder
 from snugfit.core.console import Advance, log, progress
 from snugfit.core.errors import counted, listed, quoted
-from snugfit.core.files import fingerprint, read_manifest, write_json
+from snugfit.core.files import fingerprint, read_manifest
 from snugfit.core.pool import meanwhile
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.files.file_table import FileTable

@@ -36,6 +36,7 @@ def row_from_json(cells: Sequence[Any]) -> Row:
 
 def keep(rows: Labelled) -> CachedRows:
     """Copy one side of a split to the cache, unless it is there already."""
+
     def checked() -> Iterator[Row]:
         yield from rows
         rows.source.check_unchanged()

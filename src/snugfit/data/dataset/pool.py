@@ -3,15 +3,12 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 
-from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted
-from snugfit.core.files import read_manifest, write_json
 from snugfit.core.places import StoragePath, at_hand
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.dataset.cached_rows import row_from_json

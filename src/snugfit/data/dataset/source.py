@@ -8,11 +8,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from snugfit.core.files import read_manifest, write_json
 from snugfit.core.cache import cached
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
-from snugfit.core.files import fingerprint
+from snugfit.core.files import fingerprint, read_manifest, write_json
 from snugfit.data.files.file_table import Malformed, Record
 from snugfit.data.files.finding import Data
 from snugfit.data.files.hints import Hints
@@ -35,6 +34,7 @@ _CHUNK_CHARACTERS = 1 << 21
 @dataclass(frozen=True)
 class Source:
     """One or more tables, with the task and the columns that their rows are read for."""
+
     tables: tuple[tuple[Table, Columns], ...]
     task: str
     metric: str | None = None  # that of the benchmark which the data is laid out for

@@ -160,7 +160,7 @@ class TextFile:
             start = stored.read(10)
         if start.startswith(b"\xd0\xcf\x11\xe0"):
             raise UserError(f"{self.name} is an old or locked workbook. Save it as xlsx or CSV.")
-        unpack = next((_DECOMPRESSORS[mark] for mark in _DECOMPRESSORS if re.match(mark, start)), None)
+        unpack = next((how for mark, how in _DECOMPRESSORS.items() if re.match(mark, start)), None)
         with self.opened() as stored:
             if unpack is None:
                 yield stored, stored

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from snugfit.data.readers.parquet import open_for_arrow
-from snugfit.core.errors import UserError, first_line, quoted
+from snugfit.core.errors import UserError, quoted
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.files.text_file import TextFile
+from snugfit.data.readers.parquet import open_for_arrow
 
 _SCHEMA = pa.schema(
     {

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from snugfit.data.readers.parquet import open_for_arrow
-from snugfit.core.errors import UserError, first_line
+from snugfit.core.errors import UserError
 from snugfit.data.files.file_table import valid_records
 from snugfit.data.files.hints import Hints
 from snugfit.data.files.text_file import TextFile
@@ -18,6 +17,7 @@ from snugfit.data.raw.detect import detect_format
 from snugfit.data.raw.formats import FORMATS
 from snugfit.data.raw.records import Block
 from snugfit.data.readers.delimited import open_delimited
+from snugfit.data.readers.parquet import open_for_arrow
 from snugfit.data.schema.columns import Columns, Sample, choose_columns
 
 BLOCK_BYTES = 1 << 21

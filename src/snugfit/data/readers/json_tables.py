@@ -4,14 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import ijson
 
-from snugfit.data.files.file_table import KeyedTable
 from snugfit.core.errors import UserError, first_line, quoted
-from snugfit.data.files.file_table import FileTable, Malformed, Record, keys_of
+from snugfit.data.files.file_table import FileTable, KeyedTable, Malformed, Record
 from snugfit.data.files.text_file import LONGEST_LINE
 
 _ARRAY = re.compile(rb"\s*\[\s*(\{|\]\s*$)")

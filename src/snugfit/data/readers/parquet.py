@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from snugfit.data.files.text_file import TextFile
 from snugfit.core.errors import UserError, first_line
-from snugfit.data.files.file_table import KeyedTable, Record, keys_of, with_class_names
+from snugfit.data.files.file_table import KeyedTable, Record, with_class_names
+from snugfit.data.files.text_file import TextFile
 
 
 @contextmanager

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import ijson
 
 from snugfit.core.errors import UserError, first_line
-from snugfit.data.files.file_table import KeyedTable, Record, keys_of
+from snugfit.data.files.file_table import KeyedTable, Record
 from snugfit.data.readers.json_tables import items_of
 
 _OPENING = re.compile(rb'\s*\{\s*("\w+"\s*:\s*("[^"]*"|[\d.]+)\s*,\s*)*"data"\s*:\s*\[')

@@ -128,6 +128,12 @@ class Sample:
             f"Its columns are {listed(self.columns)}. Choose with --text and --label."
         )
 
+    def error(self, problem: str, flag: str) -> UserError:
+        """Build the error that asks the user to choose columns with `flag`."""
+        return UserError(
+            f"{self.name}: {problem}.\nIts columns are {listed(self.columns)}. Choose with {flag}."
+        )
+
     def values(self, column: str) -> list[Any]:
         cells = (record.get(column) for record in self.records)
         return [cell for cell in cells if (cell if isinstance(cell, str) else cell is not None)]
@@ -160,7 +166,7 @@ def choose_columns(
     if earlier.text and len(text) != len(earlier.text) and not given.text:
         kinds = {1: "single texts", 2: "pairs of texts"}
         kind = kinds.get(len(earlier.text), f"{len(earlier.text)} texts in each row")
-        raise column_error(sample, f"the model is trained on {kind}, but found {Columns(text)}", "--text")
+        raise sample.error(f"the model is trained on {kind}, but found {Columns(text)}", "--text")
     is_wic = len(text) == 2 and {"word", "start1", "start2"} <= set(sample.columns)
     return Columns(text, label, more, about="word" if is_wic else None)
 
@@ -183,7 +189,7 @@ def _infer_label(sample: Sample, columns: list[str]) -> str:
         found = found or [name for name in values if not is_prose(values[name])]
     if len(found) != 1:
         problem = f"the label could be any of {listed(found)}" if found else "found no label column"
-        raise column_error(sample, problem, "--label, and --task if it is not a class")
+        raise sample.error(problem, "--label, and --task if it is not a class")
     return found[0]
 
 
@@ -201,7 +207,7 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
     found = [name for name in found if name in filled] or found
     if len(found) != 1:
         problem = f"the text could be any of {listed(found)}" if found else "found no text column"
-        raise column_error(sample, problem, "--text (twice for a pair)")
+        raise sample.error(problem, "--text (twice for a pair)")
     return (found[0],)
 
 
@@ -248,9 +254,3 @@ def is_prose(values: list[Any]) -> bool:
         for value in values
     )
     return wordy > len(values) / 2
-
-
-def column_error(sample: Sample, problem: str, flag: str) -> UserError:
-    return UserError(
-        f"{sample.name}: {problem}.\nIts columns are {listed(sample.columns)}. Choose with {flag}."
-    )

@@ -13,7 +13,6 @@ from snugfit.data.schema.columns import (
     Sample,
     as_number,
     choose_columns,
-    column_error,
     is_prose,
     named,
     plain_name,
@@ -45,13 +44,13 @@ def choose_task(
     if task in ("auto", "qa") and (found := _questions(sample, task, wanted, labelled)):
         return "qa", found
     if task == "tag" and len(given.text) > 1:
-        raise column_error(sample, f"tagging takes one column of words, not {len(given.text)}", "--text")
+        raise sample.error(f"tagging takes one column of words, not {len(given.text)}", "--text")
     if task in ("auto", "tag"):
         found = find_tags(sample, wanted, task == "tag") if labelled else find_words(sample, wanted)
         if found:
             return "tag", found
         if task == "tag" and labelled:
-            raise column_error(sample, "found no words with a tag for each", "--text and --label")
+            raise sample.error("found no words with a tag for each", "--text and --label")
     if not labelled:
         return task, choose_columns(sample, given, earlier, labelled)
 
@@ -62,7 +61,7 @@ def choose_task(
     values = sample.values(columns.labels[0])
     task = _kind(sample, columns, values) if task == "auto" else task
     if columns.more and task not in ("multilabel", "seq2seq"):
-        raise column_error(sample, f"{task} takes one label column, not {len(columns.labels)}", "--label")
+        raise sample.error(f"{task} takes one label column, not {len(columns.labels)}", "--label")
     if task == "multilabel" and not columns.more:
         columns = replace(columns, separator=given.separator or separator_of(values))
     return task, columns
@@ -94,7 +93,7 @@ def _questions(sample: Sample, task: str, wanted: Columns, labelled: bool) -> Co
         if task == "qa":
             needs = "a question, a context and answers" if labelled else "a question and a context"
             flags = "--text QUESTION --text CONTEXT" + " --label ANSWERS" * labelled
-            raise column_error(sample, f"each row needs {needs}", flags)
+            raise sample.error(f"each row needs {needs}", flags)
         return None
     if task == "auto" and label is not None:
         cells = [(structured(row.get(label)), str(row.get(text[1]))) for row in sample.records]

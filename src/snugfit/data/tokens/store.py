@@ -6,12 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from snugfit.data.tokens.batching import in_batches
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Indices, offsets_of
 from snugfit.core.files import read_manifest, write_json
 from snugfit.core.places import StoragePath, file_sizes
 from snugfit.data.tokens.arrow import write_shard
+from snugfit.data.tokens.batching import in_batches
 from snugfit.data.tokens.shard_cache import local_shard, shard_opener
 
 FORMAT = 1

@@ -1,6 +1,5 @@
 """A cache, of bounded size, of the tokens and sentence flags of frequent words."""
 
-from collections.abc import Iterator
 from itertools import compress, count, repeat
 from typing import Any
 
@@ -8,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from snugfit.data.tokens.batching import in_batches
 from snugfit.core.examples import Indices, Ragged, offsets_of
 from snugfit.data.tokens.arrow import to_numpy
+from snugfit.data.tokens.batching import in_batches
 from snugfit.data.tokens.sentences import flags_of
 
 _CACHE_BYTES = 1 << 26

@@ -6,7 +6,7 @@ Schick and Schütze 2021, and Tam et al. 2021.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np

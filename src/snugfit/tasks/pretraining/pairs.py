@@ -46,7 +46,8 @@ def split_windows(
         if label % 2 and swap:
             first, second = second, first
         elif label % 2:
-            second = _random_segment(windows, shard, cut, len(second), windows.size - len(first), tries)
+            room = windows.size - len(first)
+            second = _random_segment(windows, shard, cut, len(second), room, tries)
         firsts.append(first)
         seconds.append(second)
     return Ragged.from_arrays(firsts, np.int32), Ragged.from_arrays(seconds, np.int32), labels
