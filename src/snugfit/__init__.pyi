@@ -433,7 +433,7 @@ def fewshot(
             no pattern; given one, it means pet.
         budget (float | None = 10.0): The time to fit the plan into.
         preset (Literal['paper'] | None = None): The papers' settings, ignoring --budget.
-        adapt (int | None = 0): First run MLM on the unlabelled rows.
+        adapt (int | None = 0): Masked-LM steps on the pool, run first.
         student_steps (int | None = None): The number of distillation steps.
         student_lr (float | None = None): The peak learning rate of distillation.
         temperature (float | None = None): The distillation temperature.
@@ -831,7 +831,8 @@ def pretrain(
         adam_epsilon (float | None = 1e-08): Adam's epsilon, in the denominator.
         max_grad_norm (float | None = 1.0): The gradient clipping norm; 0 turns it off.
         optimizer (Literal['adamw', 'lamb'] | None = 'adamw'): lamb is for huge batches.
-        lamb_variant (Literal['nvidia', 'deepspeed'] | None = 'nvidia'): Whose LAMB.
+        lamb_variant (Literal['nvidia', 'deepspeed'] | None = 'nvidia'): The implementation of
+            LAMB to match.
         eval_share (float | None = None): The fraction held out; 0 for none.
         eval_every (int | None = None): Steps between validations.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.

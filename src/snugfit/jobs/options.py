@@ -125,12 +125,12 @@ class TaskOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class LoadOptions(TaskOptions, ModelOptions):
-    pass
+    """Options for loading a trained model."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScoringOptions(TableOptions, LoadOptions, WorkerOptions):
-    pass
+    """Options that `predict` and `evaluate` share."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -264,7 +264,7 @@ class FewshotOptions(LabelOptions, LoopOptions):
         _METHOD, "The time to fit the plan into.", 10.0, above=0, metavar="MINUTES"
     )
     preset: Literal["paper"] | None = _option(_METHOD, "The papers' settings, ignoring --budget.")
-    adapt: int = _option(_METHOD, "First run MLM on the unlabelled rows.", 0, metavar="STEPS")
+    adapt: int = _option(_METHOD, "Masked-LM steps on the pool, run first.", 0, metavar="STEPS")
     student_steps: int | None = _option(_METHOD, "The number of distillation steps.")
     student_lr: float | None = _option(_METHOD, "The peak learning rate of distillation.")
     temperature: float | None = _option(_METHOD, "The distillation temperature.", above=0)
@@ -350,7 +350,9 @@ class PretrainOptions(TextOptions, MaskOptions, LoopOptions):
         _TRAINING, "LENGTH:STEPS, optionally with ,batch-size=N ,lr=X ,warmup=X. Repeatable.", ()
     )
     optimizer: Literal["adamw", "lamb"] = _option(_OPTIMIZER, "lamb is for huge batches.", "adamw")
-    lamb_variant: Literal["nvidia", "deepspeed"] = _option(_OPTIMIZER, "Whose LAMB.", "nvidia")
+    lamb_variant: Literal["nvidia", "deepspeed"] = _option(
+        _OPTIMIZER, "The implementation of LAMB to match.", "nvidia"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
