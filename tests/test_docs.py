@@ -7,7 +7,9 @@ import re
 import shlex
 import shutil
 import string
+import subprocess
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 
 import glue_files
@@ -45,25 +47,34 @@ def blocks(page, language):
 
 
 def commands(page):
-    """What follows `snugfit` on each line, and whether it needs more than one process."""
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+    """What follows `snugfit` on each line, whether it needs workers, and the JSON shown below."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    for line, below in pairwise([*lines, ""]):
         words = shlex.split(line, comments=True)
         if "snugfit" in words[:-1]:
             spread = words[0] != "snugfit" or bool({"--workers", "--ray-address"} & set(words))
-            yield words[words.index("snugfit") + 1 :], spread
+            shown = json.loads(below[2:]) if below.startswith("# {") and "..." not in below else {}
+            yield words[words.index("snugfit") + 1 :], spread, shown
 
 
 def write_files():
     for name in ("train.csv", "test.csv", "new.csv", "tickets.csv"):
         tiny.write_csv(Path(name), tiny.rows(30))
     shutil.copytree(ROOT / "examples", "examples")
+    for script in blocks(ROOT / "docs/tutorial.md", "sh"):
+        if "examples/" in script:  # the tutorial makes its own files
+            subprocess.run(["sh", "-ec", script], check=True)
     pandas.DataFrame(tiny.rows(30)).to_excel("tickets.xlsx", index=False)
     tiny.write_csv(Path("summaries.csv"), made_up.rows("seq2seq", 20))
+    ratings = [row | {"label": n / 2} for n, row in enumerate(tiny.rows(20))]
+    tiny.write_csv(Path("ratings.csv"), ratings)
     emotions, questions = made_up.rows("multilabel", 20), made_up.rows("qa", 20)
     Path("emotions.jsonl").write_text("\n".join(map(json.dumps, emotions)))
     tagged = (zip(*row.values(), strict=True) for row in made_up.rows("tag", 20))
     Path("train.conll").write_text("\n\n".join("\n".join(map(" ".join, row)) for row in tagged))
     paragraphs = []
+    flat = [row | {"answers": row["answers"]["text"][0]} for row in questions]
+    tiny.write_csv(Path("questions.csv"), flat)
     for n, row in enumerate(questions):
         answer = {key: values[0] for key, values in row["answers"].items()}
         asked = {"id": str(n), "question": row["question"], "answers": [answer]}
@@ -111,21 +122,29 @@ def _workplace(tmp_path_factory):
 @pytest.mark.slow
 def test_every_documented_command_runs(cli, monkeypatch):
     """In one test, since later pages use the runs of the README."""
+    made_by = {}  # the command that last wrote each --out
     for page in PAGES:
         classes = "1234" if page.stem == "fewshot" else ("positive", "negative")
         shots = enumerate(tiny.rows(8))
         tiny.write_csv(
             Path("few.csv"), [r | {"label": classes[n % len(classes)]} for n, r in shots]
         )
-        for words, spread in commands(page):
+        for words, spread, shown in commands(page):
             if spread:  # test_ray.py, test_cluster.py and test_workers.py run such commands
                 COMMANDS[words[0]].make_context(words[0], words[1:])
                 continue
+            if "--out" in words:
+                out = words[words.index("--out") + 1]
+                if words[0] == "train" and made_by.get(out) == words:
+                    continue
+                made_by[out] = words
             flags = [flag for word in words for flag in SMALLER.get(word, ())]
             flags = LARGE if "bert-large" in words else flags
             flags = flags + ["--overwrite"] * ("--out" in words)
             result = cli(*(DOWNLOADS.get(word, word) for word in words), *flags)
             assert result.exit_code == 0, f"{page.name}: {shlex.join(words)}\n{result.output}"
+            if shown:
+                assert list(json.loads(result.stdout.splitlines()[0])) == list(shown), words
         with monkeypatch.context() as patch:
             for name in ("train", "fewshot"):
                 brief = partial(getattr(snugfit, name), max_steps=1, overwrite=True)
@@ -133,6 +152,15 @@ def test_every_documented_command_runs(cli, monkeypatch):
             for code in blocks(page, "python"):
                 if "workers=" not in code:
                     exec(code, {"snugfit": snugfit})
+
+
+@pytest.mark.parametrize("task", made_up.TASKS)
+def test_the_rows_shown_for_a_task_are_read_as_that_task(task, base, save, tmp_path):
+    page = (ROOT / "docs/tasks.md").read_text("utf-8")
+    samples = re.findall(r"^```(csv|jsonl|conll)\n(.*?)^```", page, re.M | re.S)
+    suffix, rows = dict(zip(made_up.TASKS, samples, strict=True))[task]
+    model = made_up.save_writer(tmp_path / "t5") if task == "seq2seq" else base
+    assert snugfit.check(save(rows, f"rows.{suffix}"), model=model)["task"] == task
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
