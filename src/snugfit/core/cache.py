@@ -31,15 +31,15 @@ def cached(name: str, load: Callable[[Path], T | None], build: Callable[[Path], 
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):
             if (entry := load(path)) is None:
-                with atomic_write(path) as aside:
-                    build(aside)
+                with atomic_write(path) as temporary:
+                    build(temporary)
                 entry = load(path)
     assert entry is not None
     return entry
 
 
 def local_copy(folder: StoragePath, wanted: Callable[[list[str]], list[str]] = sorted) -> Path:
-    """A folder itself or, if it is remote, a copy of the files in it that are wanted."""
+    """Return a local folder as it is, or a cached copy of a remote one's `wanted` files."""
     if not is_remote(folder):
         return folder
     files = listing(folder)

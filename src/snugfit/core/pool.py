@@ -1,4 +1,4 @@
-"""Work spread over this machine's cores, in processes that go when their parent does."""
+"""Local process pools, whose workers exit when their parent does."""
 
 import logging
 import multiprocessing
@@ -32,13 +32,19 @@ _work: Callable[[Any], Any]  # set in a worker, and only there
 
 
 def cores() -> int:
-    """Those that this process may use, which in a container is not all of the machine's."""
+    """Count the cores that this process may use, which a container may limit."""
     return loky.cpu_count()
+
+
+def omp_threads() -> int | None:
+    """Return OMP_NUM_THREADS, or None unless it is a positive integer."""
+    text = os.environ.get("OMP_NUM_THREADS", "")
+    return int(text) or None if text.isdecimal() else None
 
 
 @contextmanager
 def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Submit]:
-    """Give a way to submit items. Each worker calls `make` once, and its result on each item.
+    """Yield a `submit(item)` function. Each worker calls `make` once, and its result on each item.
 
     One worker is a thread of this process. More are loky's processes, which unlike the standard
     library's do not run the user's script again.
@@ -49,7 +55,7 @@ def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Sub
             yield lambda item: thread.submit(work, item)
         return
     executor = loky.ProcessPoolExecutor(
-        workers, initializer=_start, initargs=(make, os.getpid()), env=_ONE_THREAD
+        workers, initializer=_init_worker, initargs=(make, os.getpid()), env=_ONE_THREAD
     )
     try:
         yield partial(executor.submit, _call)
@@ -64,15 +70,16 @@ def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Sub
 
 @contextmanager
 def meanwhile(work: Callable[[], object]) -> Iterator[None]:
-    """Let another core fill the cache for as long as the block runs.
+    """Run `work` in a background process, to warm the cache, until the block ends.
 
-    Nothing comes back, not even an error: `cached` waits for an entry that is being built, and
+    Its result and its errors are dropped: `cached` waits for an entry that is being built, and
     builds one that is missing.
     """
     if cores() == 1 or multiprocessing.current_process().daemon:  # which may have no children
         yield
         return
-    helper = get_context("loky").Process(target=_help, args=(work, os.getpid()), env=_ONE_THREAD)
+    context = get_context("loky")
+    helper = context.Process(target=_run_in_background, args=(work, os.getpid()), env=_ONE_THREAD)
     helper.start()
     try:
         yield
@@ -82,7 +89,7 @@ def meanwhile(work: Callable[[], object]) -> Iterator[None]:
 
 
 def in_order(submit: Submit, items: Iterable[T], ahead: int) -> Iterator[tuple[T, Any]]:
-    """Each item with its result, with at most `ahead` of them under way."""
+    """Yield each item with its result, in order, with at most `ahead` of them in flight."""
     pending: deque[tuple[T, Future[Any]]] = deque()
     for item in items:
         pending.append((item, submit(item)))
@@ -93,25 +100,25 @@ def in_order(submit: Submit, items: Iterable[T], ahead: int) -> Iterator[tuple[T
         yield item, future.result()
 
 
-def _start(make: Callable[[], Callable[[Any], Any]], parent: int) -> None:
+def _init_worker(make: Callable[[], Callable[[Any], Any]], parent: int) -> None:
     global _work
-    _attach(parent)
+    _init_child(parent)
     _work = make()
 
 
-def _help(work: Callable[[], object], parent: int) -> None:
+def _run_in_background(work: Callable[[], object], parent: int) -> None:
     log.setLevel(logging.CRITICAL)
-    _attach(parent)
+    _init_child(parent)
     with suppress(Exception):
         work()
 
 
-def _attach(parent: int) -> None:
+def _init_child(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
-    threading.Thread(target=_follow, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
 
 
-def _follow(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     # On Windows the parent may be a launcher, and its id does not change when it dies.
     while os.name == "nt" or os.getppid() == parent:
         time.sleep(0.5)

@@ -30,13 +30,13 @@ class Validation:
 
 
 class RunRecorder(Protocol):
-    """Writes a run's log and checkpoints. Only rank 0 has one."""
+    """The writer of a run's log and checkpoints. Only rank 0 has one."""
 
     def record(self, line: dict[str, Any]) -> None:
         """Add a line to the run's log."""
 
     def due(self, step: int) -> bool:
-        """Whether it is time for a checkpoint."""
+        """Return whether a checkpoint is due."""
 
     def save(self, state: State, tensors: dict[str, Tensor]) -> None: ...
 
@@ -45,11 +45,11 @@ class RunRecorder(Protocol):
 
 @dataclass
 class Loop:
-    """Takes steps until the schedule ends, and leaves the best weights in the model.
+    """The training loop, which runs to the schedule's end and leaves the best weights in the model.
 
     A step is a function of its number and the tensors alone, which is why a run can resume from
-    any checkpoint and end as if it had never stopped. Every worker runs it, and takes every turn
-    that the others do.
+    any checkpoint and end as if it had never stopped. Every worker runs it, and takes the same
+    branches as the others.
 
     Attributes:
         batch_at: This worker's share of the global batch of a step, counted from 0.
@@ -66,7 +66,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._best: Tensor | None = None  # the best weights, once later steps may spoil them
-        self._unread: list[Tensor] = []  # how the latest steps went, still on the device
+        self._pending: list[Tensor] = []  # the latest results of `Learner.step`, on the device
         self._loss = ""
         self._comm = self.learner.optimizer.comm
 
@@ -84,7 +84,9 @@ class Loop:
             while not self._finished():
                 examples = self.batch_at(state.step)
                 seed = derive_seed(self.seed, "dropout", state.step)
-                self._unread.append(self.learner.step(examples, self.schedule.lr(state.step), seed))
+                self._pending.append(
+                    self.learner.step(examples, self.schedule.lr(state.step), seed)
+                )
                 state.step += 1
                 state.tokens += round(self._comm.all_reduce_sum([examples.tokens])[0])
 
@@ -109,7 +111,7 @@ class Loop:
                 self.recorder.restore(tensors | self._best_tensors())
 
     def _save_or_stop(self, signals: list[int]) -> None:
-        """Clocks and signals differ between workers, so they decide together."""
+        """Save or stop if any worker asks to. Clocks and signals differ, so they all-reduce."""
         due = self.recorder is not None and self.recorder.due(self.state.step)
         saving, *caught = self._comm.all_reduce_sum([due, *(number in signals for number in STOPS)])
         stops = [number for number, count in zip(STOPS, caught, strict=True) if count]
@@ -132,9 +134,9 @@ class Loop:
         return self.state.step >= self.schedule.steps or 0 < patience <= self.state.stalled
 
     def _read_steps(self) -> None:
-        unread, self._unread = self._unread, []
-        first = self.state.step - len(unread) + 1
-        for step, figures in enumerate(torch.stack(unread).tolist() if unread else (), first):
+        pending, self._pending = self._pending, []
+        first = self.state.step - len(pending) + 1
+        for step, figures in enumerate(torch.stack(pending).tolist() if pending else (), first):
             self.state.note_step(step, *figures)
 
     def _log_loss(self) -> None:
@@ -155,9 +157,8 @@ class Loop:
         if best and self._comm.is_main:
             self._best = self.learner.optimizer.weights.to("cpu", copy=True)
         self._record(validation=metrics)
-        scores = ", ".join(
-            f"{name} {metrics[name]:.4f}" for name in dict.fromkeys([metric, "loss"])
-        )
+        shown = dict.fromkeys([metric, "loss"])
+        scores = ", ".join(f"{name} {metrics[name]:.4f}" for name in shown)
         log.info(f"Step {state.step:,}: validation {scores}{' (best)' if best else ''}")
 
     def _keep_best(self) -> None:

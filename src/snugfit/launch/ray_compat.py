@@ -1,9 +1,9 @@
-"""The private names of Ray that we replace, since no setting does the same. Any may move."""
+"""Monkeypatches of Ray's private names, where no setting does the same. Any name may move."""
 
 import os
 import subprocess
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pkgutil import resolve_name
 from typing import Any
@@ -49,11 +49,9 @@ def out_of_the_way() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def off_stdout() -> Iterator[None]:
-    """Even when told to be quiet, Ray reports a lost worker on stdout, where our results go."""
-    with _replaced("worker:print_to_stdstream", _nothing):
-        yield
+def off_stdout() -> AbstractContextManager[None]:
+    """Keep Ray from reporting lost workers on stdout, where our results go, even when quiet."""
+    return _replaced("worker:print_to_stdstream", _nothing)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Workers on Ray Train, as the calling process sees them: started, heard, stopped and restarted.
+"""The driver's side of Ray Train: it starts, listens to, stops and restarts the workers.
 
 Ray's own retries cannot tell a dead worker, which is worth a restart, from an error, which is
 not. So each attempt is a Ray Train run without any, and restarts are counted here.
@@ -29,24 +29,27 @@ _POLL_SECONDS = 0.25
 _WINDING_UP_SECONDS = 5
 
 
-class _GpusInView(Backend):
-    """NCCL needs a machine's workers to see each other's GPUs."""
+class _SharedGpus(Backend):
+    """A backend that lets a machine's workers see each other's GPUs, as NCCL needs."""
 
     share_cuda_visible_devices = True
 
 
 class _NoProcessGroup(BackendConfig):
-    """The workers form their own, since the one that Ray forms listens on every interface."""
+    """A config that leaves the process group to the workers: Ray's listens on every interface."""
 
     @property
     def backend_cls(self) -> type[Backend]:
-        return _GpusInView
+        return _SharedGpus
 
 
 class LeanTrainer(DataParallelTrainer):
     def _create_default_callbacks(self) -> list[Any]:
-        """Less two helpers. One feeds Ray Data. The other needs the dashboard, and without that
-        holds up the end of every run by 12 seconds."""
+        """Return Ray's default callbacks, without two that we do not use.
+
+        One feeds Ray Data. The other needs the dashboard, and without that holds up the end of
+        every run by 12 seconds.
+        """
         unused = "DatasetsCallback", "PlacementGroupCleanerCallback"
         return [c for c in super()._create_default_callbacks() if type(c).__name__ not in unused]
 
@@ -57,7 +60,7 @@ class RayTrain:
 
     @property
     def is_spread(self) -> bool:
-        return self.cluster.is_foreign
+        return self.cluster.is_external
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         return self.cluster.unseen(addresses)
@@ -101,7 +104,7 @@ class RayTrain:
             self.cluster.measure_again()
 
     def _attempt(self, work: Work, spec: Json, on_log: OnLog) -> Json:
-        """How it ended, as the workers told it; nothing if one was lost."""
+        """Run the workers once, and return the outcome they report; empty if one was lost."""
         here = on_node(ray.get_runtime_context().get_node_id())
         mailbox: Any = ray.remote(num_cpus=0, **here)(Mailbox).remote()
         serving = partial(serve, work, spec, mailbox, self.cluster.resources.threads)
@@ -109,7 +112,7 @@ class RayTrain:
         with TemporaryDirectory(prefix="snugfit-") as folder, deferred_signals() as signals:
             fit = _in_background(self._trainer(serving, folder))
             try:
-                return _hear(mailbox, fit, signals, on_log)
+                return _relay(mailbox, fit, signals, on_log)
             finally:
                 ray.kill(mailbox)
 
@@ -117,14 +120,12 @@ class RayTrain:
         scaling, resources = self.cluster.scaling, self.cluster.resources
         grows = self.is_spread and scaling.most is not None and scaling.least < scaling.most
         workers: Any = (scaling.least, scaling.most) if grows else resources.workers
+        per_worker: Any = {"CPU": resources.cpus} | ({"GPU": 1} if resources.gpus else {})
         return LeanTrainer(
             lambda: serve(),
             backend_config=_NoProcessGroup(),
             scaling_config=ScalingConfig(
-                num_workers=workers,
-                use_gpu=bool(resources.gpus),
-                resources_per_worker={"CPU": resources.cpus}
-                | ({"GPU": 1} if resources.gpus else {}),
+                num_workers=workers, use_gpu=bool(resources.gpus), resources_per_worker=per_worker
             ),
             run_config=RunConfig(
                 name="snugfit",
@@ -135,10 +136,10 @@ class RayTrain:
         )
 
 
-def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> Json:
-    """Pass the workers' letters on, and our signals to them, until `fit` has ended."""
-    ending: Json = {}
-    letter, has_begun, has_signalled = mailbox.next_letter.remote(), False, False
+def _relay(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> Json:
+    """Relay the workers' messages to us, and our signals to them, until `fit` has ended."""
+    outcome: Json = {}
+    message, has_begun, has_signalled = mailbox.next_message.remote(), False, False
     while has_begun or not signals:
         if signals and not has_signalled:
             log.info("Asking the workers to save and stop. Ctrl-C stops them at once.")
@@ -146,9 +147,9 @@ def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> 
             has_signalled = True
         if fit.done():
             mailbox.post.remote("over")  # which comes after all that they have posted
-        elif not ray.wait([letter], timeout=_POLL_SECONDS)[0]:
+        elif not ray.wait([message], timeout=_POLL_SECONDS)[0]:
             continue
-        (kind, content), letter = ray.get(letter), mailbox.next_letter.remote()
+        (kind, content), message = ray.get(message), mailbox.next_message.remote()
         if kind == "over":
             break
         if kind == "begun":
@@ -158,18 +159,18 @@ def _hear(mailbox: Any, fit: Future[Any], signals: list[int], on_log: OnLog) -> 
         elif kind == "log":
             on_log(content)
         else:
-            ending.setdefault(kind, content)
+            outcome.setdefault(kind, content)
             if signals:  # which may have reached Ray too, and left it unable to wind up
                 wait([fit], _WINDING_UP_SECONDS)
                 break
     if signals:
-        if not ending:
+        if not outcome:
             log.info("Stopped, with nothing new saved.")
-        return ending | {"stopped": signals[0]}
-    return ending or _rays_ending(fit)
+        return outcome | {"stopped": signals[0]}
+    return outcome or _ray_outcome(fit)
 
 
-def _rays_ending(fit: Future[Any]) -> Json:
+def _ray_outcome(fit: Future[Any]) -> Json:
     error = fit.exception()
     cause = type(getattr(error, "controller_failure", None)).__name__
     if cause in ("WorkerGroupStartupTimeoutError", "InsufficientClusterResourcesError"):
@@ -180,7 +181,7 @@ def _rays_ending(fit: Future[Any]) -> Json:
 
 
 def _in_background(trainer: DataParallelTrainer) -> Future[Any]:
-    """In a thread that does not hold the process up if it is left waiting."""
+    """Run `trainer.fit` in a daemon thread, so that a hung one cannot keep the process alive."""
     fitted: Future[Any] = Future()
 
     def fit() -> None:

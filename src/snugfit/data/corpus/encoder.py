@@ -1,15 +1,16 @@
-"""Documents to tokens and sentence starts, with each different word tokenized only once."""
+"""Encoding documents as tokens and sentence starts, tokenizing each distinct word only once."""
 
 from array import array
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import tokenizers
 
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
+from snugfit.data.tokens.batching import in_batches
 from snugfit.data.tokens.sentences import UNSPACED_STOPS, starts_sentence
-from snugfit.data.tokens.word_cache import WordCache, in_batches
+from snugfit.data.tokens.tokenizer import raw_tokenizer
+from snugfit.data.tokens.word_cache import WordCache
 from snugfit.data.tokens.words import is_word_by_word, word_starts
 
 _BATCH_BYTES = 1 << 17  # the library's result takes a hundred times the memory of its input
@@ -24,15 +25,11 @@ class Rules:
     separator: int  # the token that ends each document
 
     def build(self) -> Any:
-        tokenizer = tokenizers.Tokenizer.from_str(self.backend)
-        tokenizer.encode_special_tokens = self.split_special_tokens
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return tokenizer
+        return raw_tokenizer(self.backend, self.split_special_tokens)
 
 
 class Encoder:
-    """Gives exactly the tokenizer's ids. Where words cannot be taken alone, it is only slower."""
+    """A document encoder with the tokenizer's exact ids, faster if words can be cached."""
 
     def __init__(self, rules: Rules) -> None:
         self._tokenizer, self._separator = rules.build(), rules.separator
@@ -46,7 +43,7 @@ class Encoder:
         self._cache = WordCache(self._tokenizer if self._by_word else None)
 
     def encode(self, documents: list[bytes], by_line: bool = False) -> Examples:
-        """One row for each document, of UTF-8 and not empty.
+        """Encode each document, which must be non-empty UTF-8, as one row.
 
         Its "tokens" end with the separator, and "sentences" are the places in them where one
         starts. `by_line` says that each line is one sentence.
@@ -77,18 +74,16 @@ class Encoder:
         firsts = np.searchsorted(sentences, tokens.offsets)
         within = sentences - np.repeat(tokens.offsets[:-1], np.diff(firsts))
         ids = np.insert(tokens.values.astype(self._dtype), tokens.offsets[1:], self._separator)
-        return Examples(
-            {
-                "tokens": Ragged(ids, tokens.offsets + np.arange(len(tokens.offsets))),
-                "sentences": Ragged(within.astype(np.uint32), firsts),
-            }
-        )
+        separated = Ragged(ids, tokens.offsets + np.arange(len(tokens.offsets)))
+        starts = Ragged(within.astype(np.uint32), firsts)
+        return Examples({"tokens": separated, "sentences": starts})
 
     def _encode_whole(self, documents: list[bytes], edges: Indices) -> tuple[Ragged, Indices]:
-        """The tokens, and the character of the joined documents before which each one ends."""
+        """Tokenize without the cache. Also return each token's end offset in the joined text."""
         ids, ends, lengths = array("I"), array("q"), []
-        for batch in in_batches(documents, _BATCH_BYTES):
-            for encoding in self._tokenizer.encode_batch(batch, add_special_tokens=False):
+        for batch in in_batches(documents, _BATCH_BYTES, len):
+            texts = [document.decode() for document in batch]
+            for encoding in self._tokenizer.encode_batch(texts, add_special_tokens=False):
                 ids.extend(encoding.ids)
                 ends.extend([end for _, end in encoding.offsets])
                 lengths.append(len(encoding))

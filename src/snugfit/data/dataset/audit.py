@@ -1,4 +1,4 @@
-"""Faults that show only across rows: repeats, conflicts, leaks, and an unexpected language."""
+"""Checks across rows: duplicates, conflicting labels, leakage, and an unexpected language."""
 
 import hashlib
 import re
@@ -8,21 +8,20 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import lru_cache, partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from snugfit.core.cache import cache_folder, cached
+from snugfit.core.cache import cache_folder
 from snugfit.core.console import Advance, log, progress
 from snugfit.core.errors import counted, listed, quoted
-from snugfit.core.files import fingerprint, read_manifest, write_json
+from snugfit.core.files import fingerprint, read_manifest
 from snugfit.core.pool import meanwhile
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.files.file_table import FileTable
 
-_FORMAT = 1
+_FORMAT, _FILE = 1, "audit.json"
 _MANY_ROWS = 100_000  # enough to repay the start of a process
 _SKEW = 20  # times as many rows in the largest class as in the smallest
-_USUAL_ROWS = 10  # in the other classes, on average, for a class of one row to look like a slip
+_USUAL_ROWS = 10  # in the other classes, on average, for a class of one row to look like a typo
 # Common words that belong to English alone, and to its neighbours alone.
 _ENGLISH = set("the and of to is my that for with this it you are have not be what how".split())  # noqa: SIM905
 _OTHERS = set(
@@ -56,12 +55,12 @@ _TABLE = 1 << 40  # a place is a table's index times this, plus the row's number
 
 @contextmanager
 def auditing(rows: Labelled, held_out: Labelled, is_english: bool) -> Iterator[None]:
-    """Warn of each fault: at once or, if the rows are many, when the block ends.
+    """Audit the data and warn of each fault: at once or, for many rows, when the block ends.
 
-    `held_out` are the rows to validate on; `is_english` is of the model.
+    `held_out` are the validation rows, and `is_english` says whether the model is English-only.
     """
     in_files = all(isinstance(t, FileTable) for t, _ in rows.source.tables + held_out.source.tables)
-    if len(rows) < _MANY_ROWS or not in_files or _load(cache_folder() / _entry(rows, held_out)):
+    if len(rows) < _MANY_ROWS or not in_files or _is_cached(rows, held_out):
         _warn(rows, held_out, is_english)
         yield
         return
@@ -74,16 +73,13 @@ def _entry(rows: Labelled, held_out: Labelled) -> str:
     return f"audits/{_FORMAT}-{fingerprint(rows.fingerprint, held_out.fingerprint)}"
 
 
-def _load(path: Path) -> dict[str, Any] | None:
-    return read_manifest(path / "audit.json", _FORMAT)
+def _is_cached(rows: Labelled, held_out: Labelled) -> bool:
+    return read_manifest(cache_folder() / _entry(rows, held_out) / _FILE, _FORMAT) is not None
 
 
 def _findings(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
-    def build(path: Path) -> None:
-        write_json(path / "audit.json", {"format": _FORMAT, **_examine(rows, held_out)})
-        rows.source.check_unchanged()
-
-    return cached(_entry(rows, held_out), _load, build)
+    entry = _entry(rows, held_out)
+    return rows.source.cached_json(entry, _FILE, _FORMAT, lambda: _examine(rows, held_out))
 
 
 def _warn(rows: Labelled, held_out: Labelled, is_english: bool) -> None:
@@ -102,7 +98,7 @@ def _warn(rows: Labelled, held_out: Labelled, is_english: bool) -> None:
 
 
 def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
-    """Hashes are sorted on disk, so that memory does not grow with the rows."""
+    """Count each fault. The rows' hashes are sorted on disk, so that memory stays bounded."""
     words, stride = Counter[str](), len(rows) // 2000 + 1
     hash_label = lru_cache(1024)(_hash)
     apart = () if held_out.is_held_out else ((row, True) for row in held_out)
@@ -122,9 +118,7 @@ def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
         scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(advance))
         scratch.execute(_ALIKE)
         total = {"total": _hash("total") if rows.source.schema.label == "number" else None}
-        found = {
-            fault: scratch.execute(query, total).fetchone() for fault, query in _QUERIES.items()
-        }
+        found = {fault: scratch.execute(sql, total).fetchone() for fault, sql in _QUERIES.items()}
     return found | {"is_foreign": _is_foreign(words)}
 
 

@@ -3,15 +3,12 @@
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import tokenizers
 
-from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted
-from snugfit.core.files import read_manifest, write_json
 from snugfit.core.places import StoragePath, at_hand
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.dataset.cached_rows import row_from_json
@@ -19,13 +16,14 @@ from snugfit.data.dataset.source import Source, in_chunks
 from snugfit.data.schema.rows import Row
 
 _FORMAT = 1
-_PREVIEW_ROWS, _GLIMPSE_CHARACTERS = 200, 20_000
+_PREVIEW_ROWS, _PREVIEW_CHARACTERS = 200, 20_000
 _DOCUMENT_TOKENS = 1 << 14  # more than any model here reads
 
 
 @dataclass(frozen=True)
 class Pool:
-    """
+    """Unlabelled rows, from tables or a token store, that can be sampled in one pass.
+
     Attributes:
         pick: Gives the rows at these places, which ascend.
         preview: A few rows from all over it, which show how long its texts are.
@@ -40,14 +38,8 @@ class Pool:
 
     @classmethod
     def of(cls, source: Source) -> Self:
-        def load(path: Path) -> dict[str, Any] | None:
-            return read_manifest(path / "pool.json", _FORMAT)
-
-        def build(path: Path) -> None:
-            write_json(path / "pool.json", {"format": _FORMAT, **_count(source)})
-            source.check_unchanged()
-
-        found = cached(f"pools/{_FORMAT}-{source.fingerprint}", load, build)
+        entry = f"pools/{_FORMAT}-{source.fingerprint}"
+        found = source.cached_json(entry, "pool.json", _FORMAT, lambda: _count(source))
         if not found["rows"]:
             raise UserError(f"{source.name} has no text. Add some, or leave --unlabeled out.")
         if found["empty"]:
@@ -62,7 +54,7 @@ class Pool:
 
     @classmethod
     def of_store(cls, folder: StoragePath) -> Self:
-        """A row for each document of a store from `prepare`, as its tokenizer spells it out."""
+        """Make a pool of the documents in a store from `prepare`, decoded by its tokenizer."""
         corpus = Corpus(folder)
         with at_hand(folder / "tokenizer" / "tokenizer.json") as path:
             tokenizer = tokenizers.Tokenizer.from_file(str(path))
@@ -85,7 +77,7 @@ class Pool:
 
 
 def spread_sample(rows: Iterable[Row], count: int, size: int, seed: int) -> Iterator[Row]:
-    """One row at random from each of `size` equal stretches, so a sorted file is covered evenly."""
+    """Sample a row from each of `size` equal ranges, so that a sorted file is covered evenly."""
     return _picked(rows, _places(count, size, seed))
 
 
@@ -103,7 +95,7 @@ def _picked(rows: Iterable[Row], places: Iterator[int]) -> Iterator[Row]:
 
 
 def fragments(rows: list[Row], count: int, seed: int) -> Iterator[Row]:
-    """In place of a pool: these rows without their labels, and then random stretches of them."""
+    """Yield a substitute for a pool: these rows unlabelled, then random excerpts of them."""
     rng = random.Random(seed)
 
     def stretch(text: str) -> str:
@@ -131,7 +123,7 @@ def _count(source: Source) -> dict[str, Any]:
                 place = rows if rows < _PREVIEW_ROWS else rng.randrange(rows + 1)
                 rows += 1
                 if place < _PREVIEW_ROWS:
-                    texts = tuple(text[:_GLIMPSE_CHARACTERS] for text in row.texts)
+                    texts = tuple(text[:_PREVIEW_CHARACTERS] for text in row.texts)
                     preview[place : place + 1] = [row._replace(texts=texts)]
             advance(len(chunk))
     return {"rows": rows, "empty": empty, "glimpse": preview}

@@ -28,14 +28,14 @@ _WARNINGS = {
 
 @dataclass
 class DatasetStats:
-    """Places are (table, number), as in a Row.
+    """Statistics of a labelled data set. Places are (table, number), as in a Row.
 
     Attributes:
-        rows: Those that have a label.
-        counts: Of each class or tag, as it is spelt.
+        rows: The number of labelled rows.
+        counts: The count of each class or tag, as it is spelt.
         notes: How many rows are "unlabelled", "empty", "moved" or "unanswerable".
         buckets: How many rows are in each; see `bucket`.
-        mean, squares: Of labels that are numbers; the second sums their squared deviations.
+        mean, squares: The mean of numeric labels, and the sum of their squared deviations.
     """
 
     rows: int = 0
@@ -54,15 +54,12 @@ def bucket(row: Row, schema: Schema) -> int:
 
 
 def survey(source: Source) -> DatasetStats:
-    def load(path: Path) -> DatasetStats | None:
-        stored = read_manifest(path / "survey.json", _FORMAT)
-        return None if stored is None else DatasetStats(**stored["survey"])
-
-    def build(path: Path) -> None:
-        write_json(path / "survey.json", {"format": _FORMAT, "survey": asdict(_count(source))})
-        source.check_unchanged()
-
-    found = cached(f"surveys/{_FORMAT}-{source.fingerprint}", load, build)
+    """Read every row once and return the statistics, which are cached."""
+    entry = f"surveys/{_FORMAT}-{source.fingerprint}"
+    stored = source.cached_json(
+        entry, "survey.json", _FORMAT, lambda: {"survey": asdict(_count(source))}
+    )
+    found = DatasetStats(**stored["survey"])
     if not found.rows:
         raise UserError(
             f"{source.name}: the column {quoted(source.columns.label)} is empty in every row. "
@@ -72,6 +69,7 @@ def survey(source: Source) -> DatasetStats:
 
 
 def report(source: Source, found: DatasetStats) -> None:
+    """Warn of the bad, unlabelled and unusual rows."""
     report_bad_rows(source)
     for note, message in _WARNINGS.items():
         if note in found.notes:
@@ -80,7 +78,7 @@ def report(source: Source, found: DatasetStats) -> None:
 
 
 def report_bad_rows(source: Source) -> None:
-    """Of those that are skipped, say how many there are and where a copy of them is."""
+    """Warn of how many malformed rows are skipped, and say where a copy of them is."""
     if not source.skips:
         return
 

@@ -18,14 +18,17 @@ _HIGH, _RUN = re.compile(rb"[\x80-\xff]"), re.compile(rb"[\x80-\xff]{3,}")
 
 
 def find_encoding(file: TextFile) -> str | None:
-    """None for UTF-8 and marked UTF-16. It reads the whole file, since one byte may decide."""
+    """Detect a file's encoding. Return None for UTF-8, and for UTF-16 with a byte-order mark.
+
+    It reads the whole file, since one byte may decide.
+    """
     head = next(file.blocks(), b"")
     if head[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) or head[:3] == codecs.BOM_UTF8:
         return None
     zeros = [head[side:2000:2].count(0) / max(len(head[side:2000:2]), 1) for side in (0, 1)]
     if max(zeros) > 0.5 and min(zeros) < 0.05:
         return "utf-16-be" if zeros[0] > zeros[1] else "utf-16-le"
-    if b"\0" in head or (sample := _from_first_fault(file)) is None:
+    if b"\0" in head or (sample := _non_utf8_sample(file)) is None:
         return None
     if sum(map(len, _RUN.findall(sample))) > len(_HIGH.findall(sample)) / 3:
         raise UserError(
@@ -36,8 +39,11 @@ def find_encoding(file: TextFile) -> str | None:
     return "cp1252"
 
 
-def _from_first_fault(file: TextFile) -> bytes | None:
-    """Some blocks from the first that is not UTF-8. None if it all is, or is so but for a few."""
+def _non_utf8_sample(file: TextFile) -> bytes | None:
+    """Return a sample that starts at the first block that is not valid UTF-8.
+
+    Return None if the file is UTF-8, or is so but for a few bytes.
+    """
     decoder, sample, letters = codecs.getincrementaldecoder("utf-8")(), bytearray(), 0
     for block in file.blocks():
         if not sample:

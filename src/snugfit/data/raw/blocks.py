@@ -1,4 +1,4 @@
-"""Reads a raw file as blocks. The same file always gives the same ones, so they can be counted."""
+"""Reading a raw file as blocks. A file always gives the same blocks, so they can be counted."""
 
 import json
 import re
@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
 
-from snugfit.core.errors import UserError, first_line
-from snugfit.data.files.file_table import sound_records
+from snugfit.core.errors import UserError
+from snugfit.data.files.file_table import valid_records
 from snugfit.data.files.hints import Hints
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.raw import wiki
@@ -17,6 +17,7 @@ from snugfit.data.raw.detect import detect_format
 from snugfit.data.raw.formats import FORMATS
 from snugfit.data.raw.records import Block
 from snugfit.data.readers.delimited import open_delimited
+from snugfit.data.readers.parquet import open_for_arrow
 from snugfit.data.schema.columns import Columns, Sample, choose_columns
 
 BLOCK_BYTES = 1 << 21
@@ -27,7 +28,7 @@ _SAMPLE_ROWS = 200
 
 @dataclass(frozen=True)
 class Reading:
-    """What the user said about how to read files."""
+    """The user's options for reading raw text files."""
 
     format: str = "auto"
     text: tuple[str, ...] = ()
@@ -76,7 +77,7 @@ def _refuse_other_kinds(file: TextFile, head: bytes, guessed: bool) -> None:
 
 
 def _first_objects(file: TextFile) -> list[Any]:
-    """Those among the first lines, of which there is at least one however long it is."""
+    """Parse the JSON objects among the first lines, reading at least one line however long."""
     start = bytearray()
     for chunk, _ in file.chunks(_HEAD_BYTES):
         start += chunk
@@ -93,9 +94,8 @@ def _text_columns(file: TextFile, records: list[Any], reading: Reading) -> Colum
     if not records:
         raise UserError(f"{file.name} does not start with any record. Check it, or pass --format.")
     names = tuple({key: None for record in records for key in record})
-    return choose_columns(
-        Sample(file.name, names, records), Columns(reading.text), Columns(), False
-    )
+    sample = Sample(file.name, names, records)
+    return choose_columns(sample, Columns(reading.text), Columns(), labelled=False)
 
 
 def _cut(
@@ -131,7 +131,7 @@ def _cut(
 
 
 def _place_to_divide(text: bytearray) -> int:
-    """After a paragraph, a line, a word or at least a character."""
+    """Return where to split a document: after a paragraph, line, word or at least character."""
     for mark in (b"\n\n", b"\n", b" "):
         if (place := text.rfind(mark, BLOCK_BYTES)) >= 0:
             return place + len(mark)
@@ -141,12 +141,12 @@ def _place_to_divide(text: bytearray) -> int:
 
 def _csv(file: TextFile, reading: Reading) -> Opened:
     table = open_delimited(file, Hints(reading.header), reading.text)
-    sample = [record for _, record in islice(sound_records(table), _SAMPLE_ROWS)]
+    sample = [record for _, record in islice(valid_records(table), _SAMPLE_ROWS)]
     columns = _text_columns(file, sample, reading)
 
     def rows() -> Iterator[tuple[int, list[Any], float]]:
         read = 0  # roughly, and too much for a compressed file
-        for number, record in sound_records(table):
+        for number, record in valid_records(table):
             read += sum(map(len, record.values()))
             yield number, [record[name] for name in columns.text], read / file.size
 
@@ -154,20 +154,14 @@ def _csv(file: TextFile, reading: Reading) -> Opened:
 
 
 def _parquet(file: TextFile, reading: Reading) -> Opened:
-    import pyarrow as pa
     from pyarrow import parquet
 
     def records(names: list[str] | None) -> Iterator[tuple[dict[str, Any], int]]:
-        try:
-            with file.opened() as stream:
-                # Without these two, a whole row group is read at once, and one may be gigabytes.
-                table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-                for batch in table.iter_batches(256, columns=names, use_threads=False):
-                    yield from ((record, table.metadata.num_rows) for record in batch.to_pylist())
-        except pa.ArrowException as error:
-            raise UserError(
-                f"Cannot read {file.name}: {first_line(error)}.\nCheck that the file is whole."
-            ) from error
+        with open_for_arrow(file) as stream:
+            # Without these two, a whole row group is read at once, and one may be gigabytes.
+            table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+            for batch in table.iter_batches(256, columns=names, use_threads=False):
+                yield from ((record, table.metadata.num_rows) for record in batch.to_pylist())
 
     sample = [record for record, _ in islice(records(None), _SAMPLE_ROWS)]
     columns = _text_columns(file, sample, reading)

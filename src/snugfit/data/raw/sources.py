@@ -1,4 +1,4 @@
-"""Whatever the user gives as raw text, as a list of files."""
+"""Resolving whatever the user gives as raw text into a list of files."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_info
 
 
 def find_sources(data: Data, skipping: StoragePath | None = None) -> list[TextFile]:
-    """Every file once, in order of address. Folders are searched to any depth.
+    """List every file once, sorted by address. Folders are searched recursively.
 
     `skipping` is the folder being written, which may lie inside one that is read.
     """
@@ -33,10 +33,8 @@ def find_sources(data: Data, skipping: StoragePath | None = None) -> list[TextFi
         found, folder = list_files(pattern, recursive=True)
         found = [f for f in found if skipping is None or not _is_in(f, skipping)]
         if folder is not None:
-            aside = {file.path for file in found if _is_aside(file.path.removeprefix(folder))}
-            if shown := [
-                PurePosixPath(path).name for path in sorted(aside) if not path.endswith("/.lock")
-            ]:
+            aside = {file.path for file in found if _is_metadata(file.path.removeprefix(folder))}
+            if shown := [PurePosixPath(p).name for p in sorted(aside) if not p.endswith("/.lock")]:
                 log.info(f"In {pattern}, not reading {listed(shown, 4)}")
             found = [file for file in found if file.path not in aside]
         if not found:
@@ -51,27 +49,27 @@ def _is_in(file: TextFile, folder: StoragePath) -> bool:
     return Path(file.path).resolve().is_relative_to(folder.resolve())
 
 
-def _is_aside(relative: str) -> bool:
-    """Hidden files, marks such as Spark's _SUCCESS, and notes about the data."""
+def _is_metadata(relative: str) -> bool:
+    """Whether a file is hidden, a marker such as Spark's _SUCCESS, or a note about the data."""
     parts = PurePosixPath(relative).parts
     hidden = any(part.startswith((".", "_")) for part in parts)
     return hidden or parts[-1].lower().split(".")[0] in _ABOUT_THE_DATA
 
 
 def stamp(file: TextFile) -> str:
-    """Changes when the file does, without reading it: a corpus is too large to hash each time."""
+    """Hash a file's metadata, to notice changes: a corpus is too large to hash each time."""
     return fingerprint(version(file.details))
 
 
 def opening(file: TextFile) -> str:
-    """A hash of the name, size and first bytes, by which a file is known after a move."""
+    """Hash a file's name, size and first bytes, to recognise it after a move."""
     with file.opened() as stream:
         start = hashlib.sha256(stream.read(1 << 16)).hexdigest()
     return fingerprint(PurePosixPath(file.path).name, file.size, start)
 
 
 def _spooled(data: Any) -> TextFile:
-    """Rows in memory go to the cache as JSON lines, under the hash of their content."""
+    """Write in-memory rows to the cache as JSON lines, under the hash of their content."""
 
     def lines() -> Iterator[bytes]:
         for row in python_rows(data):

@@ -4,13 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import ijson
 
 from snugfit.core.errors import UserError, first_line, quoted
-from snugfit.data.files.file_table import FileTable, Malformed, Record, keys_of
+from snugfit.data.files.file_table import FileTable, KeyedTable, Malformed, Record
 from snugfit.data.files.text_file import LONGEST_LINE
 
 _ARRAY = re.compile(rb"\s*\[\s*(\{|\]\s*$)")
@@ -19,12 +18,8 @@ _EXAMPLE = 'such as {"text": "...", "label": "..."}.'
 _CHUNK_BYTES = 1 << 16
 
 
-class JsonLines(FileTable):
+class JsonLines(KeyedTable):
     format = "JSON lines"
-
-    @cached_property
-    def columns(self) -> tuple[str, ...]:
-        return keys_of(self.records())
 
     def records(self) -> Iterator[tuple[int, Record]]:
         for number, line in enumerate(self.file.lines(), 1):
@@ -41,23 +36,17 @@ class JsonLines(FileTable):
 
 
 def array_in(head: bytes, suffix: str) -> str | None:
-    """The path to the items of a file that begins like this, if it is one array."""
+    """Return the ijson prefix of the items, if a file that starts with `head` is one array."""
     if wrapped := suffix == ".json" and _WRAPPED.match(head):
         return f"{wrapped[1].decode()}.item"
     return "item" if _ARRAY.match(head) else None
 
 
 @dataclass(frozen=True)
-class JsonArray(FileTable):
+class JsonArray(KeyedTable):
     path: str
     format = "a JSON array"
-
-    @cached_property
-    def columns(self) -> tuple[str, ...]:
-        return keys_of(self.records())
-
-    def place(self, number: int) -> str:
-        return f"{self.name}, item {number}"
+    unit = "item"
 
     def records(self) -> Iterator[tuple[int, Record]]:
         number = 0
@@ -73,6 +62,7 @@ class JsonArray(FileTable):
 
 
 def items_of(table: FileTable, path: str) -> Iterator[Any]:
+    """Stream the JSON values at the ijson prefix `path`."""
     parsed, pending, opened = ijson.sendable_list(), 0, 0
     parser = ijson.items_coro(parsed, path, use_float=True)
     for chunk, _ in table.file.chunks(_CHUNK_BYTES):

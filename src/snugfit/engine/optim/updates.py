@@ -1,4 +1,4 @@
-"""The update rules, over flat buffers. None waits for the device, not even to skip a step."""
+"""AdamW and LAMB over flat buffers. Neither synchronises with the device, even to skip a step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ class OptimizerSettings:
 
 
 @dataclass(frozen=True)
-class Group:
-    """Parameters that share a weight decay, end to end. A rule may overwrite `gradients`."""
+class ParamGroup:
+    """A flat group of parameters with one weight decay. A rule may overwrite `gradients`."""
 
     weights: Tensor
     gradients: Tensor
@@ -40,7 +40,7 @@ class Step:
     updates: Tensor  # how many there have been before this one
 
 
-def _adamw(group: Group, step: Step, settings: OptimizerSettings) -> None:
+def _adamw(group: ParamGroup, step: Step, settings: OptimizerSettings) -> None:
     folded = group.weights.device.type != "mps"  # whose kernel may not take the divisor and skip
     if not folded:
         if step.skip:
@@ -66,8 +66,8 @@ def _adamw(group: Group, step: Step, settings: OptimizerSettings) -> None:
     )
 
 
-def _lamb(group: Group, step: Step, settings: OptimizerSettings, nvidia: bool) -> None:
-    """LAMB (You et al. 2019): Adam's step for each tensor, rescaled to the norm of its weights.
+def _lamb(group: ParamGroup, step: Step, settings: OptimizerSettings, nvidia: bool) -> None:
+    """Apply LAMB (You et al. 2019): Adam's step, rescaled to the norm of each tensor's weights.
 
     NVIDIA's corrects the moments' bias, and leaves biases and norms to plain Adam. DeepSpeed's, as
     its BERT recipe sets it, does neither, and keeps the ratio of the norms within [0.01, 0.3].
@@ -91,7 +91,7 @@ def _lamb(group: Group, step: Step, settings: OptimizerSettings, nvidia: bool) -
     group.weights.addcmul_(update, taken, value=-step.lr)
 
 
-RULES: dict[str, Callable[[Group, Step, OptimizerSettings], None]] = {
+RULES: dict[str, Callable[[ParamGroup, Step, OptimizerSettings], None]] = {
     "adamw": _adamw,
     "lamb-nvidia": partial(_lamb, nvidia=True),
     "lamb-deepspeed": partial(_lamb, nvidia=False),

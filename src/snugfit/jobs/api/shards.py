@@ -14,8 +14,8 @@ from snugfit.data.corpus.store import Corpus
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ShardsOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
-from snugfit.jobs.preparation.shard_writer import building, write_shards
-from snugfit.jobs.preparation.tokenizers import keep_tokenizer, open_tokenizer, tokenizer_of
+from snugfit.jobs.preparation.shard_writer import partial_folder, write_shards
+from snugfit.jobs.preparation.tokenizers import open_tokenizer, save_tokenizer, tokenizer_of
 from snugfit.jobs.results import ShardSet, ShardsResult
 from snugfit.jobs.run_folder import defining
 from snugfit.tasks.pretraining.vocabulary import Vocabulary
@@ -52,7 +52,7 @@ def shards(
     with locked(folder):
         manifest = _begin(folder, corpus, settings)
         if folder.resolve() != corpus.folder.resolve():
-            keep_tokenizer(folder, tokenizer)
+            save_tokenizer(folder, tokenizer)
         try:
             for length in map(str, settings.max_length):
                 if length not in manifest["sets"] or not (folder / length).is_dir():
@@ -69,27 +69,25 @@ def shards(
 
 def _check_tokenizer(tokenizer: Any, corpus: Corpus, options: ShardsOptions) -> None:
     vocabulary = Vocabulary.of(tokenizer)
+    problem = None
     if vocabulary.mask is None or len(vocabulary.opening) != 1:
         problem = "has no [CLS] or no [MASK]"
-    elif options.format == "lddl" and any(
-        token.split() != [token] for token in tokenizer.get_vocab()
-    ):
+    elif options.format == "lddl" and any(x.split() != [x] for x in tokenizer.get_vocab()):
         problem = "has tokens with spaces in them, which LDDL cannot hold"
-    else:
-        if options.format == "hdf5" and len(tokenizer) != _DEEPSPEED_TOKENS:
-            log.warning(
-                f"The store's tokenizer has {len(tokenizer):,} tokens. DeepSpeed's script sizes "
-                f"its model for BERT's {_DEEPSPEED_TOKENS:,}, unless you edit it."
-            )
-        return
-    raise UserError(
-        f"The tokenizer of {corpus.folder} {problem}. Prepare the text again with BERT's: "
-        "--tokenizer google-bert/bert-base-uncased"
-    )
+    if problem:
+        raise UserError(
+            f"The tokenizer of {corpus.folder} {problem}. Prepare the text again with BERT's: "
+            "--tokenizer google-bert/bert-base-uncased"
+        )
+    if options.format == "hdf5" and len(tokenizer) != _DEEPSPEED_TOKENS:
+        log.warning(
+            f"The store's tokenizer has {len(tokenizer):,} tokens. DeepSpeed's script sizes "
+            f"its model for BERT's {_DEEPSPEED_TOKENS:,}, unless you edit it."
+        )
 
 
 def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, Any]:
-    """The manifest to go on with. Other lengths can be added; nothing else may change."""
+    """Write and return the manifest. A later call may add lengths, but change nothing else."""
     settings = defining(options)
     lengths = [str(length) for length in settings.pop("max_length")]
     earlier = read_manifest(folder / _MANIFEST, FORMAT)
@@ -99,18 +97,15 @@ def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, An
             raise UserError(
                 f"{place} exists, and snugfit did not write it. Move it, or change --out."
             )
-    if (
-        earlier is None
-        and (folder / "tokenizer").exists()
-        and folder.resolve() != corpus.folder.resolve()
-    ):
+    is_store = folder.resolve() == corpus.folder.resolve()
+    if earlier is None and (folder / "tokenizer").exists() and not is_store:
         raise UserError(f"{folder / 'tokenizer'} is in the way. Move it, or change --out.")
 
     if earlier and options.overwrite:
         with writing(folder):
             for place in (folder / length for length in ours):
                 remove(place)
-                remove(building(place))
+                remove(partial_folder(place))
         earlier, ours = None, []
     if earlier:
         changed = [flag(name) for name in settings if settings[name] != earlier["settings"][name]]
@@ -119,12 +114,8 @@ def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, An
                 f"{folder} holds shards that were made with another {' and '.join(changed)}. "
                 "Choose another --out, or pass --overwrite to replace them."
             )
-    manifest = earlier or {
-        "format": FORMAT,
-        "store": corpus.fingerprint,
-        "settings": settings,
-        "sets": {},
-    }
+    new = {"format": FORMAT, "store": corpus.fingerprint, "settings": settings, "sets": {}}
+    manifest: dict[str, Any] = earlier or new
     manifest["lengths"] = sorted({*ours, *lengths})
     write_json(folder / _MANIFEST, manifest)
     return manifest
@@ -148,14 +139,8 @@ def _deepspeed(folder: Path, sets: dict[str, ShardSet]) -> str:
 
 
 def _lddl(folder: Path, sets: dict[str, ShardSet]) -> str:
-    lines = [
-        f"  {folder / length}: {made['files']} shards in each of {made['bins']} bins"
-        for length, made in sets.items()
-    ]
-    return "\n".join(
-        [
-            "Give LDDL's loader one of these folders. Their masks are static:",
-            *lines,
-            "The number of GPUs times loader workers must divide the number of shards (--shards).",
-        ]
-    )
+    lines = ["Give LDDL's loader one of these folders. Their masks are static:"]
+    for length, made in sets.items():
+        lines.append(f"  {folder / length}: {made['files']} shards in each of {made['bins']} bins")
+    rule = "The number of GPUs times loader workers must divide the number of shards (--shards)."
+    return "\n".join([*lines, rule])

@@ -1,6 +1,6 @@
-"""What a worker has at hand for any few-shot method."""
+"""The models, data and training helpers that every few-shot method uses on a worker."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
@@ -20,14 +20,14 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.evaluation import outputs_in_order
 from snugfit.jobs import defaults
 from snugfit.jobs.fewshot.plan import Plan
-from snugfit.jobs.inference.scoring import judged
+from snugfit.jobs.inference.scoring import check_scores
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.preparation.stores import encoded, report_cut
 from snugfit.jobs.report.findings import findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, model_at, revived
+from snugfit.jobs.training.spec import JobSpec, from_json, model_at
 from snugfit.jobs.training.stages import Stages
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
@@ -43,18 +43,18 @@ _CHECK_ROWS = 128
 
 @dataclass(frozen=True)
 class FewshotPayload:
-    """What the job has found out and made ready.
+    """The staged inputs of a few-shot run, and the choices that were made from the data.
 
     Attributes:
-        student, cloze: The name and address of the model, those of its tokenizer, and its length.
-        kept: The address and number of the labelled "rows", and those of "eval", "pool", "adapt".
-        shots: How many labelled rows the pool begins with.
-        prompts: Each pattern, with its words unless they are yet to be found.
+        student, cloze: The model's (name, address), its tokenizer's, and its token limit.
+        cached: The (address, count) of the labelled "rows", and of "eval", "pool" and "adapt".
+        shots: The number of labelled rows at the start of the pool.
+        prompts: Each pattern with its words, or with None if PETAL is to find them.
     """
 
     student: Sequence[Any]
     cloze: Sequence[Any] | None
-    kept: dict[str, Sequence[Any]]
+    cached: dict[str, Sequence[Any]]
     meanings: dict[str, str]
     counts: Sequence[int]
     shots: int
@@ -62,8 +62,8 @@ class FewshotPayload:
     prompts: Sequence[Any]
 
 
-class Start(NamedTuple):
-    """A model that training starts from."""
+class StartingModel(NamedTuple):
+    """A model that training starts from, with its tokenizer."""
 
     folder: ModelFolder
     tokenizer: Tokenizer
@@ -77,7 +77,7 @@ class Start(NamedTuple):
 
 @dataclass(frozen=True)
 class FewshotContext:
-    """`cloze` is the student again if the method has no masked LM."""
+    """A worker's view of a few-shot run. `cloze` is the masked LM or, without one, the student."""
 
     method: str
     columns: tuple[str, ...]
@@ -86,17 +86,17 @@ class FewshotContext:
     plan: Plan
     worker: WorkerContext
     stages: Stages
-    student: Start
-    cloze: Start
+    student: StartingModel
+    cloze: StartingModel
 
     @classmethod
     def of(cls, spec: JobSpec, worker: WorkerContext) -> Self:
-        payload = revived(FewshotPayload, spec.payload)
-        options = revived(FewshotOptions, spec.options)
-        cloze = student = Start.of(*payload.student)
+        payload = from_json(FewshotPayload, spec.payload)
+        options = from_json(FewshotOptions, spec.options)
+        cloze = student = StartingModel.of(*payload.student)
         if payload.cloze and payload.cloze != payload.student:
-            cloze = Start.of(*payload.cloze)
-        settings, plan = spec.manifest["settings"], revived(Plan, spec.manifest["plan"])
+            cloze = StartingModel.of(*payload.cloze)
+        settings, plan = spec.manifest["settings"], from_json(Plan, spec.manifest["plan"])
         known = settings["method"], tuple(settings["text"]), options, payload, plan
         return cls(*known, worker, Stages(spec, options, worker), student, cloze)
 
@@ -108,25 +108,25 @@ class FewshotContext:
         return derive_seed(self.options.seed, *purpose)
 
     def count(self, name: str) -> int:
-        return self.payload.kept[name][1] if name in self.payload.kept else 0
+        return self.payload.cached[name][1] if name in self.payload.cached else 0
 
     def rows(self, name: str) -> CachedRows:
-        return CachedRows.at(self.payload.kept[name][0])
+        return CachedRows.at(self.payload.cached[name][0])
 
     def store(
         self, name: str, tokenizer: Tokenizer, encode: Callable[..., Examples], *key: Any
     ) -> Store:
-        """Kept rows as `encode(rows, tokenizer)` has them. `key` must tell it from any other."""
+        """Tokenize cached rows with `encode(rows, tokenizer)`. `key` must identify `encode`."""
         rows = self.rows(name)
         digest = fingerprint(rows.folder.name, tokenizer.fingerprint, self.labels, key)
         return encoded(digest, rows, self.count(name), lambda chunk: encode(chunk, tokenizer))
 
-    def texts(self, name: str, start: Start) -> Store:
-        """Kept rows without a pattern or a label."""
-        return self.store(name, start.tokenizer, _encode_texts, "texts")
+    def texts(self, name: str, base: StartingModel) -> Store:
+        """Tokenize cached rows as plain texts, without a pattern or a label."""
+        return self.store(name, base.tokenizer, _encode_texts, "texts")
 
-    def report_cut(self, store: Store, start: Start, what: str) -> None:
-        report_cut(store.cut_rows, len(store), start.tokenizer.max_length, what)
+    def report_cut(self, store: Store, base: StartingModel, what: str) -> None:
+        report_cut(store.cut_rows, len(store), base.tokenizer.max_length, what)
 
     def new_student(self) -> Classifier:
         torch.manual_seed(self.seed("head"))
@@ -145,8 +145,8 @@ class FewshotContext:
         return config
 
     def runner(self, model: Any, task: Supervised) -> Run:
-        """Run a model on all the workers, in the precision that it would train in."""
-        device = setup.placed(model, self.options, self.worker)
+        """Return a function that runs a model on all the workers, in its training precision."""
+        device = setup.move_to_device(model, self.options, self.worker)
         return partial(outputs_in_order, model, task, device, comm=self.worker.comm)
 
     def fit(
@@ -158,7 +158,7 @@ class FewshotContext:
         lr: float,
         seed: int,
     ) -> None:
-        """Train on the global batches of so many steps."""
+        """Train for `steps` steps. `batches(step)` gives the global batch."""
         warmup = defaults.warmup_steps(self.plan.warmup, steps)
         schedule = setup.schedule(self.options, lr, steps, warmup)
         context.fit(task, lambda step: context.local_rows(batches(step)), [schedule], seed)
@@ -167,24 +167,24 @@ class FewshotContext:
         self,
         context: TrainContext,
         task: Supervised,
-        start: Start,
+        base: StartingModel,
         warnings: list[str],
         **entries: Any,
     ) -> TrainResult:
-        """Score the last model, on --eval or else just enough to see that it works, and save it."""
-        scorer, metrics, findings = context.scorer(task, start.tokenizer), {}, {}
+        """Score the final model on --eval, or else check it on a few rows, and save it."""
+        scorer, metrics, findings = context.scorer(task, base.tokenizer), {}, {}
         advice = "Try more labelled rows, clearer --labels or a larger --budget."
         if count := self.count("eval"):
             scored = scorer.score(self.rows("eval"), count)
             findings = findings_of(scorer, scored.total, ())
-            metrics, warnings = scored.metrics(task), warnings + judged(task, scored, advice)
-        elif sample := list(self._some_rows()):
+            metrics, warnings = scored.metrics(task), warnings + check_scores(task, scored, advice)
+        elif rows := self.count("rows"):
+            sample = list(islice(self.rows("rows"), 0, None, -(-rows // _CHECK_ROWS)))
             scored = scorer.score(sample, len(sample), quiet=True)
-            warnings = warnings + judged(task, scored, advice)
+            warnings = warnings + check_scores(task, scored, advice)
         return self.stages.finish(
             context,
-            start.tokenizer.hf_tokenizer,
-            start.tokenizer.max_length,
+            base.tokenizer,
             task="classify",
             rows=self.count("rows"),
             eval_rows=count,
@@ -194,13 +194,9 @@ class FewshotContext:
             **entries,
         )
 
-    def _some_rows(self) -> Iterator[Row]:
-        if count := self.count("rows"):
-            yield from islice(self.rows("rows"), 0, None, -(-count // _CHECK_ROWS))
-
 
 def rows_at(step: int, rows: int, size: int, seed: int) -> Indices:
-    """A batch that is always full: it runs on into the next epoch, but is no larger than one."""
+    """Return a step's rows: a full batch, which may cross epochs but is no larger than one."""
     size = min(size, rows)
     parts = BatchPlan(rows, size, seed).stretch(step * size, (step + 1) * size)
     return np.concatenate([part for _, part in parts])

@@ -1,4 +1,4 @@
-"""What a few-shot run learns from: all that can be checked without importing torch."""
+"""The inputs of a few-shot run, checked as far as they can be without importing torch."""
 
 from dataclasses import dataclass, fields
 
@@ -36,11 +36,12 @@ _METHODS: dict[str, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class Models:
-    """
+    """The starting models of a few-shot run.
+
     Attributes:
-        found: By the option that names each.
-        names: As those options had them, or their defaults.
-        student, cloze: The options of the model to end in and of the masked LM, if there is one.
+        found: The models' folders, by the option that names each.
+        names: The values of those options, or their defaults.
+        student, cloze: The option that names the final model, and that of the masked LM, if any.
     """
 
     found: dict[str, ModelFolder]
@@ -66,7 +67,7 @@ class Inputs:
 
     @property
     def counts(self) -> list[int]:
-        """Of the labelled rows, by label."""
+        """The number of labelled rows of each label."""
         return self.rows.counts if self.rows else [0] * len(self.meanings)
 
     @property
@@ -122,13 +123,14 @@ def check_inputs(
         f"{counted(len(rows or ()), 'labelled row')} and {pool.count if pool else 0:,} unlabelled"
     )
 
-    asked = [prompts.probe_for(columns.text)] if method == "auto" else []
-    if method in WITH_PATTERNS:
-        asked = prompts.choose_prompts(options, builtin, meanings, columns.text)
+    chosen = []
     if method == "auto":
-        names.check_spoken(meanings, has_rows=bool(rows))
+        chosen = [prompts.probe_for(columns.text)]
+        names.check_label_names(meanings, has_rows=bool(rows))
+    elif method in WITH_PATTERNS:
+        chosen = prompts.choose_prompts(options, builtin, meanings, columns.text)
     models = _find_models(method, options, folder)
-    return Inputs(method, columns, meanings, rows, eval_rows, pool, asked, models)
+    return Inputs(method, columns, meanings, rows, eval_rows, pool, chosen, models)
 
 
 def _method(options: FewshotOptions, has_rows: bool, has_pool: bool) -> str:
@@ -155,9 +157,8 @@ def _method(options: FewshotOptions, has_rows: bool, has_pool: bool) -> str:
     needs["--mlm-weight"] = bool(options.mlm_weight and method != "adapet")
     if not has_pool and (what := next(filter(needs.get, needs), "")):
         raise UserError(f"{what} needs unlabelled texts. Add --unlabeled FILE, or leave it out.")
-    is_alone = (
-        not options.distill and method != "ipet" and not (options.mlm_weight or options.preset)
-    )
+    has_pool_mlm = options.mlm_weight or options.preset
+    is_alone = not options.distill and method != "ipet" and not has_pool_mlm
     if has_pool and has_rows and not options.adapt and (method == "setfit" or is_alone):
         what = "--no-distill" if is_alone else "--method setfit"
         log.warning(f"With {what}, the unlabelled rows are not used.")

@@ -1,4 +1,4 @@
-"""The tokenizer of a token store: chosen or trained, kept with it, and checked against others."""
+"""A token store's tokenizer: choosing or training it, saving it, and comparing it with others."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,7 +31,7 @@ def check_tokenizer_options(options: TextOptions) -> None:
 
 
 def open_tokenizer(folder: ModelFolder, config: Any = None) -> Any:
-    """Load one that can serve for pre-training."""
+    """Load a tokenizer, and refuse one that cannot serve for pre-training."""
     from snugfit.models.loading import load_tokenizer  # importing torch takes seconds
 
     tokenizer = load_tokenizer(folder, config)
@@ -43,25 +43,25 @@ def open_tokenizer(folder: ModelFolder, config: Any = None) -> Any:
     return tokenizer
 
 
-def kept_tokenizer(folder: StoragePath) -> ModelFolder | None:
-    kept = folder / TOKENIZER_FOLDER
-    is_whole = (kept / "tokenizer_config.json").is_file()
-    return ModelFolder(str(folder), local_copy(kept)) if is_whole else None
+def saved_tokenizer(folder: StoragePath) -> ModelFolder | None:
+    saved = folder / TOKENIZER_FOLDER
+    is_whole = (saved / "tokenizer_config.json").is_file()
+    return ModelFolder(str(folder), local_copy(saved)) if is_whole else None
 
 
 def tokenizer_of(store: StoragePath) -> ModelFolder:
-    if (kept := kept_tokenizer(store)) is None:
+    if (saved := saved_tokenizer(store)) is None:
         raise UserError(f"The store {store} has lost its tokenizer folder. Copy it again.")
-    return kept
+    return saved
 
 
-def keep_tokenizer(folder: StoragePath, tokenizer: Any) -> None:
+def save_tokenizer(folder: StoragePath, tokenizer: Any) -> None:
     with atomic_write(folder / TOKENIZER_FOLDER) as aside:
         tokenizer.save_pretrained(aside)
 
 
 def new_tokenizer(options: TextOptions, files: Sequence[TextFile], reading: Reading) -> Any:
-    """For a store that is about to begin."""
+    """Train or load the tokenizer of a new store."""
     if options.vocab_size:
         return _train(files, reading, options, options.vocab_size)
     if not options.tokenizer:
@@ -70,7 +70,7 @@ def new_tokenizer(options: TextOptions, files: Sequence[TextFile], reading: Read
 
 
 def own_tokenizer(store: StoragePath, named: str | None) -> Any:
-    """That of a store which has begun. One that the user has `named` must agree with it."""
+    """Load an existing store's tokenizer. One that the user has `named` must agree with it."""
     tokenizer = open_tokenizer(tokenizer_of(store))
     if named:
         advice = "Leave --tokenizer out to add to it, or choose another --out."
@@ -106,25 +106,23 @@ def rules_of(tokenizer: Any) -> Rules:
 def check_store(corpus: Corpus, tokenizer: Any, folder: ModelFolder) -> None:
     """Refuse a store that is damaged, or that `tokenizer`, from `folder`, cannot read."""
     corpus.check_whole()
-    if folder != (kept := tokenizer_of(corpus.folder)):
+    if folder != (saved := tokenizer_of(corpus.folder)):
         advice = f"Prepare the text again with --tokenizer {folder.name}, into another --out."
-        _check_same_tokens(open_tokenizer(kept), tokenizer, corpus.folder, folder.name, advice)
+        _check_same_tokens(open_tokenizer(saved), tokenizer, corpus.folder, folder.name, advice)
 
 
-def _check_same_tokens(kept: Any, other: Any, store: StoragePath, name: str, advice: str) -> None:
+def _check_same_tokens(saved: Any, other: Any, store: StoragePath, name: str, advice: str) -> None:
     """Refuse `other` unless a store's ids mean the same to it. It may have more tokens."""
-    theirs = other.get_vocab()
-    differing = sorted(
-        (id, token) for token, id in kept.get_vocab().items() if theirs.get(token) != id
-    )
+    ours, theirs = saved.get_vocab(), other.get_vocab()
+    differing = sorted((id, token) for token, id in ours.items() if theirs.get(token) != id)
     # With words that it knows, since a small vocabulary may make nothing of the fixed ones.
-    known = kept.decode(list(range(len(kept) // 2, len(kept)))[:100])
+    known = saved.decode(list(range(len(saved) // 2, len(saved)))[:100])
     probe = f"{_PROBE} {known} {known.upper()}"
     if differing:
         id, token = differing[0]
         there = f"number {theirs[token]:,}" if token in theirs else "unknown"
         sign = f"its token {id:,}, {quoted(token)}, is {there} there"
-    elif kept.tokenize(probe) != other.tokenize(probe):
+    elif saved.tokenize(probe) != other.tokenize(probe):
         sign = "they have the same tokens, but treat case, accents or spaces differently"
     else:
         return

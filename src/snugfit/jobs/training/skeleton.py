@@ -12,7 +12,7 @@ from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import RunFolder
 from snugfit.jobs.training.spec import JobSpec
-from snugfit.jobs.training.staging import InputStager, require_in_view
+from snugfit.jobs.training.staging import InputStager, require_visible
 from snugfit.launch.launcher import Json, Launcher, OnLog, Work
 
 
@@ -47,19 +47,20 @@ def run_job(
     if options.compile and options.activation_checkpointing:
         raise UserError("--compile does not go with --activation-checkpointing. Leave one out.")
     folder = RunFolder(out_folder(out))
-    require_in_view(launcher, folder.path)
+    require_visible(launcher, folder.path)
     inputs = check_inputs(folder)
     with folder.locked():
         if folder.resumes(options, inputs.fingerprints) and folder.result is not None:
             return folder.result
         stager = InputStager(launcher, folder.path)
-        result = launcher.run(work, asdict(make_spec(inputs, folder, stager)), _harmless(on_log))
+        spec = make_spec(inputs, folder, stager)
+        result = launcher.run(work, asdict(spec), _catching_errors(on_log))
         stager.clean_up()
         return result
 
 
-def _harmless(on_log: OnLog | None) -> OnLog:
-    """A tracker that is down must not cost the run."""
+def _catching_errors(on_log: OnLog | None) -> OnLog:
+    """Wrap `on_log` so that its errors only warn: a tracker that is down must not stop a run."""
     faults: set[str] = set()
 
     def call(line: Json) -> Any:

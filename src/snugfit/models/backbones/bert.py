@@ -1,6 +1,7 @@
 """The packed forward pass of the BERT family."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,24 +24,25 @@ from snugfit.models.ops.recompute import run_layer
 
 
 def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
-    """The final states of the tokens in `batch.reads`, as [outputs, width]."""
+    """Return the final states of the tokens in `batch.reads`, as [outputs, width]."""
     hidden = _embed(encoder.embeddings, batch)
     hidden = dropout(hidden, encoder.embeddings.dropout.p * training)
     hidden = round_rows(hidden)
-    if encoder.widen is not None:
-        hidden = linear(hidden, encoder.widen)
+    if encoder.projection is not None:
+        hidden = linear(hidden, encoder.projection)
 
     (*layers, last), heads = encoder.layers, encoder.heads
     hidden = as_residual(hidden)
-    attention = Attention(batch.layout, hidden, encoder.bias)
+    attend = partial(_attend, Attention(batch.layout, hidden, encoder.bias), heads)
     for layer in layers:
-        hidden = run_layer(_layer, _attend, layer, hidden, hidden, attention, heads, training)
+        hidden = run_layer(_layer, attend, layer, hidden, hidden, training)
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
     attention = Attention(batch.read_layout, hidden, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))
     few = hidden.is_cpu and len(batch.reads) <= len(batch.lengths) and is_plain(last.key)
-    # Its backward pass comes at once, so nothing would be saved by running it twice.
-    states = _layer(_attend_few if few else _attend, last, read, hidden, attention, heads, training)
+    attend = partial(_attend_few if few else _attend, attention, heads)
+    # The last layer's backward pass comes at once, so checkpointing it would save no memory.
+    states = _layer(attend, last, read, hidden, training)
     return states[: len(batch.reads)] if states.is_cpu else states.to(last.up.weight.dtype)
 
 
@@ -56,7 +58,7 @@ def _embed(embeddings: Any, batch: Packed) -> Tensor:
 
 
 def _positions_after_padding(batch: Packed, pad: int) -> Tensor:
-    """RoBERTa's numbering, which passes over a "<pad>" that the text itself holds."""
+    """Compute RoBERTa's position ids, which skip a "<pad>" that the text itself holds."""
     counted = (batch.tokens != pad).long()
     so_far = counted.cumsum(0)
     starts = torch.arange(len(counted), device=counted.device) - batch.positions
@@ -64,18 +66,18 @@ def _positions_after_padding(batch: Packed, pad: int) -> Tensor:
 
 
 def _attend(
-    layer: Layer, hidden: Tensor, context: Tensor, attention: Attention, heads: int, training: bool
+    attention: Attention, heads: int, layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
-    """What `hidden`, [queries, width], sees in `context`, [keys, width]."""
+    """Attend from `hidden`, [queries, width], to `context`, [keys, width]."""
     query, key, value = project(hidden, context, (layer.query, layer.key, layer.value), heads)
     rate = layer.attention_dropout if training else 0.0
     return attention(query, key, value, query.shape[2] ** -0.5, rate)
 
 
 def _attend_few(
-    layer: Layer, hidden: Tensor, context: Tensor, attention: Attention, heads: int, training: bool
+    attention: Attention, heads: int, layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
-    """The same, with the key and value layers applied to the few queries instead of every token.
+    """Attend like `_attend`, applying the key and value layers to the few queries, not all tokens.
 
     q . (K x) is (K' q) . x, and a weighted sum of V x is V times the weighted sum of x. A column
     of ones carries the biases.
@@ -93,17 +95,11 @@ def _attend_few(
 
 
 def _layer(
-    attend: Callable[..., Tensor],
-    layer: Layer,
-    hidden: Tensor,
-    context: Tensor,
-    attention: Attention,
-    heads: int,
-    training: bool,
+    attend: Callable[..., Tensor], layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
-    merge_rate, down_rate = (layer.merge_dropout, layer.down_dropout) if training else (0.0, 0.0)
-    seen = attend(layer, hidden, context, attention, heads, training)
-    update = linear(seen.flatten(1), layer.merge)
-    hidden = add_and_norm(hidden, update, merge_rate, layer.attention_norm)
+    out_rate, down_rate = (layer.out_dropout, layer.down_dropout) if training else (0.0, 0.0)
+    attended = attend(layer, hidden, context, training)
+    update = linear(attended.flatten(1), layer.out_proj)
+    hidden = add_and_norm(hidden, update, out_rate, layer.attention_norm)
     update = linear(layer.activation(linear(hidden, layer.up)), layer.down)
     return add_and_norm(hidden, update, down_rate, layer.output_norm)

@@ -14,7 +14,7 @@ from snugfit.models.ops.recompute import run_layer
 
 
 def encode(base: Any, batch: Packed, training: bool) -> Tensor:
-    """The final states of the tokens in `batch.reads`, as [outputs, width]."""
+    """Return the final states of the tokens in `batch.reads`, as [outputs, width]."""
     config, embeddings = base.config, base.embeddings
     hidden = embeddings.norm(embed(batch.tokens, embeddings.tok_embeddings))
     hidden = round_rows(dropout(hidden, embeddings.drop.p * training))
@@ -36,10 +36,10 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
         if reads_first:
             hidden, query = (round_rows(x.index_select(0, batch.reads)) for x in (hidden, query))
             attention = Attention(batch.read_layout, key, window=windows[kind])
-        seen = attention(query, key, value, query.shape[2] ** -0.5, rate)
+        attended = attention(query, key, value, query.shape[2] ** -0.5, rate)
         if is_last and not reads_first:
-            hidden, seen = (x.index_select(0, batch.reads) for x in (hidden, seen))
-        hidden = hidden + dropout(linear(seen.flatten(1), layer.attn.Wo), rate)
+            hidden, attended = (x.index_select(0, batch.reads) for x in (hidden, attended))
+        hidden = hidden + dropout(linear(attended.flatten(1), layer.attn.Wo), rate)
 
         inner, gate = linear(layer.mlp_norm(hidden), layer.mlp.Wi).chunk(2, 1)
         inner = dropout(layer.mlp.act(inner) * gate, layer.mlp.drop.p * training)
@@ -51,7 +51,7 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
 
 
 def encode_mean(base: Any, batch: Packed, training: bool) -> Tensor:
-    """The mean of each sequence's final states, as [sequences, width]."""
+    """Return the mean of each sequence's final states, as [sequences, width]."""
     every, padding = torch.arange(len(batch.tokens), device=batch.tokens.device), batch.layout.keys
     states = encode(base, replace(batch, reads=every, read_layout=batch.layout), training)
     slots = states.index_select(0, padding.sources) * padding.real[:, None]
@@ -60,7 +60,7 @@ def encode_mean(base: Any, batch: Packed, training: bool) -> Tensor:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is [tokens, heads, head width], and the others [1, tokens, head width]."""
+    """Apply RoPE to x, [tokens, heads, head width]. cos and sin are [1, tokens, head width]."""
     first, second = x.chunk(2, -1)
     turned = torch.cat([-second, first], -1)
     return torch.addcmul(x * cos[0, :, None], turned, sin[0, :, None]).to(x.dtype)

@@ -1,4 +1,4 @@
-"""Giving a stock classifier the mean of its tokens' states, where it would read the first alone.
+"""Mean pooling for a `transformers` classifier that would read only its first token's state.
 
 Sentence encoders are trained through that mean, and from a few rows it classifies about five
 points better. No stock BERT head takes a mean, but a stock layer can: with no queries or keys it
@@ -15,16 +15,16 @@ from snugfit.models.heads.classifier import Classifier, PackedClassifier, wrap_c
 
 _GAIN = 128.0  # so that the mean drowns the first token's own state; exact in half precision
 # MPNet adds a bias for distance to all its attention, and ALBERT shares its layers.
-_UNFIT = ("mpnet", "albert")
+_UNSUPPORTED = ("mpnet", "albert")
 
 
 def mean_pooled(model: Classifier) -> Classifier:
-    """The same model with a frozen last layer that averages, if its architecture allows one."""
+    """Give a classifier a frozen last layer that averages, if its architecture allows one."""
     hf_model, config = model.hf_model, model.hf_model.config
     if config.model_type == "modernbert":
         config.classifier_pooling = "mean"
         return wrap_classifier(hf_model)
-    if not isinstance(model, PackedClassifier) or config.model_type in _UNFIT:
+    if not isinstance(model, PackedClassifier) or config.model_type in _UNSUPPORTED:
         return model
     base = hf_model.base_model
     layers = (base.transformer if config.model_type == "distilbert" else base.encoder).layer
@@ -41,5 +41,5 @@ def mean_pooled(model: Classifier) -> Classifier:
     for norm in (last.attention_norm, last.output_norm):
         norm.weight.fill_(1.0)
     last.value.weight.copy_(torch.eye(len(last.value.weight)))
-    last.merge.weight.copy_(_GAIN * last.value.weight)
+    last.out_proj.weight.copy_(_GAIN * last.value.weight)
     return pooled

@@ -10,7 +10,7 @@ from snugfit.models.heads.classifier import Headed, PackedClassifier
 
 
 class Padded(nn.Module):
-    """Takes and gives what the stock model does, with the padding on the right.
+    """A module with the `transformers` model's inputs and outputs, padded on the right.
 
     The BERT family gets a plain graph that runtimes fuse well, and in which a classifier's last
     layer computes only the first token.
@@ -41,10 +41,10 @@ class Padded(nn.Module):
 
 
 def _encode(encoder: Encoder, ids: dict[str, Any], mask: Tensor, reads: slice) -> Tensor:
-    """The final states at `reads`, [rows, those positions, width]."""
+    """Return the final states at `reads`, as [rows, those positions, width]."""
     hidden = encoder.embeddings(**ids)
-    if encoder.widen is not None:
-        hidden = encoder.widen(hidden)
+    if encoder.projection is not None:
+        hidden = encoder.projection(hidden)
     bias = (1 - mask[:, None, None].to(hidden.dtype)) * -3e4
     if encoder.bias is not None:
         positions = torch.arange(mask.shape[1])
@@ -61,6 +61,6 @@ def _layer(layer: Layer, hidden: Tensor, context: Tensor, bias: Tensor, heads: i
         for x in (layer.query(hidden), layer.key(context), layer.value(context))
     )
     weights = (query @ key.mT * query.shape[3] ** -0.5 + bias).softmax(-1)
-    seen = (weights @ value).transpose(1, 2).flatten(2)
-    hidden = layer.attention_norm(hidden + layer.merge(seen))
+    attended = (weights @ value).transpose(1, 2).flatten(2)
+    hidden = layer.attention_norm(hidden + layer.out_proj(attended))
     return layer.output_norm(hidden + layer.down(layer.activation(layer.up(hidden))))

@@ -1,4 +1,4 @@
-"""BERT's masks. Those of a row follow from its key alone, whatever batch it is in."""
+"""BERT's masking. A row's masks depend only on its key, whatever batch it is in."""
 
 from dataclasses import dataclass
 
@@ -15,10 +15,10 @@ class Masking:
     vocabulary: Vocabulary
     rate: float = 0.15
     whole_word: bool = False
-    most: int | None = None  # targets in a row
+    most: int | None = None  # the limit on masked tokens in a row
 
     def apply(self, examples: Examples, keys: Keys) -> Examples:
-        """Hide some "tokens", and add their "positions" and the "targets" that stood there.
+        """Mask some "tokens", and add their "positions" and the original ids as "targets".
 
         Of those chosen, 80% become the mask, 10% a random token, and 10% stay.
         """
@@ -26,14 +26,14 @@ class Masking:
         places = np.flatnonzero(self._choose(tokens, keys))
         offsets = np.searchsorted(places, tokens.offsets)
         counts, targets = np.diff(offsets), tokens.values[places]
-        fate = draw(keys, "fate", counts) % 10
+        action = draw(keys, "fate", counts) % 10
         others = draw(keys, "other", counts) % len(self.vocabulary)
-        hidden = tokens.values.copy()
-        hidden[places] = np.where(fate == 8, others, targets)
-        hidden[places[fate < 8]] = self.vocabulary.mask
+        masked = tokens.values.copy()
+        masked[places] = np.where(action == 8, others, targets)
+        masked[places[action < 8]] = self.vocabulary.mask
         positions = (places - np.repeat(tokens.offsets[:-1], counts)).astype(np.int32)
         changed = {
-            "tokens": Ragged(hidden, tokens.offsets),
+            "tokens": Ragged(masked, tokens.offsets),
             "positions": Ragged(positions, offsets),
             "targets": Ragged(targets, offsets),
         }
@@ -49,17 +49,15 @@ class Masking:
         chosen = _pick(tokens.offsets, text, text & opens, wanted, keys)
         # A row whose words are all too long, as in a script without spaces, gives single tokens.
         bare = np.diff(offsets_of(chosen)[tokens.offsets]) == 0
-        return (
-            chosen | _pick(tokens.offsets, text, text, wanted * bare, keys)
-            if bare.any()
-            else chosen
-        )
+        if bare.any():
+            chosen |= _pick(tokens.offsets, text, text, wanted * bare, keys)
+        return chosen
 
 
 def _pick(
     rows: Indices, text: NDArray[np.bool_], opens: NDArray[np.bool_], wanted: Indices, keys: Keys
 ) -> NDArray[np.bool_]:
-    """Take each row's groups of tokens in random order, passing over any that would overshoot.
+    """Choose each row's groups of tokens in random order, skipping any that would exceed `wanted`.
 
     `rows` are offsets into `text`, the tokens that may be chosen, and `opens` those of them that
     start a group.

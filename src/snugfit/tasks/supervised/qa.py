@@ -45,7 +45,7 @@ class Window(NamedTuple):
     characters: NDArray[Any]  # [those tokens, 2]: where each starts and ends in the context
     null: int  # the position that stands for "not here"
     span: tuple[int, int]  # of the first answer, or twice `null`
-    cut: bool  # whether the question was
+    cut: bool  # whether the question was truncated
 
 
 class Candidate(NamedTuple):
@@ -59,7 +59,7 @@ class Candidate(NamedTuple):
         return self.start_logit + self.end_logit
 
 
-class Reading(NamedTuple):
+class NBest(NamedTuple):
     candidates: list[Candidate]  # the best first
     null: Candidate  # from the window that is surest that it has an answer
     loss: float  # summed over the windows
@@ -72,7 +72,7 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class QuestionAnswering(Supervised):
-    """Predicts the first and last token of the answer, in windows over the context.
+    """The task of predicting an answer's first and last token, in windows over the context.
 
     Attributes:
         no_answer_threshold: The answer is empty if the null odds exceed it. None always answers.
@@ -126,9 +126,8 @@ class QuestionAnswering(Supervised):
             tokens, segments = (
                 [*(x[n] for n in before), *x[body], *(x[n] for n in after)] for x in (ids, types)
             )
-            null = (
-                len(tokens) - 1 if tokens[-1] == tokenizer.hf_tokenizer.cls_token_id else 0
-            )  # XLNet
+            ends_with_cls = tokens[-1] == tokenizer.hf_tokenizer.cls_token_id  # XLNet
+            null = len(tokens) - 1 if ends_with_cls else 0
             span = null, null
             if answer and answer[0] in cut and answer[1] in cut:
                 span = answer[0] - cut.start + len(before), answer[1] - cut.start + len(before)
@@ -143,9 +142,8 @@ class QuestionAnswering(Supervised):
         columns = np.arange(tokens.lengths.max())
         padding = columns >= tokens.lengths[:, None]
         places = (tokens.offsets[:-1, None] + columns) * ~padding
-        return Batch(
-            inputs, places, padding, examples["span"].values.astype(np.int64).reshape(-1, 2)
-        )
+        spans = examples["span"].values.astype(np.int64).reshape(-1, 2)
+        return Batch(inputs, places, padding, spans)
 
     def counts(self, examples: Examples) -> dict[str, float]:
         return {"span": 2 * len(examples)}
@@ -156,13 +154,13 @@ class QuestionAnswering(Supervised):
         return {"span": -logits.log_softmax(1).gather(1, batch.spans[:, None]).sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The logits of the answer's start and end, [tokens, 2]."""
+        """Compute the logits of the answer's start and end, [tokens, 2]."""
         return widened(model(batch.inputs))
 
     def sizes(self, examples: Examples) -> Indices:
         return examples["tokens"].lengths
 
-    def _read(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Iterator[Reading]:
+    def _read(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Iterator[NBest]:
         by_row = self._windows(rows, tokenizer)
         outputs = iter(run(_examples([w for row in by_row for w in row], tokenizer)).rows())
         for row, cuts in zip(rows, by_row, strict=True):
@@ -176,7 +174,7 @@ class QuestionAnswering(Supervised):
             for candidate in sorted(found, key=lambda candidate: -candidate.logit):
                 different.setdefault((candidate.start, candidate.end), candidate)
             null = min(nulls, key=lambda candidate: candidate.logit)
-            yield Reading(list(different.values())[:_CANDIDATES], null, loss, len(cuts))
+            yield NBest(list(different.values())[:_CANDIDATES], null, loss, len(cuts))
 
     def _candidates(self, context: str, window: Window, logits: NDArray[Any]) -> list[Candidate]:
         logits = logits[window.first : window.first + len(window.characters)]
@@ -187,26 +185,25 @@ class QuestionAnswering(Supervised):
         starts, ends = starts[rows], ends[columns]
         best = np.argsort(-logits[starts, 0] - logits[ends, 1], kind="stable")[:_CANDIDATES]
         starts, ends = starts[best], ends[best]
-        cells = window.characters[starts, 0], window.characters[ends, 1], logits[starts, 0]
+        firsts, lasts = window.characters[starts, 0], window.characters[ends, 1]
+        cells = (x.tolist() for x in (firsts, lasts, logits[starts, 0], logits[ends, 1]))
         found = (
-            Candidate(*_trimmed(context, start, end), first, last)
-            for start, end, first, last in zip(
-                *(x.tolist() for x in (*cells, logits[ends, 1])), strict=True
-            )
+            Candidate(*_trimmed(context, start, end), start_logit, end_logit)
+            for start, end, start_logit, end_logit in zip(*cells, strict=True)
         )
         return [candidate for candidate in found if candidate.start < candidate.end]
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
-        readings = self._read(rows, tokenizer, run)
-        return [self._decode(*each) for each in zip(rows, readings, strict=True)]
+        nbests = self._read(rows, tokenizer, run)
+        return [self._decode(*each) for each in zip(rows, nbests, strict=True)]
 
-    def _decode(self, row: Row, reading: Reading) -> Prediction:
+    def _decode(self, row: Row, nbest: NBest) -> Prediction:
         context, threshold = row.texts[1], self.no_answer_threshold
-        kept = reading.candidates + [reading.null] * (threshold is not None)
-        kept = kept or [reading.null]
+        kept = nbest.candidates + [nbest.null] * (threshold is not None)
+        kept = kept or [nbest.null]
         logits = np.array([candidate.logit for candidate in kept])
         scores = np.exp(logits - np.logaddexp.reduce(logits))
-        chosen = -1 if threshold is not None and reading.null_odds > threshold else 0
+        chosen = -1 if threshold is not None and nbest.null_odds > threshold else 0
         start, end, _, _ = kept[chosen]
         place = {"start": start, "end": end, "score": rounded(scores[chosen])}
         prediction = {"id": row.id, "answer": context[start:end], **place}
@@ -221,21 +218,19 @@ class QuestionAnswering(Supervised):
             }
             for n in np.argsort(-logits, kind="stable")
         ]
-        return prediction | {"candidates": candidates, "null_odds": reading.null_odds}
+        return prediction | {"candidates": candidates, "null_odds": nbest.null_odds}
 
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         own = self.no_answer_threshold
         may_abstain, thresholds = own is not None, np.append(_GRID, np.inf if own is None else own)
         scores, loss, cuts = np.zeros((len(thresholds), 2)), 0.0, 0
-        for row, reading in zip(rows, self._read(rows, tokenizer, run), strict=True):
-            start, end, _, _ = [*reading.candidates, reading.null][0]
+        for row, nbest in zip(rows, self._read(rows, tokenizer, run), strict=True):
+            start, end, _, _ = [*nbest.candidates, nbest.null][0]
             references = [text for text, _ in row.label]
-            answered, empty = (
-                score_answer(text, references, may_abstain)
-                for text in (row.texts[1][start:end], "")
-            )
-            scores += np.where((reading.null_odds > thresholds)[:, None], empty, answered)
-            loss, cuts = loss + reading.loss, cuts + reading.windows
+            answered = score_answer(row.texts[1][start:end], references, may_abstain)
+            empty = score_answer("", references, may_abstain)
+            scores += np.where((nbest.null_odds > thresholds)[:, None], empty, answered)
+            loss, cuts = loss + nbest.loss, cuts + nbest.windows
         return {"rows": len(rows), "loss": loss, "windows": cuts, "scores": scores}
 
     def tuned(self, state: MetricState) -> Self:
@@ -263,7 +258,7 @@ def _examples(cuts: list[Window], tokenizer: Tokenizer) -> Examples:
 
 
 def _answer_tokens(row: Row, characters: NDArray[Any]) -> tuple[int, int] | None:
-    """The first and last of the context's tokens that the row's first answer touches."""
+    """Return the first and last context tokens that overlap the row's first answer."""
     if not row.label:
         return None
     start = answer_start(row.texts[1], *row.label[0])
@@ -273,7 +268,7 @@ def _answer_tokens(row: Row, characters: NDArray[Any]) -> tuple[int, int] | None
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
-    """Without the spaces that some tokens take in, and with the accents that others leave out."""
+    """Strip the spaces that some tokens include from a span, and add the accents others omit."""
     while start < end and text[start].isspace():
         start += 1
     while start < end and text[end - 1].isspace():
