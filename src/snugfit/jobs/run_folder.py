@@ -14,7 +14,7 @@ from snugfit.core.files import atomic_write, locked, read_manifest, remove, writ
 from snugfit.core.places import StoragePath, is_remote, scratch, upload
 from snugfit.data.schema.columns import Columns
 from snugfit.jobs.options import LoopOptions, Options
-from snugfit.jobs.out_folder import NEXT, promote, strangers
+from snugfit.jobs.out_folder import NEXT, promote, foreign_entries
 from snugfit.jobs.run_log import BOARD, LOG
 from snugfit.models.hub import ModelFolder, locate
 
@@ -70,7 +70,7 @@ class RunFolder:
         self.path, self.overwrite = path, overwrite
         self.out = path.parent if path.name == NEXT else path
         self.checkpoints = path / "checkpoints"
-        found = strangers(path, _MANIFEST)
+        found = foreign_entries(path, _MANIFEST)
         with writing(path):
             self.manifest = read_run(path)  # second, since a rival may just have begun
         if found and self.manifest is None:

@@ -16,7 +16,7 @@ from snugfit.jobs.inference.exported import FORMAT, read_export
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ExportOptions, LoadOptions
-from snugfit.jobs.out_folder import NEXT, out_folder, promote, strangers
+from snugfit.jobs.out_folder import NEXT, out_folder, promote, foreign_entries
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import ExportResult
 from snugfit.models.hub import EXPORT_MANIFEST
@@ -91,7 +91,7 @@ def _check_exportable(trained: ModelInfo) -> None:
 def _earlier_result(place: StoragePath, manifest: dict[str, Any], overwrite: bool) -> Any:
     """Return the result of an identical, complete export in `place`. Refuse other content."""
     earlier = read_export(place)
-    if earlier is None and (found := strangers(place, EXPORT_MANIFEST)):
+    if earlier is None and (found := foreign_entries(place, EXPORT_MANIFEST)):
         raise UserError(
             f"{place} holds files that are not an export: {listed(found, 4)}.\n"
             "Give --out a folder that is new or empty. Even --overwrite only replaces an export."

@@ -9,7 +9,7 @@ from snugfit.data.files.finding import Data
 from snugfit.data.raw.sources import find_sources
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import PrepareOptions
-from snugfit.jobs.out_folder import out_folder, strangers
+from snugfit.jobs.out_folder import out_folder, foreign_entries
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.preparation.fill_store import fill_store, replace_store
 from snugfit.jobs.preparation.tokenizers import check_tokenizer_options
@@ -37,7 +37,7 @@ def prepare(
     settings = parse(PrepareOptions, with_config(options, config))
     check_tokenizer_options(settings)
     folder = out_folder(out)
-    if read_corpus_manifest(folder) is None and (found := strangers(folder, MANIFEST)):
+    if read_corpus_manifest(folder) is None and (found := foreign_entries(folder, MANIFEST)):
         raise UserError(
             f"{folder} holds files that are not a token store: {listed(found, 4)}.\n"
             "Give --out a folder that is new or empty. Even --overwrite only replaces a store."
