@@ -52,8 +52,8 @@ def test_many_rows_are_compared_on_another_core(helper, base, save, monkeypatch,
     assert len(expected) >= 2
 
     @contextmanager
-    def meanwhile(work):
-        with pool.meanwhile(partial(int, "x") if helper == "fails" else work):
+    def in_background(work):
+        with pool.in_background(partial(int, "x") if helper == "fails" else work):
             for child in set(multiprocessing.active_children()) - others:
                 child.join()
             yield
@@ -61,7 +61,7 @@ def test_many_rows_are_compared_on_another_core(helper, base, save, monkeypatch,
     others, examine = set(multiprocessing.active_children()), Mock(wraps=audit._examine)
     monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / "new"))
     monkeypatch.setattr(pool, "cores", lambda: 1 if helper == "is absent" else 2)
-    for name, value in ("_MANY_ROWS", 10), ("meanwhile", meanwhile), ("_examine", examine):
+    for name, value in ("_MANY_ROWS", 10), ("meanwhile", in_background), ("_examine", examine):
         monkeypatch.setattr(audit, name, value)
     assert snugfit.check(path, model=base)["warnings"] == expected
     assert examine.called == (helper != "works")
@@ -69,7 +69,7 @@ def test_many_rows_are_compared_on_another_core(helper, base, save, monkeypatch,
 
 def test_a_helper_does_not_outlast_a_failure():
     others = set(multiprocessing.active_children())
-    with pytest.raises(KeyboardInterrupt), pool.meanwhile(partial(time.sleep, 600)):
+    with pytest.raises(KeyboardInterrupt), pool.in_background(partial(time.sleep, 600)):
         raise KeyboardInterrupt
     assert set(multiprocessing.active_children()) <= others
 

@@ -25,7 +25,7 @@ from snugfit.models.loading import load_config, load_language_model, load_tokeni
 from snugfit.tasks.fewshot import cloze_rows
 from snugfit.tasks.fewshot.cloze import MISLEADS, RESTORES, Cloze
 from snugfit.tasks.fewshot.patterns import Pattern, check_pattern
-from snugfit.tasks.fewshot.verbalizer import parse_words, spoken
+from snugfit.tasks.fewshot.verbalizer import label_phrases, parse_words
 from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
 CPU = choose_device("cpu", "fp32", None, training=False)
@@ -264,4 +264,4 @@ def test_faulty_words_are_explained(entries, message):
 def test_names_are_read_as_words_unless_they_are_codes():
     names = "Sci/Tech", "card_arrival", "lostCard", "体育", "0", "LABEL_1", "B", "class 3", "-1"
     words = [("Sci", "Tech"), ("card arrival",), ("lost Card",), ("体育",), *[()] * 5]
-    assert list(map(spoken, names)) == words
+    assert list(map(label_phrases, names)) == words

@@ -97,9 +97,9 @@ def test_a_device_is_timed_on_a_node_and_its_refusal_comes_back(cluster):
 
     with ExitStack() as stack:
         launcher = RayTrain(Cluster(Scaling(2, 2, "cpu", cluster[0]), stack))
-        assert launcher.ask_one(os.getpid) != os.getpid()
+        assert launcher.run_on_one(os.getpid) != os.getpid()
         with pytest.raises(UserError, match=r"^no such device$"):
-            launcher.ask_one(refuse)
+            launcher.run_on_one(refuse)
 
 
 def test_too_many_workers_and_unseen_paths_are_explained_at_once(cluster, private, data):

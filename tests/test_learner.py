@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.nn.functional import cross_entropy
 
 from snugfit import UserError
-from snugfit.engine.device import Device, choose_device, in_one_piece
+from snugfit.engine.device import Device, choose_device, copy_coalesced
 from snugfit.engine.evaluation import forward
 from snugfit.engine.learner import Learner
 from snugfit.engine.micro_batches import cut_by_tokens
@@ -199,7 +199,7 @@ def test_whole_steps_run_on_the_meta_device(family):
 def test_a_batch_moves_in_one_copy():
     copies = []
     batch = Classify(LABELS).collate(tiny.examples([3, 9, 1]))
-    moved = in_one_piece(batch, lambda buffer: copies.append(buffer) or buffer.clone())
+    moved = copy_coalesced(batch, lambda buffer: copies.append(buffer) or buffer.clone())
     model = wrap_classifier(tiny.classifier("bert"))
     plain = choose_device("cpu", "fp32", None, training=False).put(batch)
     assert len(copies) == 1

@@ -122,7 +122,7 @@ def test_private_names_are_put_back_and_a_missing_one_that_is_not_needed_warns(m
 
     monkeypatch.delattr(node.Node, "start_log_monitor")
     before = dict(os.environ), ray_constants.ENABLE_RAY_CLUSTER, node.Node.start_api_server
-    with ray_compat.on_loopback(), ray_compat.out_of_the_way():
+    with ray_compat.on_loopback(), ray_compat.isolated():
         assert os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] == "0"
         assert node.Node.start_api_server is not before[2]
     assert (os.environ, ray_constants.ENABLE_RAY_CLUSTER, node.Node.start_api_server) == before

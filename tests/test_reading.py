@@ -12,7 +12,7 @@ from snugfit import UserError, read_table
 from snugfit.data.dataset.labelled import held_out_counts
 from snugfit.data.dataset.source import open_source
 from snugfit.data.schema.columns import Columns
-from snugfit.jobs.finetune.inputs import labelled_for
+from snugfit.jobs.finetune.inputs import checked_rows
 from snugfit.jobs.options import EvaluateOptions
 
 
@@ -149,7 +149,7 @@ def test_bad_sets_of_files_are_refused(save, tmp_path):
 
 def classes(labels):
     data = [{"text": "a", "label": label} for label in labels]
-    rows = labelled_for(open_source(data, Columns(), task="classify"), None, EvaluateOptions())
+    rows = checked_rows(open_source(data, Columns(), task="classify"), None, EvaluateOptions())
     return rows.labels, rows
 
 

@@ -18,7 +18,7 @@ from snugfit.data.dataset.source import open_source
 from snugfit.data.schema.columns import Columns
 from snugfit.data.tokens.store import Store, write_store
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.jobs.finetune.inputs import labelled_for
+from snugfit.jobs.finetune.inputs import checked_rows
 from snugfit.jobs.options import EvaluateOptions
 from snugfit.jobs.preparation import stores
 from snugfit.tasks.supervised.classify import Classify
@@ -30,11 +30,11 @@ def stock(base):
 
 
 def labelled(data):
-    return labelled_for(open_source(data, Columns()), None, EvaluateOptions())
+    return checked_rows(open_source(data, Columns()), None, EvaluateOptions())
 
 
-def store_of(rows, tokenizer):
-    return stores.store_of(rows, Classify(rows.labels), tokenizer)
+def tokenize_rows(rows, tokenizer):
+    return stores.tokenize_rows(rows, Classify(rows.labels), tokenizer)
 
 
 @given(lengths=st.lists(st.integers(1, 9), min_size=1, max_size=30), draw=st.data())
@@ -82,40 +82,40 @@ def test_a_tokenizer_written_in_python_works_too():
 def test_the_cache_follows_content_tokenizer_and_settings(tmp_path, stock):
     path = tiny.write_csv(tmp_path / "a.csv", tiny.rows(20))
     tokenizer = Tokenizer(stock, 50)
-    first = store_of(labelled(path), tokenizer).folder
+    first = tokenize_rows(labelled(path), tokenizer).folder
     built = first.stat().st_mtime_ns
     (tmp_path / "b.csv").write_bytes(path.read_bytes())
-    assert store_of(labelled(tmp_path / "b.csv"), tokenizer).folder == first
+    assert tokenize_rows(labelled(tmp_path / "b.csv"), tokenizer).folder == first
     assert first.stat().st_mtime_ns == built
 
     other = transformers.BertTokenizer(vocab={w: i for i, w in enumerate(tiny.WORDS[:-1])})
     folders = [
         first,
-        store_of(labelled(path), Tokenizer(stock, 49)).folder,
-        store_of(labelled(path), Tokenizer(other, 50)).folder,
-        store_of(labelled(path).split(0.2)[0], tokenizer).folder,
-        store_of(labelled(path).split(0.2)[1], tokenizer).folder,
+        tokenize_rows(labelled(path), Tokenizer(stock, 49)).folder,
+        tokenize_rows(labelled(path), Tokenizer(other, 50)).folder,
+        tokenize_rows(labelled(path).split(0.2)[0], tokenizer).folder,
+        tokenize_rows(labelled(path).split(0.2)[1], tokenizer).folder,
     ]
     before = path.stat()
     path.write_bytes(path.read_bytes().replace(b"old", b"new", 1))  # same size, same date
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    folders.append(store_of(labelled(path), tokenizer).folder)
+    folders.append(tokenize_rows(labelled(path), tokenizer).folder)
     assert len(set(folders)) == len(folders)
 
 
 def test_a_damaged_store_is_built_again(stock):
     rows, tokenizer = labelled(tiny.rows(21)), Tokenizer(stock, 50)
-    shard = store_of(rows, tokenizer).shard_path(0)
+    shard = tokenize_rows(rows, tokenizer).shard_path(0)
     whole = shard.read_bytes()
     shard.write_bytes(whole[:100])
-    assert store_of(rows, tokenizer).shard_path(0).read_bytes() == whole
+    assert tokenize_rows(rows, tokenizer).shard_path(0).read_bytes() == whole
 
 
 def test_data_that_changes_while_it_is_read_is_not_cached(tmp_path, stock):
     rows = labelled(tiny.write_csv(tmp_path / "a.csv", tiny.rows(22)))
     tiny.write_csv(tmp_path / "a.csv", tiny.rows(22, seed=1))
     with pytest.raises(UserError, match="changed while it was read"):
-        store_of(rows, Tokenizer(stock, 50))
+        tokenize_rows(rows, Tokenizer(stock, 50))
 
 
 RACER = """
@@ -154,7 +154,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, stock, monkeypatch):
         path = tmp_path / f"{count}.jsonl"
         path.write_text("\n".join(map(json.dumps, tiny.rows(count))))
         tracemalloc.start()
-        store = store_of(labelled(path).split(0.1)[0], Tokenizer(stock, 50))
+        store = tokenize_rows(labelled(path).split(0.1)[0], Tokenizer(stock, 50))
         assert sum(len(chunk) for chunk in store.chunks()) == count * 0.9
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

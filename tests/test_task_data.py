@@ -14,7 +14,7 @@ from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split, training_split
 from snugfit.data.schema.cells import answer_start
 from snugfit.data.schema.columns import Columns
-from snugfit.jobs.finetune.inputs import labelled_for
+from snugfit.jobs.finetune.inputs import checked_rows
 from snugfit.jobs.options import EvaluateOptions
 
 
@@ -24,7 +24,7 @@ def read(data, task="auto", label=None):
 
 
 def labelled(data, task="auto"):
-    return labelled_for(open_source(data, Columns(), task=task), None, EvaluateOptions())
+    return checked_rows(open_source(data, Columns(), task=task), None, EvaluateOptions())
 
 
 SENTENCES = [

@@ -137,7 +137,9 @@ def clusters(labels, rows, noise):
 def test_a_misleading_name_or_a_noisy_view_gets_little_weight():
     view, true, rng = clusters(4, 400, 1)
     views = {"good": view, "noise": experts.unit(rng.normal(size=view.shape))}
-    scores, weights, accuracy = experts.weighed(views, {"wrong": np.eye(4)[true - 1]}, true[:32], 4)
+    scores, weights, accuracy = experts.stack_experts(
+        views, {"wrong": np.eye(4)[true - 1]}, true[:32], 4
+    )
     assert weights["good"] > 0.7
     assert min(accuracy, (scores.argmax(1) == true).mean()) > 0.9
 
@@ -145,9 +147,9 @@ def test_a_misleading_name_or_a_noisy_view_gets_little_weight():
 @pytest.mark.parametrize("shots", [3, 6])
 def test_self_training_improves_on_a_few_rows(shots):
     view, true, _ = clusters(3, 900, 2)
-    first = experts.weighed({"view": view}, {}, true[:shots], 3).scores
+    first = experts.stack_experts({"view": view}, {}, true[:shots], 3).scores
     last = experts.self_trained(view, first, true[:shots])
-    last = experts.propagated(view, experts.chances_of(last, true[:shots]), shots)
+    last = experts.propagated(view, experts.label_probs(last, true[:shots]), shots)
     assert (last.argmax(1) == true).mean() > (first.argmax(1) == true).mean() + 0.05
 
 

@@ -15,7 +15,7 @@ from snugfit.cli.flags import Function, with_flags
 from snugfit.cli.help import Command, Commands
 from snugfit.cli.overview import format_check, format_export, show_metrics, suggest_predict
 from snugfit.cli.process import exit_codes, output_path, silence_other_ranks, with_stdin
-from snugfit.core.console import inert, log
+from snugfit.core.console import escaped, log
 from snugfit.core.errors import UserError, counted
 from snugfit.core.tuning import tune_process
 from snugfit.jobs.options import (
@@ -136,7 +136,7 @@ def check(
     """Show what train would make of this data and these flags, and what is wrong with it."""
     with exit_codes(), with_stdin(data) as files:
         result = snugfit.check(files, eval=eval, config=config, **options)
-        print(json.dumps(result) if as_json else inert(format_check(result)))
+        print(json.dumps(result) if as_json else escaped(format_check(result)))
 
 
 @_command(example="convert tickets.xlsx --out tickets.jsonl")

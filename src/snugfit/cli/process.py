@@ -11,7 +11,7 @@ from pathlib import Path
 
 import typer
 
-from snugfit.core.console import inert, log
+from snugfit.core.console import escaped, log
 from snugfit.core.errors import Interrupted, LostWorker, UserError
 from snugfit.core.files import writing
 from snugfit.core.places import is_remote, place_of
@@ -39,7 +39,7 @@ def exit_codes() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        print(f"Error: {inert(str(error))}", file=sys.stderr)
+        print(f"Error: {escaped(str(error))}", file=sys.stderr)
         raise typer.Exit(2) from None
     except LostWorker as error:  # whose own message says why
         print(f"Error: {error}", file=sys.stderr)

@@ -13,7 +13,7 @@ _SECONDS_BETWEEN_LINES = 15  # when stderr is a log rather than a terminal
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def inert(text: str) -> str:
+def escaped(text: str) -> str:
     """Escape terminal control characters, since messages quote the user's files."""
     return _CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
@@ -22,7 +22,7 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         # sys.stderr is looked up each time, since a live progress bar replaces it.
-        print(prefix + inert(record.getMessage()), file=sys.stderr, flush=True)
+        print(prefix + escaped(record.getMessage()), file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("snugfit")

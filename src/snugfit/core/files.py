@@ -79,7 +79,7 @@ def out_folder(out: str | os.PathLike[str]) -> StoragePath:
     return path
 
 
-def strangers(folder: StoragePath, manifest: str) -> list[str]:
+def foreign_entries(folder: StoragePath, manifest: str) -> list[str]:
     """List a folder's entries, except those that a job may leave before it writes `manifest`."""
     with writing(folder):
         found = {entry.name for entry in folder.iterdir()} if folder.exists() else set()

@@ -22,7 +22,7 @@ def place_of(name: str | os.PathLike[str]) -> StoragePath:
         return Path(text).expanduser()
     from upath import UPath
 
-    with reaching(text):
+    with storage_errors(text):
         # Other processes write there too, so a listing is never reused.
         place: Any = UPath(text.rstrip("/"), use_listings_cache=False)
         place.exists()
@@ -39,7 +39,7 @@ def address(place: StoragePath) -> str:
 
 
 @contextmanager
-def reaching(place: object) -> Iterator[None]:
+def storage_errors(place: object) -> Iterator[None]:
     """Turn any error of a remote storage client into a `UserError`."""
     try:
         yield
@@ -52,7 +52,7 @@ def reaching(place: object) -> Iterator[None]:
 
 def listing(folder: Any) -> dict[str, dict[str, Any]]:
     """Fetch the metadata of each file in a remote folder, by name, in one request."""
-    with reaching(folder):
+    with storage_errors(folder):
         entries = folder.fs.ls(folder.path, detail=True) if folder.exists() else []
     return {entry["name"].rpartition("/")[2]: entry for entry in entries if entry["type"] == "file"}
 
@@ -76,7 +76,7 @@ def upload(source: Path, place: Any) -> None:
         for entry in sorted(source.iterdir(), key=lambda path: (path.suffix == ".json", path.name)):
             upload(entry, place / entry.name)
         return
-    with reaching(place):
+    with storage_errors(place):
         try:
             place.fs.put_file(str(source), place.path)
         except FileNotFoundError:
@@ -87,7 +87,7 @@ def upload(source: Path, place: Any) -> None:
 
 
 def download(place: Any, target: Path) -> None:
-    with reaching(place):
+    with storage_errors(place):
         place.fs.get_file(place.path, str(target))
 
 
@@ -98,7 +98,7 @@ def download_files(folder: StoragePath, names: Iterable[str], target: Path) -> N
 
 
 def remove_remote(place: Any) -> None:
-    with reaching(place), suppress(FileNotFoundError):
+    with storage_errors(place), suppress(FileNotFoundError):
         place.fs.rm(place.path, recursive=True)
 
 
@@ -110,7 +110,7 @@ def scratch(name: str) -> Iterator[Path]:
 
 
 @contextmanager
-def at_hand(place: StoragePath) -> Iterator[Path]:
+def local_file(place: StoragePath) -> Iterator[Path]:
     """Yield a local file as it is, or a temporary copy of a remote one."""
     if not is_remote(place):
         yield place

@@ -69,7 +69,7 @@ def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Sub
 
 
 @contextmanager
-def meanwhile(work: Callable[[], object]) -> Iterator[None]:
+def in_background(work: Callable[[], object]) -> Iterator[None]:
     """Run `work` in a background process, to warm the cache, until the block ends.
 
     Its result and its errors are dropped: `cached` waits for an entry that is being built, and

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from snugfit.core.console import log
 from snugfit.core.files import PARTIAL, atomic_write, file_digest, read_manifest, remove, write_json
-from snugfit.core.places import StoragePath, at_hand
+from snugfit.core.places import StoragePath, local_file
 from snugfit.engine.state import State
 
 FORMAT = 1
@@ -50,7 +50,7 @@ class Checkpoints:
             manifest = read_manifest(path / _MANIFEST, FORMAT)
             tensors = path / _TENSORS
             if manifest and tensors.is_file():
-                self._found = self._copies.enter_context(at_hand(tensors))
+                self._found = self._copies.enter_context(local_file(tensors))
                 if file_digest(self._found) == manifest.get("sha256"):
                     return State(**manifest["state"])
             log.warning(f"{path} is damaged, so the steps since the one before are taken again.")

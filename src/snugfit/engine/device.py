@@ -65,7 +65,7 @@ class Device:
             if self.batches % _MPS_BATCHES_CACHED == 0:
                 empty_cache(self.where)
             batch, bucket = repack(batch, bucket=False), True  # stock modules take only the first
-        return in_one_piece(repack(batch, bucket), self._copy)
+        return copy_coalesced(repack(batch, bucket), self._copy)
 
     def _copy(self, buffer: torch.Tensor) -> torch.Tensor:
         if self.where.type == "cuda":
@@ -78,7 +78,7 @@ def repack(batch: T, bucket: bool) -> T:
     return map_leaves(batch, Packed | PackedPair, bucketing.bucket if bucket else bucketing.regroup)
 
 
-def in_one_piece(batch: T, copy: Callable[[torch.Tensor], torch.Tensor]) -> T:
+def copy_coalesced(batch: T, copy: Callable[[torch.Tensor], torch.Tensor]) -> T:
     """Lay a batch's arrays in one buffer of bytes, `copy` that, and view the result as before."""
     arrays = {id(array): array for array in leaves(batch, np.ndarray)}.values()
     # Widest first, so that each array starts at a multiple of its item size.

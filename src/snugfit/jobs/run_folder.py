@@ -13,10 +13,10 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, flag, listed
 from snugfit.core.files import (
     atomic_write,
+    foreign_entries,
     locked,
     read_manifest,
     remove,
-    strangers,
     write_json,
     writing,
 )
@@ -70,7 +70,7 @@ class RunFolder:
         """Open a run's folder, and refuse one that holds anything else."""
         self.path = path
         self.checkpoints = path / "checkpoints"
-        found = strangers(path, _MANIFEST)
+        found = foreign_entries(path, _MANIFEST)
         with writing(path):
             self.manifest = read_run(path)  # second, since a rival may just have begun
         if found and self.manifest is None:

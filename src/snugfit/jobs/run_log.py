@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.files import atomic_write, remove, writing
-from snugfit.core.places import StoragePath, at_hand, is_remote, scratch, upload
+from snugfit.core.places import StoragePath, is_remote, local_file, scratch, upload
 
 LOG, BOARD = "metrics.jsonl", "tensorboard"
 
@@ -21,7 +21,7 @@ class RunLog:
         self._local = stack.enter_context(scratch("log")) if is_remote(folder) else folder
         with atomic_write(self._local / LOG) as aside, aside.open("wb") as kept:
             if step and (folder / LOG).exists():
-                with at_hand(folder / LOG) as earlier:
+                with local_file(folder / LOG) as earlier:
                     kept.writelines(_lines_until(earlier, step))
         self._board: Any = None
         if tensorboard:

@@ -42,13 +42,13 @@ Work: TypeAlias = Callable[[Json, WorkerContext], Any]  # only rank 0's result c
 
 class Launcher(Protocol):
     @property
-    def is_spread(self) -> bool:
+    def is_multi_node(self) -> bool:
         """Whether a worker may be on another machine."""
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         """Return a message for each of these paths or URLs that a machine cannot access."""
 
-    def ask_one(self, question: Callable[[], Any]) -> Any:
+    def run_on_one(self, question: Callable[[], Any]) -> Any:
         """Call `question` on hardware like a worker's, and return its answer."""
 
     def run(self, work: Work, spec: Json, on_log: OnLog) -> Any:
@@ -58,12 +58,12 @@ class Launcher(Protocol):
 @dataclass(frozen=True)
 class LocalLauncher:
     device: str
-    is_spread = False
+    is_multi_node = False
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         return []
 
-    def ask_one(self, question: Callable[[], Any]) -> Any:
+    def run_on_one(self, question: Callable[[], Any]) -> Any:
         return question()
 
     def run(self, work: Work, spec: Json, on_log: OnLog) -> Any:

@@ -56,7 +56,7 @@ class Cluster:
             log.info(f"Starting Ray on this machine, for {counted(workers, 'worker')}")
             limits = {"num_cpus": workers * cpus, "object_store_memory": _OBJECT_STORE_BYTES}
             self._stack.enter_context(ray_compat.on_loopback())
-            self._stack.enter_context(ray_compat.out_of_the_way())
+            self._stack.enter_context(ray_compat.isolated())
             self._stack.enter_context(_connected("local", include_dashboard=False, **limits))
 
     def measure_again(self) -> None:

@@ -30,7 +30,7 @@ def on_loopback() -> Iterator[None]:
 
 
 @contextmanager
-def out_of_the_way() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """Keep a Ray that is started in here from slowing the workers, or dying before them."""
     with ExitStack() as stack:
         # No node is pre-empted here, and workers are to have the command's own priority.

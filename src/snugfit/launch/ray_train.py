@@ -59,14 +59,14 @@ class RayTrain:
     cluster: Cluster
 
     @property
-    def is_spread(self) -> bool:
+    def is_multi_node(self) -> bool:
         return self.cluster.is_external
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         return self.cluster.unseen(addresses)
 
-    def ask_one(self, question: Callable[[], Any]) -> Any:
-        if not self.is_spread:
+    def run_on_one(self, question: Callable[[], Any]) -> Any:
+        if not self.is_multi_node:
             return question()
         resources = self.cluster.resources
         remote = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus, max_calls=1)
@@ -118,7 +118,7 @@ class RayTrain:
 
     def _trainer(self, serve: Any, folder: str) -> DataParallelTrainer:
         scaling, resources = self.cluster.scaling, self.cluster.resources
-        grows = self.is_spread and scaling.most is not None and scaling.least < scaling.most
+        grows = self.is_multi_node and scaling.most is not None and scaling.least < scaling.most
         workers: Any = (scaling.least, scaling.most) if grows else resources.workers
         per_worker: Any = {"CPU": resources.cpus} | ({"GPU": 1} if resources.gpus else {})
         return LeanTrainer(

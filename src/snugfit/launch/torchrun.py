@@ -37,14 +37,14 @@ class Torchrun:
     control: Communicator
     comm: Communicator
     device: str
-    is_spread: bool
+    is_multi_node: bool
     others_wait: bool = True  # whether the other ranks await a message; not after a failed `run`
 
     def unseen(self, addresses: Sequence[str]) -> list[str]:
         self.control.broadcast_json({"look": list(addresses)})
         return [fault for faults in self.control.all_gather_json([]) for fault in faults]
 
-    def ask_one(self, question: Callable[[], Any]) -> Any:
+    def run_on_one(self, question: Callable[[], Any]) -> Any:
         return question()
 
     def run(self, work: Work, spec: Json, on_log: OnLog) -> Any:
@@ -55,7 +55,7 @@ class Torchrun:
         return result
 
 
-def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
+def run_on_rank(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
     """Run `job` on rank 0, and `work` on its request elsewhere. Every rank returns its result."""
     local_size, local_rank = int(os.environ["LOCAL_WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
     gpus = torch.cuda.device_count()
@@ -69,7 +69,7 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
     if omp_threads() in (None, 1):
         torch.set_num_threads(max(cores() // local_size, 1))
     if not dist.is_initialized():
-        _join(is_spread=local_size < int(os.environ["WORLD_SIZE"]))
+        _join(is_multi_node=local_size < int(os.environ["WORLD_SIZE"]))
     control = Communicator.form("cpu", _ENDLESS)
     if 0 < (with_gpu := control.all_reduce_sum([on_gpu])[0]) < control.size:
         raise UserError(
@@ -81,7 +81,7 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
     if not comm.is_main:
         return _serve_rank_zero(control, WorkerContext(comm, device, lambda _: None), work)
 
-    launcher = Torchrun(control, comm, device, is_spread=local_size < comm.size)
+    launcher = Torchrun(control, comm, device, is_multi_node=local_size < comm.size)
     try:
         result = job(launcher)
     except UserError as error:
@@ -96,7 +96,7 @@ def take_part(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
     return result
 
 
-def _join(is_spread: bool) -> None:
+def _join(is_multi_node: bool) -> None:
     """Form the process group, under store keys that are unique to this attempt.
 
     torchrun's store outlives a restart, with the addresses of dead workers in it, and machines may
@@ -114,7 +114,7 @@ def _join(is_spread: bool) -> None:
         nonce = store.get(f"answer/{nonce}").decode()
         store.add(f"heard/{nonce}", 1)
     own = dist.PrefixStore(nonce, store)  # type: ignore[attr-defined]
-    if is_spread:
+    if is_multi_node:
         _choose_interface(own, rank, size)
     try:
         dist.init_process_group("gloo", store=own, rank=rank, world_size=size)

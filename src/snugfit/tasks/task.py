@@ -134,7 +134,7 @@ class Supervised(Task, Protocol):
         return None
 
 
-def widened(logits: Tensor) -> Tensor:
+def upcast(logits: Tensor) -> Tensor:
     """Cast 16-bit logits to float32, since a loss would be too coarse in half precision."""
     return logits.float() if logits.itemsize < 4 else logits
 
@@ -144,7 +144,7 @@ def log_softmax(logits: Any) -> Tensor:
     if isinstance(logits, np.ndarray):
         logits = logits - logits.max(-1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-    return widened(logits).log_softmax(-1)
+    return upcast(logits).log_softmax(-1)
 
 
 def rounded(score: float) -> float:

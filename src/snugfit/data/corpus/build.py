@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.pool import Submit, in_order
-from snugfit.data.corpus.duplicates import Seen
+from snugfit.data.corpus.duplicates import HashIndex
 from snugfit.data.corpus.gatherer import ShardBuffer
 from snugfit.data.corpus.ledger import Counts, Ledger, Receipt
 from snugfit.data.corpus.worker import keep_rows
@@ -72,7 +72,7 @@ class Builder:
     reading: Reading
     submit: Submit
     workers: int
-    seen: Seen | None
+    seen: HashIndex | None
     advance: Callable[[int], None]
     failures: dict[str, str] = field(default_factory=dict)
     _stop: threading.Event = field(default_factory=threading.Event)

@@ -24,7 +24,7 @@ def hashes_of(documents: list[bytes]) -> Ragged:
     return Ragged(np.frombuffer(joined, np.uint8), np.arange(len(documents) + 1) * _HASH_BYTES)
 
 
-class Seen:
+class HashIndex:
     """The set of hashes of the documents seen so far."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
@@ -38,13 +38,13 @@ class Seen:
 
 
 @contextmanager
-def scratch_index(path: Path) -> Iterator[Seen]:
+def scratch_index(path: Path) -> Iterator[HashIndex]:
     """Create a temporary index. It need not survive a crash, since the shards hold the hashes."""
     remove(path)
     try:
         with closing(sqlite3.connect(path, check_same_thread=False)) as database:
             database.executescript(_SETUP)
-            yield Seen(database)
+            yield HashIndex(database)
     except sqlite3.OperationalError as error:
         raise OSError(str(error)) from error
     finally:

@@ -14,7 +14,7 @@ from snugfit.core.cache import cache_folder
 from snugfit.core.console import Advance, log, progress
 from snugfit.core.errors import counted, listed, quoted
 from snugfit.core.files import fingerprint, read_manifest
-from snugfit.core.pool import meanwhile
+from snugfit.core.pool import in_background
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.files.file_table import FileTable
 
@@ -64,7 +64,7 @@ def auditing(rows: Labelled, held_out: Labelled, is_english: bool) -> Iterator[N
         _warn(rows, held_out, is_english)
         yield
         return
-    with meanwhile(partial(_findings, rows, held_out)):
+    with in_background(partial(_findings, rows, held_out)):
         yield
         _warn(rows, held_out, is_english)
 

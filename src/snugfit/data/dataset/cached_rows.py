@@ -41,10 +41,10 @@ def keep(rows: Labelled) -> CachedRows:
         yield from rows
         rows.source.check_unchanged()
 
-    return keep_as(rows.fingerprint, checked())
+    return cache_rows(rows.fingerprint, checked())
 
 
-def keeping_the_rest(rows: Labelled) -> Iterator[Row]:
+def caching_held_out(rows: Labelled) -> Iterator[Row]:
     """Yield the training rows, and cache the held-out ones on the way to save `keep` a pass."""
     with TemporaryFile("w+", encoding="utf-8", dir=cache_folder()) as rest:
         for row, is_held in rows.both_sides():
@@ -55,10 +55,10 @@ def keeping_the_rest(rows: Labelled) -> Iterator[Row]:
         rows.source.check_unchanged()
         rest.seek(0)
         held_out = replace(rows, is_held_out=True)
-        keep_as(held_out.fingerprint, map(row_from_json, map(json.loads, rest)))
+        cache_rows(held_out.fingerprint, map(row_from_json, map(json.loads, rest)))
 
 
-def keep_as(key: str, rows: Iterable[Row]) -> CachedRows:
+def cache_rows(key: str, rows: Iterable[Row]) -> CachedRows:
     """Cache rows under `key`, which must identify them. They are read only on a cache miss."""
 
     def load(folder: Path) -> CachedRows | None:

@@ -11,7 +11,7 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, did_you_mean, first_line, listed, quoted
 from snugfit.data.dataset.source import Source
 from snugfit.data.dataset.survey import DatasetStats, not_classes
-from snugfit.data.schema.tags import OUTSIDE, mark_entities, parts
+from snugfit.data.schema.tags import OUTSIDE, are_entity_tags, parts
 
 _WHOLE_NUMBER = re.compile(r"(-?\d{1,18})(\.0*)?", re.ASCII)
 _FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
@@ -120,7 +120,7 @@ def _check_tags(
     source: Source, found: DatasetStats, names: Mapping[str, str], tags: list[str]
 ) -> bool:
     """Return whether the tags mark entities. Refuse one that does not, among many that do."""
-    if mark_entities(tags):
+    if are_entity_tags(tags):
         return True
     odd = [spelling for spelling, name in names.items() if name in tags and not parts(name)[0]]
     if sum(bool(parts(tag)[0] and parts(tag)[1]) for tag in tags) >= len(odd):
@@ -155,7 +155,7 @@ def match_labels(
         by_id: Whether numbers may stand for places in `labels`.
     """
     known = {label_key(label): label for label in labels}
-    if source.schema.is_per_word and mark_entities(labels):
+    if source.schema.is_per_word and are_entity_tags(labels):
         kinds = {kind for _, kind in map(parts, labels) if kind}
         others = [f"{role}{mark}{kind}" for role in "BIESLUM" for mark in "-_" for kind in kinds]
         known = {label_key(tag): tag for tag in others} | known

@@ -9,7 +9,7 @@ import tokenizers
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted
-from snugfit.core.places import StoragePath, at_hand
+from snugfit.core.places import StoragePath, local_file
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.dataset.cached_rows import row_from_json
 from snugfit.data.dataset.source import Source, in_chunks
@@ -56,7 +56,7 @@ class Pool:
     def of_store(cls, folder: StoragePath) -> Self:
         """Make a pool of the documents in a store from `prepare`, decoded by its tokenizer."""
         corpus = Corpus(folder)
-        with at_hand(folder / "tokenizer" / "tokenizer.json") as path:
+        with local_file(folder / "tokenizer" / "tokenizer.json") as path:
             tokenizer = tokenizers.Tokenizer.from_file(str(path))
 
         def pick(places: Iterator[int]) -> Iterator[Row]:

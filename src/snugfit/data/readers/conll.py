@@ -13,7 +13,7 @@ from snugfit.core.errors import UserError, counted, listed
 from snugfit.data.files.file_table import FileTable, Record
 from snugfit.data.files.finding import CONLL_SUFFIXES
 from snugfit.data.files.text_file import TextFile
-from snugfit.data.schema.tags import mark_entities, parts
+from snugfit.data.schema.tags import are_entity_tags, parts
 
 _CONLLU = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 _GAP = re.compile(r"[ \t]+")
@@ -117,4 +117,4 @@ def open_conll(file: TextFile, expected: bool) -> Conll | ConllU | None:
 
 def _is_tags(column: tuple[str, ...]) -> bool:
     tags = [cell for cell in column if parts(cell)[0]]
-    return len(tags) >= 0.8 * len(column) and mark_entities(set(tags))
+    return len(tags) >= 0.8 * len(column) and are_entity_tags(set(tags))

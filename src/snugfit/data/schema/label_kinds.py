@@ -8,7 +8,7 @@ from typing import Any
 from snugfit.core.errors import UserError, listed
 from snugfit.data.schema.cells import FLAGS, VECTOR, structured
 from snugfit.data.schema.columns import as_number
-from snugfit.data.schema.tags import OUTSIDE, mark_entities
+from snugfit.data.schema.tags import OUTSIDE, are_entity_tags
 
 FORMATTED = re.compile(r"-?[$€£¥] ?[\d.,]+|-?[\d.,]+ ?[%$€£¥]|-?\d{1,3}(,\d{3})+(\.\d+)?")
 _COMMA_NUMBER, _THOUSANDS = re.compile(r"-?\d+,\d+"), re.compile(r"-?[1-9]\d{0,2},\d{3}")
@@ -40,7 +40,7 @@ def kind_of_labels(labels: Collection[str], where: str) -> str:
             f"{where} holds numbers such as {listed(formatted[:1])}.\nWrite them with only digits "
             "and a point, or pass --task classify."
         )
-    if OUTSIDE in labels and mark_entities(labels) and any(label[2:] for label in labels):
+    if OUTSIDE in labels and are_entity_tags(labels) and any(label[2:] for label in labels):
         raise UserError(
             f"{where} holds one tag in each row.\nTo tag sentences, save them as CoNLL: a word and "
             "its tag on each line, and an empty line between sentences. Or pass --task classify."

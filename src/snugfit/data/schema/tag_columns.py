@@ -7,7 +7,7 @@ from itertools import chain
 
 from snugfit.data.schema.cells import structured
 from snugfit.data.schema.columns import Columns, Sample, named
-from snugfit.data.schema.tags import OUTSIDE, mark_entities, parts
+from snugfit.data.schema.tags import OUTSIDE, are_entity_tags, parts
 
 _WORD_NAMES = ({"tokens", "words", "form"}, {"token", "word", "text", "sentence"})
 _TAG_NAMES = ({"nertags", "ner"}, {"tags", "labels", "label", "tag"}, {"upos", "postags"})
@@ -28,7 +28,7 @@ class _Column:
 
     @property
     def has_entities(self) -> bool:
-        return mark_entities(self.items)
+        return are_entity_tags(self.items)
 
     @property
     def has_numbers(self) -> bool:

@@ -24,7 +24,7 @@ def parts(tag: str) -> tuple[str, str]:
     return (OUTSIDE, "") if tag == OUTSIDE else ("", tag)
 
 
-def mark_entities(tags: Collection[str]) -> bool:
+def are_entity_tags(tags: Collection[str]) -> bool:
     """Whether the tags mark entity spans, rather than single words as parts of speech do."""
     return all(parts(tag)[0] for tag in tags) and any(t == OUTSIDE or t[2:] for t in tags)
 

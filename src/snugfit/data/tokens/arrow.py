@@ -12,7 +12,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Ragged
-from snugfit.core.places import StoragePath, is_remote, reaching
+from snugfit.core.places import StoragePath, is_remote, storage_errors
 
 
 def write_shard(path: Path, examples: Examples, note: Any = None) -> None:
@@ -42,7 +42,7 @@ def read_note(path: StoragePath) -> Any:
             return json.loads(pa.ipc.open_file(file).schema.metadata[b"snugfit"])
     except (pa.ArrowException, OSError, KeyError, TypeError) as error:
         if remote and isinstance(error, OSError):  # the network's fault, not the shard's
-            with reaching(path):
+            with storage_errors(path):
                 raise
         return None
 

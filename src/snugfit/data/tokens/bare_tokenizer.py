@@ -22,7 +22,7 @@ class BareTokenizer:
     is_fast = True
 
     @classmethod
-    def facts_of(cls, hf_tokenizer: Any) -> dict[str, Any]:
+    def attributes_of(cls, hf_tokenizer: Any) -> dict[str, Any]:
         """Return the attributes that must be saved beside the stock tokenizer.json."""
         return {field.name: getattr(hf_tokenizer, field.name) for field in fields(cls)[1:]}
 

@@ -10,7 +10,7 @@ from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.schema.columns import Columns
-from snugfit.jobs.finetune.inputs import labelled_for
+from snugfit.jobs.finetune.inputs import checked_rows
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.spread import scorer_for
 from snugfit.jobs.keywords import takes
@@ -66,7 +66,7 @@ def _score(
     source = open_source(data, given, trained.columns, task=trained.task, hints=settings.hints)
     advice = "Fix the label, rename it with --label-map, or choose another column with --label."
     whose = "the model's labels"
-    rows = labelled_for(source, trained.labels, settings, whose, advice, trained)
+    rows = checked_rows(source, trained.labels, settings, whose, advice, trained)
 
     with scorer_for(trained, settings, may_abstain="unanswerable" in rows.found.notes) as scorer:
         task, metric_states = scorer.info.task, scorer.score(rows, len(rows), source.halves)

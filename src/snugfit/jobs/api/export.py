@@ -8,7 +8,7 @@ from typing import Any
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.extras import require
-from snugfit.core.files import atomic_write, locked, out_folder, remove, strangers, write_json
+from snugfit.core.files import atomic_write, foreign_entries, locked, out_folder, remove, write_json
 from snugfit.core.places import StoragePath, scratch
 from snugfit.data.files.finding import Data
 from snugfit.jobs.api.evaluate import evaluate
@@ -90,7 +90,7 @@ def _check_exportable(trained: ModelInfo) -> None:
 def _earlier_result(place: StoragePath, manifest: dict[str, Any], overwrite: bool) -> Any:
     """Return the result of an identical, complete export in `place`. Refuse other content."""
     earlier = read_export(place)
-    if earlier is None and (found := strangers(place, EXPORT_MANIFEST)):
+    if earlier is None and (found := foreign_entries(place, EXPORT_MANIFEST)):
         raise UserError(
             f"{place} holds files that are not an export: {listed(found, 4)}.\n"
             "Give --out a folder that is new or empty. Even --overwrite only replaces an export."

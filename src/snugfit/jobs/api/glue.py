@@ -13,14 +13,14 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
 from snugfit.core.files import (
     atomic_write,
+    foreign_entries,
     out_folder,
     read_manifest,
     remove,
-    strangers,
     write_json,
     writing,
 )
-from snugfit.core.places import StoragePath, at_hand
+from snugfit.core.places import StoragePath, local_file
 from snugfit.data.dataset.named import fetch
 from snugfit.data.schema.columns import plain_name
 from snugfit.data.schema.glue import TASKS, GlueTask
@@ -67,7 +67,7 @@ def _glue(
     data: str, out: PathLike, settings: GlueOptions, on_log: OnLog | None, launcher: Launcher
 ) -> GlueResult:
     folders, root = _find_tasks(data, settings.tasks), out_folder(out)
-    if (found := strangers(root, _MANIFEST)) and _MANIFEST not in found:
+    if (found := foreign_entries(root, _MANIFEST)) and _MANIFEST not in found:
         raise UserError(
             f"{root} holds files that are not from snugfit glue: {listed(found, 4)}.\n"
             "Give --out a folder that is new or empty."
@@ -177,7 +177,7 @@ def _write_submission(
     settings = PredictOptions(device=device, micro_batch_tokens=options.micro_batch_tokens)
     with atomic_write(path) as aside, ZipFile(aside, "w", ZIP_DEFLATED) as archive:
         if path.exists():
-            with at_hand(path) as copy, suppress(BadZipFile), ZipFile(copy) as earlier:
+            with local_file(path) as copy, suppress(BadZipFile), ZipFile(copy) as earlier:
                 for name in set(earlier.namelist()) - set(files):
                     archive.writestr(name, earlier.read(name))
         for name, (model, test) in files.items():

@@ -3,7 +3,7 @@
 from typing import Any
 
 from snugfit.core.errors import UserError, listed
-from snugfit.core.files import locked, out_folder, strangers
+from snugfit.core.files import foreign_entries, locked, out_folder
 from snugfit.data.corpus.store import MANIFEST, read_corpus_manifest
 from snugfit.data.files.finding import Data
 from snugfit.data.raw.sources import find_sources
@@ -36,7 +36,7 @@ def prepare(
     settings = parse(PrepareOptions, with_config(options, config))
     check_tokenizer_options(settings)
     folder = out_folder(out)
-    if read_corpus_manifest(folder) is None and (found := strangers(folder, MANIFEST)):
+    if read_corpus_manifest(folder) is None and (found := foreign_entries(folder, MANIFEST)):
         raise UserError(
             f"{folder} holds files that are not a token store: {listed(found, 4)}.\n"
             "Give --out a folder that is new or empty. Even --overwrite only replaces a store."

@@ -14,7 +14,7 @@ from snugfit.data.schema.columns import Columns
 from snugfit.jobs.fewshot import names, prompts, reading
 from snugfit.jobs.fewshot.names import Meanings
 from snugfit.jobs.fewshot.prompts import Prompt
-from snugfit.jobs.finetune.inputs import labelled_for
+from snugfit.jobs.finetune.inputs import checked_rows
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.run_folder import RunFolder
 from snugfit.models.config import fills_masks
@@ -103,7 +103,7 @@ def check_inputs(
         source = open_source(data, given, task="classify", hints=options.hints)
     columns = source.columns if source else Columns()
     meanings = names.meanings_of(source, options, builtin.meanings if builtin else {})
-    rows = labelled_for(source, tuple(meanings), options, "the labels") if source else None
+    rows = checked_rows(source, tuple(meanings), options, "the labels") if source else None
     pool = None
     if unlabeled is not None:
         like = sample if source else None
@@ -115,7 +115,7 @@ def check_inputs(
         eval, wanted = scoring_split(eval, "dev", "test"), Columns(options.text, options.label)
         held_out = open_source(eval, wanted, columns, task="classify", hints=options.hints)
         advice = "Fix the label, rename it with --label-map, or name it as in --labels 1=sport."
-        eval_rows = labelled_for(held_out, tuple(meanings), options, "the labels", advice)
+        eval_rows = checked_rows(held_out, tuple(meanings), options, "the labels", advice)
     elif rows and options.eval_share:
         rows, eval_rows = rows.split(options.eval_share)
     log.info(

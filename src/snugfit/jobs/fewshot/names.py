@@ -11,7 +11,7 @@ from snugfit.data.dataset.source import Source
 from snugfit.data.dataset.survey import survey
 from snugfit.jobs.finetune.inputs import names_for
 from snugfit.jobs.options import FewshotOptions
-from snugfit.tasks.fewshot.verbalizer import spoken
+from snugfit.tasks.fewshot.verbalizer import label_phrases
 
 Meanings = dict[str, str]  # label -> description (by default its name), in the model's order
 
@@ -79,7 +79,7 @@ def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meaning
 
 def check_label_names(meanings: Meanings, has_rows: bool) -> None:
     """Report labels with no name in words. Names are used only if every label has one."""
-    codes = [label for label, meaning in meanings.items() if not spoken(meaning)]
+    codes = [label for label, meaning in meanings.items() if not label_phrases(meaning)]
     advice = f"as in --labels {quoted(f'{codes[0]}=sport')}." if codes else ""
     if codes and not has_rows:
         raise UserError(

@@ -13,7 +13,7 @@ from snugfit.data.schema.columns import Sample
 from snugfit.jobs.fewshot.names import Meanings
 from snugfit.jobs.options import FewshotOptions
 from snugfit.tasks.fewshot.patterns import Pattern, resolved
-from snugfit.tasks.fewshot.verbalizer import Words, parse_words, spoken
+from snugfit.tasks.fewshot.verbalizer import Words, label_phrases, parse_words
 
 # By the number of texts in a row. The first of each suits topics, and the second opinions.
 _GENERAL = {
@@ -97,7 +97,7 @@ def choose_prompts(
     patterns = options.pattern or (_usable(builtin, columns) if builtin else ())
     patterns = patterns or _GENERAL.get(len(columns), _ANY)
     entries = options.verbalizer or (builtin.verbalizer if builtin else ())
-    names = tuple(map(spoken, meanings.values()))
+    names = tuple(map(label_phrases, meanings.values()))
     # The name of a relation between two texts does not fit a general pattern's mask.
     has_names = all(names) and (len(columns) == 1 or bool(options.pattern))
     prompts = []

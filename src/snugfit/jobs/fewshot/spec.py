@@ -10,7 +10,7 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.files import fingerprint
 from snugfit.core.places import address
-from snugfit.data.dataset.cached_rows import CachedRows, keep, keep_as
+from snugfit.data.dataset.cached_rows import CachedRows, cache_rows, keep
 from snugfit.data.dataset.pool import fragments, spread_sample
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
@@ -61,7 +61,7 @@ def make_spec(
         word_sizes=word_sizes,
         lrs=(defaults.fine_tuning_lr(cloze.config), defaults.fine_tuning_lr(student.config)),
     )
-    speed = stager.launcher.ask_one(partial(training_speed, options))
+    speed = stager.launcher.run_on_one(partial(training_speed, options))
     costs = _costs(inputs, speed, cloze, student, sample)
     plan = from_json(Plan, earlier["plan"]) if earlier else choose_plan(options, sizes, costs)
     _announce(inputs, options, plan, sizes, estimate(plan, options, sizes, costs) / 60)
@@ -181,7 +181,7 @@ def _sample(inputs: Inputs, shots: int, size: int, seed: int) -> tuple[CachedRow
     others = pool.sample(size, seed) if pool else fragments(labelled(size), size, seed)
     sources = rows and rows.fingerprint, pool and pool.fingerprint
     key = fingerprint("sample", sources, shots, size, seed)
-    return keep_as(key, chain(labelled(shots) if shots else (), others)), shots + size
+    return cache_rows(key, chain(labelled(shots) if shots else (), others)), shots + size
 
 
 def _manifest(inputs: Inputs, options: FewshotOptions, plan: Plan) -> dict[str, Any]:

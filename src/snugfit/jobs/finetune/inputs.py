@@ -72,7 +72,7 @@ def check_inputs(
     task, name = source.task, options.model or TASKS[source.task].model
     refuse_foreign_options(task, vars(options))
     # No preset has labels, so bad ones need not wait for a download.
-    rows = labelled_for(source, None, options) if name in PRESETS else None
+    rows = checked_rows(source, None, options) if name in PRESETS else None
 
     if folder:
         model = folder.starting_model(name, options)
@@ -83,9 +83,9 @@ def check_inputs(
     if continued:
         advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
         whose = f"those of {model.name}"
-        rows = labelled_for(source, continued.labels, options, whose, advice, continued)
+        rows = checked_rows(source, continued.labels, options, whose, advice, continued)
     elif rows is None:
-        rows = labelled_for(source, None, options)
+        rows = checked_rows(source, None, options)
     _check_metric(rows, options)
 
     share = options.eval_share or 0.0
@@ -112,7 +112,7 @@ def check_inputs(
     return Inputs(name, model, tokenizer, continued, rows, eval_rows, share, fingerprints)
 
 
-def labelled_for(
+def checked_rows(
     source: Source,
     labels: tuple[str, ...] | None,
     options: LabelOptions,
@@ -204,4 +204,4 @@ def _validation_rows(
     if other.fingerprint == source.fingerprint:
         log.warning("The --eval data is the training data, so its scores will flatter the model.")
     advice = "Fix the label, or add training rows that have it."
-    return labelled_for(other, rows.labels, options, "the training labels", advice, model)
+    return checked_rows(other, rows.labels, options, "the training labels", advice, model)

@@ -16,7 +16,7 @@ from snugfit.jobs.defaults import Hyperparameters
 from snugfit.jobs.finetune.inputs import Inputs
 from snugfit.jobs.finetune.worker import FinetunePayload
 from snugfit.jobs.options import TrainOptions
-from snugfit.jobs.preparation.stores import store_of
+from snugfit.jobs.preparation.stores import tokenize_rows
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.spec import JobSpec, from_json, to_json
@@ -42,7 +42,7 @@ def make_spec(
         length = defaults.training_length(options, config, hf_tokenizer, rows)
 
     task = _choose_task(inputs, options, config)
-    store = store_of(rows, task, WordTokenizer(hf_tokenizer, length))
+    store = tokenize_rows(rows, task, WordTokenizer(hf_tokenizer, length))
     if earlier:
         hparams = from_json(Hyperparameters, earlier["settings"])
     else:

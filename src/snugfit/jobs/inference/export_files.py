@@ -62,7 +62,7 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
     size = sum(entry.stat().st_size for entry in folder.iterdir())
     result = {"task": task, "int8": int8, "megabytes": round(size / 1e6, 1)}
     result |= {"difference": gap, "largest_logit": largest}
-    return {"pad": pad, "tokenizer": BareTokenizer.facts_of(hf_tokenizer), "result": result}
+    return {"pad": pad, "tokenizer": BareTokenizer.attributes_of(hf_tokenizer), "result": result}
 
 
 def _probes(tokenizer: Tokenizer, uneven: bool) -> list[Packed]:

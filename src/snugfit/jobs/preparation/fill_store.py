@@ -13,7 +13,7 @@ from snugfit.core.files import fingerprint, remove, writing
 from snugfit.core.places import StoragePath, is_remote, scratch
 from snugfit.core.pool import Submit, cores, pool
 from snugfit.data.corpus.build import Builder, Job, in_parts
-from snugfit.data.corpus.duplicates import Seen, scratch_index
+from snugfit.data.corpus.duplicates import HashIndex, scratch_index
 from snugfit.data.corpus.ledger import Ledger, Receipt
 from snugfit.data.corpus.store import SHARDS, Corpus, read_corpus_manifest
 from snugfit.data.corpus.worker import make_worker
@@ -134,7 +134,7 @@ def _plan(
 
 
 @contextmanager
-def _duplicates(folder: StoragePath, ledger: Ledger, wanted: bool) -> Iterator[Seen | None]:
+def _duplicates(folder: StoragePath, ledger: Ledger, wanted: bool) -> Iterator[HashIndex | None]:
     if not wanted:
         yield None
         return
@@ -162,7 +162,7 @@ def _build(
     parts: list[list[Job]],
     reading: Reading,
     tokenizer: Any,
-    seen: Seen | None,
+    seen: HashIndex | None,
     options: PrepareOptions,
 ) -> list[str]:
     sizes = [job.file.size for part in parts for job in part]

@@ -8,7 +8,7 @@ from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
 from snugfit.core.examples import Examples
 from snugfit.core.files import fingerprint
-from snugfit.data.dataset.cached_rows import keeping_the_rest
+from snugfit.data.dataset.cached_rows import caching_held_out
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.source import in_chunks
 from snugfit.data.schema.rows import Row
@@ -17,10 +17,10 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.task import CUT_WARNING, Supervised
 
 
-def store_of(rows: Labelled, task: Supervised, tokenizer: Tokenizer) -> Store:
+def tokenize_rows(rows: Labelled, task: Supervised, tokenizer: Tokenizer) -> Store:
     key = fingerprint(rows.fingerprint, rows.labels, task.settings, tokenizer.fingerprint)
     encode = partial(task.encode, tokenizer=tokenizer)
-    store = encoded(key, keeping_the_rest(rows), len(rows), encode, rows.source.check_unchanged)
+    store = encoded(key, caching_held_out(rows), len(rows), encode, rows.source.check_unchanged)
     report_cut(store.cut_rows, len(rows), tokenizer.max_length, "training rows", task)
     return store
 

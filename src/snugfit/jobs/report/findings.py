@@ -9,7 +9,7 @@ import numpy as np
 
 from snugfit.data.schema.cells import answer_start
 from snugfit.data.schema.rows import Row
-from snugfit.data.schema.tags import entities, mark_entities
+from snugfit.data.schema.tags import are_entity_tags, entities
 from snugfit.jobs.inference.scoring import Chunk, Scorer
 from snugfit.tasks.fewshot.ensemble import softmax
 from snugfit.tasks.metrics import calibration
@@ -95,7 +95,7 @@ def _labelled(_: Any, row: Row, prediction: Prediction) -> Example:
 def _tagged(task: Any, row: Row, prediction: Prediction) -> Example:
     def spans(tags: Sequence[str]) -> Sequence[tuple[str, int, int]]:
         each = [(tag, place, place + 1) for place, tag in enumerate(tags)]
-        return entities(tags) if mark_entities(task.labels) else each
+        return entities(tags) if are_entity_tags(task.labels) else each
 
     def line(tags: Sequence[str], is_judged: bool) -> list[Piece]:
         words, pieces, done = prediction["words"], [], 0

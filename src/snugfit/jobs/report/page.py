@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from snugfit.core.console import inert
+from snugfit.core.console import escaped
 from snugfit.jobs.report.charts import Chart, Point, chart
 from snugfit.jobs.report.findings import Findings
 
@@ -37,7 +37,7 @@ def write_page(
     }
     render = _template().render
     page = render(title=title, result=result, settings=shown, charts=charts, found=findings)
-    path.write_text(inert(page), encoding="utf-8", errors="backslashreplace")
+    path.write_text(escaped(page), encoding="utf-8", errors="backslashreplace")
 
 
 @cache

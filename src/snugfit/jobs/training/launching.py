@@ -42,14 +42,14 @@ def with_launcher(options: LoopOptions, work: Work, job: Callable[[Launcher], T]
             "own checkpoints. Delete the old run or choose another --out, and leave the flag out."
         )
     if is_under_torchrun():
-        from snugfit.launch.torchrun import take_part
+        from snugfit.launch.torchrun import run_on_rank
 
         size = int(os.environ["WORLD_SIZE"])
         if scaling and (scaling.ray_address or not scaling.least <= size <= (scaling.most or size)):
             raise UserError(
                 f"torchrun has started {size} workers. Drop --workers and --ray-address."
             )
-        return take_part(options.device, work, job)
+        return run_on_rank(options.device, work, job)
     if scaling is None:
         return job(LocalLauncher(options.device))
     with ExitStack() as stack:

@@ -12,7 +12,7 @@ from torch import Tensor
 from snugfit.core.console import log
 from snugfit.core.errors import counted, first_line
 from snugfit.core.examples import Examples
-from snugfit.core.places import at_hand, place_of
+from snugfit.core.places import local_file, place_of
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.checkpoints import Checkpoints
 from snugfit.engine.communicator import Communicator
@@ -197,7 +197,7 @@ def _describe(
     settings |= {f"plan: {name}": value for name, value in manifest.get("plan", {}).items()}
     try:
         write_card(place / CARD, manifest, result)
-        with at_hand(folder.path / LOG) as path, path.open("rb") as lines:
+        with local_file(folder.path / LOG) as path, path.open("rb") as lines:
             title = folder.path.absolute().name
             write_page(place / REPORT, title, result, settings, findings, map(json.loads, lines))
     except Exception as error:  # a failed report must not lose the model

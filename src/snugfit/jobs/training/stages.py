@@ -15,7 +15,7 @@ from snugfit.core.console import log, progress
 from snugfit.core.errors import Interrupted
 from snugfit.core.examples import Indices
 from snugfit.core.files import atomic_write, read_manifest, remove, write_json, writing
-from snugfit.core.places import StoragePath, address, at_hand, place_of
+from snugfit.core.places import StoragePath, address, local_file, place_of
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.state import State, diverged
 from snugfit.jobs.options import LoopOptions
@@ -45,7 +45,7 @@ class Scores:
 
     def __iter__(self) -> Iterator[NDArray[Any]]:
         for file in self.files:
-            with at_hand(file) as path:
+            with local_file(file) as path:
                 yield np.load(path, allow_pickle=False)
 
     def whole(self) -> NDArray[Any]:

@@ -14,7 +14,7 @@ from snugfit.models.hub import ModelFolder
 
 def require_visible(launcher: Launcher, out: StoragePath, *others: StoragePath) -> None:
     """Fail at the start if a worker's machine cannot see `out` or one of `others`."""
-    if not launcher.is_spread:
+    if not launcher.is_multi_node:
         return
     # Each machine may have a folder of its own by this name, so they look for a new file.
     mark = out / FOR_WORKERS / f"{uuid.uuid4().hex}.json"
@@ -41,7 +41,7 @@ class InputStager:
 
     def model(self, folder: ModelFolder, weights: bool = True) -> list[str]:
         """Stage a model folder, and return its name and its address."""
-        if not self.launcher.is_spread:
+        if not self.launcher.is_multi_node:
             return [folder.name, address(folder.path)]
         files = [folder.path / name for name in folder.needed(weights)]
         return [folder.name, self._copy(folder.path, files, folder.fingerprint(weights))]
@@ -52,7 +52,7 @@ class InputStager:
 
     def cached(self, folder: Path) -> str:
         """Stage a cache entry, whose name is a hash of its content, and return its address."""
-        if not self.launcher.is_spread:
+        if not self.launcher.is_multi_node:
             return address(folder)
         return self._copy(folder, (p for p in folder.rglob("[!.]*") if p.is_file()), folder.name)
 

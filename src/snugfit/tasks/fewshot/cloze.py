@@ -19,7 +19,7 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.fewshot.patterns import Pattern
 from snugfit.tasks.fewshot.verbalizer import Verbalizer, Words, fill_mask
 from snugfit.tasks.supervised.classify import Classify
-from snugfit.tasks.task import Run, widened
+from snugfit.tasks.task import Run, upcast
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -152,7 +152,7 @@ class Cloze(Classify):
     def _word_scores(self, model: Any, states: Tensor, batch: Batch) -> Tensor:
         """Score [questions, words]: logits if each word is one token, else log-probabilities."""
         if self.verbalizer.is_one_token:
-            return widened(model.logits_of(states[batch.slots[:, 0]], batch.ids[0, :, 0]))
+            return upcast(model.logits_of(states[batch.slots[:, 0]], batch.ids[0, :, 0]))
         every = _at_slots(model, states, batch)
         logs = every.gather(2, batch.ids.mT).mT.clone()
         if (other := self.verbalizer.other) is not None:

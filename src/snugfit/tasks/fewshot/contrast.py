@@ -11,7 +11,7 @@ import numpy as np
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.supervised.sequence import Batch, pack_for_first_token
-from snugfit.tasks.task import widened
+from snugfit.tasks.task import upcast
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -71,7 +71,7 @@ class Contrast(Classify):
         return Batch(inputs, np.argsort(order).reshape(-1, 2), examples["alike"].values)
 
     def losses(self, model: Any, batch: Any) -> dict[str, Tensor]:
-        vectors = widened(model.features(batch.inputs))
+        vectors = upcast(model.features(batch.inputs))
         vectors = vectors / vectors.norm(dim=1, keepdim=True).clamp_min(1e-8)
         cosines = (vectors[batch.targets[:, 0]] * vectors[batch.targets[:, 1]]).sum(1)
         return {"class": (cosines - batch.weights).square().sum()}

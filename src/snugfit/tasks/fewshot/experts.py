@@ -39,7 +39,7 @@ def centred(vectors: Matrix) -> Matrix:
     return vectors - vectors.mean(0)
 
 
-def weighed(
+def stack_experts(
     views: Mapping[str, Matrix], hints: Mapping[str, Matrix], classes: Indices, labels: int
 ) -> Combined:
     """Combine the hints and a ridge regression on each view, weighted by leave-one-out fit."""
@@ -79,12 +79,12 @@ def self_trained(view: Matrix, scores: Matrix, classes: Indices) -> Matrix:
         return scores
     first, smooth = scores, _Ridge(view, _row_weights(rows, shots), _POOL_RIDGE * rows / labels)
     for _ in range(rounds):
-        guessed = _standard(smooth.left_out(centred(chances_of(scores, classes))))
+        guessed = _standard(smooth.left_out(centred(label_probs(scores, classes))))
         scores = _standard((1 - _ANCHOR) * guessed + _ANCHOR * first)
     return scores
 
 
-def chances_of(scores: Matrix, classes: Indices) -> Matrix:
+def label_probs(scores: Matrix, classes: Indices) -> Matrix:
     """Convert scores to probabilities, [rows, labels]. Those of a labelled row are one-hot."""
     counts = np.bincount(classes, minlength=scores.shape[1]) + 1
     probs = softmax(_balanced(_SHARPNESS * scores, counts / counts.sum()))

@@ -10,7 +10,7 @@ from snugfit.core.examples import Examples
 from snugfit.core.packed import Packed, pack
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.supervised.sequence import Batch, pack_for_first_token
-from snugfit.tasks.task import widened
+from snugfit.tasks.task import upcast
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -29,4 +29,4 @@ class Probe(Classify):
         return Batch(pack(examples["tokens"], examples.columns.get("segments"), examples["slot"]))
 
     def outputs(self, model: Any, batch: Batch) -> Tensor:
-        return widened(self.compute(batch.inputs)).reshape(len(batch.inputs.lengths), -1)
+        return upcast(self.compute(batch.inputs)).reshape(len(batch.inputs.lengths), -1)

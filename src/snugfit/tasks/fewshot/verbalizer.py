@@ -46,7 +46,7 @@ def parse_words(
     return tuple(tuple(dict.fromkeys(words[label])) for label in labels)
 
 
-def spoken(label: str) -> tuple[str, ...]:
+def label_phrases(label: str) -> tuple[str, ...]:
     """Split a label's name into words or phrases; none if it is a code such as 3, B or LABEL_0."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|[_\W]*_[_\W]*|(?<=\w)[-.](?=\w)", " ", label)
     phrases = [" ".join(phrase.split()) for phrase in re.split(r"[/&|,;]", spaced)]

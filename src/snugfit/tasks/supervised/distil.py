@@ -10,7 +10,7 @@ import numpy as np
 from snugfit.core.examples import Examples
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.supervised.sequence import Batch, pack_for_first_token
-from snugfit.tasks.task import widened
+from snugfit.tasks.task import upcast
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -27,7 +27,7 @@ class Distil(Classify):
         return Batch(pack_for_first_token(examples), logits)
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        logits = widened(model(batch.inputs))
+        logits = upcast(model(batch.inputs))
         student = (logits / self.temperature).log_softmax(1)
         teacher = (batch.targets.to(logits) / self.temperature).log_softmax(1)
         return {"class": self.temperature**2 * (teacher.exp() * (teacher - student)).sum()}

@@ -14,7 +14,7 @@ from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
 from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
-from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, rounded, widened
+from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, rounded, upcast
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -64,7 +64,7 @@ class Multilabel(Supervised):
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """Compute logits, [sequences, labels]."""
-        return widened(model(batch.inputs))
+        return upcast(model(batch.inputs))
 
     @property
     def _limits(self) -> NDArray[Any]:

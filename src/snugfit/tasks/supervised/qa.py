@@ -18,7 +18,7 @@ from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.answer_scores import score_answer
 from snugfit.tasks.supervised.windows import windows
-from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, rounded, widened
+from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, rounded, upcast
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -155,7 +155,7 @@ class QuestionAnswering(Supervised):
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
         """Compute the logits of the answer's start and end, [tokens, 2]."""
-        return widened(model(batch.inputs))
+        return upcast(model(batch.inputs))
 
     def sizes(self, examples: Examples) -> Indices:
         return examples["tokens"].lengths

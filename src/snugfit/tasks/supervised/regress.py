@@ -15,7 +15,7 @@ from snugfit.data.dataset.survey import DatasetStats
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
-from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, widened
+from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, upcast
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -85,7 +85,7 @@ class Regress(Supervised):
         return {"value": (self.outputs(model, batch) - batch.targets).square().sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        return widened(model(batch.inputs))[:, 0]
+        return upcast(model(batch.inputs))[:, 0]
 
     def _values(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> NDArray[Any]:
         return outputs_of(rows, tokenizer, run) * self.spread + self.mean

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.packed import Array, Packed, pack
 from snugfit.data.schema.rows import Row
-from snugfit.data.schema.tags import entities, mark_entities, nearest, parts
+from snugfit.data.schema.tags import are_entity_tags, entities, nearest, parts
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
 from snugfit.tasks.supervised.windows import borders, windows
@@ -63,7 +63,7 @@ class Tag(Supervised):
 
     @classmethod
     def create(cls, labels: tuple[str, ...], config: Any) -> Self:
-        return cls(labels) if mark_entities(labels) else cls(labels, metric="accuracy")
+        return cls(labels) if are_entity_tags(labels) else cls(labels, metric="accuracy")
 
     def initial_bias(self, counts: NDArray[Any], rows: int) -> list[float]:
         """Return the tags' log priors, so that no steps go on learning that most words are O."""
@@ -72,7 +72,7 @@ class Tag(Supervised):
 
     @cached_property
     def _marks_entities(self) -> bool:
-        return mark_entities(self.labels)
+        return are_entity_tags(self.labels)
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
         examples, _ = self._windows(rows, tokenizer)

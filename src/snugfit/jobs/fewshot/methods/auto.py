@@ -18,7 +18,7 @@ from snugfit.tasks.fewshot.ensemble import softmax
 from snugfit.tasks.fewshot.experts import Matrix, centred, unit
 from snugfit.tasks.fewshot.patterns import Pattern
 from snugfit.tasks.fewshot.probe import Probe
-from snugfit.tasks.fewshot.verbalizer import spoken
+from snugfit.tasks.fewshot.verbalizer import label_phrases
 
 _LIKELY_WORDS, _SAMPLE_ROWS = 300, 256
 _CLOZE_SHARE = 0.25  # the masked LM's weight in the similarity of rows, for self-training
@@ -41,7 +41,7 @@ def _teacher_logits(job: FewshotContext) -> Matrix:
     shots = islice(job.rows("pool"), job.payload.shots)
     classes = np.array([job.labels.index(row.label) for row in shots], np.int64)
     # A name says what a text is about, but not what two texts are to each other.
-    names = [spoken(meaning) for meaning in job.payload.meanings.values()]
+    names = [label_phrases(meaning) for meaning in job.payload.meanings.values()]
     names = names if all(names) and (len(job.columns) == 1 or not len(classes)) else []
     views, hints = _by_embedding(job, names)
     combined = views["embedding"]
@@ -51,7 +51,7 @@ def _teacher_logits(job: FewshotContext) -> Matrix:
         cloze = np.hstack(list(cloze_views.values())) * (_CLOZE_SHARE / len(cloze_views)) ** 0.5
         combined = np.hstack([combined * (1 - _CLOZE_SHARE) ** 0.5, cloze])
 
-    scores, weights, accuracy = experts.weighed(views, hints, classes, len(job.labels))
+    scores, weights, accuracy = experts.stack_experts(views, hints, classes, len(job.labels))
     tested = "" if accuracy is None else f"; right on {accuracy:.0%} of the rows when left out"
     log.info(f"Weights: {', '.join(f'{k} {share:.0%}' for k, share in weights.items())}{tested}")
     if accuracy is not None and accuracy < _NEAR_CHANCE / len(job.labels):
@@ -60,10 +60,12 @@ def _teacher_logits(job: FewshotContext) -> Matrix:
             "--model."
         )
     if job.payload.has_pool:
-        probabilities = experts.chances_of(experts.self_trained(combined, scores, classes), classes)
+        probabilities = experts.label_probs(
+            experts.self_trained(combined, scores, classes), classes
+        )
         probabilities = experts.propagated(combined, probabilities, len(classes))
     else:
-        probabilities = experts.chances_of(scores, classes)
+        probabilities = experts.label_probs(scores, classes)
     return np.log(probabilities + _SMOOTHING / len(job.labels))
 
 
