@@ -25,7 +25,7 @@ from snugfit.models.loading import load_config, load_language_model, load_tokeni
 from snugfit.tasks.fewshot import cloze_rows
 from snugfit.tasks.fewshot.cloze import MISLEADS, RESTORES, Cloze
 from snugfit.tasks.fewshot.patterns import Pattern, check_pattern
-from snugfit.tasks.fewshot.verbalizer import parse_words, label_phrases
+from snugfit.tasks.fewshot.verbalizer import label_phrases, parse_words
 from snugfit.tasks.pretraining.vocabulary import Vocabulary
 
 CPU = choose_device("cpu", "fp32", None, training=False)

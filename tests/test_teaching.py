@@ -137,7 +137,9 @@ def clusters(labels, rows, noise):
 def test_a_misleading_name_or_a_noisy_view_gets_little_weight():
     view, true, rng = clusters(4, 400, 1)
     views = {"good": view, "noise": experts.unit(rng.normal(size=view.shape))}
-    scores, weights, accuracy = experts.stack_experts(views, {"wrong": np.eye(4)[true - 1]}, true[:32], 4)
+    scores, weights, accuracy = experts.stack_experts(
+        views, {"wrong": np.eye(4)[true - 1]}, true[:32], 4
+    )
     assert weights["good"] > 0.7
     assert min(accuracy, (scores.argmax(1) == true).mean()) > 0.9
 

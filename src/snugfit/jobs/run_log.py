@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.files import atomic_write, remove, writing
-from snugfit.core.places import StoragePath, local_file, is_remote, scratch, upload
+from snugfit.core.places import StoragePath, is_remote, local_file, scratch, upload
 
 LOG, BOARD = "metrics.jsonl", "tensorboard"
 

@@ -8,7 +8,7 @@ from typing import Any
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.extras import require
-from snugfit.core.files import atomic_write, locked, remove, write_json, writing
+from snugfit.core.files import atomic_write, foreign_entries, locked, out_folder, remove, write_json
 from snugfit.core.places import StoragePath, scratch
 from snugfit.data.files.finding import Data
 from snugfit.jobs.api.evaluate import evaluate

@@ -11,7 +11,15 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
-from snugfit.core.files import atomic_write, read_manifest, remove, write_json, writing
+from snugfit.core.files import (
+    atomic_write,
+    foreign_entries,
+    out_folder,
+    read_manifest,
+    remove,
+    write_json,
+    writing,
+)
 from snugfit.core.places import StoragePath, local_file
 from snugfit.data.dataset.named import fetch
 from snugfit.data.schema.columns import plain_name

@@ -3,7 +3,7 @@
 from typing import Any
 
 from snugfit.core.errors import UserError, listed
-from snugfit.core.files import locked
+from snugfit.core.files import foreign_entries, locked, out_folder
 from snugfit.data.corpus.store import MANIFEST, read_corpus_manifest
 from snugfit.data.files.finding import Data
 from snugfit.data.raw.sources import find_sources

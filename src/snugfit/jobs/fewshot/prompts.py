@@ -13,7 +13,7 @@ from snugfit.data.schema.columns import Sample
 from snugfit.jobs.fewshot.names import Meanings
 from snugfit.jobs.options import FewshotOptions
 from snugfit.tasks.fewshot.patterns import Pattern, resolved
-from snugfit.tasks.fewshot.verbalizer import Words, parse_words, label_phrases
+from snugfit.tasks.fewshot.verbalizer import Words, label_phrases, parse_words
 
 # By the number of texts in a row. The first of each suits topics, and the second opinions.
 _GENERAL = {

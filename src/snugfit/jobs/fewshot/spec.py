@@ -10,7 +10,7 @@ from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.files import fingerprint
 from snugfit.core.places import address
-from snugfit.data.dataset.cached_rows import CachedRows, keep, cache_rows
+from snugfit.data.dataset.cached_rows import CachedRows, cache_rows, keep
 from snugfit.data.dataset.pool import fragments, spread_sample
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer

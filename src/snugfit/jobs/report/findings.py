@@ -9,7 +9,7 @@ import numpy as np
 
 from snugfit.data.schema.cells import answer_start
 from snugfit.data.schema.rows import Row
-from snugfit.data.schema.tags import entities, are_entity_tags
+from snugfit.data.schema.tags import are_entity_tags, entities
 from snugfit.jobs.inference.scoring import Chunk, Scorer
 from snugfit.tasks.fewshot.ensemble import softmax
 from snugfit.tasks.metrics import calibration

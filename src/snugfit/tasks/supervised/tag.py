@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.packed import Array, Packed, pack
 from snugfit.data.schema.rows import Row
-from snugfit.data.schema.tags import entities, are_entity_tags, nearest, parts
+from snugfit.data.schema.tags import are_entity_tags, entities, nearest, parts
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
 from snugfit.tasks.supervised.windows import borders, windows

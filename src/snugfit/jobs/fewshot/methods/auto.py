@@ -60,7 +60,9 @@ def _teacher_logits(job: FewshotContext) -> Matrix:
             "--model."
         )
     if job.payload.has_pool:
-        probabilities = experts.label_probs(experts.self_trained(combined, scores, classes), classes)
+        probabilities = experts.label_probs(
+            experts.self_trained(combined, scores, classes), classes
+        )
         probabilities = experts.propagated(combined, probabilities, len(classes))
     else:
         probabilities = experts.label_probs(scores, classes)
