@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import itertools
 import json
 import threading
 import zipfile
@@ -34,6 +35,14 @@ class Host(BaseHTTPRequestHandler):
     def do_GET(self):
         name, server = self.path.split("?")[0].lstrip("/"), self.server
         server.asked.append(name)
+        server.tokens[self.headers["Host"].split(":")[0]] = self.headers["Authorization"]
+        if answers := server.answers.get(name):
+            code, headers = answers.pop(0)
+            self.send_response(code)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            return
         if name not in server.files:
             self.send_error(404)
             return
@@ -53,10 +62,10 @@ def host(tmp_path, monkeypatch):
     server.files = {
         "CoLA.zip": zipped({"CoLA/train.tsv": COLA, "CoLA/dev.tsv": COLA[: COLA.index("\n")]})
     }
-    server.asked, server.cuts = [], 0
+    server.asked, server.cuts, server.answers, server.tokens = [], 0, {}, {}
     for name in ("SNUGFIT_DATA_MIRROR", "HF_ENDPOINT"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(downloads, "_PAUSES", (0, 0))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
@@ -168,3 +177,33 @@ def test_a_hub_data_set_is_checked_against_the_hubs_hashes(host, data, train):
     assert files_of("hf://datasets/some/set/one") == ["train-0.csv", "validation-0.csv"]
     with pytest.raises(UserError, match="not cached and cannot be listed"):
         fetch("hf://datasets/some/other")
+
+
+@pytest.mark.parametrize("revision", ["refs/convert/parquet", "refs%2Fconvert%2Fparquet"])
+def test_the_hubs_own_revisions_can_be_named(revision, host):
+    with pytest.raises(UserError, match="cannot be listed"):
+        fetch(f"hf://datasets/some/set@{revision}/default")
+    assert host.asked[0] == "api/datasets/some/set/revision/refs%2Fconvert%2Fparquet"
+
+
+def test_a_busy_server_is_waited_for_and_a_token_stays_on_its_host(host, tmp_path, monkeypatch):
+    pauses, port = [], host.server_port
+    monkeypatch.setattr(downloads.time, "sleep", pauses.append)
+    host.answers["a"] = [(429, {"Retry-After": "7"}), (302, {"Location": "/b"})]
+    host.answers["b"] = [(302, {"Location": f"http://localhost:{port}/CoLA.zip"})]
+    remote = downloads.Remote(f"http://127.0.0.1:{port}/a", headers={"authorization": "secret"})
+    downloads.download(remote, tmp_path / "got")
+    assert (tmp_path / "got").read_bytes() == host.files["CoLA.zip"]
+    assert (pauses, host.tokens) == ([7], {"127.0.0.1": "secret", "localhost": None})
+
+
+def test_a_table_at_a_url_takes_few_requests_and_a_refusal_is_explained(host, data):
+    url, host.files["a.csv"] = f"http://127.0.0.1:{host.server_port}/a.csv", data.read_bytes()
+    assert list(snugfit.read_table(url)) == list(snugfit.read_table(data))
+    assert len(host.asked) < 10
+    host.files["a.csv"] = data.read_bytes().upper()
+    assert "TEXT" in next(snugfit.read_table(url))
+    for code, after in itertools.product((403, 503), range(len(host.asked) // 2)):
+        host.answers["a.csv"] = [(200, {"Content-Length": "9"})] * after + [(code, {})] * 9
+        with pytest.raises(UserError, match=r"a\.csv"):
+            list(snugfit.read_table(url))

@@ -21,6 +21,7 @@ _HOMES = {
     "fewshot": "jobs.api.fewshot",
     "glue": "jobs.api.glue",
     "load": "jobs.api.predict",
+    "predict": "jobs.api.predict",
     "prepare": "jobs.api.prepare",
     "pretrain": "jobs.api.pretrain",
     "read_table": "data.readers.tables",

@@ -34,6 +34,7 @@ __all__ = [
     "fewshot",
     "glue",
     "load",
+    "predict",
     "prepare",
     "pretrain",
     "read_table",
@@ -103,6 +104,7 @@ def check(
     checkpoint_minutes: float | None = 5.0,
     activation_checkpointing: bool | None = False,
     compile: bool | None = False,
+    report: bool | None = True,
     tensorboard: bool | None = False,
     overwrite: bool | None = False,
     workers: str | int | None = None,
@@ -185,6 +187,7 @@ def check(
         checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
         activation_checkpointing (bool | None = False): Recompute activations to save memory.
         compile (bool | None = False): Use CUDA graphs for large batches as well as small.
+        report (bool | None = True): Write OUT/report.html, which quotes some of the rows.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
         workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
@@ -378,6 +381,7 @@ def fewshot(
     checkpoint_minutes: float | None = 5.0,
     activation_checkpointing: bool | None = False,
     compile: bool | None = False,
+    report: bool | None = True,
     tensorboard: bool | None = False,
     overwrite: bool | None = False,
     workers: str | int | None = None,
@@ -475,6 +479,7 @@ def fewshot(
         checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
         activation_checkpointing (bool | None = False): Recompute activations to save memory.
         compile (bool | None = False): Use CUDA graphs for large batches as well as small.
+        report (bool | None = True): Write OUT/report.html, which quotes some of the rows.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
         workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
@@ -525,6 +530,7 @@ def glue(
     checkpoint_minutes: float | None = 5.0,
     activation_checkpointing: bool | None = False,
     compile: bool | None = False,
+    report: bool | None = True,
     tensorboard: bool | None = False,
     overwrite: bool | None = False,
     workers: str | int | None = None,
@@ -586,6 +592,7 @@ def glue(
         checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
         activation_checkpointing (bool | None = False): Recompute activations to save memory.
         compile (bool | None = False): Use CUDA graphs for large batches as well as small.
+        report (bool | None = True): Write OUT/report.html, which quotes some of the rows.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
         workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
@@ -636,6 +643,78 @@ def load(
             bits where that is fast, and scores in fp32.
         micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
             save memory.
+    """
+
+def predict(
+    model: PathLike,
+    data: Data,
+    *,
+    config: PathLike | None = None,
+    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    | None = "auto",
+    text: str | Sequence[str] | None = (),
+    header: bool | None = None,
+    keep: str | Sequence[str] | None = (),
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    overlap: int | None = None,
+    max_answer_tokens: int | None = None,
+    no_answer_threshold: float | None = None,
+    prefix: str | None = None,
+    beams: int | None = None,
+    max_new_tokens: int | None = None,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+    workers: str | int | None = None,
+    ray_address: str | None = None,
+    max_restarts: int | None = 3,
+) -> list[Any]:
+    """Return a dict for each row of `data`, in order. For texts, or many calls, see `load`.
+
+    Args:
+        model: A run's folder, an export, or any stock fine-tuned model or masked LM.
+        data: As for `train`. It needs no labels.
+        options: The flags of `snugfit predict`, such as `keep="id"`.
+
+    Keyword Args:
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
+            None = 'auto'): auto infers it from the data or the model.
+        text (str | Sequence[str] | None = ()): The text column; twice for a pair.
+        header (bool | None = None): Whether the first line holds column names.
+        keep (str | Sequence[str] | None = ()): Copy this column into the output. Repeatable.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
+            each line, or a label and a text on each line.
+        max_length (int | None = None): Truncate texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        max_answer_tokens (int | None = None): The longest answer span, in tokens.
+        no_answer_threshold (float | None = None): Abstain if the null score beats the best span
+            by more than this.
+        prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
+        beams (int | None = None): The beam width; 1 is greedy decoding.
+        max_new_tokens (int | None = None): The most tokens to generate.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
+        workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
+        ray_address (str | None = None): The Ray cluster to join, or auto. All of it is used
+            unless --workers limits that.
+        max_restarts (int | None = 3): Restarts allowed after losing a worker.
     """
 
 def prepare(
@@ -765,6 +844,7 @@ def pretrain(
     checkpoint_minutes: float | None = 5.0,
     activation_checkpointing: bool | None = False,
     compile: bool | None = False,
+    report: bool | None = True,
     tensorboard: bool | None = False,
     overwrite: bool | None = False,
     workers: str | int | None = None,
@@ -844,6 +924,7 @@ def pretrain(
         checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
         activation_checkpointing (bool | None = False): Recompute activations to save memory.
         compile (bool | None = False): Use CUDA graphs for large batches as well as small.
+        report (bool | None = True): Write OUT/report.html, which quotes some of the rows.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
         workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.
@@ -966,6 +1047,7 @@ def train(
     checkpoint_minutes: float | None = 5.0,
     activation_checkpointing: bool | None = False,
     compile: bool | None = False,
+    report: bool | None = True,
     tensorboard: bool | None = False,
     overwrite: bool | None = False,
     workers: str | int | None = None,
@@ -1057,6 +1139,7 @@ def train(
         checkpoint_minutes (float | None = 5.0): Minutes between checkpoints.
         activation_checkpointing (bool | None = False): Recompute activations to save memory.
         compile (bool | None = False): Use CUDA graphs for large batches as well as small.
+        report (bool | None = True): Write OUT/report.html, which quotes some of the rows.
         tensorboard (bool | None = False): Also log to OUT/tensorboard.
         overwrite (bool | None = False): Discard the run that is in --out.
         workers (str | int | None = None): Use N Ray workers, or as many as fit from MIN to MAX.

@@ -197,7 +197,7 @@ def predict(
 ) -> None:
     """Label, tag, answer, write or fill each [MASK]: one JSON line for each row, in order."""
     from snugfit.jobs.api.predict import is_squad_file
-    from snugfit.jobs.api.predict import predict as job
+    from snugfit.jobs.api.predict import predict_chunks as job
     from snugfit.jobs.inference.writers import write_json_lines, write_rows, write_squad_files
 
     with exit_codes(), with_stdin(data or []) as files:
@@ -302,4 +302,5 @@ def shards(
 def main() -> None:
     tune_process()
     silence_other_ranks()
-    app(prog_name="snugfit")
+    # Globs are ours to expand: the second file of a quoted --eval would become training data.
+    app(prog_name="snugfit", windows_expand_args=False)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from snugfit.core.console import log
-from snugfit.core.errors import counted, listed, quoted
+from snugfit.core.errors import counted, figure, listed, quoted
 from snugfit.core.places import place_of
 from snugfit.data.schema.task_schemas import SCHEMAS
 from snugfit.jobs.results import CheckResult, ExportResult
@@ -37,8 +37,9 @@ def format_export(result: ExportResult) -> str:
         f"the largest logit is {result['largest_logit']:.3g}.",
     ]
     if scores := result["metrics"]:
-        lines.append(f"{'':<20}{'model':>8}{'export':>8}")
-        lines += [f"{k:<20}{result['source_metrics'][k]:>8.4f}{v:>8.4f}" for k, v in scores.items()]
+        lines.append(f"{'':<20}{'model':>11}{'export':>11}")
+        before = result["source_metrics"]
+        lines += [f"{k:<20}{figure(before[k]):>11}{figure(v):>11}" for k, v in scores.items()]
     return "\n".join(lines)
 
 
@@ -58,7 +59,8 @@ def suggest_predict(out: str, task: str) -> None:
     if task in SCHEMAS:
         texts = [f"a {name}" for name in SCHEMAS[task].inputs] or texts
     inputs = "".join(f' --input "{text}"' for text in texts)
-    log.info(f"The report is {place_of(out) / REPORT}")
+    if (report := place_of(out) / REPORT).exists():
+        log.info(f"The report is {report}. It quotes your data: delete it before you share {out}.")
     log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
 
 
@@ -68,4 +70,4 @@ def show_metrics(result: Mapping[str, Any], as_json: bool) -> None:
         return
     width = max(map(len, result["metrics"]), default=0)
     for name, value in result["metrics"].items():
-        print(f"{name:<{width}}  {value:.4f}")
+        print(f"{name:<{width}}  {figure(value)}")

@@ -69,21 +69,6 @@ def atomic_write(path: StoragePath) -> Iterator[Path]:
             remove(temporary)
 
 
-def out_folder(out: str | os.PathLike[str]) -> StoragePath:
-    """Resolve the folder that --out names, which need not exist yet."""
-    path = place_of(out)
-    if path.exists() and not path.is_dir():
-        raise UserError(f"{path} is a file. Give --out a folder that is new or empty.")
-    return path
-
-
-def foreign_entries(folder: StoragePath, manifest: str) -> list[str]:
-    """List a folder's entries, except those that a job may leave before it writes `manifest`."""
-    with writing(folder):
-        found = {entry.name for entry in folder.iterdir()} if folder.exists() else set()
-    return sorted(found - _HARMLESS - {manifest + PARTIAL})
-
-
 @contextmanager
 def locked(folder: StoragePath, wait: bool = False) -> Iterator[None]:
     """Hold a folder's write lock, which the operating system releases if the process dies.
@@ -140,6 +125,11 @@ def read_manifest(path: StoragePath, newest_format: int) -> dict[str, Any] | Non
         manifest = json.loads(path.read_text(encoding="utf-8"))
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+    except Exception as error:  # each storage's client has errors of its own
+        raise UserError(
+            f"Cannot read {path}: {first_line(error)}.\nCheck that you may read it and, for a URL, "
+            "the network and the credentials."
+        ) from error
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         return None
     if manifest["format"] > newest_format:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from snugfit.core.console import log, progress
-from snugfit.core.errors import Interrupted
+from snugfit.core.errors import Interrupted, figure
 from snugfit.core.examples import Examples
 from snugfit.core.seeds import derive_seed
 from snugfit.core.signals import STOPS, deferred_signals
@@ -144,7 +144,7 @@ class Loop:
         state = self.state
         if state.losses:
             loss, state.losses = fmean(state.losses), []
-            self._loss = f"loss {loss:.3f}, "
+            self._loss = f"loss {loss + 0.0:.3f}, "
             lr = self.schedule.lr(state.step - 1)
             self._record(train_loss=loss, lr=lr, tokens=state.tokens)
 
@@ -158,7 +158,7 @@ class Loop:
             self._best = self.learner.optimizer.weights.to("cpu", copy=True)
         self._record(validation=metrics)
         shown = dict.fromkeys([metric, "loss"])
-        scores = ", ".join(f"{name} {metrics[name]:.4f}" for name in shown)
+        scores = ", ".join(f"{name} {figure(metrics[name])}" for name in shown)
         log.info(f"Step {state.step:,}: validation {scores}{' (best)' if best else ''}")
 
     def _keep_best(self) -> None:

@@ -204,6 +204,7 @@ class LoopOptions(WorkerOptions):
     checkpoint_minutes: float = _option(_RUN, "Minutes between checkpoints.", 5.0, above=0)
     activation_checkpointing: bool = _option(_RUN, "Recompute activations to save memory.", False)
     compile: bool = _option(_RUN, "Use CUDA graphs for large batches as well as small.", False)
+    report: bool = _option(_RUN, "Write OUT/report.html, which quotes some of the rows.", True)
     tensorboard: bool = _option(_RUN, "Also log to OUT/tensorboard.", False)
     shard_optimizer: bool = _option(_WORKERS, "Shard the optimizer state across workers.", False)
     overwrite: bool = _option(_RUN, "Discard the run that is in --out.", False)

@@ -16,6 +16,28 @@ from snugfit.jobs.options import Options
 Kind = TypeVar("Kind", bound=Options)
 PathLike = str | os.PathLike[str]
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("recipes/*.toml"))}
+_TRAINER_NAMES = {
+    "bf16": "precision",
+    "eval_steps": "eval_every",
+    "fp16": "precision",
+    "generation_max_length": "max_new_tokens",
+    "generation_num_beams": "beams",
+    "gradient_accumulation_steps": "batch_size",
+    "gradient_checkpointing": "activation_checkpointing",
+    "learning_rate": "lr",
+    "lr_scheduler_type": "schedule",
+    "max_seq_length": "max_length",
+    "metric_for_best_model": "metric",
+    "model_name_or_path": "model",
+    "num_beams": "beams",
+    "num_train_epochs": "epochs",
+    "overwrite_output_dir": "overwrite",
+    "per_device_train_batch_size": "batch_size",
+    "save_steps": "checkpoint_every",
+    "torch_compile": "compile",
+    "warmup_ratio": "warmup",
+    "warmup_steps": "warmup",
+}
 
 
 def value_type(option: Field[Any]) -> Any:
@@ -50,7 +72,9 @@ def parse(kind: type[Kind], values: Mapping[str, Any]) -> Kind:
     checked, faults = {}, []
     for name, value in values.items():
         if name not in known:
-            faults.append(f"There is no option {name}.{did_you_mean(name, known)}")
+            ours = _TRAINER_NAMES.get(name)
+            hint = f" snugfit calls it {ours}." if ours in known else did_you_mean(name, known)
+            faults.append(f"There is no option {name}.{hint}")
             continue
         try:
             checked[name] = _check(known[name], value_type(known[name]), value)

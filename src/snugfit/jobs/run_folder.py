@@ -10,19 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.core.errors import UserError, flag, listed
-from snugfit.core.files import (
-    atomic_write,
-    foreign_entries,
-    locked,
-    read_manifest,
-    remove,
-    write_json,
-    writing,
-)
+from snugfit.core.files import atomic_write, locked, read_manifest, remove, write_json, writing
 from snugfit.core.places import StoragePath, is_remote, scratch, upload
 from snugfit.data.schema.columns import Columns
 from snugfit.jobs.options import LoopOptions, Options
-from snugfit.jobs.out_folder import NEXT, promote, foreign_entries
+from snugfit.jobs.out_folder import NEXT, foreign_entries, promote
 from snugfit.jobs.run_log import BOARD, LOG
 from snugfit.models.hub import ModelFolder, locate
 

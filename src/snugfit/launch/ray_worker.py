@@ -94,9 +94,10 @@ def _join() -> None:
         server = socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0])
         where, listening = server.getsockname()[:2], server.detach()
     host, port = broadcast_from_rank_zero(where)
+    has_libuv = os.name != "nt"  # torch is built without it there
     try:
         store = dist.TCPStore(  # type: ignore[attr-defined]
-            host, port, size, rank == 0, TIMEOUT, master_listen_fd=listening
+            host, port, size, rank == 0, TIMEOUT, master_listen_fd=listening, use_libuv=has_libuv
         )
         dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
     except dist.DistError as error:

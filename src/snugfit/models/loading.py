@@ -1,8 +1,9 @@
 """Loading and saving through `transformers`, quietly and with its failures explained."""
 
+import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -183,3 +184,6 @@ def save_model(folder: Path, model: Any, tokenizer: Any, max_length: int) -> Non
     with _quiet():
         model.save_pretrained(folder)
         tokenizer.save_pretrained(folder)
+    for weights in folder.glob("*.safetensors"):  # which only their owner could read
+        with suppress(OSError):  # not every file system has modes
+            shutil.copymode(folder / "config.json", weights)

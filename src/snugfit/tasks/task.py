@@ -117,9 +117,9 @@ class Supervised(Task, Protocol):
         """
         return self
 
-    def after_training(self, model: Any) -> None:
-        """Undo whatever `before_training` did that a stock model must not have."""
-        return
+    def after_training(self, model: Any) -> Self:
+        """Undo what `before_training` did, and return the task that reads the saved model."""
+        return self
 
     def tuned(self, state: MetricState) -> Self:
         """Return the task with the thresholds that score best on this metric state."""

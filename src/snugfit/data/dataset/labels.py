@@ -98,6 +98,7 @@ def find_labels(
     for label in (*spelt, *(also or ())):
         key = label_key(label)
         labels.setdefault(key, key if _WHOLE_NUMBER.fullmatch(label) else label)
+    _refuse_ignore_index(source, found, names)
     if len(labels) < 2:
         has = f"the label {listed(labels.values())}" if labels else "no label"
         unit = "word" if source.schema.is_per_word else "row"
@@ -116,6 +117,19 @@ def find_labels(
     return tuple(labels[key] for key in sorted(labels, key=int if numbers else str))
 
 
+def _refuse_ignore_index(source: Source, found: DatasetStats, names: Mapping[str, str]) -> None:
+    """Refuse -100, PyTorch's mark for "ignore", unless other negative numbers are labels too."""
+    negative = [spelling for spelling, name in names.items() if re.match(r"-\d", name)]
+    if {label_key(names[spelling]) for spelling in negative} == {"-100"}:
+        unit = "word" if source.schema.is_per_word else "row"
+        fix = "Give each word its tag" if source.schema.is_per_word else "Empty those cells"
+        place, count = source.place(*found.first_places[negative[0]]), found.counts[negative[0]]
+        raise UserError(
+            f'{place}: the label -100 usually means "ignore", and would become a class. It is on '
+            f"{counted(count, unit)}.\n{fix} or, if it is a class, pass --label-map=-100=NAME."
+        )
+
+
 def _check_tags(
     source: Source, found: DatasetStats, names: Mapping[str, str], tags: list[str]
 ) -> bool:
@@ -124,9 +138,10 @@ def _check_tags(
         return True
     odd = [spelling for spelling, name in names.items() if name in tags and not parts(name)[0]]
     if sum(bool(parts(tag)[0] and parts(tag)[1]) for tag in tags) >= len(odd):
+        meant, others = re.sub("^[0o]$", OUTSIDE, odd[0]), [tag for tag in tags if parts(tag)[0]]
         raise UserError(
             f"{source.place(*found.first_places[odd[0]])}: this sentence has the tag "
-            f"{quoted(odd[0])}, but the others are O or like B-TYPE.{did_you_mean(odd[0], tags)} "
+            f"{quoted(odd[0])}, but the others are O or like B-TYPE.{did_you_mean(meant, others)} "
             "Fix it, or rename it with --label-map."
         )
     if all(map(_WHOLE_NUMBER.fullmatch, tags)):

@@ -6,6 +6,7 @@ from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
 from snugfit.core.files import fingerprint
@@ -21,7 +22,8 @@ _SQUAD = "https://rajpurkar.github.io/SQuAD-explorer/dataset/"
 _ARCHIVES = {"qqp": "QQP-clean", "qnli": "QNLIv2"}  # the others are named after their folders
 _VERSIONS = {"squad": "v1.1", "squad_v2": "v2.0"}
 _GLUE_FILE = re.compile(r"(train|dev|test)(_(mis)?matched)?\.tsv")
-_HUB = re.compile(r"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@([^/]+))?/?(.*)")
+_REVISION = r"refs/convert/[\w.-]+|refs/pr/\d+|[^/]+"  # the Hub's own have slashes
+_HUB = re.compile(rf"hf://(?:datasets/)?([\w.-]+/[\w.-]+)(?:@({_REVISION}))?/?(.*)")
 _HUB_FILE = re.compile(r".*\.(parquet|csv|tsv|jsonl|json|conllu?)(\.(gz|bz2|xz|zst))?")
 _SPLIT_FOLDERS = {"train", "dev", "validation", "test"}
 
@@ -113,6 +115,7 @@ def _from_hub(name: str, folder: Path) -> None:
     if not (match := _HUB.fullmatch(name)):
         raise UserError(f"Write {name} as hf://datasets/OWNER/NAME, and maybe a path within it.")
     repo, revision, within = match.groups()
+    revision = revision and unquote(revision)
     api = HfApi(os.environ.get("HF_ENDPOINT"))
     try:
         info = api.dataset_info(repo, revision=revision, files_metadata=True, timeout=30)

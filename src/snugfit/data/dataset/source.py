@@ -20,12 +20,13 @@ from snugfit.data.readers.tables import Table, open_tables
 from snugfit.data.schema import glue, superglue
 from snugfit.data.schema.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.schema.label_kinds import has_decimal_commas
-from snugfit.data.schema.rows import Row
+from snugfit.data.schema.rows import Row, missing_mark
 from snugfit.data.schema.task_columns import choose_task
 from snugfit.data.schema.task_schemas import SCHEMAS, Schema
 
 _SAMPLE_ROWS = 1000
 _DEEPEST = 100
+_UPLOADS = "/data/upload/", "/data/local-files/"
 _TRANSLATION = "translation"
 _CHUNK_ROWS = 4096
 _CHUNK_CHARACTERS = 1 << 21
@@ -39,6 +40,7 @@ class Source:
     task: str
     metric: str | None = None  # that of the benchmark which the data is laid out for
     skips: bool = False  # whether malformed rows are passed over
+    marks_missing: bool = False  # whether a row that lacks a text gets the label MISSING
 
     @property
     def schema(self) -> Schema:
@@ -109,6 +111,7 @@ class Source:
         read_row = self.schema.read_row
         for index, (table, columns) in enumerate(self.tables):
             read_label = self.schema.read_label if columns.label else lambda *_: None
+            read_label = missing_mark if self.marks_missing else read_label
             for number, record in _records(table):
                 row: Any = record
                 try:
@@ -185,6 +188,8 @@ def open_source(
             has_commas = has_decimal_commas(sample.values(columns.label))
             has_commas = hints.decimal == "comma" if hints.decimal else has_commas
             columns = replace(columns, separator="," * has_commas)
+        if not given.text:
+            _refuse_uploads(sample, columns)
         tables.append((table, columns))
         _warn_of_unnamed_cells(table, columns)
         if (known := glue.recognise(sample)) and (known.task, known.columns) == (task, columns):
@@ -199,6 +204,17 @@ def open_source(
         + (f"; not using {listed(unused, 6)}" if unused else "")
     )
     return source
+
+
+def _refuse_uploads(sample: Sample, columns: Columns) -> None:
+    """Refuse a Label Studio export of uploaded files, which holds their paths and no text."""
+    texts = sample.values(columns.text[0])
+    if texts and all(str(text).startswith(_UPLOADS) for text in texts):
+        raise UserError(
+            f"{sample.name}: the column {quoted(columns.text[0])} holds the paths of uploaded "
+            f"files, such as {quoted(texts[0])}, not their texts.\nPut each file's text in place "
+            "of its path or, to use the paths themselves, name the column with --text."
+        )
 
 
 def _warn_of_unnamed_cells(table: Table, columns: Columns) -> None:

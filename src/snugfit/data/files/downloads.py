@@ -5,21 +5,29 @@ import http.client
 import shutil
 import time
 import urllib.error
+import urllib.parse
 import urllib.request
+import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath, PurePosixPath
+from typing import Any
+
+from fsspec.implementations.local import LocalFileSystem
 
 from snugfit.core.cache import cached
 from snugfit.core.console import progress
 from snugfit.core.errors import UserError, first_line
-from snugfit.core.files import file_digest, read_manifest, write_json, writing
+from snugfit.core.files import file_digest, fingerprint, read_manifest, write_json, writing
+from snugfit.core.places import version
+from snugfit.data.files.text_file import TextFile
 
 _FORMAT = 1
 _MANIFEST = ".download.json"
 _PAUSES = (0.5, 2.0)  # seconds before the second try and the third
+_LONGEST_PAUSE = 300  # seconds, whatever a server asks for
 _MOST_EXPANSION = 200  # text packs to about a fifth
 
 
@@ -29,6 +37,16 @@ class Remote:
     size: int | None = None  # these two where the host publishes them
     sha256: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """Follows redirects, and takes a token along only to the host that it is for."""
+
+    def redirect_request(self, req: urllib.request.Request, *args: Any, **kwargs: Any) -> Any:
+        new = super().redirect_request(req, *args, **kwargs)
+        if new and (new.type, new.host) != urllib.parse.urlsplit(req.full_url)[:2]:
+            new.remove_header("Authorization")
+        return new
 
 
 class _Broken(Exception):
@@ -55,28 +73,49 @@ def downloaded(name: str, build: Callable[[Path], None]) -> Path:
     return cached(f"data/{name}", load, build_and_list)
 
 
+def local_copy(file: TextFile) -> TextFile:
+    """Return the file itself or, if it is remote, a copy in the cache under the same name."""
+    if file.is_local:
+        return file
+    name, stated = "data" + "".join(PurePath(file.path).suffixes[-2:]), version(file.details)
+    # A size alone does not show a change, so such a file is fetched again.
+    wanted = {"format": 1, "version": stated if stated[1:] else uuid.uuid4().hex}
+
+    def load(folder: Path) -> Path | None:
+        is_current = read_manifest(folder / "version.json", 1) == wanted
+        return folder / name if is_current and (folder / name).exists() else None
+
+    def build(folder: Path) -> None:
+        write_json(folder / "version.json", wanted)
+        with file.opened() as stored, writing(folder), (folder / name).open("wb") as copy:
+            shutil.copyfileobj(stored, copy, 1 << 24)
+
+    path = cached(f"tables/{fingerprint(file.address)}", load, build)
+    return replace(file, filesystem=LocalFileSystem(), path=path.as_posix())
+
+
 def download(remote: Remote, path: Path) -> None:
     for pause in (*_PAUSES, None):
         try:
             _transfer(remote, path)
             return
         except (_Broken, OSError, http.client.HTTPException) as error:
-            lasting = isinstance(error, urllib.error.HTTPError) and error.code < 500
-            if pause is None or lasting:
+            refusal = error if isinstance(error, urllib.error.HTTPError) else None
+            if pause is None or (refusal and refusal.code < 500 and refusal.code not in (408, 429)):
                 raise UserError(
                     f"Cannot download {remote.url}: {first_line(error)}.\nNothing of it was kept. "
                     "Check the network and run the command again, or fetch the files yourself "
                     "and pass their folder."
                 ) from error
-            time.sleep(pause)
+            asked = refusal.headers.get("Retry-After", "") if refusal else ""
+            time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
 
 
 def _transfer(remote: Remote, path: Path) -> None:
-    request = urllib.request.Request(remote.url)
-    for name, value in remote.headers.items():
-        request.add_unredirected_header(name, value)  # a token is for its own host alone
+    request = urllib.request.Request(remote.url, headers=dict(remote.headers))
+    opener = urllib.request.build_opener(_Redirects)
     digest, size = hashlib.sha256(), 0
-    with urllib.request.urlopen(request, timeout=60) as response, path.open("wb") as file:
+    with opener.open(request, timeout=60) as response, path.open("wb") as file:
         stated = response.headers.get("Content-Length", "")
         expected = remote.size or (int(stated) if stated.isdecimal() else None)
         with progress(f"Downloading {path.name}", expected, "bytes") as advance:

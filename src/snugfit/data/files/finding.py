@@ -74,7 +74,7 @@ def list_files(pattern: str, recursive: bool = False) -> tuple[list[TextFile], s
         if recursive:
             paths = [p for top in paths for p in _under(filesystem, top)]
         paths = sorted(filter(filesystem.isfile, paths))
-    except (ImportError, ValueError, OSError) as error:
+    except Exception as error:  # each storage's client has errors of its own
         raise UserError(f"Cannot open {pattern}: {first_line(error)}.") from error
     if not paths and not folder:
         raise UserError(f"{pattern}: no such file.{_nearby(pattern)} Check the path.")

@@ -76,6 +76,10 @@ class TextFile:
         """The absolute path or URL, which is the same from any working folder."""
         return self.filesystem.unstrip_protocol(self.path).removeprefix("file://")
 
+    @property
+    def is_local(self) -> bool:
+        return "file" in self.filesystem.protocol
+
     @cached_property
     def details(self) -> dict[str, Any]:
         with self._read_errors():
@@ -172,7 +176,11 @@ class TextFile:
     def _read_errors(self) -> Iterator[None]:
         try:
             yield
-        except _READ_ERRORS as error:
+        except Exception as error:  # each storage's client has errors of its own
+            if isinstance(error, UserError) or (
+                self.is_local and not isinstance(error, _READ_ERRORS)
+            ):
+                raise
             raise UserError(
                 f"Cannot read {self.name}: {first_line(error)}.\n"
                 "Check that the file is whole and that you may read it."

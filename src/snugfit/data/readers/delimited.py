@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from snugfit.data.files.file_table import FileTable, Malformed, Record
 from snugfit.data.files.hints import QUOTES, SEPARATORS, Hints
 from snugfit.data.files.text_file import TextFile
+from snugfit.data.readers.formula_guard import is_marked, unguard
 from snugfit.data.readers.heading import Heading, title_rows
 
 _SAMPLE_LINES = 1000
@@ -76,10 +77,23 @@ class Delimited(FileTable):
         return self.heading.records(_rows(self.file, self.dialect, self.heading.start), advice)
 
 
+class Guarded(Delimited):
+    """A file in which snugfit put an apostrophe before cells that look like formulas."""
+
+    def digest(self) -> str:
+        return f"{super().digest()}/guarded"
+
+    def records(self) -> Iterator[tuple[int, Record]]:
+        for number, record in super().records():
+            cells = {name: unguard(cell) for name, cell in record.items()}
+            yield number, record if isinstance(record, Malformed) else cells
+
+
 def open_delimited(file: TextFile, hints: Hints, expected: Collection[str]) -> Delimited:
     """Detect a non-empty file's dialect and header. `expected` are likely column names."""
     start, separator = (hints.skip_lines or 0) + 1, hints.mark
     lines = sample_lines(file, start)
+    kind = Guarded if lines and is_marked(lines[0]) else Delimited
     if lines and (stated := _EXCELS_HINT.fullmatch(lines[0])):
         start, separator, lines = start + 1, separator or stated[1], lines[1:]
     separator = separator or find_separator(lines, file.suffix, expected)[0]
@@ -91,7 +105,7 @@ def open_delimited(file: TextFile, hints: Hints, expected: Collection[str]) -> D
     if rows and isinstance(rows[0][1], Malformed):
         raise rows[0][1].error(f"{file.name}, line {rows[0][0]}")
     sample = [(number, cells) for number, cells in rows if not isinstance(cells, Malformed)]
-    return Delimited(file, dialect, Heading.of(file.name, sample, hints, expected))
+    return kind(file, dialect, Heading.of(file.name, sample, hints, expected))
 
 
 def sample_lines(file: TextFile, start: int = 1) -> list[str]:

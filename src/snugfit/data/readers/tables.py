@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from snugfit.core.errors import UserError
+from snugfit.data.files.downloads import local_copy
 from snugfit.data.files.encodings import find_encoding
 from snugfit.data.files.file_table import Record, valid_records
 from snugfit.data.files.finding import TABLE_SUFFIXES, Data, as_paths, find_files, in_class_folders
@@ -71,6 +72,7 @@ def open_tables(
 def _open_file(
     file: TextFile, hints: Hints, expected: Collection[str], lines: bool, task: str
 ) -> Table:
+    file = local_copy(file)  # it is opened dozens of times
     if is_workbook(file):
         return open_workbook(file, hints, expected)
     start = next(file.blocks(8), b"")

@@ -15,6 +15,7 @@ _ITEM = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[-+\w.]+"""
 _NUMPY_LIST = re.compile(rf"\[\s*({_ITEM})(\s+({_ITEM}))*\s*\]")
 _NUMPY_ARRAY = re.compile(r"array\((\[.*?\])(?:,\s+dtype=[^)]+)?\)", re.DOTALL)
 FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_LARGEST = 1e100  # whose squares can still be summed
 _SWAPPED = str.maketrans(",.", ".,")
 VECTOR = "vector"  # as a separator: a cell has a 0 or a 1 for each label
 
@@ -28,7 +29,7 @@ def cell_text(value: Any) -> str:
             raise ValueError("the text holds half of a surrogate pair. Remove it.") from None
         return value
     value = value.tolist() if hasattr(value, "tolist") else value
-    if _is_missing(value):
+    if is_missing(value):
         return ""
     if isinstance(value, int | float):
         return json.dumps(value)
@@ -38,8 +39,10 @@ def cell_text(value: Any) -> str:
     )
 
 
-def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+def is_missing(value: Any) -> bool:
+    """Whether a cell is None, NaN or pandas' NA."""
+    is_nan = isinstance(value, float) and math.isnan(value)
+    return value is None or is_nan or type(value).__name__ == "NAType"
 
 
 def structured(value: Any) -> Any:
@@ -82,6 +85,8 @@ def read_number(record: Record, columns: Columns) -> float | None:
             f"{quoted(text)} is not a number like {usual}. Fix it or leave it empty or, if they "
             f"are all so, pass --decimal {other}."
         )
+    if abs(number) > _LARGEST:
+        raise ValueError(f"{quoted(text)} is over {_LARGEST:g}. Fix it, or use a larger unit.")
     return number
 
 
@@ -91,7 +96,7 @@ def read_classes(record: Record, columns: Columns) -> tuple[str, ...] | None:
         cells = {name: cell_text(record.get(name)).strip() for name in columns.labels}
         return _flagged(cells) if any(cells.values()) else None
     value = record.get(columns.labels[0])
-    if _is_missing(value):
+    if is_missing(value):
         return None
     names = words_of(value)
     if columns.separator == VECTOR:
@@ -138,7 +143,7 @@ def read_answers(record: Record, columns: Columns) -> tuple[tuple[str, int], ...
     if cell_text(record.get("is_impossible")).lower() in ("true", "1"):
         return ()
     value, context = record.get(columns.labels[0]), cell_text(record[columns.text[1]])
-    if _is_missing(value):
+    if is_missing(value):
         return None
     if not (isinstance(value, str) and value in context):
         value = structured(value)

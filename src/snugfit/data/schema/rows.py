@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from snugfit.data.files.file_table import Record
-from snugfit.data.schema.cells import answer_start, cell_text, words_of
+from snugfit.data.schema.cells import answer_start, cell_text, is_missing, words_of
 from snugfit.data.schema.columns import Columns
+
+MISSING = "missing"
 
 
 class Row(NamedTuple):
@@ -31,6 +33,11 @@ def as_pair(texts: Sequence[str]) -> tuple[str, ...]:
     return tuple(texts) if len(texts) <= 2 else (texts[0], " ".join(texts[1:]))
 
 
+def missing_mark(record: Record, columns: Columns) -> str | None:
+    """Return the label of a row to predict: MISSING if a text is null, and otherwise None."""
+    return MISSING if any(is_missing(record[name]) for name in columns.text) else None
+
+
 def read_texts(record: Record, columns: Columns, label: Any, table: int, number: int) -> Row:
     texts = [cell_text(record[column]) for column in columns.text]
     if columns.about is not None:
@@ -39,9 +46,9 @@ def read_texts(record: Record, columns: Columns, label: Any, table: int, number:
 
 
 def read_sentence(record: Record, columns: Columns, tags: Any, table: int, number: int) -> Row:
-    cell = record[columns.text[0]]
-    words = words_of(cell) if tags or columns.is_cut else None
-    words = tuple(cell_text(cell).split()) if words is None and tags else words
+    cell, is_tagged = record[columns.text[0]], tags and tags != MISSING
+    words = words_of(cell) if is_tagged or columns.is_cut else None
+    words = tuple(cell_text(cell).split()) if words is None and is_tagged else words
     text = cell_text(cell) if words is None else " ".join(words)
     return Row((text,), tags, table, number, words=words)
 

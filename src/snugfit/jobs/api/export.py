@@ -8,7 +8,7 @@ from typing import Any
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.extras import require
-from snugfit.core.files import atomic_write, foreign_entries, locked, out_folder, remove, write_json
+from snugfit.core.files import atomic_write, locked, remove, write_json, writing
 from snugfit.core.places import StoragePath, scratch
 from snugfit.data.files.finding import Data
 from snugfit.jobs.api.evaluate import evaluate
@@ -16,7 +16,7 @@ from snugfit.jobs.inference.exported import FORMAT, read_export
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ExportOptions, LoadOptions
-from snugfit.jobs.out_folder import NEXT, out_folder, promote, foreign_entries
+from snugfit.jobs.out_folder import NEXT, foreign_entries, out_folder, promote
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import ExportResult
 from snugfit.models.hub import EXPORT_MANIFEST

@@ -11,24 +11,16 @@ from zipfile import ZIP_DEFLATED, BadZipFile, ZipFile
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
-from snugfit.core.files import (
-    atomic_write,
-    foreign_entries,
-    out_folder,
-    read_manifest,
-    remove,
-    write_json,
-    writing,
-)
+from snugfit.core.files import atomic_write, read_manifest, remove, write_json, writing
 from snugfit.core.places import StoragePath, local_file
 from snugfit.data.dataset.named import fetch
 from snugfit.data.schema.columns import plain_name
 from snugfit.data.schema.glue import TASKS, GlueTask
-from snugfit.jobs.api.predict import predict
+from snugfit.jobs.api.predict import predict_chunks
 from snugfit.jobs.finetune import job
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import GlueOptions, PredictOptions, TrainOptions, TuneOptions
-from snugfit.jobs.out_folder import out_folder, foreign_entries
+from snugfit.jobs.out_folder import foreign_entries, out_folder
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.results import GlueResult, GlueScores
 from snugfit.jobs.training.launching import with_launcher
@@ -182,7 +174,7 @@ def _write_submission(
                 for name in set(earlier.namelist()) - set(files):
                     archive.writestr(name, earlier.read(name))
         for name, (model, test) in files.items():
-            rows = (row for chunk in predict(model, test, (), settings) for row in chunk)
+            rows = (row for chunk in predict_chunks(model, test, (), settings) for row in chunk)
             with archive.open(name, "w") as file:
                 file.write(b"index\tprediction\n")
                 for index, row in enumerate(rows):

@@ -4,17 +4,19 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from snugfit.core.console import progress
 from snugfit.core.errors import UserError, counted, listed, quoted
-from snugfit.data.dataset.source import open_source
+from snugfit.data.dataset.source import Source, open_source
 from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
-from snugfit.data.schema.cells import cell_text
+from snugfit.data.files.hints import Hints
+from snugfit.data.schema.cells import cell_text, is_missing
 from snugfit.data.schema.columns import Columns
-from snugfit.data.schema.rows import Row
+from snugfit.data.schema.rows import MISSING, Row
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.scoring import Scorer
 from snugfit.jobs.inference.spread import scorer_for
@@ -43,9 +45,17 @@ class Predictor:
         """Return a dict for each input, in order; docs/tasks.md lists the keys.
 
         An input is a text or a (first, second) pair. A tagger also takes a list of words, and a
-        question answerer takes (question, context) or a dict with those keys.
+        question answerer takes (question, context) or a dict with those keys. `texts` may also be
+        a DataFrame or a `datasets.Dataset`. For a missing input, every value is None.
         """
-        rows = _rows([texts] if isinstance(texts, str) else texts, self._trained)
+        if hasattr(texts, "itertuples") or hasattr(texts, "column_names"):
+            rows = _open(texts, self._trained, Columns(), Hints()).rows()
+        elif isinstance(texts, Mapping):  # which would give its keys
+            raise UserError(
+                'Pass a list of the texts themselves, such as data["text"], not a dict.'
+            )
+        else:
+            rows = _rows([texts] if isinstance(texts, str) else texts, self._trained)
         return [prediction for chunk in self._predict(rows) for prediction in chunk]
 
 
@@ -61,7 +71,22 @@ def load(path: PathLike, **options: Any) -> Predictor:
     return Predictor(find_trained(path, settings, allow_mlm=True), settings)
 
 
+@takes(PredictOptions)
 def predict(
+    model: PathLike, data: Data, *, config: PathLike | None = None, **options: Any
+) -> list[Any]:
+    """Return a dict for each row of `data`, in order. For texts, or many calls, see `load`.
+
+    Args:
+        model: A run's folder, an export, or any stock fine-tuned model or masked LM.
+        data: As for `train`. It needs no labels.
+        options: The flags of `snugfit predict`, such as `keep="id"`.
+    """
+    settings = parse(PredictOptions, with_config(options, config))
+    return [row for chunk in predict_chunks(model, data, (), settings) for row in chunk]
+
+
+def predict_chunks(
     model: PathLike,
     data: Data | None,
     inputs: Sequence[str],
@@ -82,10 +107,7 @@ def predict(
     if options.keep and (data is None or is_squad_file(out)):
         raise UserError("--keep copies a file's columns into .csv, .jsonl or .parquet. Drop it.")
     if data is not None:
-        _refuse_a_text(data)
-        data, task = scoring_split(data, "test", "dev"), trained.task or "classify"
-        columns = Columns(options.text), trained.columns
-        source = open_source(data, *columns, task=task, hints=options.hints, labelled=False)
+        source = _open(data, trained, Columns(options.text), options.hints)
         rows, kept = source.rows(), source.cells(options.keep) if options.keep else None
         extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
     else:
@@ -99,6 +121,13 @@ def predict(
         for chunk in scorer.predict(rows):
             yield chunk if kept is None else [_with_cells(next(kept), each) for each in chunk]
             advance(len(chunk))
+
+
+def _open(data: Data, trained: ModelInfo, given: Columns, hints: Hints) -> Source:
+    _refuse_a_text(data)
+    data, task = scoring_split(data, "test", "dev"), trained.task or "classify"
+    source = open_source(data, given, trained.columns, task=task, hints=hints, labelled=False)
+    return replace(source, marks_missing=True)
 
 
 def _with_cells(cells: dict[str, Any], prediction: dict[str, Any]) -> dict[str, Any]:
@@ -122,8 +151,6 @@ def is_squad_file(out: Path | None) -> bool:
 
 
 def _rows(texts: Iterable[Text], trained: ModelInfo) -> Iterator[Row]:
-    if hasattr(texts, "keys") and not hasattr(texts, "tolist"):  # would give its column names
-        raise UserError('Pass a list of the texts themselves, such as data["text"], not a table.')
     for number, item in enumerate(texts, 1):
         try:
             yield _row(item, number, trained)
@@ -136,9 +163,10 @@ def _row(item: Any, number: int, trained: ModelInfo) -> Row:
     if size > 1 and trained.inputs and isinstance(item, Mapping):
         id, item = cell_text(item.get("id")), [item[k] for k in trained.inputs if k in item]
     item = item.tolist() if hasattr(item, "tolist") else item
-    parts = tuple(map(cell_text, item if isinstance(item, list | tuple) else [item]))
+    cells = item if isinstance(item, list | tuple) else [item]
+    parts, label = tuple(map(cell_text, cells)), MISSING if any(map(is_missing, cells)) else None
     if trained.is_per_word and isinstance(item, list | tuple):
-        return Row((" ".join(parts),), None, 0, number, words=parts)
+        return Row((" ".join(parts),), label, 0, number, words=parts)
     if len(parts) not in ((size,) if size else (1, 2)):
         pair = f"({', '.join(trained.inputs) or 'first, second'})"
         how = f"Give a {pair} pair, or --input twice." if size != 1 else "Give only one."
@@ -146,4 +174,4 @@ def _row(item: Any, number: int, trained: ModelInfo) -> Row:
         takes = counted(size, "text") if size else "one text or two"
         found = counted(len(parts), "text")
         raise ValueError(f"it has {found}, but the model takes {takes}. {how}")
-    return Row(parts, None, 0, number, id)
+    return Row(parts, label, 0, number, id)

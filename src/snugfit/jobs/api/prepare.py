@@ -3,13 +3,13 @@
 from typing import Any
 
 from snugfit.core.errors import UserError, listed
-from snugfit.core.files import foreign_entries, locked, out_folder
+from snugfit.core.files import locked
 from snugfit.data.corpus.store import MANIFEST, read_corpus_manifest
 from snugfit.data.files.finding import Data
 from snugfit.data.raw.sources import find_sources
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import PrepareOptions
-from snugfit.jobs.out_folder import out_folder, foreign_entries
+from snugfit.jobs.out_folder import foreign_entries, out_folder
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.jobs.preparation.fill_store import fill_store, replace_store
 from snugfit.jobs.preparation.tokenizers import check_tokenizer_options

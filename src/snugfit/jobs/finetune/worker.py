@@ -84,9 +84,9 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
                 stack.enter_context(training_adapters(model.hf_model, options.lora))
             stack.enter_context(training_used_rows(model.hf_model, parts.store.vocabulary))
             scored = _fit(parts, context)
-        parts.task.after_training(model)
 
         task = parts.tuned(scored) if payload.held_out else parts.task
+        task = task.after_training(model)
         _announce_tuning(task, is_tuned=bool(payload.held_out))
         scored, findings = _calibrated(parts, scored), {}
         if payload.held_out:

@@ -13,7 +13,7 @@ from snugfit.core.console import log, progress
 from snugfit.core.errors import counted
 from snugfit.data.dataset.labelled import with_all_references
 from snugfit.data.dataset.source import in_chunks
-from snugfit.data.schema.rows import Row
+from snugfit.data.schema.rows import MISSING, Row
 from snugfit.data.schema.task_schemas import SCHEMAS
 from snugfit.engine.state import diverged
 from snugfit.jobs.preparation.stores import report_cut
@@ -75,6 +75,9 @@ class Scorer:
         counts: Counter[str] = Counter()
         for chunk, (predictions, chunk_counts) in self.each(_chunks(rows, to_score=False)):
             counts.update(chunk_counts, rows=len(chunk.rows))
+            for index in (n for n, row in enumerate(chunk.rows) if row.label == MISSING):
+                counts["missing"] += 1
+                predictions[index] = dict.fromkeys(predictions[index])
             yield predictions
         self._report(counts)
 
@@ -107,6 +110,8 @@ class Scorer:
 
     def _report(self, counts: Counter[str]) -> None:
         report_cut(counts["cut"], counts["rows"], self.info.max_length, task=self.info.task)
+        if counts["missing"]:
+            log.warning(f"Predicted null for {counted(counts['missing'], 'row')} with no text.")
         if counts["truncated"]:
             log.warning(
                 f"{counts['truncated']:,} of {counted(counts['rows'], 'text')} reached the limit "

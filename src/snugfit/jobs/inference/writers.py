@@ -2,7 +2,7 @@
 
 import csv
 import json
-import re
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
@@ -12,10 +12,9 @@ from typing import Any, TextIO
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
 from snugfit.core.files import atomic_write
+from snugfit.data.readers import formula_guard
 
 Chunks = Iterable[Sequence[Mapping[str, Any]]]
-
-_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?$)[-+=@\t\r]")
 
 
 def write_json_lines(file: TextIO, chunks: Chunks) -> None:
@@ -30,19 +29,27 @@ def _jsonl(path: Path, chunks: Chunks) -> None:
 
 
 def _csv(path: Path, chunks: Chunks) -> None:
+    is_guarded = False
+
+    def cell(value: Any) -> Any:
+        nonlocal is_guarded
+        if isinstance(value, list | dict):
+            return json.dumps(value, ensure_ascii=False)
+        if isinstance(value, str) and (text := formula_guard.guard(value)) != value:
+            is_guarded = True
+            return text
+        return value
+
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         for index, chunk in enumerate(chunks):
             if index == 0:
-                writer.writerow(map(_escaped, chunk[0]))
-            writer.writerows(map(_escaped, row.values()) for row in chunk)
-
-
-def _escaped(cell: Any) -> Any:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    if isinstance(cell, list | dict):
-        return json.dumps(cell, ensure_ascii=False)
-    return "'" + cell if isinstance(cell, str) and _FORMULA.match(cell) else cell
+                writer.writerow(map(cell, chunk[0]))
+            writer.writerows(map(cell, row.values()) for row in chunk)
+    if is_guarded:
+        with atomic_write(path) as marked, path.open("rb") as rows, marked.open("wb") as copy:
+            copy.write(formula_guard.mark(rows.readline().decode()).encode())
+            shutil.copyfileobj(rows, copy)
 
 
 def _parquet(path: Path, chunks: Chunks) -> None:

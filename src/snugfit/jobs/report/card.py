@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from snugfit.core.errors import figure
 from snugfit.models.hub import PRESETS
 from snugfit.tasks.registry import TASKS
 
@@ -30,7 +31,7 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
     facts = {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["snugfit"]}
     if base := _base_model(manifest):
         facts["base_model"] = base
-    scores = [f"| {name} | {value:.4f} |" for name, value in result["metrics"].items()]
+    scores = [f"| {name} | {figure(value)} |" for name, value in result["metrics"].items()]
     if scores:
         caption = f"On {result['eval_rows']:,} validation rows:"
         scores = [caption, "", "| Metric | Value |", "|---|---|", *scores, ""]

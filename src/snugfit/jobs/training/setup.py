@@ -198,7 +198,7 @@ def _describe(
     try:
         write_card(place / CARD, manifest, result)
         with local_file(folder.path / LOG) as path, path.open("rb") as lines:
-            title = folder.path.absolute().name
+            title = folder.out.absolute().name
             write_page(place / REPORT, title, result, settings, findings, map(json.loads, lines))
     except Exception as error:  # a failed report must not lose the model
         reason = f"{type(error).__name__}: {first_line(error)}"

@@ -85,7 +85,7 @@ class Classify(Supervised):
         outputs = self.log_probabilities(rows, tokenizer, run)
         true, predicted, size = self._classes(rows), outputs.argmax(1), len(self.labels)
         return {
-            "loss": -outputs[np.arange(len(true)), true].sum(),
+            "loss": 0 - outputs[np.arange(len(true)), true].sum(),
             "true": np.bincount(true, minlength=size),
             "predicted": np.bincount(predicted, minlength=size),
             "right": np.bincount(true[true == predicted], minlength=size),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.core.console import log
 from snugfit.core.examples import Examples, Ragged
 from snugfit.core.seeds import row_keys
 from snugfit.data.dataset.survey import DatasetStats
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
 _MOST_PAIRS = 1 << 20
+_MOST_SPREADS = 1e4  # from zero to the mean; beyond, float32 rounds by a thousandth of the spread
 
 
 @dataclass(frozen=True)
@@ -41,15 +43,23 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Regress(Supervised):
-    """Regression. The model learns (value - mean) / spread, so one learning rate suits any unit."""
+    """Regression. The model learns (value - mean) / spread, so one learning rate suits any unit.
+
+    Attributes:
+        offset, scale: Set for a saved model whose values float32 cannot hold, and which therefore
+            still gives (value - offset) / scale.
+    """
 
     labels: tuple[str, ...]
     mean: float = 0.0
     spread: float = 1.0
     metric: str = "loss"
+    offset: float | None = None
+    scale: float | None = None
 
     name = "regress"
     choices = ("loss", "pearson", "spearman")
+    saved = ("offset", "scale")
 
     def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
         return replace(self, mean=found.mean, spread=(found.squares / found.rows) ** 0.5 or 1.0)
@@ -58,15 +68,25 @@ class Regress(Supervised):
         if not model.has_bias:
             return replace(self, mean=0.0, spread=1.0)
         if is_trained:
-            model.output.weight.data.div_(self.spread)
-            model.output.bias.data.sub_(self.mean).div_(self.spread)
-        return self
+            offset, scale = self.offset or 0.0, self.scale or 1.0
+            model.output.weight.data.div_(self.spread / scale)
+            model.output.bias.data.sub_((self.mean - offset) / scale).div_(self.spread / scale)
+        return replace(self, offset=None, scale=None)
 
-    def after_training(self, model: Any) -> None:
+    def after_training(self, model: Any) -> Self:
         """Make the output layer give the values themselves, as a stock model's should."""
+        in_values = replace(self, mean=0.0, spread=1.0)
+        if abs(self.mean) > _MOST_SPREADS * self.spread or not 1e-30 < self.spread < 1e30:
+            log.warning(
+                f"float32 cannot tell values near {self.mean:.3g} apart that differ by "
+                f"{self.spread:.3g}. snugfit gives the values, but any other library must compute "
+                f"{self.mean!r} + {self.spread!r} * the model's output."
+            )
+            return replace(in_values, offset=self.mean, scale=self.spread)
         if model.has_bias:
             model.output.weight.data.mul_(self.spread)
             model.output.bias.data.mul_(self.spread).add_(self.mean)
+        return in_values
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
         values = Ragged.from_scalars(np.array([row.label for row in rows], np.float64))
@@ -88,10 +108,12 @@ class Regress(Supervised):
         return upcast(model(batch.inputs))[:, 0]
 
     def _values(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> NDArray[Any]:
-        return outputs_of(rows, tokenizer, run) * self.spread + self.mean
+        scale, offset = self.scale or self.spread, self.offset or self.mean
+        return outputs_of(rows, tokenizer, run) * scale + offset
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
-        return [{"score": float(f"{value:.7g}")} for value in self._values(rows, tokenizer, run)]
+        values, digits = self._values(rows, tokenizer, run), 15 if self.scale else 7
+        return [{"score": float(f"{value:.{digits}g}")} for value in values]
 
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         true, predicted = np.array([row.label for row in rows]), self._values(rows, tokenizer, run)

@@ -179,7 +179,7 @@ class Tag(Supervised):
         return counts | {
             "words": len(ids),
             "right_words": np.count_nonzero(outputs.argmax(1) == ids),
-            "loss": -outputs[np.arange(len(ids)), ids].sum(dtype=np.float64),
+            "loss": 0 - outputs[np.arange(len(ids)), ids].sum(dtype=np.float64),
         }
 
     def metrics(self, state: MetricState) -> dict[str, float]:
