@@ -12,6 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from test_attention import CPU, plain, positions
+from torch.nn import functional
 
 from snugfit.core.packed import attention_layout
 from snugfit.engine.device import Device
@@ -76,6 +77,12 @@ def test_products(rows, depth, columns, turned, start):
         ours = primitives.product(*factors, before if before is None else before.float())
     exact = a @ b + (0 if before is None else before)
     torch.testing.assert_close(ours.double(), exact, rtol=0, atol=1e-5 + 4e-7 * depth)
+
+
+@pytest.mark.parametrize("size", [1, 17, 40_001])
+def test_gelu(size):
+    x = torch.linspace(-12, 12, size).double().requires_grad_()
+    assert_same(primitives.activate(functional.gelu, x.float()), functional.gelu(x), [x], 1e-6)
 
 
 def mask_of_attention(queries, keys, rate, seed):
@@ -150,6 +157,7 @@ def test_an_overflow_is_carried_on_so_that_its_step_is_skipped(bad):
         .isfinite()
         .all()
     )
+    assert not primitives.activate(functional.gelu, x).isfinite().all()
 
 
 def gradients(kind, dtype, dropout=0.0, recomputes=False):
@@ -200,7 +208,7 @@ def test_a_failed_check_is_said_and_torch_takes_over(monkeypatch, said):
 
 @pytest.mark.skipif(VECTORS != "AVX512", reason="the other tests use AVX2 here")
 def test_with_the_narrower_vectors_of_avx2():
-    chosen = "test_products or test_attention or test_masks"
+    chosen = "test_products or test_gelu or test_attention or test_masks"
     command = [
         sys.executable,
         "-m",

@@ -12,6 +12,7 @@ from snugfit.core.packed import Packed
 from snugfit.models.backbones.families import Encoder, Layer
 from snugfit.models.ops.attention import Attention, project
 from snugfit.models.ops.primitives import (
+    activate,
     add_and_norm,
     as_residual,
     dropout,
@@ -101,5 +102,5 @@ def _layer(
     attended = attend(layer, hidden, context, training)
     update = linear(attended.flatten(1), layer.out_proj)
     hidden = add_and_norm(hidden, update, out_rate, layer.attention_norm)
-    update = linear(layer.activation(linear(hidden, layer.up)), layer.down)
+    update = linear(activate(layer.activation, linear(hidden, layer.up)), layer.down)
     return add_and_norm(hidden, update, down_rate, layer.output_norm)

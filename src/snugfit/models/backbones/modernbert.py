@@ -9,7 +9,7 @@ from torch import Tensor
 from snugfit.core.packed import Packed
 from snugfit.models.ops.attention import Attention
 from snugfit.models.ops.grouped_attention import groups_of
-from snugfit.models.ops.primitives import dropout, embed, linear, round_rows, with_rows
+from snugfit.models.ops.primitives import activate, dropout, embed, linear, round_rows, with_rows
 from snugfit.models.ops.recompute import run_layer
 
 
@@ -42,7 +42,7 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
         hidden = hidden + dropout(linear(attended.flatten(1), layer.attn.Wo), rate)
 
         inner, gate = linear(layer.mlp_norm(hidden), layer.mlp.Wi).chunk(2, 1)
-        inner = dropout(layer.mlp.act(inner) * gate, layer.mlp.drop.p * training)
+        inner = dropout(activate(layer.mlp.act, inner) * gate, layer.mlp.drop.p * training)
         return hidden + linear(inner, layer.mlp.Wo)
 
     for layer, kind in zip(base.layers, config.layer_types, strict=True):

@@ -1,6 +1,6 @@
 """Faster forms of dropout, linear, embedding and norm layers. Each is tested against torch's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -78,6 +78,15 @@ def product(a: Tensor, b: Tensor, start: Tensor | None = None, out: Tensor | Non
 
         return products.product(a, b, start, out)
     return torch.mm(a, b, out=out) if start is None else torch.addmm(start, a, b, out=out)
+
+
+def activate(activation: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    is_exact_gelu = getattr(activation, "act", activation) is functional.gelu
+    if is_exact_gelu and x.dtype == torch.float32 and gate.suits(x):
+        from snugfit.models.ops.native.gelu import gelu
+
+        return gelu(x)
+    return activation(x)
 
 
 def add_and_norm(x: Tensor, update: Tensor, rate: float, norm: nn.LayerNorm) -> Tensor:

@@ -1,4 +1,4 @@
-"""The attention kernel's exponential, and its dropout masks, which are never stored."""
+"""The exponential for the native kernels, and dropout masks that are never stored."""
 
 import math
 from typing import Any, NamedTuple, Self
@@ -18,11 +18,11 @@ def exp(x: Value) -> Value:
     twos = rounded - _ROUNDER
     rest = x - twos * _LN2 - twos * (math.log(2) - _LN2)
     power = ((rounded.view(BITS) + 127) << 23).view(FLOATS)
-    series = _polynomial(rest, [1 / math.factorial(n) for n in range(8)])
+    series = polynomial(rest, [1 / math.factorial(n) for n in range(8)])
     return where(x < _UNDERFLOW, 0, series * power)
 
 
-def _polynomial(x: Value, coefficients: list[float]) -> Value:
+def polynomial(x: Value, coefficients: list[float]) -> Value:
     """Evaluate a polynomial by Horner's rule. The constant coefficient comes first."""
     total = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
