@@ -82,7 +82,8 @@ def test_predict_keeps_columns_beside_its_own(cli, trained, save, tmp_path):
     ]
     assert lines(cli("predict", trained, path, *flags)) == expected
     cli("predict", trained, path, *flags, "--out", tmp_path / "out.csv")
-    assert next(snugfit.read_table(tmp_path / "out.csv"))["text"] == "'=the rain"
+    assert "'=the rain" in (tmp_path / "out.csv").read_text()
+    assert next(snugfit.read_table(tmp_path / "out.csv"))["text"] == "=the rain"
     assert 'no column "id"' in cli("predict", trained, path, "--keep", "id").stderr
     assert "--keep copies" in cli("predict", trained, "--input", "a", *flags).stderr
 

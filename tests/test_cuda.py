@@ -234,6 +234,7 @@ def test_padded_attention_has_few_shapes(monkeypatch):
     assert shapes == {((3, width),) for width in (32, 48, 64, 96, 128)}
 
 
+@pytest.mark.slow
 def test_bert_base_launches_no_more_than_the_stock_model_and_never_waits():
     config = transformers.BertConfig()
     lengths = list(launches.LENGTHS.values())

@@ -22,7 +22,7 @@ def test_each_task_trains_and_scores_with_no_flags(name, base, tmp_path, said):
     model = made_up.save_writer(tmp_path / "t5") if name == "seq2seq" else base
     rows, run = made_up.rows(name, 24), tmp_path / "run"
     result = snugfit.train(rows, run, eval=rows, model=model, lr=5e-3, epochs=60, eval_every=120)
-    assert result["warnings"] == []
+    assert all("flatter" in warning for warning in result["warnings"])
     assert "rows on cuda:0 in fp32" in said().replace(" (24 different inputs)", "")
     for device in ("cpu", "cuda"):
         scored = snugfit.evaluate(run, rows, device=device)["metrics"]

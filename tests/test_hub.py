@@ -9,6 +9,11 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import sentencepiece
+import tiny
+
+from snugfit.models.hub import locate
+from snugfit.models.loading import load_tokenizer
 
 COMMIT = "a" * 40
 LOCATE = """
@@ -102,3 +107,15 @@ def test_a_model_that_cannot_be_had_is_explained(hub, data, tmp_path, model, dow
     assert cause in result.stderr
     assert way_out in result.stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_a_tokenizer_that_is_only_a_sentencepiece_file_loads(tmp_path):
+    with (tmp_path / "spiece.model").open("wb") as file:
+        ids = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1, "minloglevel": 2}
+        texts = (row["text"] for row in tiny.rows(100))
+        train = sentencepiece.SentencePieceTrainer.train
+        train(sentence_iterator=texts, model_writer=file, vocab_size=40, **ids)
+    (tmp_path / "config.json").write_text('{"model_type": "mt5"}')
+    tokenizer = load_tokenizer(locate(str(tmp_path), weights=False), None)
+    text = tiny.rows(1)[0]["text"]
+    assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == text

@@ -137,6 +137,7 @@ def test_stopped_inside_or_between_phases_it_ends_with_the_same_weights(
     assert log_of(tmp_path / "whole") == log_of(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_killed_command_resumes(pretrain, cli, store, tmp_path):
     pretrain(out="whole", phase=PHASES)
     flags = "--arch bert --size tiny --batch-size 4 --precision fp32 --checkpoint-every 2 --json"

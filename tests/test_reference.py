@@ -28,7 +28,7 @@ def test_the_generated_files_are_current():
 
 def test_help_shows_each_keyword_with_its_type_default_and_meaning():
     shown = pydoc.render_doc(snugfit.train)
-    assert "seed (int | None = 0): Decides new weights" in shown
+    assert "seed (int | None = 0): Seeds initialization" in shown
     assert "mask_rate" not in shown
     assert "mask_rate (float | None = 0.15)" in pydoc.render_doc(snugfit.pretrain)
 

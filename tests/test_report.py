@@ -82,6 +82,7 @@ def test_each_run_has_its_findings_and_a_card(task, runs, tmp_path):
 
 
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")
+@pytest.mark.slow
 def test_a_browser_shows_users_text_as_text(runs, tmp_path):
     quiet = "gpu quic background-networking component-update sync".split()  # noqa: SIM905
     command = [BROWSER, "--headless", "--no-first-run", *(f"--disable-{x}" for x in quiet)]

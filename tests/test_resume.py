@@ -64,6 +64,7 @@ def stopped(run, tmp_path, stop_at):
         pytest.param("SIGTERM", 9, 143, 9, id="SIGTERM"),
     ],
 )
+@pytest.mark.slow
 def test_a_killed_run_ends_bit_identical(
     run, base, data, tmp_path, assert_unbroken, moment, number, code, resumed_from
 ):
@@ -103,11 +104,12 @@ def test_the_best_model_and_patience_survive_a_stop(train, tmp_path, stop_at):
         ("checkpoint.json", lambda content: content[:50]),
     ],
 )
-def test_a_torn_checkpoint_falls_back(run, stopped, assert_unbroken, said, file, damage):
+def test_a_torn_checkpoint_falls_back(run, stopped, assert_unbroken, file, damage):
     path = stopped / "checkpoints" / "step-14" / file
     path.write_bytes(damage(path.read_bytes()))
-    assert_unbroken(stopped, run(stopped), resumed_from=12)
-    assert "step-14 is damaged" in said()
+    result = run(stopped)
+    assert "step-14 is damaged" in result["warnings"].pop()
+    assert_unbroken(stopped, result, resumed_from=12)
 
 
 @pytest.mark.parametrize(

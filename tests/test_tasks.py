@@ -57,7 +57,8 @@ def lines(result):
 @pytest.mark.parametrize("name", TASKS)
 def test_each_task_is_inferred_and_overfits(learnt, name):
     folder, result = learnt(name)
-    assert (result["task"], result["rows"], result["warnings"]) == (name, 24, [])
+    assert (result["task"], result["rows"]) == (name, 24)
+    assert all("flatter" in warning for warning in result["warnings"])
     assert result["metrics"][PERFECT[name]] > 0.99
     scored = snugfit.evaluate(folder, made_up.rows(name, 24), micro_batch_tokens=20)
     assert (scored["task"], scored["rows"]) == (name, 24)

@@ -57,6 +57,14 @@ def test_other_settings_and_strangers_are_refused_there_too(base, data, url):
         snugfit.train(data, url, model=base, overwrite=True)
 
 
+def test_a_store_at_a_url_is_changed_and_replaced(data, wordpiece, url):
+    first = snugfit.prepare(data, url, tokenizer=wordpiece)
+    assert snugfit.prepare(data, url, text="label")["tokens"] < first["tokens"]
+    assert snugfit.prepare(data, url, tokenizer=wordpiece, overwrite=True) == first
+    assert {x.name for x in place_of(url).iterdir()} == {"corpus.json", "shards", "tokenizer"}
+    assert len(list((place_of(url) / "shards").iterdir())) == 1
+
+
 def test_a_store_at_a_url_trains_as_its_local_twin(store, url, tmp_path):
     upload(store, place_of(url))
     options = {"arch": "bert", "size": "tiny", "max_length": 24, "max_steps": 3, "batch_size": 4}

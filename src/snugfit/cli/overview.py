@@ -60,7 +60,7 @@ def suggest_predict(out: str, task: str) -> None:
         texts = [f"a {name}" for name in SCHEMAS[task].inputs] or texts
     inputs = "".join(f' --input "{text}"' for text in texts)
     if (report := place_of(out) / REPORT).exists():
-        log.info(f"The report is {report}. It quotes your data: delete it before you share {out}.")
+        log.info(f"The report is {report}. It quotes your data; to share {out}, add --no-report.")
     log.info(f"The model is in {out}. Try: snugfit predict {shlex.quote(out)}{inputs}")
 
 

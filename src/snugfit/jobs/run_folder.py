@@ -165,6 +165,12 @@ class RunFolder:
         """Replace this run by the finished one in `NEXT`."""
         promote(self.path, self._entries, _MANIFEST)
 
+    def remove_quotes(self) -> None:
+        """Remove what may quote the user's rows from a finished run: its report and warnings."""
+        with writing(self.path):
+            remove(self.path / REPORT)
+        self.update(result=self.result | {"warnings": []})
+
     def update(self, **entries: Any) -> None:
         self.manifest = (self.manifest or {}) | entries
         write_json(self.path / _MANIFEST, self.manifest)

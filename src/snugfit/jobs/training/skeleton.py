@@ -6,12 +6,11 @@ from typing import Any, Protocol, TypeVar
 
 from snugfit.core.console import log, noting_warnings
 from snugfit.core.errors import UserError, first_line
-from snugfit.core.files import remove, writing
 from snugfit.jobs.options import LoopOptions
 from snugfit.jobs.out_folder import NEXT, out_folder
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.results import TrainResult
-from snugfit.jobs.run_folder import REPORT, RunFolder
+from snugfit.jobs.run_folder import RunFolder
 from snugfit.jobs.training.spec import JobSpec
 from snugfit.jobs.training.staging import InputStager, require_visible
 from snugfit.launch.launcher import Json, Launcher, OnLog, Work
@@ -70,8 +69,7 @@ def run_job(
             if folder is not current:
                 RunFolder(path).promote_successor()
             if not options.report:
-                with writing(path):
-                    remove(path / REPORT)
+                RunFolder(path).remove_quotes()
     return result
 
 

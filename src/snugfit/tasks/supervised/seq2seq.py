@@ -49,6 +49,7 @@ class Seq2Seq(Supervised):
     name = "seq2seq"
     choices = ("rouge_l", "bleu", "loss")
     saved = ("prefix", "beams", "max_new_tokens")
+    cut_warning = "Cut the input or the target of {rows} to {length:,} tokens."
     check_rows = 4  # it has no collapse to notice
 
     @classmethod
