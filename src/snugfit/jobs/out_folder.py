@@ -11,7 +11,7 @@ from snugfit.core.errors import UserError
 from snugfit.core.files import LOCK, PARTIAL, locked, read_manifest, remove, write_json, writing
 from snugfit.core.places import StoragePath, move, place_of
 
-NEXT = ".next"
+NEXT = ".snugfit-next"
 FOR_WORKERS = ".workers"  # in a run's folder: copies of what other machines could not see
 _HARMLESS = {LOCK, NEXT, FOR_WORKERS, ".DS_Store", "Thumbs.db", ".gitkeep"}
 _PROMOTION, _FORMAT = ".promotion.json", 1

@@ -119,18 +119,19 @@ def _begin(folder: Path, corpus: Corpus, options: ShardsOptions) -> dict[str, An
     """Write and return the manifest. A later call may add lengths, but change nothing else."""
     settings = defining(options)
     lengths = {str(length) for length in settings.pop("max_length")}
-    if earlier := read_manifest(folder / _MANIFEST, FORMAT):
+    earlier, changed = read_manifest(folder / _MANIFEST, FORMAT), []
+    if earlier:
         changed = [flag(name) for name in settings if settings[name] != earlier["settings"][name]]
         changed += ["store"] * (earlier["store"] != corpus.fingerprint)
-        if folder.name == NEXT and (changed or lengths != set(earlier["lengths"])):
-            with writing(folder):
-                remove(folder)  # which is another successor, that was never finished
-            earlier = None
-        elif changed:
-            raise UserError(
-                f"{folder} holds shards that were made with another {' and '.join(changed)}. "
-                "Choose another --out, or pass --overwrite to replace them."
-            )
+    if folder.name == NEXT and (changed or not earlier or lengths != set(earlier["lengths"])):
+        with writing(folder):
+            remove(folder)  # another command's successor, which was never finished
+        earlier = None
+    elif changed:
+        raise UserError(
+            f"{folder} holds shards that were made with another {' and '.join(changed)}. "
+            "Choose another --out, or pass --overwrite to replace them."
+        )
     new = {"format": FORMAT, "store": corpus.fingerprint, "settings": settings, "sets": {}}
     manifest: dict[str, Any] = earlier or new
     manifest["lengths"] = sorted({*manifest.get("lengths", ()), *lengths})

@@ -79,6 +79,7 @@ def fill_store(
             aside.drop(aside.sources().keys() - {file.address for file in changed})
             failures += add(aside, _plan(aside, changed, reading, deduplicate, keep=False)[0])
             ledger.take_from(aside)
+            ledger.publish()
         failures += add(ledger, jobs)
     except KeyboardInterrupt:
         log.info("Stopped. The finished shards are kept; run the same command to carry on.")
