@@ -61,7 +61,7 @@ def test_many_rows_are_compared_on_another_core(helper, base, save, monkeypatch,
     others, examine = set(multiprocessing.active_children()), Mock(wraps=audit._examine)
     monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / "new"))
     monkeypatch.setattr(pool, "cores", lambda: 1 if helper == "is absent" else 2)
-    for name, value in ("_MANY_ROWS", 10), ("meanwhile", in_background), ("_examine", examine):
+    for name, value in ("_MANY_ROWS", 10), ("in_background", in_background), ("_examine", examine):
         monkeypatch.setattr(audit, name, value)
     assert snugfit.check(path, model=base)["warnings"] == expected
     assert examine.called == (helper != "works")

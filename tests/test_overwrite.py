@@ -81,51 +81,39 @@ def visible(path):
     return {name: file.read_bytes() for name, file in names if all(x[0] != "." for x in name)}
 
 
-@pytest.fixture
-def finished(name, commands, cli, tmp_path):
-    command = commands[name]
-    out = tmp_path / command.name
-    assert cli(*command.words, "--out", out).exit_code == 0
-    return command, out, visible(out)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", COMMANDS)
-def test_bad_input_costs_no_old_result(finished, cli):
-    command, out, before = finished
+def test_no_failure_costs_the_old_result(name, commands, cli, tmp_path, monkeypatch):
+    """Bad input first. Then a full disk and Ctrl-C in turn, at ever later files that are synced."""
+    command = commands[name]
+    words = [*command.words, "--out", out := tmp_path / command.name]
+    assert cli(*words).exit_code == 0
+    before, sync = visible(out), os.fsync
     for flags in command.faults:
-        result = cli(*command.words, "--out", out, "--overwrite", *flags)
+        result = cli(*words, "--overwrite", *flags)
         assert result.exit_code == 2, result.output
         assert visible(out) == before, flags
 
-
-@pytest.mark.parametrize(
-    "fault", [OSError(errno.ENOSPC, "No space"), KeyboardInterrupt()], ids=repr
-)
-@pytest.mark.slow
-@pytest.mark.parametrize("name", COMMANDS)
-def test_a_failed_write_costs_no_old_result(name, finished, fault, cli, monkeypatch):
-    """Early and late: at the first file that is synced, and then at ever later ones."""
-    command, out, before = finished
-    again, sync = [*command.words, "--out", out, "--overwrite", *command.changed], os.fsync
-    for doomed in (3**power for power in itertools.count()):
+    for turn in itertools.count():
         calls = itertools.count(1)
 
-        def fail(file, calls=calls, doomed=doomed):
-            if next(calls) == doomed:
-                raise fault
+        def fail(file, calls=calls, turn=turn):
+            if next(calls) == 2**turn:
+                raise KeyboardInterrupt if turn % 2 else OSError(errno.ENOSPC, "No space")
             sync(file)
 
         with monkeypatch.context() as patch:
             patch.setattr(os, "fsync", fail)
-            result = cli(*again)
+            result = cli(*words, "--overwrite", *command.changed)
         assert result.exit_code in (0, 2, 130), result.output
         if result.exit_code == 0 or visible(out) != before:
             break
-    assert doomed > 1
+    assert turn > 0
     # Either it has finished, or it had a whole successor, which needs no --overwrite to come in.
     if out.is_dir():
-        result = cli(*(word for word in again if word != "--overwrite"))
+        with monkeypatch.context() as patch:
+            patch.delattr(Learner, "step")
+            result = cli(*words, *command.changed)
         assert result.exit_code == 0, result.output
         assert not list(out.rglob(out_folder.NEXT))
     assert visible(out).keys() >= {name for name in before if name[:1] != ("shards",)}
