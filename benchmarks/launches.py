@@ -41,7 +41,7 @@ _FREE = "empty", "new_empty", "_unsafe_view", "lift_fresh", "scalar_tensor"
 
 
 class Count(TorchDispatchMode):
-    """Tallies operators by name. One that needs a tensor's values on the host is a "wait"."""
+    """Counts operators by name. One that needs a tensor's values on the host is a "wait"."""
 
     def __init__(self) -> None:
         super().__init__()
