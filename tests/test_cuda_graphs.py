@@ -22,6 +22,8 @@ from snugfit.models.lora import training_adapters
 from snugfit.models.ops.cuda.graphs import use_graphs
 from snugfit.tasks.supervised.classify import Classify
 
+pytestmark = pytest.mark.slow  # without a GPU, its work is emulated
+
 
 def both(model, wrap, task, where, precision):
     """A learner with graphs, and one that fills its batches in the same way but has none."""

@@ -12,6 +12,8 @@ from snugfit.models.ops.cuda import cross_entropy, gate, norm
 
 pytest.importorskip("triton")
 
+pytestmark = pytest.mark.slow  # without a GPU, its work is emulated
+
 
 @pytest.fixture(autouse=True)
 def _kernels_run_there(where):
