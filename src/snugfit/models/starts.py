@@ -1,0 +1,64 @@
+"""The pre-trained models that `--model auto` starts from, and their order of preference."""
+
+from typing import NamedTuple
+
+SIMILARITY, INFERENCE, QUESTIONS = "similarity", "inference", "questions"
+MASKED_LM, TEXT_TO_TEXT = "masked words", "text to text"
+
+
+class Start(NamedTuple):
+    """A starting model. Its size is named as in a config, so that it is known before a download."""
+
+    name: str
+    trained_on: str
+    is_multilingual: bool
+    is_cased: bool
+    num_hidden_layers: int
+    hidden_size: int
+    megabytes: int
+    licence: str
+
+    @property
+    def work(self) -> int:
+        """The multiply-adds of one token's forward pass, roughly."""
+        decoder = 2 if self.trained_on == TEXT_TO_TEXT else 1
+        return 12 * self.num_hidden_layers * self.hidden_size**2 * decoder
+
+    @property
+    def is_large(self) -> bool:
+        return self.num_hidden_layers >= 12 and self.hidden_size >= 768
+
+
+_ST, _APACHE = "sentence-transformers/", "Apache-2.0"
+# fmt: off
+STARTS = (
+    #     name, trained on, multilingual, cased, layers, width, MB, licence
+    Start(f"{_ST}all-MiniLM-L6-v2", SIMILARITY, False, False, 6, 384, 91, _APACHE),
+    Start(f"{_ST}all-mpnet-base-v2", SIMILARITY, False, False, 12, 768, 438, _APACHE),
+    Start("cross-encoder/nli-deberta-v3-xsmall", INFERENCE, False, True, 12, 384, 283, _APACHE),
+    Start("cross-encoder/nli-deberta-v3-base", INFERENCE, False, True, 12, 768, 738, _APACHE),
+    Start("deepset/tinyroberta-squad2", QUESTIONS, False, True, 6, 768, 326, "CC-BY-4.0"),
+    Start("deepset/roberta-base-squad2", QUESTIONS, False, True, 12, 768, 496, "CC-BY-4.0"),
+    Start("distilbert/distilroberta-base", MASKED_LM, False, True, 6, 768, 331, _APACHE),
+    Start("FacebookAI/roberta-base", MASKED_LM, False, True, 12, 768, 499, "MIT"),
+    Start(f"{_ST}paraphrase-multilingual-MiniLM-L12-v2", SIMILARITY, True, True, 12, 384, 471, _APACHE),  # noqa: E501
+    Start(f"{_ST}paraphrase-multilingual-mpnet-base-v2", SIMILARITY, True, True, 12, 768, 1112, _APACHE),  # noqa: E501
+    Start("distilbert/distilbert-base-multilingual-cased", MASKED_LM, True, True, 6, 768, 542, _APACHE),  # noqa: E501
+    Start("FacebookAI/xlm-roberta-base", MASKED_LM, True, True, 12, 768, 1116, "MIT"),
+    Start("google-t5/t5-small", TEXT_TO_TEXT, False, True, 6, 512, 242, _APACHE),
+    Start("google/flan-t5-base", TEXT_TO_TEXT, False, True, 12, 768, 990, _APACHE),
+)
+# fmt: on
+
+
+def ranked(wanted: tuple[str, ...], is_english: bool, is_large: bool) -> list[Start]:
+    """Order the starts that were trained on one of `wanted`, from the most suitable.
+
+    The language counts first, then the place in `wanted`, and then the size.
+    """
+
+    def misfit(start: Start) -> tuple[bool, int, bool]:
+        is_other_language = start.is_multilingual == is_english
+        return is_other_language, wanted.index(start.trained_on), start.is_large != is_large
+
+    return sorted((start for start in STARTS if start.trained_on in wanted), key=misfit)
