@@ -81,7 +81,7 @@ def test_any_positions_can_be_read(reads):
     tiny.assert_same_outputs_and_gradients(model, ours, torch.cat(states))
 
 
-@pytest.mark.parametrize("family", [name for name in tiny.PACKED if name != "modernbert"])
+@pytest.mark.parametrize("family", sorted(tiny.PACKED.keys() - {"modernbert", "deberta-v3"}))
 def test_the_length_limit_is_the_longest_row_that_runs(family):
     model = wrap_classifier(tiny.classifier(family))
     limit = position_limit(model.hf_model.config)

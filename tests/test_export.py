@@ -54,7 +54,7 @@ def test_the_padded_form_equals_the_stock_model(family):
     torch.testing.assert_close(ours, tiny.stock_logits(model, examples), **tiny.tolerance(model))
 
 
-@pytest.mark.parametrize("family", ["mpnet", "modernbert"])
+@pytest.mark.parametrize("family", ["mpnet", "modernbert", "deberta-v3"])
 def test_other_architectures_export(family, train, tmp_path):
     train(model=tiny.save_pretrained(tmp_path / "base", family), epochs=0)
     assert snugfit.export(tmp_path / "run", tmp_path / "onnx")["difference"] < 1e-3

@@ -25,7 +25,9 @@ def build(kind):
     return learner(tiny.classifier(kind).float()), tiny.examples(UNEVEN, kind in tiny.WITH_SEGMENTS)
 
 
-@pytest.mark.parametrize("kind", ["bert", "albert", "mpnet", "modernbert", "t5", "deberta-v2"])
+@pytest.mark.parametrize(
+    "kind", ["bert", "albert", "mpnet", "modernbert", "t5", "deberta-v2", "deberta-v3"]
+)
 @pytest.mark.filterwarnings("error::FutureWarning")
 def test_the_same_gradients_from_half_the_activations(kind):
     def backward(recomputes):

@@ -29,6 +29,17 @@ _SHAPE = {
     "max_position_embeddings": 200,
 }
 _SPECIAL = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3}
+# Distances up to 4 have a bucket each, and those from 100 on share the last.
+_DEBERTA = _SHAPE | {
+    "model_type": "deberta-v2",
+    "relative_attention": True,
+    "position_buckets": 8,
+    "max_relative_positions": 100,
+    "share_att_key": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "norm_rel_ebd": "layer_norm",
+    "position_biased_input": False,
+}
 PACKED = {
     "bert": _SHAPE,
     "roberta": _SHAPE,
@@ -39,10 +50,11 @@ PACKED = {
     "albert": _SHAPE
     | {"embedding_size": 16, "num_hidden_layers": 4, "num_hidden_groups": 2, "inner_group_num": 2},
     "distilbert": {"dim": 24, "n_layers": 2, "n_heads": 3, "hidden_dim": 40},
+    "deberta-v3": _DEBERTA,
     "modernbert": _SHAPE | _SPECIAL | {"cls_token_id": 2, "sep_token_id": 3, "local_attention": 8},
 }
 STOCK = {
-    "deberta-v2": _SHAPE | {"pooler_hidden_size": 24, "type_vocab_size": 2},
+    "deberta-v2": _SHAPE | {"pooler_hidden_size": 24, "type_vocab_size": 2},  # not relative
     "fnet": _SHAPE,  # padding changes its outputs
     "xlnet": {"d_model": 24, "n_layer": 2, "n_head": 3, "d_inner": 40},  # reads the last slot
 }
@@ -50,8 +62,8 @@ WITH_SEGMENTS = {"bert", "electra", "albert", "deberta-v2", "fnet", "xlnet"}
 
 
 def config(family, **changes):
-    sizes = (PACKED | STOCK)[family] | {"vocab_size": len(WORDS)}
-    return transformers.AutoConfig.for_model(family, **sizes | changes)
+    sizes = {"model_type": family, "vocab_size": len(WORDS)} | (PACKED | STOCK)[family]
+    return transformers.AutoConfig.for_model(**sizes | changes)
 
 
 def classifier(family, **changes):

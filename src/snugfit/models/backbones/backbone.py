@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.core.packed import Packed, PackedPair
-from snugfit.models.backbones import bert, modernbert, t5
+from snugfit.models.backbones import bert, deberta, modernbert, t5
 from snugfit.models.backbones.families import FAMILIES
 from snugfit.models.ops.cuda.graphs import Graphs
 
@@ -38,6 +38,8 @@ class Backbone:
 
 def is_packed(config: Any) -> bool:
     """Return whether there is a packed forward pass for this architecture."""
+    if config.model_type == deberta.MODEL_TYPE:
+        return deberta.is_covered(config)
     if config.model_type in FAMILIES:
         return not getattr(config, "is_decoder", False)
     return config.model_type in ("modernbert", *t5.MODEL_TYPES)
@@ -50,4 +52,7 @@ def backbone_of(model: Any) -> Backbone:
         return Backbone(partial(t5.decode, model))
     if kind == "modernbert":
         return Backbone(partial(modernbert.encode, model.base_model))
-    return Backbone(partial(bert.encode, FAMILIES[kind].encoder(model.base_model)))
+    encoder = FAMILIES[kind].encoder(model.base_model)
+    if kind == deberta.MODEL_TYPE:
+        return Backbone(partial(deberta.encode, model.base_model, encoder))
+    return Backbone(partial(bert.encode, encoder))

@@ -36,14 +36,14 @@ def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
     hidden = as_residual(hidden)
     attend = partial(_attend, Attention(batch.layout, hidden, encoder.bias), heads)
     for layer in layers:
-        hidden = run_layer(_layer, attend, layer, hidden, hidden, training)
+        hidden = run_layer(apply_layer, attend, layer, hidden, hidden, training)
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
     attention = Attention(batch.read_layout, hidden, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))
     few = hidden.is_cpu and len(batch.reads) <= len(batch.lengths) and is_plain(last.key)
     attend = partial(_attend_few if few else _attend, attention, heads)
     # The last layer's backward pass comes at once, so checkpointing it would save no memory.
-    states = _layer(attend, last, read, hidden, training)
+    states = apply_layer(attend, last, read, hidden, training)
     return states[: len(batch.reads)] if states.is_cpu else states.to(last.up.weight.dtype)
 
 
@@ -95,9 +95,10 @@ def _attend_few(
     return (means.transpose(0, 1) @ values.mT).transpose(0, 1)
 
 
-def _layer(
+def apply_layer(
     attend: Callable[..., Tensor], layer: Layer, hidden: Tensor, context: Tensor, training: bool
 ) -> Tensor:
+    """Run a post-norm layer, whose queries are `hidden` and whose keys are `context`."""
     out_rate, down_rate = (layer.out_dropout, layer.down_dropout) if training else (0.0, 0.0)
     attended = attend(layer, hidden, context, training)
     update = linear(attended.flatten(1), layer.out_proj)

@@ -16,6 +16,8 @@ from snugfit.models.ops.primitives import dropout, linear
 
 Activation = Callable[[Tensor], Tensor]
 
+_PROJECTIONS = ("query", "key", "value"), ("q", "k", "v"), ("query_proj", "key_proj", "value_proj")
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -64,9 +66,15 @@ class Head:
     output: nn.Linear
 
 
+def activation_named(name: str) -> Activation:
+    from transformers.activations import ACT2FN
+
+    return ACT2FN[name]
+
+
 def _bert_layer(layer: Any, attention: Any, out_proj: nn.Linear, after: Any) -> Layer:
-    """View a BERT or MPNet layer. They differ only in the names of the attention's parts."""
-    names = ("query", "key", "value") if hasattr(attention, "query") else ("q", "k", "v")
+    """View a BERT, MPNet or DeBERTa layer. Only the names of the attention's parts differ."""
+    names = next(names for names in _PROJECTIONS if hasattr(attention, names[0]))
     query, key, value = (getattr(attention, name) for name in names)
     return Layer(
         query=query,
@@ -161,6 +169,11 @@ def _distilbert_head(model: Any) -> Head:
     return Head(0.0, model.pre_classifier, torch.relu, model.dropout.p, model.classifier)
 
 
+def _deberta_head(model: Any) -> Head:
+    pooler, activation = model.pooler, activation_named(model.config.pooler_hidden_act)
+    return Head(pooler.dropout.p, pooler.dense, activation, model.dropout.p, model.classifier)
+
+
 def _two_layer_head(model: Any, activation: Activation = torch.tanh) -> Head:
     head = model.classifier
     return Head(head.dropout.p, head.dense, activation, head.dropout.p, head.out_proj)
@@ -210,6 +223,7 @@ FAMILIES = {
     "albert": Family(_albert, _pooler_head, _albert_tokens),
     "bert": Family(_bert, _pooler_head, _bert_tokens),
     "camembert": _ROBERTA,
+    "deberta-v2": Family(_bert, _deberta_head, _bert_tokens),  # its attention is in deberta.py
     "distilbert": Family(_distilbert, _distilbert_head, _distilbert_tokens),
     "electra": Family(_bert, partial(_two_layer_head, activation=gelu), _electra_tokens),
     "mpnet": Family(_mpnet, _two_layer_head, _roberta_tokens),

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from snugfit.core.packed import Packed
-from snugfit.models.backbones import bert, modernbert, stock
-from snugfit.models.backbones.backbone import Backbone
+from snugfit.models.backbones import modernbert, stock
+from snugfit.models.backbones.backbone import Backbone, backbone_of, is_packed
 from snugfit.models.backbones.families import FAMILIES, apply_head
 from snugfit.models.ops.primitives import dropout
 
@@ -73,7 +73,7 @@ class PackedClassifier(Classifier):
         super().__init__(model)
         family = FAMILIES[model.config.model_type]
         self.encoder, self.head = family.encoder(model.base_model), family.head(model)
-        self.backbone = Backbone(partial(bert.encode, self.encoder))
+        self.backbone = backbone_of(model)
 
     def features(self, batch: Packed) -> Tensor:
         return self.backbone(batch, self.training)
@@ -83,8 +83,8 @@ class PackedClassifier(Classifier):
 
     @torch.no_grad()
     def adapt_head(self, features: Tensor) -> Tensor:
-        # Centre each feature and scale it into the range where tanh is nearly linear. Dropout
-        # before the dense layer adds to the spread that it will see.
+        # Centre each feature and scale it into the range where the activation is nearly linear.
+        # Dropout before the dense layer adds to the spread that it will see.
         dense, rate = self.head.dense, self.head.input_dropout
         variance = features.var(0, correction=0) + features.square().mean(0) * rate / (1 - rate)
         gain = 0.3 * variance.clamp_min(1e-2 * float(variance.mean()) + 1e-12).rsqrt()
@@ -134,5 +134,5 @@ def wrap_classifier(model: Any) -> Classifier:
     """Wrap a classifier in our forward pass where we have one, and else in its own."""
     if model.config.model_type == "modernbert":
         return ModernBertClassifier(model).eval()
-    packed = model.config.model_type in FAMILIES and not getattr(model.config, "is_decoder", False)
+    packed = model.config.model_type in FAMILIES and is_packed(model.config)
     return (PackedClassifier if packed else StockClassifier)(model).eval()

@@ -27,7 +27,9 @@ class LanguageModel(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.hf_model, self.is_packed = model, is_packed(model.config)
+        # Only DeBERTa's `legacy` head ends in an output layer.
+        has_decoder = getattr(model.config, "legacy", True)
+        self.hf_model, self.is_packed = model, is_packed(model.config) and has_decoder
         self.backbone: Callable[[Any, bool], Tensor]
         self.backbone = backbone_of(model) if self.is_packed else stock.token_states(model)
         self.features: Callable[[Tensor], Tensor] = lambda states: states

@@ -14,8 +14,9 @@ from torch import nn
 from snugfit.models.heads.classifier import Classifier, PackedClassifier, wrap_classifier
 
 _GAIN = 128.0  # so that the mean drowns the first token's own state; exact in half precision
-# MPNet adds a bias for distance to all its attention, and ALBERT shares its layers.
-_UNSUPPORTED = ("mpnet", "albert")
+# MPNet adds a bias for distance to all its attention, and ALBERT shares its layers. DeBERTa could
+# average, but its stored runs have no such layer.
+_UNSUPPORTED = ("mpnet", "albert", "deberta-v2")
 
 
 def mean_pooled(model: Classifier) -> Classifier:

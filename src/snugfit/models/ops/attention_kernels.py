@@ -37,14 +37,14 @@ def attend(q: Tensor, k: Tensor, v: Tensor, groups: Groups, scale: float, rate: 
         return _fused(q, k, v, groups, scale, rate)
 
 
-def _split(slots: Tensor, shapes: Shapes) -> list[Tensor]:
+def split_groups(slots: Tensor, shapes: Shapes) -> list[Tensor]:
     parts = slots.split([math.prod(shape) for shape in shapes])
     return [part.unflatten(0, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _fused(q: Tensor, k: Tensor, v: Tensor, groups: Groups, scale: float, rate: float) -> Tensor:
     outputs = []
-    parts = _split(q, groups.queries), _split(k, groups.keys), _split(v, groups.keys)
+    parts = map(split_groups, (q, k, v), (groups.queries, groups.keys, groups.keys))
     for query, key, value, mask in zip(*parts, groups.masks, strict=True):
         key, value = (x.expand(-1, query.shape[1], -1, -1) for x in (key, value))
         seen = functional.scaled_dot_product_attention(query, key, value, mask, rate, scale=scale)

@@ -1,13 +1,13 @@
 """Attention on any device, by groups of similar length: the one place where padding exists."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from snugfit.core.packed import Layout, Padding
-from snugfit.models.ops.attention_kernels import Groups, attend
+from snugfit.models.ops.attention_kernels import Groups, attend, split_groups
 from snugfit.models.ops.primitives import with_rows
 
 UNSEEN = -3e4  # finite even in half precision, so a padding query that sees nothing gives no NaN
@@ -44,13 +44,33 @@ class Grouped:
             self._masks.append(mask)
 
     def __call__(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, dropout_rate: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        dropout_rate: float,
+        biases: Callable[[list[Tensor], list[Tensor]], Iterable[Tensor]] | None = None,
     ) -> Tensor:
+        """Attend.
+
+        Args:
+            biases: From the groups' queries and keys, [sequences, heads, length, head width], to
+                what else is added to each group's scores.
+        """
         queries = self._map("queries", query.shape[1])
         keys = self._map("keys", key.shape[1])
         padded_keys = keys.pad(key)
         padded = queries.pad(query), padded_keys, padded_keys if value is key else keys.pad(value)
-        groups = Groups(queries.shapes, keys.shapes, self._masks)
+        masks = self._masks
+        if biases is not None:
+            more = biases(
+                split_groups(padded[0], queries.shapes), split_groups(padded_keys, keys.shapes)
+            )
+            masks = [
+                x if mask is None else x.add_(mask) for x, mask in zip(more, masks, strict=True)
+            ]
+        groups = Groups(queries.shapes, keys.shapes, masks)
         attended = attend(*padded, groups, scale, dropout_rate)
         return queries.unpad(attended, len(query)).to(query.dtype)
 
