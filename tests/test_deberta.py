@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from test_backbones import CPU, our_logits
 from test_cuda import assert_near, exact_gradients, learner, on
@@ -62,12 +62,19 @@ def test_the_padded_form_of_each_config_equals_the_stock_model(changes):
     torch.testing.assert_close(ours, tiny.stock_logits(model, examples), **tiny.tolerance(model))
 
 
-@settings(max_examples=10)
-@given(st.lists(st.integers(1, 6) | st.integers(90, 220), min_size=1, max_size=4), st.data())
-def test_any_positions_can_be_read(lengths, data):
+_ROW = (st.integers(1, 6) | st.integers(90, 220)).flatmap(
+    lambda length: st.tuples(st.just(length), st.sets(st.integers(0, length - 1), max_size=5))
+)
+
+
+@settings(max_examples=8)
+@given(st.lists(_ROW, min_size=1, max_size=4))
+@example([(5, set()), (1, set())])
+@example([(90, range(90)), (4, set())])  # a group without queries
+@example([(90, range(50, 90)), (4, set()), (3, {2})])
+def test_any_positions_can_be_read(lengths_and_reads):
+    lengths, reads = zip(*((n, sorted(read)) for n, read in lengths_and_reads), strict=True)
     model, tokens = tiny.classifier("deberta-v3", **V2), tiny.examples(lengths)["tokens"]
-    reads = [sorted(data.draw(st.sets(st.integers(0, n - 1), max_size=5))) for n in lengths]
-    reads[0] = reads[0] or [0]
     rows = zip(tiny.as_lists(tokens), reads, strict=True)
     stock = torch.cat([model.deberta(torch.tensor([row]))[0][0, read] for row, read in rows])
     batch = CPU.put(pack(tokens, reads=Ragged.from_rows(reads, np.int64)))

@@ -23,7 +23,8 @@ class Disentangled:
     def __init__(self, layout: Layout) -> None:
         self._grouped, queries = Grouped(layout, None), layout.queries
         self._positions: list[Tensor] | None = None
-        if not queries.consecutive:
+        # Consecutive queries find their products on diagonals, which needs no gather.
+        if not (queries.consecutive and all(height for _, height in queries.shapes)):
             self._positions = groups_of(queries.positions * queries.real, queries)
 
     def __call__(
