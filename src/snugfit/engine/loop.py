@@ -1,5 +1,6 @@
 """The training loop."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,6 +55,7 @@ class Loop:
     Attributes:
         batch_at: This worker's share of the global batch of a step, counted from 0.
         state: A new one, or that of the checkpoint to resume from. Updated in place.
+        max_seconds: The step that begins after so long, over all resumes, is the last.
     """
 
     learner: Learner
@@ -63,11 +65,12 @@ class Loop:
     validation: Validation | None
     recorder: RunRecorder | None
     state: State
+    max_seconds: float = math.inf
 
     def __post_init__(self) -> None:
         self._best: Tensor | None = None  # the best weights, once later steps may spoil them
         self._pending: list[Tensor] = []  # the latest results of `Learner.step`, on the device
-        self._loss = ""
+        self._loss, self._is_overdue = "", False
         self._comm = self.learner.optimizer.comm
 
     def run(self) -> None:
@@ -88,9 +91,11 @@ class Loop:
                     self.learner.step(examples, self.schedule.lr(state.step), seed)
                 )
                 state.step += 1
-                state.tokens += round(self._comm.all_reduce_sum([examples.tokens])[0])
+                is_late = state.seconds > self.max_seconds
+                tokens, late = self._comm.all_reduce_sum([examples.tokens, is_late])
+                state.tokens, self._is_overdue = state.tokens + round(tokens), bool(late)
 
-                last = self.schedule.ends_phase(state.step)
+                last = self._is_overdue or self.schedule.ends_phase(state.step)
                 if last or state.step % _LOG_EVERY == 0:
                     self._log_loss()
                 if self.validation and (last or state.step % self.validation.every_steps == 0):
@@ -131,7 +136,8 @@ class Loop:
 
     def _finished(self) -> bool:
         patience = self.validation.patience if self.validation else 0
-        return self.state.step >= self.schedule.steps or 0 < patience <= self.state.stalled
+        has_stalled = 0 < patience <= self.state.stalled
+        return self.state.step >= self.schedule.steps or has_stalled or self._is_overdue
 
     def _read_steps(self) -> None:
         pending, self._pending = self._pending, []
@@ -166,7 +172,8 @@ class Loop:
         if state.skipped_steps * 2 > state.step:
             raise diverged(f"{state.skipped_steps} of {state.step} steps had no finite gradient")
         if state.step < self.schedule.steps:
-            log.info(f"Stopped early at step {state.step:,}: validation no longer improves.")
+            reason = "the time is up" if self._is_overdue else "validation no longer improves"
+            log.info(f"Stopped early at step {state.step:,}: {reason}.")
         if state.best_step not in (None, state.step):
             log.info(f"Keeping the model of step {state.best_step:,}, which scored best.")
             if self._best is not None:

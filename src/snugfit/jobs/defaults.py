@@ -82,20 +82,21 @@ class DataSizes:
 
     rows: int  # of the store, where a long text's windows each count
     labels: int
-    pairs: bool = False
+    pairs: bool = False  # for a model that has not learnt to compare two texts
     held_out_rows: int = 0  # 0 if the user gave validation data
     task: str = "classify"
+    new_head: bool = True
 
 
 def choose_hyperparameters(
-    options: TrainOptions, config: Any, length: int, data: DataSizes, new_head: bool
+    options: TrainOptions, config: Any, length: int, data: DataSizes
 ) -> Hyperparameters:
-    # Frozen features say little about how two texts relate, and on MRPC a warm start gained
-    # nothing. With no steps to follow, though, it is all the training there is.
+    # Such a model's frozen features say little about how two texts relate, and on MRPC a warm start
+    # gained nothing. With no steps to follow, though, it is all the training there is.
     helps = not data.pairs or 0 in (options.epochs, options.max_steps)
     wanted = helps if options.warm_start is None else options.warm_start
     info = TASKS[data.task]
-    warm_start = new_head and wanted and "warm_start" in info.options
+    warm_start = data.new_head and wanted and "warm_start" in info.options
 
     batch_size = options.batch_size or (16 if data.rows < 2000 or info.small_batches else 32)
     steps_per_epoch = -(-data.rows // batch_size)

@@ -235,6 +235,12 @@ class TuneOptions(LoopOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(EvaluateOptions, TuneOptions):
+    model: str | None = _option(
+        _MODEL, "auto (the default), fast, best, multilingual, a hub name or a folder."
+    )
+    budget: float | None = _option(
+        _TRAINING, "Compare starts, and train the best that fits.", above=0, metavar="MINUTES"
+    )
     metric: str | None = _option(_VALIDATION, "The metric that picks the best model.")
 
 

@@ -1,6 +1,17 @@
 """The results that the commands return, and that `--json` prints."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
+
+
+class Candidate(TypedDict):
+    """A start that `train --budget` tried, with the result of its last trial."""
+
+    model: str
+    score: float
+    seconds: float  # of all its trials
+    metric: str
+    rows: int  # half of them trained on, and the other half scored
+    epochs: float  # 0 if only a head was fitted, on frozen features
 
 
 class TrainResult(TypedDict):
@@ -14,6 +25,8 @@ class TrainResult(TypedDict):
     workers: int
     metrics: dict[str, float]  # of the saved model on the validation rows; empty without any
     warnings: list[str]
+    model: NotRequired[str]  # the start; only from `train`, like the next
+    candidates: NotRequired[list[Candidate]]  # empty without a budget
 
 
 class EvaluateResult(TypedDict):

@@ -1,6 +1,7 @@
 """Resolution of a preset, hub name, folder or URL to a local folder with a usable model."""
 
 import json
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatch
@@ -26,6 +27,13 @@ _FOREIGN = {"TensorFlow": ("*.h5", "*.ckpt*", "saved_model.pb"), "Flax": ("*.msg
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm")
 _TOKENIZER = (*_VOCABULARIES, "tokenizer_config.json", "*tokens*.json", "merges.txt", "bpe.codes")
 _SMALL = ("config.json", "generation_config.json", *_TOKENIZER)
+
+
+_downloads: list[float] = []  # the seconds of each, in this process
+
+
+class OfflineError(UserError):
+    """A download failed, and not because the hub refused it."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,15 @@ def locate(
     if weights:
         _choose_weights(repo, folder.files(), allow_pickle)
     return folder
+
+
+def is_cached(repo: str) -> bool:
+    return _in_cache(repo, None, weights=True) is not None
+
+
+def download_seconds() -> float:
+    """Return how long this process has waited for the hub, which no time budget counts."""
+    return sum(_downloads)
 
 
 def _copied(url: str, weights: bool) -> ModelFolder:
@@ -171,6 +188,7 @@ def _in_cache(repo: str, revision: str | None, weights: bool) -> Path | None:
 def _download(repo: str, revision: str | None, weights: bool, allow_pickle: bool) -> Path:
     import huggingface_hub as hub
 
+    began = time.monotonic()
     try:
         info = hub.model_info(repo, revision=revision, timeout=30)
         files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
@@ -188,6 +206,8 @@ def _download(repo: str, revision: str | None, weights: bool, allow_pickle: bool
         raise
     except Exception as error:  # the hub's client and its HTTP library share no base class
         raise _download_error(repo, error) from error
+    finally:
+        _downloads.append(time.monotonic() - began)
 
 
 def _download_error(repo: str, error: Exception) -> UserError:
@@ -198,7 +218,7 @@ def _download_error(repo: str, error: Exception) -> UserError:
             f"model that you can reach on the Hugging Face Hub.{did_you_mean(repo, PRESETS)}\n"
             "Check the name. For a private or gated model, run `hf auth login` first."
         )
-    return UserError(
+    return OfflineError(
         f"The model {quoted(repo, 200)} is not a folder, is not cached, and cannot be downloaded: "
         f"{first_line(error)}.\nCheck the name, the network and the free disk space; or copy the "
         "model here and pass its folder."

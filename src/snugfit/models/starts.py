@@ -18,11 +18,9 @@ class Start(NamedTuple):
     megabytes: int
     licence: str
 
-    @property
-    def work(self) -> int:
-        """The multiply-adds of one token's forward pass, roughly."""
-        decoder = 2 if self.trained_on == TEXT_TO_TEXT else 1
-        return 12 * self.num_hidden_layers * self.hidden_size**2 * decoder
+    def __str__(self) -> str:
+        traits = ["multilingual"] * self.is_multilingual + ["cased"] * self.is_cased
+        return f"{self.name} ({', '.join([*traits, f'trained on {self.trained_on}'])})"
 
     @property
     def is_large(self) -> bool:
@@ -51,14 +49,19 @@ STARTS = (
 # fmt: on
 
 
+def start_named(name: str) -> Start | None:
+    return next((start for start in STARTS if start.name == name), None)
+
+
 def ranked(wanted: tuple[str, ...], is_english: bool, is_large: bool) -> list[Start]:
     """Order the starts that were trained on one of `wanted`, from the most suitable.
 
-    The language counts first, then the place in `wanted`, and then the size.
+    The language counts first, then not being too large, and then the place in `wanted`.
     """
 
-    def misfit(start: Start) -> tuple[bool, int, bool]:
+    def misfit(start: Start) -> tuple[bool, bool, int, bool]:
         is_other_language = start.is_multilingual == is_english
-        return is_other_language, wanted.index(start.trained_on), start.is_large != is_large
+        is_too_large, is_too_small = start.is_large > is_large, start.is_large < is_large
+        return is_other_language, is_too_large, wanted.index(start.trained_on), is_too_small
 
     return sorted((start for start in STARTS if start.trained_on in wanted), key=misfit)

@@ -22,7 +22,6 @@ class TaskInfo:
         head: A key of `models.loading.HEADS`.
         summary: Opens the log line that says what was understood.
         options: Those that it takes besides its `saved` fields, and that some other task refuses.
-        model: The default one.
         window: The default length, for a task that cuts long texts into windows of a fixed size.
         small_batches: Whether a row has so many targets that 16 rows make a steady batch.
         generates: Whether it writes text. It is then scored against all of an input's
@@ -33,7 +32,6 @@ class TaskInfo:
     head: str
     summary: str
     options: tuple[str, ...] = ()
-    model: str = "fast"
     window: int | None = None
     small_batches: bool = False
     generates: bool = False
@@ -55,7 +53,6 @@ TASKS = {
         Seq2Seq,
         "seq2seq",
         "Writing a text for each input",
-        model="google-t5/t5-small",
         small_batches=True,
         generates=True,
     ),

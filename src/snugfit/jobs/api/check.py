@@ -1,5 +1,6 @@
 """`snugfit check`: a dry run of `train`, which validates the data and estimates the time."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,13 @@ from snugfit.data.files.finding import Data
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs import defaults
 from snugfit.jobs.finetune.inputs import Inputs, check_inputs
+from snugfit.jobs.finetune.starts import has_gpu
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.preparation.stores import report_cut
 from snugfit.jobs.results import CheckResult, Sizes
+from snugfit.launch.launcher import LocalLauncher
 from snugfit.tasks.registry import new_task
 
 _SAMPLE_ROWS = 2000
@@ -32,8 +35,9 @@ def check(
         UserError: For whatever would stop `train` before its first step.
     """
     settings, eval = parse_with_eval(TrainOptions, {"eval": eval, **options}, config)
+    on_gpu = partial(has_gpu, settings, LocalLauncher(settings.device))
     with noting_warnings() as warnings:
-        inputs = check_inputs(data, eval, settings, None)
+        inputs = check_inputs(data, eval, settings, on_gpu, None)
         with inputs.audited():
             sizes = _sizes(inputs, settings)
     source, found = inputs.rows.source, inputs.rows.found
@@ -66,9 +70,7 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     report_cut(cut, len(sample), length, "sampled rows", task)
 
     count = round(len(rows) * len(examples) / len(sample))
-    pairs = len(rows.source.columns.text) > 1
-    sizes = defaults.DataSizes(count, len(rows.labels), pairs, task=inputs.task)
-    hparams = defaults.choose_hyperparameters(options, config, length, sizes, not inputs.continued)
+    hparams = defaults.choose_hyperparameters(options, config, length, inputs.sizes(count))
     written = len(examples["targets"].values) if "targets" in examples.columns else 0
     cost = Cost.of(config, (examples.tokens + written) / len(examples), training_speed(options))
     seconds = cost.training(hparams.steps, min(hparams.batch_size, count), written / len(examples))

@@ -128,6 +128,7 @@ def _run_seeds(
     on_log: OnLog | None,
 ) -> GlueScores:
     shared = {field.name: getattr(options, field.name) for field in fields(TuneOptions)}
+    shared["model"] = options.model or "fast"  # the benchmark scores one model on every task
     if task.task != "classify":
         shared |= {"warm_start": None, "class_weights": None}
     runs: dict[str, dict[str, float]] = {}

@@ -1,7 +1,9 @@
 """The inputs of a fine-tuning run, checked as far as they can be without importing torch."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
@@ -24,11 +26,16 @@ from snugfit.data.files.finding import Data
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.label_kinds import kind_of_labels
 from snugfit.jobs import defaults
+from snugfit.jobs.finetune.continuing import kept_by_auto, kept_head
+from snugfit.jobs.finetune.starts import Need, choose_start, need_of
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
 from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns
 from snugfit.models.hub import PRESETS, ModelFolder, locate
+from snugfit.models.starts import INFERENCE, Start, start_named
 from snugfit.tasks.registry import TASKS, refuse_foreign_options
+
+_EARLIER_DEFAULTS = "fast", "google-t5/t5-small"  # of runs from before --model auto
 
 
 @dataclass(frozen=True)
@@ -36,12 +43,16 @@ class Inputs:
     """The data and the model of a fine-tuning run, checked but not yet loaded.
 
     Attributes:
-        model_name: The value of --model, or the default for the task.
+        model_name: The value of --model, or the start that auto chose.
+        is_auto: Whether it chose.
+        need: What it chose by; None if it did so in an earlier start of the run.
         continued: The starting model, if its head is kept.
         eval_rows: The validation rows, of which there may be none.
     """
 
     model_name: str
+    is_auto: bool
+    need: Need | None
     model: ModelFolder
     tokenizer: ModelFolder
     continued: ModelInfo | None
@@ -54,12 +65,40 @@ class Inputs:
     def task(self) -> str:
         return self.rows.source.task
 
+    @property
+    def start(self) -> Start | None:
+        return start_named(self.model.name)
+
+    def starting_from(self, model: ModelFolder, options: TrainOptions) -> Self:
+        """Return the same data with another of the starts that auto chooses from."""
+        continued = kept_by_auto(model, self.rows, options)
+        return replace(self, model=model, tokenizer=model, continued=continued)
+
+    def sizes(self, examples: int) -> defaults.DataSizes:
+        """Return the facts that the defaults depend on, if the rows make so many examples."""
+        knows_pairs = self.start is not None and self.start.trained_on == INFERENCE
+        return defaults.DataSizes(
+            rows=examples,
+            labels=len(self.rows.labels),
+            pairs=len(self.rows.source.columns.text) > 1 and not knows_pairs,
+            held_out_rows=len(self.eval_rows) if self.eval_share else 0,
+            task=self.task,
+            new_head=not self.continued,
+        )
+
     def audited(self) -> AbstractContextManager[None]:
-        return auditing(self.rows, self.eval_rows, is_english=self.model_name in ("fast", "best"))
+        is_english = self.model_name == "best" or bool(
+            self.start and not self.start.is_multilingual
+        )
+        return auditing(self.rows, self.eval_rows, is_english)
 
 
 def check_inputs(
-    data: Data, eval: Data | None, options: TrainOptions, folder: RunFolder | None
+    data: Data,
+    eval: Data | None,
+    options: TrainOptions,
+    has_gpu: Callable[[], bool],
+    folder: RunFolder | None,
 ) -> Inputs:
     """Read and check the data, and locate the model. `folder` is None for `snugfit check`."""
     data, dev = training_split(data)
@@ -67,38 +106,33 @@ def check_inputs(
         eval = scoring_split(eval, "dev", "test")
     elif options.eval_share is None:
         eval = dev
-    start = None if options.new_head else options.model
-    source = open_training_data(data, options, start)
-    task, name = source.task, options.model or TASKS[source.task].model
-    refuse_foreign_options(task, vars(options))
-    # No preset has labels, so bad ones need not wait for a download.
-    rows = checked_rows(source, None, options) if name in PRESETS else None
+    earlier = folder.earlier if folder else None
+    name = _named_model(options, earlier)
+    is_auto = earlier.get("auto", False) if earlier else name is None
+    source = open_training_data(data, options, None if options.new_head else name)
+    refuse_foreign_options(source.task, vars(options))
+    # These bring no labels of their own, so bad data need not wait for a download.
+    if is_plain := name is None or is_auto or name in PRESETS:
+        rows, eval_rows, share = _split(checked_rows(source, None, options), eval, options, earlier)
 
-    if folder:
+    need = None
+    if name is None:
+        need = need_of(rows, has_gpu())
+        model = choose_start(need)
+    elif folder:
         model = folder.starting_model(name, options)
     else:
         model = locate(name, allow_pickle=options.allow_pickle)
     tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else model
-    continued = _continued(model, task, options)
-    if continued:
-        advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
-        whose = f"those of {model.name}"
-        rows = checked_rows(source, continued.labels, options, whose, advice, continued)
-    elif rows is None:
-        rows = checked_rows(source, None, options)
-    _check_metric(rows, options)
-
-    share = options.eval_share or 0.0
-    if eval is None:
-        earlier = folder and folder.earlier
-        if options.eval_share is None:
-            share = earlier["settings"]["eval_share"] if earlier else defaults.eval_share(len(rows))
-        rows, eval_rows = rows.split(share)
+    if is_plain:
+        continued = kept_by_auto(model, rows, options)
     else:
-        eval_rows = _validation_rows(eval, rows, options, continued)
+        continued, rows = _labelled_for(model, source, options)
+        rows, eval_rows, share = _split(rows, eval, options, earlier, continued)
+
     labels = f"{len(rows.labels)} labels ({listed(rows.labels, 4)})"
     log.info(
-        f"{TASKS[task].summary.format(labels=labels)} (--task {task}): "
+        f"{TASKS[source.task].summary.format(labels=labels)} (--task {source.task}): "
         f"{counted(len(rows), 'row')} to train on, "
         f"{len(eval_rows):,} {'held out' if eval is None else 'more'} to validate on"
     )
@@ -109,7 +143,46 @@ def check_inputs(
         "model": model.fingerprint(),
         "tokenizer": tokenizer.fingerprint(weights=False),
     }
-    return Inputs(name, model, tokenizer, continued, rows, eval_rows, share, fingerprints)
+    models = name or model.name, is_auto, need, model, tokenizer, continued
+    return Inputs(*models, rows, eval_rows, share, fingerprints)
+
+
+def _named_model(options: TrainOptions, earlier: dict[str, Any] | None) -> str | None:
+    """Return the model that the user named or the run began with; None if auto is to choose."""
+    if options.model not in (None, "auto"):
+        return options.model
+    if earlier and earlier.get("auto", earlier["options"]["model"] in _EARLIER_DEFAULTS):
+        return str(earlier["options"]["model"])
+    return None
+
+
+def _split(
+    rows: Labelled,
+    eval: Data | None,
+    options: TrainOptions,
+    earlier: dict[str, Any] | None,
+    continued: ModelInfo | None = None,
+) -> tuple[Labelled, Labelled, float]:
+    """Return the training rows, the validation rows, and the share that is held out."""
+    _check_metric(rows, options)
+    share = options.eval_share or 0.0
+    if eval is not None:
+        return rows, _validation_rows(eval, rows, options, continued), share
+    if options.eval_share is None:
+        share = earlier["settings"]["eval_share"] if earlier else defaults.eval_share(len(rows))
+    return *rows.split(share), share
+
+
+def _labelled_for(
+    model: ModelFolder, source: Source, options: TrainOptions
+) -> tuple[ModelInfo | None, Labelled]:
+    """Check the rows for a model that the user named, and return its details if its head stays."""
+    continued = kept_head(model, source.task, options)
+    if not continued:
+        return None, checked_rows(source, None, options)
+    advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
+    whose = f"those of {model.name}"
+    return continued, checked_rows(source, continued.labels, options, whose, advice, continued)
 
 
 def checked_rows(
@@ -168,21 +241,6 @@ def open_training_data(
     if task == "classify":
         return source
     return open_source(data, given, earlier, task=task, hints=options.hints)
-
-
-def _continued(model: ModelFolder, task: str, options: TrainOptions) -> ModelInfo | None:
-    """Check the starting model, and return its details if its head is kept."""
-    if TASKS[task].generates and not model.config().get("is_encoder_decoder"):
-        raise UserError(
-            f"{model.name} has no decoder, so it cannot write texts. Use a model such as "
-            f"{TASKS[task].model}, or another --task."
-        )
-    trained = ModelInfo.read(model)
-    if options.new_head or trained.task is None or trained.is_cloze:
-        return None
-    if trained.task != task:
-        log.info(f"The head of {model.name} is for {trained.task}, so it gets a new one.")
-    return trained if trained.task == task else None
 
 
 def _check_metric(rows: Labelled, options: TrainOptions) -> None:

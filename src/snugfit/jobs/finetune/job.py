@@ -3,7 +3,9 @@
 from functools import partial
 
 from snugfit.data.files.finding import Data
+from snugfit.jobs.finetune.budget import job_time
 from snugfit.jobs.finetune.inputs import Inputs, check_inputs
+from snugfit.jobs.finetune.starts import has_gpu
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.results import TrainResult
@@ -22,13 +24,15 @@ def run(
     on_log: OnLog | None,
     launcher: Launcher,
 ) -> TrainResult:
+    began = job_time()
+
     def build(inputs: Inputs, folder: RunFolder, stager: InputStager) -> JobSpec:
         with inputs.audited():
             from snugfit.jobs.finetune.spec import make_spec
 
-            return make_spec(inputs, options, folder, stager)
+            return make_spec(inputs, options, folder, stager, began)
 
-    check = partial(check_inputs, data, eval, options)
+    check = partial(check_inputs, data, eval, options, partial(has_gpu, options, launcher))
     return run_job(launcher, out, options, on_log, check_inputs=check, make_spec=build, work=work)
 
 

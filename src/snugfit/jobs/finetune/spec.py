@@ -1,87 +1,109 @@
 """Fine-tuning set-up before any worker starts: tokenizing, and resolving every default."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, first_line
+from snugfit.core.files import fingerprint
 from snugfit.core.places import address
-from snugfit.data.dataset.cached_rows import keep
+from snugfit.data.dataset.cached_rows import cache_rows, keep
 from snugfit.data.dataset.labelled import Labelled
-from snugfit.data.tokens.plan import sample_rows
-from snugfit.data.tokens.word_tokenizer import WordTokenizer
-from snugfit.jobs import defaults
-from snugfit.jobs.defaults import Hyperparameters
+from snugfit.data.dataset.pool import spread_sample
+from snugfit.engine.speed import Speed
+from snugfit.jobs.finetune.budget import FORWARD
 from snugfit.jobs.finetune.inputs import Inputs
+from snugfit.jobs.finetune.preparing import Prepared, prepare
+from snugfit.jobs.finetune.race import RACE_SHARE, RacePayload
+from snugfit.jobs.finetune.starts import obtainable
 from snugfit.jobs.finetune.worker import FinetunePayload
 from snugfit.jobs.options import TrainOptions
-from snugfit.jobs.preparation.stores import tokenize_rows
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training import setup
-from snugfit.jobs.training.spec import JobSpec, from_json, to_json
+from snugfit.jobs.training.costs import Cost, training_speed
+from snugfit.jobs.training.spec import JobSpec, to_json
 from snugfit.jobs.training.staging import InputStager
-from snugfit.models.loading import load_config, load_tokenizer
-from snugfit.tasks.registry import new_task
-from snugfit.tasks.supervised.classify import balanced_weights
-from snugfit.tasks.task import Supervised
+from snugfit.models.hub import download_seconds, locate
 
-_FITTED_ROWS = 1_000_000  # the most that a length limit is drawn from
+_MOST_RIVALS = 4
+_TRIAL_ROWS, _TRIAL_TOKENS = 20_000, 5_000_000  # the most that trials draw from, held in memory
+_RIVAL_EPOCHS = 1.5  # the least that must fit in what the trials leave of the budget
 
 
 def make_spec(
-    inputs: Inputs, options: TrainOptions, folder: RunFolder, stager: InputStager
+    inputs: Inputs, options: TrainOptions, folder: RunFolder, stager: InputStager, began: float
 ) -> JobSpec:
+    """Build the workers' spec. `began` is when the job did, by `job_time`."""
     setup.check_device(options)
-    config, rows, held_out = load_config(inputs.model), inputs.rows, inputs.eval_rows
-    hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
-    earlier = folder.earlier
-    if earlier:
-        length = earlier["settings"]["max_length"]
-    else:
-        length = defaults.training_length(options, config, hf_tokenizer, rows)
-
-    task = _choose_task(inputs, options, config)
-    store = tokenize_rows(rows, task, WordTokenizer(hf_tokenizer, length))
-    if earlier:
-        hparams = from_json(Hyperparameters, earlier["settings"])
-    else:
-        pairs, new_head = len(rows.source.columns.text) > 1, not inputs.continued
-        held_out_rows = len(held_out) if inputs.eval_share else 0
-        sizes = defaults.DataSizes(len(store), len(rows.labels), pairs, held_out_rows, inputs.task)
-        hparams = defaults.choose_hyperparameters(options, config, length, sizes, new_head)
-    sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))
-    task = task.fitted(rows.found, sample).with_settings(vars(options))
-
-    model, tokenizer = stager.model_and_tokenizer(inputs.model, inputs.tokenizer)
-    found = rows.label_counts
-    counts = np.array([found.get(label, 0) for label in rows.labels])
+    rows, held_out, earlier = inputs.rows, inputs.eval_rows, folder.earlier
+    raced = (earlier or {}).get("starts", [])
+    settings = raced[0]["settings"] if raced else earlier and earlier["settings"]
+    starts, race = [prepare(inputs, options, settings)], None
+    if options.budget:
+        speed = stager.launcher.run_on_one(partial(training_speed, options))
+        if earlier:
+            starts += [_same_rival(inputs, options, **each) for each in raced[1:]]
+        elif inputs.need:
+            starts += _rivals(starts[0], options, speed)
+        race = RacePayload(
+            sample=stager.cached(_trial_rows(starts[0], options)),
+            row_seconds=[_row_seconds(start.config, start, speed) for start in starts],
+            started=began + download_seconds(),
+        )
     payload = FinetunePayload(
-        model=model,
-        tokenizer=tokenizer,
-        store=stager.cached(store.folder),
+        starts=[to_json(start.staged(stager)) for start in starts],
+        race=race and to_json(race),
         held_out=stager.cached(keep(held_out).folder) if held_out else None,
         rows=len(rows),
         eval_rows=len(held_out),
         halves=held_out.source.halves,
-        sample=[] if held_out else _sample(rows, task.check_rows),
-        task=to_json(task),
-        labels=rows.labels,
-        keeps_head=bool(inputs.continued),
-        head_bias=task.initial_bias(counts, rows.found.rows),
+        sample=[] if held_out else _sample(rows, starts[0].task.check_rows),
     )
-    manifest = earlier or _manifest(inputs, options, task, hparams)
+    manifest = earlier or _manifest(starts, options)
     return JobSpec(address(folder.path), to_json(options), manifest, to_json(payload))
 
 
-def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervised:
-    task = new_task(inputs.task, inputs.rows.labels, config)
-    if options.class_weights == "balanced":
-        task = task.replace(class_weights=balanced_weights(inputs.rows.counts), metric="macro_f1")
-    metric = options.metric or inputs.rows.source.metric
-    task = task.replace(metric=metric) if metric else task
-    task = task.with_settings(inputs.continued.decoding if inputs.continued else {})
-    return task.with_settings(vars(options))
+def _rivals(first: Prepared, options: TrainOptions, speed: Speed) -> list[Prepared]:
+    """Prepare the other starts that the budget can afford. No others are downloaded."""
+    inputs, rivals = first.inputs, list[Prepared]()
+    assert inputs.need and options.budget
+    seconds = 60 * options.budget / len(inputs.rows)  # for each row
+    if _row_seconds(first.config, first, speed) * (first.hparams.epochs + FORWARD) > 0.8 * seconds:
+        return []
+    affordable = [
+        start
+        for start in inputs.need.rivals(inputs.model.name)
+        if _RIVAL_EPOCHS * _row_seconds(start, first, speed) <= (1 - RACE_SHARE) * seconds
+    ]
+    for start, folder in islice(obtainable(affordable), _MOST_RIVALS):
+        try:
+            rivals.append(prepare(inputs.starting_from(folder, options), options, None))
+        except UserError as error:  # such as a --max-length that it does not allow
+            log.warning(f"Leaving out {start.name}: {first_line(error)}.")
+    return rivals
+
+
+def _same_rival(
+    inputs: Inputs, options: TrainOptions, model: str, revision: str, settings: dict[str, Any]
+) -> Prepared:
+    folder = locate(model, revision=revision)
+    return prepare(inputs.starting_from(folder, options), options, settings)
+
+
+def _row_seconds(config: Any, like: Prepared, speed: Speed) -> float:
+    """Estimate the time that a model of this size takes to train on one row."""
+    examples, batch_size = len(like.store), like.hparams.batch_size
+    cost = Cost.of(config, like.store.tokens / examples, speed)
+    return cost.training(1000, batch_size) / (1000 * batch_size) * examples / len(like.inputs.rows)
+
+
+def _trial_rows(start: Prepared, options: TrainOptions) -> Any:
+    rows = start.inputs.rows
+    size = min(_TRIAL_ROWS, max(_TRIAL_TOKENS * len(rows) // start.store.tokens, 2))
+    key = fingerprint(rows.fingerprint, size, options.seed)
+    return cache_rows(key, spread_sample(rows, len(rows), size, options.seed)).folder
 
 
 def _sample(rows: Labelled, count: int) -> list[Any]:
@@ -90,18 +112,27 @@ def _sample(rows: Labelled, count: int) -> list[Any]:
     return list(islice(rows, 0, stride * count, stride))
 
 
-def _manifest(
-    inputs: Inputs, options: TrainOptions, task: Supervised, hparams: Hyperparameters
-) -> dict[str, Any]:
+def _manifest(starts: list[Prepared], options: TrainOptions) -> dict[str, Any]:
+    inputs = starts[0].inputs
     given = defining(replace(options, model=inputs.model_name))
-    choices = {"task": inputs.task, "metric": task.metric, "eval_share": inputs.eval_share}
+    choices = {
+        "task": inputs.task,
+        "metric": starts[0].task.metric,
+        "eval_share": inputs.eval_share,
+    }
     choices |= {"model": inputs.model.name, **asdict(inputs.rows.source.columns)}
     renamed = {old: new for old, new in inputs.rows.names.items() if old != new}
+    raced = [
+        {"model": x.inputs.model.name, "revision": x.inputs.model.revision, "settings": x.settings}
+        for x in starts
+    ]
     return new_manifest(
         task=inputs.task,
         options=given,
-        settings=given | choices | asdict(hparams),
+        settings=given | choices | starts[0].settings,
         spellings=(inputs.continued.spellings if inputs.continued else {}) | renamed,
         fingerprints=inputs.fingerprints,
         model_revision=inputs.model.revision,
+        auto=inputs.is_auto,
+        starts=raced if options.budget else [],
     )

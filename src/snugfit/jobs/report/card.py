@@ -58,6 +58,8 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
 
 def _base_model(manifest: Mapping[str, Any]) -> str | None:
     """Return the starting model's name if it is on the Hub, which refuses any other name."""
+    if manifest.get("auto"):
+        return str(manifest["settings"]["model"])
     option = "student" if manifest["options"].get("student") else "model"
     name = manifest["options"].get(option)
     return PRESETS.get(name, name) if manifest.get(f"{option}_revision") else None

@@ -7,6 +7,7 @@ import torch
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError
+from snugfit.core.examples import Examples
 from snugfit.data.tokens.plan import sample_rows
 from snugfit.data.tokens.store import Store
 from snugfit.engine.evaluation import infer, joined
@@ -20,7 +21,12 @@ _CHUNK_ROWS = 1024
 
 
 def warm_start(
-    context: TrainContext, task: Classify, store: Store, size: int, soften: bool, precise: bool
+    context: TrainContext,
+    task: Classify,
+    store: Store | Examples,
+    size: int,
+    soften: bool,
+    precise: bool,
 ) -> None:
     """Fit the head on the frozen features of `size` rows.
 

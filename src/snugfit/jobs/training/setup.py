@@ -1,6 +1,7 @@
 """A worker's steps before and after the training loop, shared by all jobs."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
@@ -120,10 +121,12 @@ class TrainContext:
         seed: int,
         validation: Validation | None = None,
         rule: str = "adamw",
+        max_seconds: float = math.inf,
     ) -> None:
         """Run the training loop to its end. `batch_at` gives this worker's rows of a step."""
         learner, phases = self._learner(task, rule), Phases(tuple(schedules))
-        Loop(learner, batch_at, phases, seed, validation, self.recorder, self.state).run()
+        recorder, state = self.recorder, self.state
+        Loop(learner, batch_at, phases, seed, validation, recorder, state, max_seconds).run()
 
     def local_rows(self, batch: Examples) -> Examples:
         """Return this worker's share of a global batch."""
@@ -164,9 +167,13 @@ class TrainContext:
         metrics: dict[str, float],
         warnings: list[str],
         findings: Findings,
+        more: Any = None,
         **entries: Any,
     ) -> TrainResult:
-        """Save the model, and then `entries` and the result, which marks the run as finished."""
+        """Save the model, and then `entries` and the result, which marks the run as finished.
+
+        `more` has the result's keys that only this job has.
+        """
         result = TrainResult(
             task=task,
             steps=self.state.step,
@@ -179,6 +186,7 @@ class TrainContext:
             metrics=metrics,
             warnings=warnings,
         )
+        result.update(more or {})
         if recorder := self.recorder:
             recorder.log.flush()
             with recorder.folder.model_files(**entries) as place:

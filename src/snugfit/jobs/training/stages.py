@@ -4,7 +4,7 @@ A stage keeps what it made in OUT/checkpoints/stage-NAME. Every worker makes the
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -80,6 +80,17 @@ class Stages:
     def context(self, name: str, model: Any) -> AbstractContextManager[TrainContext]:
         stage = setup.Stage(name, self._total.step)
         return setup.train_context(self._spec, self._options, self._worker, model, stage)
+
+    @contextmanager
+    def trial(self, name: str, model: Any) -> Iterator[TrainContext]:
+        """Yield the context of a model that is trained only to be scored, and is not kept."""
+        with self.context(name, model) as context:
+            yield context
+        self._remove(self._folder / f"{STAGE}{name}")
+
+    def clear(self) -> None:
+        """Remove the stages of a run that has finished outside them."""
+        self._remove(*(self._folder.glob(f"{STAGE}*") if self.comm.is_main else ()))
 
     def trained(
         self,

@@ -1,0 +1,113 @@
+"""A worker's model, task and data for one start, and their training. Trials use them too."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from math import inf
+from typing import Any
+
+import torch
+
+from snugfit.core.examples import Examples
+from snugfit.core.places import place_of
+from snugfit.core.seeds import derive_seed
+from snugfit.data.schema.task_schemas import SCHEMAS
+from snugfit.data.tokens.plan import BatchPlan
+from snugfit.data.tokens.store import Store
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.engine.loop import Validation
+from snugfit.jobs.defaults import Hyperparameters
+from snugfit.jobs.inference.scoring import MetricStates
+from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.training import heads, setup
+from snugfit.jobs.training.setup import TrainContext
+from snugfit.jobs.training.spec import from_json, model_at
+from snugfit.models.config import set_dropout
+from snugfit.models.embedding import training_used_rows
+from snugfit.models.heads.pooling import mean_pooled
+from snugfit.models.loading import load_config, load_for_task, load_tokenizer
+from snugfit.models.lora import training_adapters
+from snugfit.tasks.registry import TASKS
+from snugfit.tasks.supervised.classify import Classify
+from snugfit.tasks.task import Supervised
+
+
+@dataclass(frozen=True)
+class StartPayload:
+    """The addresses of one start's staged inputs, and the choices that were made for it."""
+
+    model: Sequence[str]  # (name, address)
+    tokenizer: Sequence[str]
+    store: str
+    task_name: str
+    task: dict[str, Any]  # the task's fields
+    hparams: dict[str, Any]
+    labels: Sequence[str]
+    keeps_head: bool
+    head_bias: Sequence[float] | None
+    pools_mean: bool
+
+
+@dataclass(frozen=True)
+class Parts:
+    start: StartPayload
+    options: TrainOptions
+    hparams: Hyperparameters
+    tokenizer: Tokenizer
+    store: Store
+    task: Supervised
+    model: Any
+
+    def tuned(self, scored: MetricStates) -> Supervised:
+        """Return the task with thresholds tuned on these scores, unless the user has set them."""
+        return self.task.tuned(scored.total).with_settings(vars(self.options))
+
+
+def load_parts(start: StartPayload, options: TrainOptions) -> Parts:
+    info, hparams = TASKS[start.task_name], from_json(Hyperparameters, start.hparams)
+    store, folder = Store.at(place_of(start.store)), model_at(*start.model)
+    config = load_config(folder)
+    set_dropout(config, options.dropout, options.attention_dropout)
+    is_per_word = SCHEMAS[start.task_name].is_per_word
+    hf_tokenizer = load_tokenizer(model_at(*start.tokenizer), config, is_per_word)
+
+    torch.manual_seed(derive_seed(options.seed, "head"))
+    model = load_for_task(folder, config, info.head, None if start.keeps_head else start.labels)
+    model = mean_pooled(model).eval() if start.pools_mean else model
+    task = from_json(info.kind, start.task).before_training(model, start.keeps_head)
+    tokenizer = Tokenizer(hf_tokenizer, hparams.max_length)
+    return Parts(start, options, hparams, tokenizer, store, task, model)
+
+
+def fit(
+    parts: Parts,
+    context: TrainContext,
+    examples: Store | Examples,
+    validation: Validation | None = None,
+    max_seconds: float = inf,
+) -> None:
+    """Start the head, unless the run is past that, and fine-tune on `examples`."""
+    options, hparams, hf_model = parts.options, parts.hparams, parts.model.hf_model
+    if not context.resumed_from and not parts.start.keeps_head:
+        _start_head(parts, context, examples)
+    plan = BatchPlan(len(examples), hparams.batch_size, options.seed)
+
+    def batch_at(step: int) -> Examples:
+        return context.local_rows(examples.take(plan.batch(step)))
+
+    schedule = setup.schedule(options, hparams.lr, hparams.steps, hparams.warmup_steps)
+    with ExitStack() as stack:
+        if options.lora:
+            torch.manual_seed(derive_seed(options.seed, "adapters"))
+            stack.enter_context(training_adapters(hf_model, options.lora))
+        stack.enter_context(training_used_rows(hf_model, parts.store.vocabulary))
+        seed = options.seed
+        context.fit(parts.task, batch_at, [schedule], seed, validation, max_seconds=max_seconds)
+
+
+def _start_head(parts: Parts, context: TrainContext, examples: Store | Examples) -> None:
+    if isinstance(parts.task, Classify) and parts.hparams.warm_start_rows:
+        rows, steps = parts.hparams.warm_start_rows, parts.hparams.steps
+        heads.warm_start(context, parts.task, examples, rows, soften=steps > 0, precise=False)
+    elif parts.start.head_bias:
+        parts.model.set_bias(parts.start.head_bias)

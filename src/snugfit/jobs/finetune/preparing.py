@@ -1,0 +1,101 @@
+"""One start's preparation: its tokens, its task and its hyperparameters."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from snugfit.data.tokens.plan import sample_rows
+from snugfit.data.tokens.store import Store
+from snugfit.data.tokens.word_tokenizer import WordTokenizer
+from snugfit.jobs import defaults
+from snugfit.jobs.defaults import Hyperparameters
+from snugfit.jobs.finetune.inputs import Inputs
+from snugfit.jobs.finetune.parts import StartPayload
+from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.preparation.stores import tokenize_rows
+from snugfit.jobs.training.spec import from_json, to_json
+from snugfit.jobs.training.staging import InputStager
+from snugfit.models.loading import load_config, load_tokenizer
+from snugfit.models.starts import SIMILARITY
+from snugfit.tasks.registry import new_task
+from snugfit.tasks.supervised.classify import balanced_weights
+from snugfit.tasks.task import Supervised
+
+_FITTED_ROWS = 1_000_000  # the most that a length limit is drawn from
+
+
+@dataclass(frozen=True)
+class Prepared:
+    inputs: Inputs
+    config: Any
+    store: Store
+    task: Supervised
+    hparams: Hyperparameters
+    pools_mean: bool
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The choices that a resumed run must repeat."""
+        return asdict(self.hparams) | {"pooling": "mean" if self.pools_mean else None}
+
+    def staged(self, stager: InputStager) -> StartPayload:
+        inputs, found = self.inputs, self.inputs.rows.label_counts
+        model, tokenizer = stager.model_and_tokenizer(inputs.model, inputs.tokenizer)
+        counts = np.array([found.get(label, 0) for label in inputs.rows.labels])
+        return StartPayload(
+            model=model,
+            tokenizer=tokenizer,
+            store=stager.cached(self.store.folder),
+            task_name=inputs.task,
+            task=to_json(self.task),
+            hparams=asdict(self.hparams),
+            labels=inputs.rows.labels,
+            keeps_head=bool(inputs.continued),
+            head_bias=self.task.initial_bias(counts, inputs.rows.found.rows),
+            pools_mean=self.pools_mean,
+        )
+
+
+def prepare(inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | None) -> Prepared:
+    """Tokenize the rows, and resolve the defaults unless a resumed run has `earlier` settings."""
+    config, rows = load_config(inputs.model), inputs.rows
+    hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
+    if earlier:
+        length = earlier["max_length"]
+    else:
+        length = defaults.training_length(options, config, hf_tokenizer, rows)
+
+    task = _choose_task(inputs, options, config)
+    store = tokenize_rows(rows, task, WordTokenizer(hf_tokenizer, length))
+    if earlier:
+        hparams, pools_mean = from_json(Hyperparameters, earlier), bool(earlier.get("pooling"))
+    else:
+        hparams = defaults.choose_hyperparameters(options, config, length, inputs.sizes(len(store)))
+        pools_mean = _pools_mean(inputs, options)
+    sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))
+    task = task.fitted(rows.found, sample).with_settings(vars(options))
+    return Prepared(inputs, config, store, task, hparams, pools_mean)
+
+
+def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervised:
+    task = new_task(inputs.task, inputs.rows.labels, config)
+    if options.class_weights == "balanced":
+        task = task.replace(class_weights=balanced_weights(inputs.rows.counts), metric="macro_f1")
+    metric = options.metric or inputs.rows.source.metric
+    task = task.replace(metric=metric) if metric else task
+    task = task.with_settings(inputs.continued.decoding if inputs.continued else {})
+    return task.with_settings(vars(options))
+
+
+def _pools_mean(inputs: Inputs, options: TrainOptions) -> bool:
+    """Return whether a similarity model is to be read through the mean that it was trained with.
+
+    On the six-layer English one that adds a sixth to the time, so it takes a --budget. The layer
+    that averages must stay as it is, and LoRA would adapt it.
+    """
+    need, start = inputs.need, inputs.start
+    if not (need and start) or options.lora:
+        return False
+    is_worth_it = start.is_multilingual or bool(options.budget)
+    return need.kind == "single texts" and start.trained_on == SIMILARITY and is_worth_it

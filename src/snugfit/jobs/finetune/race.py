@@ -1,0 +1,201 @@
+"""`train --budget`: trials of several starts that drop the losers, and a plan for the winner.
+
+The first start is the one that `train` takes without a budget. Trials get only the time that its
+usual plan leaves, and it loses only to a clear lead, so a budget does not make a result worse.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, counted
+from snugfit.data.dataset.cached_rows import CachedRows
+from snugfit.jobs.defaults import Hyperparameters
+from snugfit.jobs.finetune.budget import (
+    FORWARD,
+    LOAD_SECONDS,
+    Clock,
+    Pace,
+    TrialSize,
+    fit_into,
+    trial_size,
+)
+from snugfit.jobs.finetune.parts import StartPayload, load_parts
+from snugfit.jobs.finetune.trials import Outcome, Trials
+from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.results import Candidate
+from snugfit.jobs.training.spec import from_json
+from snugfit.jobs.training.stages import Stages
+
+RACE_SHARE = 0.5  # the most of the budget that goes to comparing starts
+_FROZEN_SHARE = 0.3  # of that
+_TIMING_SHARE = 0.04  # of the budget, for a lone start's trial
+_OVERTIME = 0.03  # of the budget, before a loop that is slower than its trial is stopped
+_FEWEST_ROWS, _FEWEST_PER_LABEL = 200, 6  # for a comparison to mean something
+_FINALISTS = 3
+_LEAD = 0.2  # over the square root of the rows: a point on 400, less than a standard error
+_RATES = (2.5, 0.4)  # times the usual one
+
+
+@dataclass(frozen=True)
+class RacePayload:
+    """The inputs of the trials.
+
+    Attributes:
+        sample: The address of a sample of the training rows.
+        row_seconds: Each start's estimated time to train on one row.
+        started: See `Clock`.
+    """
+
+    sample: str
+    row_seconds: Sequence[float]
+    started: float
+
+
+class Plan(NamedTuple):
+    start: StartPayload  # the winner, with its final hyperparameters
+    max_seconds: float  # for its training loop
+    candidates: list[Candidate]
+
+
+class Race:
+    def __init__(
+        self,
+        stages: Stages,
+        options: TrainOptions,
+        starts: Sequence[StartPayload],
+        payload: RacePayload,
+        rows: int,
+    ) -> None:
+        assert options.budget
+        self._stages, self._options, self._starts, self._rows = stages, options, list(starts), rows
+        self._costs, self._clock = payload.row_seconds, Clock(60 * options.budget, payload.started)
+        self._trials = Trials(stages, options, self._clock, list(CachedRows.at(payload.sample)))
+        self._latest: dict[int, tuple[Outcome, TrialSize]] = {}  # by the start's index
+        self._seconds = [0.0] * len(starts)
+
+    def run(self, examples: Sequence[int], eval_rows: int) -> Plan:
+        """Run the trials, and plan the winner's run. `examples` are the sizes of the stores."""
+        self._stages.begin(lambda: load_parts(self._starts[0], self._options).model)
+        until = self._stages.once("deadline", self._deadline)
+        left = self._by_frozen_features(until)
+        left, size = self._stages.once("finalists", lambda: self._finalists(left, until))
+        winner = self._by_fine_tuning(left, TrialSize(*size), until)
+        self._choose_rate(winner)
+
+        def plan() -> tuple[dict[str, Any], float]:
+            usual = from_json(Hyperparameters, self._starts[winner].hparams)
+            pace, sizes = Pace(*self._latest[winner][0].pace), (examples[winner], eval_rows)
+            hparams, seconds = fit_into(self._clock.left, usual, pace, *sizes, self._options)
+            if not seconds:
+                log.warning("Reading, loading and scoring alone take longer than the --budget.")
+            return asdict(hparams), seconds + _OVERTIME * self._clock.budget
+
+        hparams, seconds = self._stages.once("plan", plan)
+        return Plan(replace(self._starts[winner], hparams=hparams), seconds, self._candidates())
+
+    def _deadline(self) -> float:
+        """Return how much of the budget may be spent when the comparison of starts ends."""
+        left = self._clock.left
+        return self._clock.spent + min(RACE_SHARE * left, left - self._usual_seconds(0))
+
+    def _usual_seconds(self, index: int) -> float:
+        return self._costs[index] * self._rows * (self._starts[index].hparams["epochs"] + FORWARD)
+
+    @property
+    def _fewest_rows(self) -> int:
+        wanted = max(_FEWEST_ROWS, _FEWEST_PER_LABEL * len(self._starts[0].labels))
+        return min(wanted, len(self._trials.rows))
+
+    def _passes(self, indices: Sequence[int], seconds: float, loads: int) -> float:
+        """Return how many rows each of these starts can train on in their time."""
+        seconds -= loads * LOAD_SECONDS * len(indices)
+        return seconds / sum(self._costs[index] for index in indices)
+
+    def _by_frozen_features(self, until: float) -> list[int]:
+        """Rank a classifier's starts by a head on frozen features, and drop those far behind."""
+        everyone = list(range(len(self._starts)))
+        if len(everyone) <= 2 or not all(s.hparams["warm_start_rows"] for s in self._starts):
+            return everyone
+
+        def rows() -> int:
+            passes = self._passes(everyone, _FROZEN_SHARE * (until - self._clock.spent), loads=1)
+            return min(int(passes / FORWARD), len(self._trials.rows), 4 * self._fewest_rows)
+
+        if (size := TrialSize(self._stages.once("frozen", rows), 0, 1)).rows < self._fewest_rows:
+            return everyone
+        log.info(
+            f"Comparing {len(everyone)} starts by their frozen features, on {size.rows:,} rows"
+        )
+        scores = {index: self._try("frozen", index, size) for index in everyone}
+        # Fine-tuning makes up a lot, so a start goes only if it makes twice the best one's errors.
+        least = 1 - 2 * (1 - max(scores.values())) - 1 / size.rows**0.5
+        rivals = sorted((n for n in everyone[1:] if scores[n] >= least), key=lambda n: -scores[n])
+        return [0, *rivals]
+
+    def _finalists(self, left: list[int], until: float) -> tuple[list[int], TrialSize]:
+        """Keep as many starts as can have a trial that means something, and size it."""
+        most = len(self._trials.rows), max(self._starts[0].hparams["epochs"], 1)
+        for count in range(min(len(left), _FINALISTS), 0, -1):
+            size = trial_size(self._passes(left[:count], until - self._clock.spent, 2), *most)
+            if size.rows >= (self._fewest_rows if count > 1 else most[0]):
+                return left[:count], size
+        # There is nothing to choose, so this trial only measures the speed.
+        rows = int(_TIMING_SHARE * self._clock.budget / self._costs[0] / (0.5 + FORWARD))
+        return [0], TrialSize(min(max(rows, 64), most[0]), 1, folds=1)
+
+    def _by_fine_tuning(self, left: list[int], size: TrialSize, until: float) -> int:
+        if len(left) > 1:
+            log.info(
+                f"Comparing {counted(len(left), 'start')} by two-fold cross-validation, on "
+                f"{size.rows:,} rows for {size.epochs:.1f} epochs"
+            )
+        scores = {0: self._try("tuned", 0, size) + _LEAD / size.rows**0.5}
+        for index in left[1:]:
+            if self._stages.once(f"in-time-{index}", lambda: self._clock.spent < until):
+                scores[index] = self._try("tuned", index, size)
+        winner = max(scores, key=scores.__getitem__)
+        if self._latest[winner][0].score is None:
+            raise UserError(
+                "Every trial has failed, as said above. Put that right, and pass --overwrite."
+            )
+        return winner
+
+    def _choose_rate(self, winner: int) -> None:
+        """Try other learning rates, if trials as long as the run itself fit in the time."""
+        usual, (outcome, size) = self._starts[winner], self._latest[winner]
+        is_long = size.rows * size.epochs >= self._rows * usual.hparams["epochs"] / 2
+        if self._options.lr is not None or not is_long or size.folds < 2 or outcome.score is None:
+            return
+        needed, best = outcome.seconds + 1.2 * self._usual_seconds(winner), outcome.score
+        for factor in _RATES:
+            if not self._stages.once(f"in-time-x{factor}", lambda: self._clock.left > needed):
+                return
+            rate = float(f"{usual.hparams['lr'] * factor:.2g}")
+            other = replace(usual, hparams=usual.hparams | {"lr": rate})
+            tried = self._trials.run(f"rate-x{factor}", other, size)
+            self._seconds[winner] += tried.seconds
+            if tried.score is not None and tried.score > best + _LEAD / size.rows**0.5:
+                self._starts[winner], self._latest[winner] = other, (tried, size)
+                return
+
+    def _try(self, name: str, index: int, size: TrialSize) -> float:
+        outcome = self._trials.run(f"{name}-{index}", self._starts[index], size)
+        self._latest[index] = outcome, size
+        self._seconds[index] += outcome.seconds
+        return float("-inf") if outcome.score is None else outcome.score
+
+    def _candidates(self) -> list[Candidate]:
+        return [
+            Candidate(
+                model=self._starts[index].model[0],
+                score=outcome.score,
+                seconds=round(self._seconds[index], 1),
+                metric=outcome.metric,
+                rows=size.rows,
+                epochs=round(size.epochs, 2),
+            )
+            for index, (outcome, size) in self._latest.items()
+            if outcome.score is not None
+        ]

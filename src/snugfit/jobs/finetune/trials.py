@@ -1,0 +1,97 @@
+"""A trial: one start, briefly trained and scored by cross-validation on the training rows."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial, reduce
+from typing import Any, NamedTuple
+
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, figure, first_line
+from snugfit.data.dataset.pool import spread_sample
+from snugfit.data.dataset.survey import bucket
+from snugfit.data.schema.rows import Row
+from snugfit.data.schema.task_schemas import SCHEMAS, Schema
+from snugfit.jobs.finetune.budget import Clock, Pace, TrialSize, with_steps
+from snugfit.jobs.finetune.parts import StartPayload, fit, load_parts
+from snugfit.jobs.inference.scoring import MetricStates
+from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.training.stages import Stages
+from snugfit.tasks.task import Supervised, merged
+
+
+class Outcome(NamedTuple):
+    metric: str
+    score: float | None  # None if training failed
+    seconds: float
+    pace: Sequence[float]  # a `Pace`
+    spent: float  # of the whole budget, when the trial ended
+
+
+def halves(rows: Sequence[Row], schema: Schema) -> tuple[list[Row], list[Row]]:
+    """Split rows evenly within each class, keeping together those with one input or context."""
+    keys = [(row.label if schema.label == "class" else "", bucket(row, schema)) for row in rows]
+    if len(set(keys)) < 2:  # such as questions about one context
+        return list(rows[::2]), list(rows[1::2] or rows)
+    side = {key: index % 2 for index, key in enumerate(sorted(set(keys)))}
+    first, second = ([r for r, k in zip(rows, keys, strict=True) if side[k] == n] for n in (0, 1))
+    return first, second
+
+
+def metric_of(task: Supervised) -> str:
+    """Return the metric that compares starts: the task's own, unless that is a loss."""
+    return next(name for name in (task.metric, *task.choices) if name != "loss")
+
+
+@dataclass(frozen=True)
+class Trials:
+    """The runner of trials. Each is done once, however often the run is started."""
+
+    stages: Stages
+    options: TrainOptions
+    clock: Clock
+    rows: Sequence[Row]
+
+    def run(self, name: str, start: StartPayload, size: TrialSize) -> Outcome:
+        outcome = Outcome(*self.stages.once(name, partial(self._try, name, start, size)))
+        self.clock.advance_to(outcome.spent)
+        if outcome.score is not None:
+            how = f"at a rate of {start.hparams['lr']:g}" if size.epochs else "frozen"
+            score = f"{outcome.metric} {figure(outcome.score)}"
+            log.info(f"Trial of {start.model[0]}, {how}: {score} ({outcome.seconds:.0f} s)")
+        return outcome
+
+    def _try(self, name: str, start: StartPayload, size: TrialSize) -> Outcome:
+        began = time.monotonic()
+        sample = list(spread_sample(self.rows, len(self.rows), size.rows, self.options.seed))
+        sides = halves(sample, SCHEMAS[start.task_name])
+        folds = [(f"{name}-{n}", sides[n], sides[1 - n]) for n in range(size.folds)]
+        try:
+            tasks, states, paces = zip(
+                *(self._fold(start, size.epochs, *fold) for fold in folds), strict=True
+            )
+        except UserError as error:
+            log.warning(f"The trial of {start.model[0]} failed: {first_line(error)}.")
+            return Outcome("", None, time.monotonic() - began, (), self.clock.spent)
+        state, metric = reduce(merged, states), metric_of(tasks[0])
+        score = tasks[0].tuned(state).metrics(state)[metric]
+        return Outcome(metric, score, time.monotonic() - began, paces[-1], self.clock.spent)
+
+    def _fold(
+        self, start: StartPayload, epochs: float, name: str, train: list[Row], test: list[Row]
+    ) -> tuple[Supervised, dict[str, Any], Pace]:
+        began = time.monotonic()
+        parts = load_parts(start, self.options)
+        load = time.monotonic() - began
+        examples = parts.task.encode(train, parts.tokenizer)
+        steps = math.ceil(epochs * len(examples) / parts.hparams.batch_size)
+        hparams = with_steps(parts.hparams, steps, len(examples), self.options)
+        with self.stages.trial(name, parts.model) as context:
+            fit(replace(parts, hparams=hparams), context, examples)
+            began = time.monotonic()
+            scorer = context.scorer(parts.task, parts.tokenizer)
+            scored: MetricStates = scorer.score(test, len(test), quiet=True)
+        token = context.state.seconds / max(context.state.tokens, 1)
+        example = token * parts.store.tokens / len(parts.store)
+        return parts.task, scored.total, Pace(load, example, (time.monotonic() - began) / len(test))
