@@ -48,6 +48,7 @@ class Work(NamedTuple):
     rows: int | None = None  # a sample of the training file
     test_rows: int | None = None
     change: Callable[[Rows, Path], Rows] = lambda rows, _: rows
+    flags: tuple[str, ...] = ()
 
 
 WORKS = {
@@ -62,7 +63,7 @@ WORKS = {
     ),
     "banking77": Work("banking77/train.csv", "banking77/test.csv"),
     "sst2": Work("glue/SST-2/train.tsv", "glue/SST-2/dev.tsv", rows=500),
-    "bbc": Work("bbc/train.csv", "bbc/test.csv", change=after_filler),
+    "bbc": Work("bbc/train.csv", "bbc/test.csv", change=after_filler, flags=("--epochs=1",)),
 }
 FLAGS = {"auto": [], "fast": ["--model=fast"], "budget": ["--budget=10"]}
 
@@ -103,7 +104,8 @@ def measure(name: str, sides: Iterable[str], data: Path, folder: Path) -> None:
         if side == "trainer":
             run, score = with_trainer(work, rows, test, folder)
         else:
-            run = snugfit("train", folder / "train.jsonl", "--out", folder / side, *FLAGS[side])
+            flags = *FLAGS[side], *work.flags
+            run = snugfit("train", folder / "train.jsonl", "--out", folder / side, *flags)
             scored = snugfit("evaluate", folder / side, folder / "test.jsonl")
             score = scored.result["metrics"][work.metric]
         start, times = run.result.get("model", MINILM), (run.seconds, run.processor_seconds)

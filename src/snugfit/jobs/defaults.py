@@ -86,6 +86,7 @@ class DataSizes:
     held_out_rows: int = 0  # 0 if the user gave validation data
     task: str = "classify"
     new_head: bool = True
+    knows_task: bool = False  # whether the start was trained on this kind of task
 
 
 def choose_hyperparameters(
@@ -101,7 +102,8 @@ def choose_hyperparameters(
     batch_size = options.batch_size or (16 if data.rows < 2000 or info.small_batches else 32)
     steps_per_epoch = -(-data.rows // batch_size)
     open_ended = options.epochs is None and options.max_steps is None
-    epochs = _epochs(data.rows, steps_per_epoch, warm_start) if open_ended else options.epochs
+    least_steps = 75 if data.knows_task else 150 if warm_start else 300
+    epochs = _epochs(data.rows, steps_per_epoch, least_steps) if open_ended else options.epochs
     limits = [] if epochs is None else [math.ceil(round(epochs * steps_per_epoch, 6))]
     steps = min(limits + ([] if options.max_steps is None else [options.max_steps]))
     # The warm start's sample need only be large when no fine-tuning follows it.
@@ -141,10 +143,10 @@ def _eval_every(options: TrainOptions, data: DataSizes, steps: int, steps_per_ep
     return min(steps_per_epoch * math.ceil(max(steps / steps_per_epoch, 1) / 10), 2000)
 
 
-def _epochs(rows: int, steps_per_epoch: int, warm_start: bool) -> int:
+def _epochs(rows: int, steps_per_epoch: int, least_steps: int) -> int:
     """Choose the epochs: enough updates on small data (Mosbach et al. 2021), and few on large."""
     usual = 3 if rows <= 50_000 else 2 if rows <= 500_000 else 1
-    return min(max(usual, math.ceil((150 if warm_start else 300) / steps_per_epoch)), 20)
+    return min(max(usual, math.ceil(least_steps / steps_per_epoch)), 20)
 
 
 def fine_tuning_lr(config: Any) -> float:

@@ -32,7 +32,7 @@ from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
 from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns
 from snugfit.models.hub import PRESETS, ModelFolder, locate
-from snugfit.models.starts import INFERENCE, Start, start_named
+from snugfit.models.starts import INFERENCE, QUESTIONS, Start, start_named
 from snugfit.tasks.registry import TASKS, refuse_foreign_options
 
 _EARLIER_DEFAULTS = "fast", "google-t5/t5-small"  # of runs from before --model auto
@@ -76,20 +76,19 @@ class Inputs:
 
     def sizes(self, examples: int) -> defaults.DataSizes:
         """Return the facts that the defaults depend on, if the rows make so many examples."""
-        knows_pairs = self.start is not None and self.start.trained_on == INFERENCE
+        trained_on = self.start and self.start.trained_on
         return defaults.DataSizes(
             rows=examples,
             labels=len(self.rows.labels),
-            pairs=len(self.rows.source.columns.text) > 1 and not knows_pairs,
+            pairs=len(self.rows.source.columns.text) > 1 and trained_on != INFERENCE,
             held_out_rows=len(self.eval_rows) if self.eval_share else 0,
             task=self.task,
             new_head=not self.continued,
+            knows_task=bool(self.continued) and trained_on in (INFERENCE, QUESTIONS),
         )
 
     def audited(self) -> AbstractContextManager[None]:
-        is_english = self.model_name == "best" or bool(
-            self.start and not self.start.is_multilingual
-        )
+        is_english = not self.start.is_multilingual if self.start else self.model_name == "best"
         return auditing(self.rows, self.eval_rows, is_english)
 
 
@@ -108,9 +107,11 @@ def check_inputs(
         eval = dev
     earlier = folder.earlier if folder else None
     name = _named_model(options, earlier)
-    is_auto = earlier.get("auto", False) if earlier else name is None
     source = open_training_data(data, options, None if options.new_head else name)
     refuse_foreign_options(source.task, vars(options))
+    if name is None and options.tokenizer:  # which would not fit whatever auto chose
+        name = _EARLIER_DEFAULTS[TASKS[source.task].generates]
+    is_auto = earlier.get("auto", False) if earlier else name is None
     # These bring no labels of their own, so bad data need not wait for a download.
     if is_plain := name is None or is_auto or name in PRESETS:
         rows, eval_rows, share = _split(checked_rows(source, None, options), eval, options, earlier)

@@ -41,11 +41,10 @@ class StartPayload:
     store: str
     task_name: str
     task: dict[str, Any]  # the task's fields
-    hparams: dict[str, Any]
+    hparams: dict[str, Any]  # the `Hyperparameters`, and the "pooling"
     labels: Sequence[str]
     keeps_head: bool
     head_bias: Sequence[float] | None
-    pools_mean: bool
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def load_parts(start: StartPayload, options: TrainOptions) -> Parts:
 
     torch.manual_seed(derive_seed(options.seed, "head"))
     model = load_for_task(folder, config, info.head, None if start.keeps_head else start.labels)
-    model = mean_pooled(model).eval() if start.pools_mean else model
+    model = mean_pooled(model).eval() if start.hparams["pooling"] else model
     task = from_json(info.kind, start.task).before_training(model, start.keeps_head)
     tokenizer = Tokenizer(hf_tokenizer, hparams.max_length)
     return Parts(start, options, hparams, tokenizer, store, task, model)

@@ -49,11 +49,10 @@ class Prepared:
             store=stager.cached(self.store.folder),
             task_name=inputs.task,
             task=to_json(self.task),
-            hparams=asdict(self.hparams),
+            hparams=self.settings,
             labels=inputs.rows.labels,
             keeps_head=bool(inputs.continued),
             head_bias=self.task.initial_bias(counts, inputs.rows.found.rows),
-            pools_mean=self.pools_mean,
         )
 
 

@@ -93,7 +93,8 @@ class Race:
             return asdict(hparams), seconds + _OVERTIME * self._clock.budget
 
         hparams, seconds = self._stages.once("plan", plan)
-        return Plan(replace(self._starts[winner], hparams=hparams), seconds, self._candidates())
+        start = self._starts[winner]
+        return Plan(replace(start, hparams=start.hparams | hparams), seconds, self._candidates())
 
     def _deadline(self) -> float:
         """Return how much of the budget may be spent when the comparison of starts ends."""
@@ -125,9 +126,7 @@ class Race:
 
         if (size := TrialSize(self._stages.once("frozen", rows), 0, 1)).rows < self._fewest_rows:
             return everyone
-        log.info(
-            f"Comparing {len(everyone)} starts by their frozen features, on {size.rows:,} rows"
-        )
+        log.info(f"Comparing {len(everyone)} starts by frozen features, on {size.rows:,} rows")
         scores = {index: self._try("frozen", index, size) for index in everyone}
         # Fine-tuning makes up a lot, so a start goes only if it makes twice the best one's errors.
         least = 1 - 2 * (1 - max(scores.values())) - 1 / size.rows**0.5
@@ -137,10 +136,16 @@ class Race:
     def _finalists(self, left: list[int], until: float) -> tuple[list[int], TrialSize]:
         """Keep as many starts as can have a trial that means something, and size it."""
         most = len(self._trials.rows), max(self._starts[0].hparams["epochs"], 1)
-        for count in range(min(len(left), _FINALISTS), 0, -1):
-            size = trial_size(self._passes(left[:count], until - self._clock.spent, 2), *most)
-            if size.rows >= (self._fewest_rows if count > 1 else most[0]):
-                return left[:count], size
+
+        def size_for(indices: list[int]) -> TrialSize:
+            return trial_size(self._passes(indices, until - self._clock.spent, loads=2), *most)
+
+        kept = [0]
+        for index in left[1:]:
+            if len(kept) < _FINALISTS and size_for([*kept, index]).rows >= self._fewest_rows:
+                kept.append(index)
+        if len(kept) > 1 or size_for(kept) == TrialSize(*most):  # which serves to choose a rate
+            return kept, size_for(kept)
         # There is nothing to choose, so this trial only measures the speed.
         rows = int(_TIMING_SHARE * self._clock.budget / self._costs[0] / (0.5 + FORWARD))
         return [0], TrialSize(min(max(rows, 64), most[0]), 1, folds=1)
@@ -157,9 +162,7 @@ class Race:
                 scores[index] = self._try("tuned", index, size)
         winner = max(scores, key=scores.__getitem__)
         if self._latest[winner][0].score is None:
-            raise UserError(
-                "Every trial has failed, as said above. Put that right, and pass --overwrite."
-            )
+            raise UserError("Every trial has failed. Put the cause right, and pass --overwrite.")
         return winner
 
     def _choose_rate(self, winner: int) -> None:

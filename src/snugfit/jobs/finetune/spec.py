@@ -3,6 +3,7 @@
 from dataclasses import asdict, replace
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from snugfit.core.console import log
@@ -29,6 +30,7 @@ from snugfit.models.hub import download_seconds, locate
 
 _MOST_RIVALS = 4
 _TRIAL_ROWS, _TRIAL_TOKENS = 20_000, 5_000_000  # the most that trials draw from, held in memory
+_MOST_USUAL_SHARE = 0.8  # of the budget; if the usual plan takes more, there is no time to compare
 _RIVAL_EPOCHS = 1.5  # the least that must fit in what the trials leave of the budget
 
 
@@ -45,7 +47,7 @@ def make_spec(
         speed = stager.launcher.run_on_one(partial(training_speed, options))
         if earlier:
             starts += [_same_rival(inputs, options, **each) for each in raced[1:]]
-        elif inputs.need:
+        else:
             starts += _rivals(starts[0], options, speed)
         race = RacePayload(
             sample=stager.cached(_trial_rows(starts[0], options)),
@@ -54,7 +56,7 @@ def make_spec(
         )
     payload = FinetunePayload(
         starts=[to_json(start.staged(stager)) for start in starts],
-        race=race and to_json(race),
+        race=to_json(race) if race else None,
         held_out=stager.cached(keep(held_out).folder) if held_out else None,
         rows=len(rows),
         eval_rows=len(held_out),
@@ -68,9 +70,9 @@ def make_spec(
 def _rivals(first: Prepared, options: TrainOptions, speed: Speed) -> list[Prepared]:
     """Prepare the other starts that the budget can afford. No others are downloaded."""
     inputs, rivals = first.inputs, list[Prepared]()
-    assert inputs.need and options.budget
-    seconds = 60 * options.budget / len(inputs.rows)  # for each row
-    if _row_seconds(first.config, first, speed) * (first.hparams.epochs + FORWARD) > 0.8 * seconds:
+    seconds = 60 * (options.budget or 0) / len(inputs.rows)  # for each row
+    usual = _row_seconds(first.config, first, speed) * (first.hparams.epochs + FORWARD)
+    if inputs.need is None or usual > _MOST_USUAL_SHARE * seconds:
         return []
     affordable = [
         start
@@ -99,7 +101,7 @@ def _row_seconds(config: Any, like: Prepared, speed: Speed) -> float:
     return cost.training(1000, batch_size) / (1000 * batch_size) * examples / len(like.inputs.rows)
 
 
-def _trial_rows(start: Prepared, options: TrainOptions) -> Any:
+def _trial_rows(start: Prepared, options: TrainOptions) -> Path:
     rows = start.inputs.rows
     size = min(_TRIAL_ROWS, max(_TRIAL_TOKENS * len(rows) // start.store.tokens, 2))
     key = fingerprint(rows.fingerprint, size, options.seed)
@@ -115,12 +117,8 @@ def _sample(rows: Labelled, count: int) -> list[Any]:
 def _manifest(starts: list[Prepared], options: TrainOptions) -> dict[str, Any]:
     inputs = starts[0].inputs
     given = defining(replace(options, model=inputs.model_name))
-    choices = {
-        "task": inputs.task,
-        "metric": starts[0].task.metric,
-        "eval_share": inputs.eval_share,
-    }
-    choices |= {"model": inputs.model.name, **asdict(inputs.rows.source.columns)}
+    choices = {"task": inputs.task, "metric": starts[0].task.metric, "model": inputs.model.name}
+    choices |= {"eval_share": inputs.eval_share, **asdict(inputs.rows.source.columns)}
     renamed = {old: new for old, new in inputs.rows.names.items() if old != new}
     raced = [
         {"model": x.inputs.model.name, "revision": x.inputs.model.revision, "settings": x.settings}

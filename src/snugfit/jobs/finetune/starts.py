@@ -59,9 +59,8 @@ class Need(NamedTuple):
 
     def __str__(self) -> str:
         language = "English" if self.is_english else "not only English"
-        return (
-            f"{self.kind} ({self.rows:,} rows, {language}) on a {'GPU' if self.has_gpu else 'CPU'}"
-        )
+        device = "GPU" if self.has_gpu else "CPU"
+        return f"{self.kind} ({self.rows:,} rows, {language}) on a {device}"
 
 
 def has_gpu(options: TrainOptions, launcher: Launcher) -> bool:

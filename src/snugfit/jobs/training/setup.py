@@ -186,7 +186,8 @@ class TrainContext:
             metrics=metrics,
             warnings=warnings,
         )
-        result.update(more or {})
+        if more:
+            result.update(more)
         if recorder := self.recorder:
             recorder.log.flush()
             with recorder.folder.model_files(**entries) as place:
