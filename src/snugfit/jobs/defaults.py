@@ -87,6 +87,8 @@ class DataSizes:
     task: str = "classify"
     new_head: bool = True
     knows_task: bool = False  # whether the start was trained on this kind of task
+    adds_classes: bool = False  # to a trained head
+    lacks_classes: bool = False  # whether it does, and has no row of some of the old ones
 
 
 def choose_hyperparameters(
@@ -97,13 +99,15 @@ def choose_hyperparameters(
     helps = not data.pairs or 0 in (options.epochs, options.max_steps)
     wanted = helps if options.warm_start is None else options.warm_start
     info = TASKS[data.task]
-    warm_start = data.new_head and wanted and "warm_start" in info.options
+    warm_start = data.adds_classes or (data.new_head and wanted and "warm_start" in info.options)
 
     batch_size = options.batch_size or (16 if data.rows < 2000 or info.small_batches else 32)
     steps_per_epoch = -(-data.rows // batch_size)
     open_ended = options.epochs is None and options.max_steps is None
     least_steps = 75 if data.knows_task else 150 if warm_start else 300
     epochs = _epochs(data.rows, steps_per_epoch, least_steps) if open_ended else options.epochs
+    if open_ended and data.lacks_classes:  # which fine-tuning would make the model forget
+        epochs = 0
     limits = [] if epochs is None else [math.ceil(round(epochs * steps_per_epoch, 6))]
     steps = min(limits + ([] if options.max_steps is None else [options.max_steps]))
     # The warm start's sample need only be large when no fine-tuning follows it.

@@ -26,7 +26,7 @@ from snugfit.data.files.finding import Data
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.label_kinds import kind_of_labels
 from snugfit.jobs import defaults
-from snugfit.jobs.finetune.continuing import kept_by_auto, kept_head
+from snugfit.jobs.finetune.continuing import added_classes, kept_by_auto, kept_head
 from snugfit.jobs.finetune.starts import Need, choose_start, need_of
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
@@ -69,6 +69,15 @@ class Inputs:
     def start(self) -> Start | None:
         return start_named(self.model.name)
 
+    @property
+    def adds_classes(self) -> bool:
+        return bool(self.continued and len(self.rows.labels) > len(self.continued.labels))
+
+    @property
+    def absent_classes(self) -> list[int]:
+        """Of a model that gains classes, the old ones that have no row to train on."""
+        return [n for n, count in enumerate(self.rows.counts) if self.adds_classes and not count]
+
     def starting_from(self, model: ModelFolder, options: TrainOptions) -> Self:
         """Return the same data with another of the starts that auto chooses from."""
         continued = kept_by_auto(model, self.rows, options)
@@ -84,6 +93,8 @@ class Inputs:
             held_out_rows=len(self.eval_rows) if self.eval_share else 0,
             task=self.task,
             new_head=not self.continued,
+            adds_classes=self.adds_classes,
+            lacks_classes=bool(self.absent_classes),
             knows_task=bool(self.continued) and trained_on in (INFERENCE, QUESTIONS),
         )
 
@@ -181,9 +192,14 @@ def _labelled_for(
     continued = kept_head(model, source.task, options)
     if not continued:
         return None, checked_rows(source, None, options)
+    names = names_for(source, survey(source), options, continued)
+    if start_named(model.name) and set(names.values()) - set(continued.labels):
+        log.info(f"The head of {model.name} has other labels, so it gets a new one.")
+        return None, checked_rows(source, None, options)
+    labels = continued.labels + added_classes(source, names, continued)
     advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
     whose = f"those of {model.name}"
-    return continued, checked_rows(source, continued.labels, options, whose, advice, continued)
+    return continued, checked_rows(source, labels, options, whose, advice, continued)
 
 
 def checked_rows(
@@ -203,17 +219,19 @@ def checked_rows(
     """
     found = survey(source)
     report(source, found)
-    names = names_for(source, found, options)
-    if model and not options.label_map and not options.classes:
-        names = {spelling: model.spellings.get(spelling, spelling) for spelling in names}
+    names = names_for(source, found, options, model)
     if labels is None:
         labels = find_labels(source, found, names, also=() if is_few else None)
     names = match_labels(source, found, names, labels, whose, advice, bool(model and model.has_ids))
     return Labelled.of(source, found, labels, names)
 
 
-def names_for(source: Source, found: DatasetStats, options: LabelOptions) -> dict[str, str]:
-    """Map each spelling of a label to its name after --classes and --label-map."""
+def names_for(
+    source: Source, found: DatasetStats, options: LabelOptions, model: ModelInfo | None = None
+) -> dict[str, str]:
+    """Map each spelling of a label to its name: by --classes and --label-map, or as `model` did."""
+    if model and not options.label_map and not options.classes:
+        return {spelling: model.spellings.get(spelling, spelling) for spelling in found.counts}
     named = numbered(source, found, read_classes(options.classes)) if options.classes else {}
     return renamed(source, found, named | parse_label_map(options.label_map))
 

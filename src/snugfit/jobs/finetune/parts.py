@@ -27,6 +27,7 @@ from snugfit.models.embedding import training_used_rows
 from snugfit.models.heads.pooling import mean_pooled
 from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 from snugfit.models.lora import training_adapters
+from snugfit.tasks.new_classes import imprint, widen_head
 from snugfit.tasks.registry import TASKS
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.task import Supervised
@@ -44,6 +45,7 @@ class StartPayload:
     hparams: dict[str, Any]  # the `Hyperparameters`, and the "pooling"
     labels: Sequence[str]
     keeps_head: bool
+    known_labels: int  # how many of `labels` that head has
     head_bias: Sequence[float] | None
 
 
@@ -72,6 +74,8 @@ def load_parts(start: StartPayload, options: TrainOptions) -> Parts:
 
     torch.manual_seed(derive_seed(options.seed, "head"))
     model = load_for_task(folder, config, info.head, None if start.keeps_head else start.labels)
+    if start.keeps_head and len(start.labels) > start.known_labels:
+        widen_head(model, start.labels)
     model = mean_pooled(model).eval() if start.hparams["pooling"] else model
     task = from_json(info.kind, start.task).before_training(model, start.keeps_head)
     tokenizer = Tokenizer(hf_tokenizer, hparams.max_length)
@@ -87,7 +91,7 @@ def fit(
 ) -> None:
     """Start the head, unless the run is past that, and fine-tune on `examples`."""
     options, hparams, hf_model = parts.options, parts.hparams, parts.model.hf_model
-    if not context.resumed_from and not parts.start.keeps_head:
+    if not context.resumed_from:
         _start_head(parts, context, examples)
     plan = BatchPlan(len(examples), hparams.batch_size, options.seed)
 
@@ -105,8 +109,13 @@ def fit(
 
 
 def _start_head(parts: Parts, context: TrainContext, examples: Store | Examples) -> None:
-    if isinstance(parts.task, Classify) and parts.hparams.warm_start_rows:
-        rows, steps = parts.hparams.warm_start_rows, parts.hparams.steps
-        heads.warm_start(context, parts.task, examples, rows, soften=steps > 0, precise=False)
-    elif parts.start.head_bias:
-        parts.model.set_bias(parts.start.head_bias)
+    start, task, rows = parts.start, parts.task, parts.hparams.warm_start_rows
+    if not (isinstance(task, Classify) and rows):
+        if start.head_bias and not start.keeps_head:
+            parts.model.set_bias(start.head_bias)
+    elif start.keeps_head:
+        features, classes, _ = heads.frozen_features(context, task, examples, rows)
+        imprint(parts.model, features, classes, start.known_labels)
+    else:
+        soften = parts.hparams.steps > 0
+        heads.warm_start(context, task, examples, rows, soften, precise=False)

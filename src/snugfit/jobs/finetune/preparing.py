@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.core.console import log
 from snugfit.data.tokens.plan import sample_rows
 from snugfit.data.tokens.store import Store
 from snugfit.data.tokens.word_tokenizer import WordTokenizer
@@ -52,6 +53,7 @@ class Prepared:
             hparams=self.settings,
             labels=inputs.rows.labels,
             keeps_head=bool(inputs.continued),
+            known_labels=len(inputs.continued.labels) if inputs.continued else 0,
             head_bias=self.task.initial_bias(counts, inputs.rows.found.rows),
         )
 
@@ -81,6 +83,12 @@ def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervis
     task = new_task(inputs.task, inputs.rows.labels, config)
     if options.class_weights == "balanced":
         task = task.replace(class_weights=balanced_weights(inputs.rows.counts), metric="macro_f1")
+    if absent := inputs.absent_classes:
+        task = task.replace(absent=tuple(absent))
+        log.info(
+            f"{len(absent):,} of the model's classes have no rows here, so by default only the new "
+            "classes' weights are fitted. To fine-tune too, include rows of every class."
+        )
     metric = options.metric or inputs.rows.source.metric
     task = task.replace(metric=metric) if metric else task
     task = task.with_settings(inputs.continued.decoding if inputs.continued else {})

@@ -59,11 +59,15 @@ class Classifier(Headed):
         """Return the head's input, [sequences, width]."""
         raise NotImplementedError
 
+    def output_inputs(self, features: Tensor) -> Tensor:
+        """Return what the output layer receives for these features, without dropout."""
+        return features
+
     def adapt_head(self, features: Tensor) -> Tensor:
         """Set the head's inner layer, if we know it, to suit these features.
 
         Returns:
-            What the output layer then receives for them.
+            Their `output_inputs`.
         """
         return features
 
@@ -80,6 +84,9 @@ class PackedClassifier(Classifier):
 
     def forward(self, batch: Packed) -> Tensor:
         return apply_head(self.head, self.features(batch), self.training)
+
+    def output_inputs(self, features: Tensor) -> Tensor:
+        return self.head.activation(self.head.dense(features))
 
     @torch.no_grad()
     def adapt_head(self, features: Tensor) -> Tensor:
