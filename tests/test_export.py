@@ -34,7 +34,8 @@ def close(predictions):
 @pytest.mark.parametrize("name", made_up.TASKS[:-1])
 def test_an_export_predicts_and_scores_as_its_model_does(name, train, tmp_path):
     rows, other = made_up.rows(name, 120), made_up.rows(name, 30, seed=1)
-    train(rows, eval=rows, max_length=10)  # so that texts are cut, or go through windows
+    overlap = 2 if name in ("classify", "regress") else None
+    train(rows, eval=rows, max_length=10, overlap=overlap)  # so that texts are cut, or in windows
     result = snugfit.export(tmp_path / "run", tmp_path / "onnx", eval=other)
     assert result["task"] == name
     assert result["difference"] < 1e-5 * result["largest_logit"]

@@ -29,7 +29,8 @@ def assert_same_as_pipeline(folder, texts):
     inputs = [t if isinstance(t, str) else {"text": t[0], "text_pair": t[1]} for t in texts]
     stock = transformers.pipeline("text-classification", str(folder), device="cpu")
     expected = stock(inputs, truncation=True)
-    assert snugfit.load(folder).predict(texts) == [pytest.approx(p, abs=1e-5) for p in expected]
+    model = snugfit.load(folder, max_length=stock.tokenizer.model_max_length)  # so that it cuts too
+    assert model.predict(texts) == [pytest.approx(p, abs=1e-5) for p in expected]
 
 
 def test_a_model_learns_and_is_a_stock_model(trained):
@@ -200,7 +201,7 @@ def test_validation_runs_on_the_training_device_and_says_so(train, device, said,
 def test_cut_rows_are_reported(train, trained, said):
     train([*UNSEEN, {"text": "tin " * 40, "label": "metal"}], max_length=20, eval_share=0)
     assert "Cut 1 of 61 training rows (1.6%) to 20 tokens" in said()
-    snugfit.load(trained).predict(TEXTS)
+    snugfit.load(trained, max_length=200).predict(TEXTS)
     assert "Cut 1 of 63 rows" in said()
 
 

@@ -26,6 +26,11 @@ Prediction: TypeAlias = dict[str, Any]
 CUT_WARNING = "Cut {rows} to {length:,} tokens."
 
 
+def cut_message(rows: str, length: int, warning: str = CUT_WARNING) -> str:
+    advice = "--max-length sets the limit, as far as the model allows."
+    return f"{warning.format(rows=rows, length=length)} {advice}"
+
+
 def merged(total: MetricState, more: MetricState) -> MetricState:
     return total | {name: total[name] + x if name in total else x for name, x in more.items()}
 
@@ -91,6 +96,14 @@ class Supervised(Task, Protocol):
         """Take those of its `settings` that are set in a run's manifest, or in `vars(options)`."""
         return self.replace(**{n: given[n] for n in self.saved if given.get(n) is not None})
 
+    def with_overlap(self, overlap: int | None) -> Self:
+        """Set how a task that can truncate reads long texts: in windows or, given None, cut."""
+        return self
+
+    def describe_cut(self, rows: str, length: int) -> str:
+        """Say what became of the `rows` that were marked as "cut", and what to do about it."""
+        return cut_message(rows, length, self.cut_warning)
+
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
         """Tokenize labelled rows into examples to train on."""
 
@@ -145,6 +158,11 @@ def log_softmax(logits: Any) -> Tensor:
         logits = logits - logits.max(-1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
     return upcast(logits).log_softmax(-1)
+
+
+def amax(logits: Any) -> Tensor:
+    """Take the maximum over the first axis, of a tensor or of a numpy array."""
+    return logits.max(0) if isinstance(logits, np.ndarray) else logits.amax(0)
 
 
 def rounded(score: float) -> float:

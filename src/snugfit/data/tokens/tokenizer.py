@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
@@ -20,6 +20,26 @@ def raw_tokenizer(serialized: str, split_special_tokens: bool) -> Any:
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer
+
+
+class Template(NamedTuple):
+    """The special tokens around a text or a pair. None stands for each text in turn."""
+
+    tokens: list[int | None]
+    segments: list[int]
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) - self.tokens.count(None)
+
+    def fill(self, texts: Sequence[list[int]]) -> tuple[list[int], list[int]]:
+        """Return the tokens and segments of a model's input, given each text's bare tokens."""
+        tokens, segments, remaining = list[int](), list[int](), iter(texts)
+        for token, segment in zip(self.tokens, self.segments, strict=True):
+            part = next(remaining) if token is None else [token]
+            tokens += part
+            segments += [segment] * len(part)
+        return tokens, segments
 
 
 class Tokenizer:
@@ -108,6 +128,27 @@ class Tokenizer:
         return whole[:start], whole[start + len(bare) :]
 
     @cached_property
+    def template(self) -> Template:
+        return self._template(("a",))
+
+    @cached_property
+    def pair_template(self) -> Template:
+        return self._template(("a", "a"))
+
+    def _template(self, texts: tuple[str, ...]) -> Template:
+        if self._uncut is None:
+            encoded = self.hf_tokenizer(*texts, return_token_type_ids=True)
+            tokens, segments = encoded["input_ids"], encoded["token_type_ids"]
+        else:
+            encoding = self._uncut.encode(*texts)
+            tokens, segments = encoding.ids, encoding.type_ids
+        for bare in self._bare(list(texts)):
+            start = next(n for n in range(len(tokens)) if tokens[n : n + len(bare)] == bare)
+            tokens[start : start + len(bare)] = [None]
+            del segments[start + 1 : start + len(bare)]
+        return Template(tokens, segments)
+
+    @cached_property
     def _space(self) -> str:
         """The prefix that puts a phrase after a space: " " for byte-level BPE, else ""."""
         both, first, second = self._bare(["a the", "a", "the"])
@@ -121,5 +162,6 @@ class Tokenizer:
 
     def _bare(self, texts: list[str]) -> list[list[int]]:
         if self._uncut is None:
-            return [self.hf_tokenizer.encode(text, add_special_tokens=False) for text in texts]
+            hf = self.hf_tokenizer
+            return [hf.encode(text, add_special_tokens=False, verbose=False) for text in texts]
         return [e.ids for e in self._uncut.encode_batch_fast(texts, add_special_tokens=False)]

@@ -123,7 +123,10 @@ class ModelInfo:
         """Build the task. The user's options win over the run's, and those over `stated`."""
         task = new_task(str(self.task), self.labels, config)
         known = {k: v for k, v in stated.items() if v is not None and hasattr(task, k)}
-        return task.replace(**known).with_settings(self.decoding).with_settings(vars(options))
+        task = task.replace(**known).with_settings(self.decoding)
+        if options.max_length:  # which truncates, unless --overlap is given too
+            task = task.with_overlap(None)
+        return task.with_settings(vars(options))
 
     def _load_stock(self, options: LoadOptions, stated: dict[str, Any]) -> ModelRunner:
         from snugfit.engine.communicator import SINGLE_PROCESS
@@ -182,4 +185,9 @@ def find_trained(name: PathLike, options: LoadOptions, allow_mlm: bool = False) 
             "Leave --task out, or use another model."
         )
     refuse_foreign_options(trained.task or "filling masks", vars(options))
+    if trained.is_cloze and options.overlap is not None:
+        raise UserError(
+            f"{folder.name} classifies through a pattern, which cannot read a text in windows. "
+            "Leave --overlap out."
+        )
     return trained

@@ -8,6 +8,7 @@ from typing import Any
 from snugfit.core.errors import figure
 from snugfit.models.hub import PRESETS
 from snugfit.tasks.registry import TASKS
+from snugfit.tasks.supervised.sequence import Pooled
 
 _PIPELINES = {  # by head, or by pre-training objective
     **dict.fromkeys(("classify", "multilabel", "regress"), "text-classification"),
@@ -52,8 +53,29 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
         f'model = {_CLASSES[pipeline]}.from_pretrained("THIS_FOLDER")',
         'tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")',
         "```",
+        *_long_texts(manifest, result["task"]),
     ]
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _long_texts(manifest: Mapping[str, Any], task: str) -> list[str]:
+    """Say how snugfit and a stock pipeline differ, if the model reads long texts in windows."""
+    overlap = manifest.get("decoding", {}).get("overlap")
+    if overlap is None or not issubclass(kind := TASKS[task].kind, Pooled):
+        return []
+    length = manifest["settings"]["max_length"]
+    return [
+        "",
+        "## Long texts",
+        "",
+        f"snugfit reads a text of more than {length:,} tokens whole, in windows of that length "
+        f"that share {overlap:,} tokens, and takes {kind.pooling}.",
+        "",
+        "A stock `transformers` pipeline does not. With `truncation=True` it cuts the text to "
+        f"{length:,} tokens, so its result may differ. Without that it passes the whole text in "
+        "one piece, which fails if the model has too few positions. On shorter texts the two "
+        "compute the same logits.",
+    ]
 
 
 def _base_model(manifest: Mapping[str, Any]) -> str | None:

@@ -35,7 +35,8 @@ def warm_start(
     model.eval()
 
     def features_of(batch: Batch) -> torch.Tensor:
-        return model.features(batch.inputs).float()
+        # The head is nearly linear, so on this mean it gives the mean of the windows' logits.
+        return batch.pooled(model.features(batch.inputs).float(), lambda states: states.mean(0))
 
     sample, comm = sample_rows(len(store), size, context.options.seed), context.comm
     log.info(f"Warm start: fitting the head on {len(sample):,} rows")

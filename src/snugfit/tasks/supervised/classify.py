@@ -12,12 +12,13 @@ from numpy.typing import ArrayLike, NDArray
 
 from snugfit.core.errors import quoted
 from snugfit.core.examples import Examples, Indices, Ragged
+from snugfit.core.packed import Array
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics import calibration
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
-from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
-from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, log_softmax, rounded
+from snugfit.tasks.supervised.sequence import Batch, Pooled
+from snugfit.tasks.task import MetricState, Prediction, Run, amax, log_softmax, rounded
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -30,17 +31,18 @@ def balanced_weights(counts: Sequence[int]) -> NDArray[np.float32]:
 
 
 @dataclass(frozen=True)
-class Classify(Supervised):
+class Classify(Pooled):
     labels: tuple[str, ...]
     class_weights: ArrayLike | None = None  # for training; scores are never weighted
     metric: str = "accuracy"
 
     name = "classify"
     choices = ("accuracy", "macro_f1", "f1", "matthews", "loss")
+    pooling = "the average of the mean and the maximum of their logits, each window's centred on 0"
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
         classes = Ragged.from_scalars(self._classes(rows).astype(np.int32))
-        return encode_texts(rows, tokenizer, **{"class": classes})
+        return self.examples(rows, tokenizer, **{"class": classes})
 
     def _classes(self, rows: Sequence[Row]) -> Indices:
         ids = {label: index for index, label in enumerate(self.labels)}
@@ -52,10 +54,9 @@ class Classify(Supervised):
         return np.asarray(self.class_weights, np.float32)[examples["class"].values]
 
     def collate(self, examples: Examples) -> Batch:
-        inputs = pack_for_first_token(examples)
         if "class" not in examples.columns:
-            return Batch(inputs)
-        return Batch(inputs, examples["class"].values.astype(np.int64), self.weights(examples))
+            return Batch.of(examples)
+        return Batch.of(examples, examples["class"].values.astype(np.int64), self.weights(examples))
 
     def counts(self, examples: Examples) -> dict[str, float]:
         # Rows, not their weights: dividing by those would undo the weighting in every batch that
@@ -67,11 +68,20 @@ class Classify(Supervised):
         return {"class": -(chosen * batch.weights).sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Compute log-probabilities, [sequences, labels]."""
-        return log_softmax(model(batch.inputs))
+        """Compute log-probabilities, [rows, labels]."""
+        return log_softmax(self.logits(model, batch))
+
+    def pool(self, outputs: Array) -> Array:
+        """Pool logits or log-probabilities, which are the same once centred, into the latter.
+
+        The maximum finds evidence that one window holds, and the mean adds up evidence that is
+        spread out. Each alone loses several points of accuracy on the other kind of text.
+        """
+        centred = outputs - outputs.mean(1)[:, None]
+        return log_softmax((centred.mean(0) + amax(centred)) / 2)
 
     def log_probabilities(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> Any:
-        return outputs_of(rows, tokenizer, run)
+        return self.read(rows, tokenizer, run)
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
         outputs = self.log_probabilities(rows, tokenizer, run)

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from snugfit.core.examples import Examples, Ragged
+from snugfit.core.packed import Array
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
-from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
-from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, rounded, upcast
+from snugfit.tasks.supervised.sequence import Batch, Pooled
+from snugfit.tasks.task import MetricState, Prediction, Run, amax, rounded
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -26,21 +27,22 @@ _FEWEST_ROWS = 20  # of a label, for a threshold of its own; the rarer ones shar
 
 
 @dataclass(frozen=True)
-class Multilabel(Supervised):
+class Multilabel(Pooled):
     labels: tuple[str, ...]
     thresholds: Sequence[float] = ()  # the least probability of each label; 0.5 until tuned
     metric: str = "macro_f1"
 
     name = "multilabel"
     choices = ("macro_f1", "f1", "loss")
-    saved = ("thresholds",)
+    saved = ("thresholds", "overlap")
+    pooling = "the maximum of each label's logits"
 
     def initial_bias(self, counts: NDArray[Any], rows: int) -> list[float]:
         """Return each label's prior log-odds, so that no steps go on learning that most are off."""
         return (np.log(counts + 1) - np.log(np.maximum(rows + 1 - counts, 1))).tolist()
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
-        return encode_texts(rows, tokenizer, classes=self._classes(rows))
+        return self.examples(rows, tokenizer, classes=self._classes(rows))
 
     def _classes(self, rows: Sequence[Row]) -> Ragged:
         ids = {label: index for index, label in enumerate(self.labels)}
@@ -53,7 +55,7 @@ class Multilabel(Supervised):
 
     def collate(self, examples: Examples) -> Batch:
         flags = self._flags(examples["classes"]) if "classes" in examples.columns else None
-        return Batch(pack_for_first_token(examples), flags)
+        return Batch.of(examples, flags)
 
     def counts(self, examples: Examples) -> dict[str, float]:
         return {"labels": len(examples) * len(self.labels)}
@@ -63,8 +65,12 @@ class Multilabel(Supervised):
         return {"labels": (logits.logaddexp(logits.new_zeros(())) - logits * batch.targets).sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Compute logits, [sequences, labels]."""
-        return upcast(model(batch.inputs))
+        """Compute logits, [rows, labels]."""
+        return self.logits(model, batch)
+
+    def pool(self, outputs: Array) -> Array:
+        """Take the maximum: a text has a label if any part of it has."""
+        return amax(outputs)
 
     @property
     def _limits(self) -> NDArray[Any]:
@@ -77,11 +83,11 @@ class Multilabel(Supervised):
                 "labels": [self.labels[i] for i in np.argsort(-row) if row[i] >= limits[i]],
                 "scores": dict(zip(self.labels, map(rounded, row), strict=True)),
             }
-            for row in _sigmoid(outputs_of(rows, tokenizer, run))
+            for row in _sigmoid(self.read(rows, tokenizer, run))
         ]
 
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
-        logits, flags = outputs_of(rows, tokenizer, run), self._flags(self._classes(rows))
+        logits, flags = self.read(rows, tokenizer, run), self._flags(self._classes(rows))
         passed = np.searchsorted(_GRID, _sigmoid(logits), side="right")  # thresholds, by each score
         cells = (passed * len(self.labels) + np.arange(len(self.labels))).ravel()
 

@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from snugfit.core.console import log
 from snugfit.core.examples import Examples, Ragged
+from snugfit.core.packed import Array
 from snugfit.core.seeds import row_keys
 from snugfit.data.dataset.survey import DatasetStats
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.tasks.supervised.sequence import Batch, encode_texts, outputs_of, pack_for_first_token
-from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, upcast
+from snugfit.tasks.supervised.sequence import Batch, Pooled
+from snugfit.tasks.task import MetricState, Prediction, Run
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -42,7 +43,7 @@ class Pairs:
 
 
 @dataclass(frozen=True)
-class Regress(Supervised):
+class Regress(Pooled):
     """Regression. The model learns (value - mean) / spread, so one learning rate suits any unit.
 
     Attributes:
@@ -59,7 +60,8 @@ class Regress(Supervised):
 
     name = "regress"
     choices = ("loss", "pearson", "spearman")
-    saved = ("offset", "scale")
+    saved = ("offset", "scale", "overlap")
+    pooling = "the mean of their values"
 
     def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
         return replace(self, mean=found.mean, spread=(found.squares / found.rows) ** 0.5 or 1.0)
@@ -90,13 +92,13 @@ class Regress(Supervised):
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
         values = Ragged.from_scalars(np.array([row.label for row in rows], np.float64))
-        return encode_texts(rows, tokenizer, value=values)
+        return self.examples(rows, tokenizer, value=values)
 
     def collate(self, examples: Examples) -> Batch:
         if "value" not in examples.columns:
-            return Batch(pack_for_first_token(examples))
+            return Batch.of(examples)
         targets = (examples["value"].values - self.mean) / self.spread
-        return Batch(pack_for_first_token(examples), targets.astype(np.float32))
+        return Batch.of(examples, targets.astype(np.float32))
 
     def counts(self, examples: Examples) -> dict[str, float]:
         return {"value": len(examples)}
@@ -105,11 +107,15 @@ class Regress(Supervised):
         return {"value": (self.outputs(model, batch) - batch.targets).square().sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        return upcast(model(batch.inputs))[:, 0]
+        return self.logits(model, batch)[:, 0]
+
+    def pool(self, outputs: Array) -> Array:
+        """Take the mean, since a maximum would grow with the length of a text."""
+        return outputs.mean(0)
 
     def _values(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> NDArray[Any]:
         scale, offset = self.scale or self.spread, self.offset or self.mean
-        return outputs_of(rows, tokenizer, run) * scale + offset
+        return self.read(rows, tokenizer, run) * scale + offset
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
         values, digits = self._values(rows, tokenizer, run), 15 if self.scale else 7
