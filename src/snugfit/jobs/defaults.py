@@ -14,6 +14,7 @@ from snugfit.data.schema.rows import Row, as_pair
 from snugfit.jobs.options import TrainOptions
 from snugfit.models.config import position_limit
 from snugfit.tasks.registry import TASKS
+from snugfit.tasks.supervised.windows import pooled_overlap
 
 _USUAL_LENGTH = 512
 
@@ -74,6 +75,13 @@ def training_length(options: TrainOptions, config: Any, tokenizer: Any, rows: La
     texts, window = len(rows.source.columns.text), TASKS[rows.source.task].window
     length = max_length(options.max_length, config, tokenizer, texts, None if window else rows)
     return min(length, window) if window and not options.max_length else length
+
+
+def overlap(options: TrainOptions, length: int) -> int | None:
+    """Return the overlap for `Supervised.with_overlap`. --max-length by itself truncates."""
+    if options.overlap is not None or options.max_length:
+        return options.overlap
+    return pooled_overlap(length)
 
 
 @dataclass(frozen=True)

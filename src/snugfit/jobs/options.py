@@ -113,7 +113,7 @@ class TaskOptions(Options):
     task: str = _option(
         _DATA, "auto infers it from the data or the model.", "auto", choices=SCHEMAS
     )
-    overlap: int | None = _option(_TASK, "Tokens shared by adjacent windows of a long text.")
+    overlap: int | None = _option(_TASK, "Read long texts in windows that share this many tokens.")
     max_answer_tokens: int | None = _option(_TASK, "The longest answer span, in tokens.", least=1)
     no_answer_threshold: float | None = _option(
         _TASK, "Abstain if the null score beats the best span by more than this.", least=-math.inf

@@ -64,6 +64,7 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     length = defaults.training_length(options, config, hf_tokenizer, rows)
     sample = list(spread_sample(rows, len(rows), _SAMPLE_ROWS, seed=0))
     task = new_task(inputs.task, rows.labels, config).with_settings(vars(options))
+    task = task.with_overlap(defaults.overlap(options, length))
     examples = task.encode(sample, Tokenizer(hf_tokenizer, length))
     whole = Tokenizer(hf_tokenizer, 1 << 20).encode([row.texts for row in sample])["tokens"].lengths
     cut = int(examples["cut"].values.sum()) if "cut" in examples.columns else 0
@@ -72,7 +73,9 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     count = round(len(rows) * len(examples) / len(sample))
     hparams = defaults.choose_hyperparameters(options, config, length, inputs.sizes(count))
     written = len(examples["targets"].values) if "targets" in examples.columns else 0
-    cost = Cost.of(config, (examples.tokens + written) / len(examples), training_speed(options))
+    sequences = len(examples["windows"].values) if "windows" in examples.columns else len(examples)
+    cost = Cost.of(config, (examples.tokens + written) / sequences, training_speed(options))
+    cost = cost._replace(row=cost.row * sequences / len(examples))
     seconds = cost.training(hparams.steps, min(hparams.batch_size, count), written / len(examples))
     shown = {"median": 0.5, "p95": 0.95, "longest": 1}
     return {

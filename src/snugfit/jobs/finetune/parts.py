@@ -42,7 +42,7 @@ class StartPayload:
     store: str
     task_name: str
     task: dict[str, Any]  # the task's fields
-    hparams: dict[str, Any]  # the `Hyperparameters`, and the "pooling"
+    hparams: dict[str, Any]  # `Prepared.settings`
     labels: Sequence[str]
     keeps_head: bool
     known_labels: int  # how many of `labels` that head has

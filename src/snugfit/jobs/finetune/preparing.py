@@ -38,7 +38,8 @@ class Prepared:
     @property
     def settings(self) -> dict[str, Any]:
         """The choices that a resumed run must repeat."""
-        return asdict(self.hparams) | {"pooling": "mean" if self.pools_mean else None}
+        pooling, overlap = "mean" if self.pools_mean else None, self.task.settings.get("overlap")
+        return asdict(self.hparams) | {"pooling": pooling, "overlap": overlap}
 
     def staged(self, stager: InputStager) -> StartPayload:
         inputs, found = self.inputs, self.inputs.rows.label_counts
@@ -63,11 +64,12 @@ def prepare(inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | Non
     config, rows = load_config(inputs.model), inputs.rows
     hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
     if earlier:
-        length = earlier["max_length"]
+        length, overlap = earlier["max_length"], earlier.get("overlap")
     else:
         length = defaults.training_length(options, config, hf_tokenizer, rows)
+        overlap = defaults.overlap(options, length)
 
-    task = _choose_task(inputs, options, config)
+    task = _choose_task(inputs, options, config).with_overlap(overlap)
     store = tokenize_rows(rows, task, WordTokenizer(hf_tokenizer, length))
     if earlier:
         hparams, pools_mean = from_json(Hyperparameters, earlier), bool(earlier.get("pooling"))

@@ -29,6 +29,7 @@ from snugfit.jobs.training.staging import InputStager
 from snugfit.models.hub import download_seconds, locate
 
 _MOST_RIVALS = 4
+_STEPS = 1000  # to estimate a step's time over, since the first ones are slower on a GPU
 _TRIAL_ROWS, _TRIAL_TOKENS = 20_000, 5_000_000  # the most that trials draw from, held in memory
 _MOST_USUAL_SHARE = 0.8  # of the budget; if the usual plan takes more, there is no time to compare
 _RIVAL_EPOCHS = 1.5  # the least that must fit in what the trials leave of the budget
@@ -96,9 +97,10 @@ def _same_rival(
 
 def _row_seconds(config: Any, like: Prepared, speed: Speed) -> float:
     """Estimate the time that a model of this size takes to train on one row."""
-    examples, batch_size = len(like.store), like.hparams.batch_size
-    cost = Cost.of(config, like.store.tokens / examples, speed)
-    return cost.training(1000, batch_size) / (1000 * batch_size) * examples / len(like.inputs.rows)
+    tokens, example = like.store.tokens, like.store.tokens / len(like.store)
+    cost = Cost.of(config, min(example, like.hparams.max_length), speed)  # which may be windows
+    steps, sequences = len(like.store) / like.hparams.batch_size, tokens / cost.tokens
+    return cost.training(_STEPS, sequences / steps) / _STEPS * steps / len(like.inputs.rows)
 
 
 def _trial_rows(start: Prepared, options: TrainOptions) -> Path:

@@ -138,9 +138,11 @@ def _announce(parts: Parts, payload: FinetunePayload, context: TrainContext) -> 
     log.info(f"Model {start.model[0]} ({path}){head}{lora}, on {context.where}")
     if hparams.steps:
         unit = "rows" if len(parts.store) == payload.rows else f"of {len(parts.store):,} examples"
+        limit = "up to" if parts.task.settings.get("overlap") is None else "windows of"
         log.info(
             f"Plan: {counted(hparams.steps, 'step')} of {hparams.batch_size} {unit} (epochs "
-            f"{hparams.epochs:g}), learning rate {hparams.lr:g}, up to {hparams.max_length} tokens"
+            f"{hparams.epochs:g}), learning rate {hparams.lr:g}, "
+            f"{limit} {hparams.max_length} tokens"
         )
     elif not hparams.warm_start_rows:
         log.warning("With no steps and no warm start, the model is saved without any training.")

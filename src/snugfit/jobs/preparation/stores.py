@@ -14,7 +14,7 @@ from snugfit.data.dataset.source import in_chunks
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.store import FORMAT, Store, write_store
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.tasks.task import CUT_WARNING, Supervised
+from snugfit.tasks.task import Supervised, cut_message
 
 
 def tokenize_rows(rows: Labelled, task: Supervised, tokenizer: Tokenizer) -> Store:
@@ -55,7 +55,5 @@ def report_cut(
     cut: int, rows: int, max_length: int, what: str = "rows", task: Supervised | None = None
 ) -> None:
     if cut:
-        warning = task.cut_warning if task else CUT_WARNING
-        share = f"{cut:,} of {rows:,} {what} ({cut / rows:.1%})"
-        advice = "--max-length sets the limit, as far as the model allows."
-        log.warning(f"{warning.format(rows=share, length=max_length)} {advice}")
+        describe = task.describe_cut if task else cut_message
+        log.warning(describe(f"{cut:,} of {rows:,} {what} ({cut / rows:.1%})", max_length))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError
@@ -38,9 +39,17 @@ def warm_start(
         log.info("No warm start: this model's head is not one linear layer on each row's state.")
         return
 
-    model.eval()
+    x, y, w = frozen_features(context, task, store, size)
+    fit_head(model, x, y, w, SOFTENING if soften else 1, precise)
 
-    def features_of(batch: Batch) -> torch.Tensor:
+
+def frozen_features(
+    context: TrainContext, task: Classify, store: Store | Examples, size: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the head's inputs for a sample of `size` rows, with their classes and weights."""
+    model: Classifier = context.model.eval()
+
+    def features_of(batch: Batch) -> Tensor:
         # The head is nearly linear, so on this mean it gives the mean of the windows' logits.
         return batch.pooled(model.features(batch.inputs).float(), lambda states: states.mean(0))
 
@@ -63,4 +72,4 @@ def warm_start(
             "The model's outputs are not finite, so its head cannot be fitted.\n"
             "Try --precision fp32, or else another --model: this one's weights may be damaged."
         )
-    fit_head(model, x, y, w, SOFTENING if soften else 1, precise)
+    return x, y, w

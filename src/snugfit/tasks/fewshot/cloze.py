@@ -62,6 +62,8 @@ class Cloze(Classify):
     mlm_weight: float = 0.0
     is_decoupled: bool = False
 
+    saved = ()  # a pattern is never read in windows
+
     @classmethod
     def of(
         cls,

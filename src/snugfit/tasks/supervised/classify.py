@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,6 +35,9 @@ class Classify(Pooled):
     labels: tuple[str, ...]
     class_weights: ArrayLike | None = None  # for training; scores are never weighted
     metric: str = "accuracy"
+    # Classes that the model knows and the data lacks. The loss leaves them out of the softmax, or
+    # every step would teach the model never to predict them.
+    absent: tuple[int, ...] = field(default=(), kw_only=True)
 
     name = "classify"
     choices = ("accuracy", "macro_f1", "f1", "matthews", "loss")
@@ -64,7 +67,11 @@ class Classify(Pooled):
         return {"class": len(examples)}
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        chosen = self.outputs(model, batch).gather(1, batch.targets[:, None])[:, 0]
+        logs = self.outputs(model, batch)
+        chosen = logs.gather(1, batch.targets[:, None])[:, 0]
+        if self.absent:
+            present = sorted(set(range(len(self.labels))) - set(self.absent))
+            chosen = chosen - logs[:, present].logsumexp(1)
         return {"class": -(chosen * batch.weights).sum()}
 
     def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
