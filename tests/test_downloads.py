@@ -5,6 +5,7 @@ import io
 import itertools
 import json
 import threading
+import tomllib
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -15,6 +16,7 @@ import tiny
 
 import snugfit
 from snugfit import UserError
+from snugfit.core.places import place_of
 from snugfit.data.dataset.named import fetch
 from snugfit.data.files import downloads
 
@@ -67,7 +69,7 @@ def host(tmp_path, monkeypatch):
         monkeypatch.setenv(name, f"http://127.0.0.1:{server.server_port}")
     monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     monkeypatch.setenv("SNUGFIT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(downloads, "_PAUSES", (0, 0))
+    monkeypatch.setattr("snugfit.core.retries.PAUSES", (0, 0))
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     yield server
     server.shutdown()
@@ -104,6 +106,15 @@ def test_leftovers_and_damage_are_replaced(host, tmp_path):
     path.write_text(COLA.replace("ab", "ba"))
     fetch("glue:cola")
     assert path.read_text() == COLA
+
+
+def test_a_users_folder_by_a_downloads_name_is_not_replaced(host, tmp_path):
+    (own := tmp_path / "cache/data/glue-cola").mkdir(parents=True)
+    (own / "train.tsv").write_text("mine")
+    with pytest.raises(UserError, match="snugfit did not write it"):
+        fetch("glue:cola")
+    assert (own / "train.tsv").read_text() == "mine"
+    assert not list(tmp_path.glob("cache/.usage/entries/*"))
 
 
 def test_only_the_expected_members_leave_an_archive(host, tmp_path):
@@ -197,6 +208,21 @@ def test_a_busy_server_is_waited_for_and_a_token_stays_on_its_host(host, tmp_pat
     assert (pauses, host.tokens) == ([7], {"127.0.0.1": "secret", "localhost": None})
 
 
+def test_a_file_of_a_store_at_a_url_is_asked_for_again_after_a_503(host):
+    host.files["a"], host.answers["a"] = b"text", [(503, {})] * 2
+    place = place_of(f"http://127.0.0.1:{host.server_port}/a")
+    host.answers["a"] = [(503, {"Retry-After": "0"})] * 2
+    assert place.fs.cat_file(place.path) == b"text"
+    host.answers["a"] = [(503, {})] * 3
+    with pytest.raises(UserError, match="the server answered 503"):
+        place_of(str(place))
+
+
+def test_a_plain_install_has_what_urls_need():
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert {"fsspec[http]", "requests"} <= {x.split(">")[0] for x in project["dependencies"]}
+
+
 def test_a_table_at_a_url_takes_few_requests_and_a_refusal_is_explained(host, data):
     url, host.files["a.csv"] = f"http://127.0.0.1:{host.server_port}/a.csv", data.read_bytes()
     assert list(snugfit.read_table(url)) == list(snugfit.read_table(data))
@@ -204,6 +230,6 @@ def test_a_table_at_a_url_takes_few_requests_and_a_refusal_is_explained(host, da
     host.files["a.csv"] = data.read_bytes().upper()
     assert "TEXT" in next(snugfit.read_table(url))
     for code, after in itertools.product((403, 503), range(len(host.asked) // 2)):
-        host.answers["a.csv"] = [(200, {"Content-Length": "9"})] * after + [(code, {})] * 9
+        host.answers["a.csv"] = [(200, {"Content-Length": "9"})] * after + [(code, {})] * 99
         with pytest.raises(UserError, match=r"a\.csv"):
             list(snugfit.read_table(url))

@@ -113,10 +113,40 @@ def test_a_new_part_is_added_and_the_rest_is_not_done_again(prepare, lines, tmp_
     assert texts.stored(tmp_path / "store") == expected(lines)
 
 
+def test_neither_a_store_nor_its_shards_say_where_the_text_was(prepare, lines, wordpiece, tmp_path):
+    prepare()
+    snugfit.shards(tmp_path / "store", tmp_path / "shards", max_length=128, dupe_factor=1)
+    stored = b"".join(path.read_bytes() for path in tmp_path.glob("s*/**/*") if path.is_file())
+    assert all(folder.name.encode() not in stored for folder in (tmp_path, wordpiece))
+    names = [source["source"] for source in prepare("text/b")["sources"]]
+    assert names[1] == (tmp_path / "text/b").as_posix()
+    assert [name[:2] for name in names[2:]] == ["c#", "d#", "e#", "f#"]
+
+
+def test_a_store_with_addresses_in_it_is_kept_and_added_to(prepare, lines, tmp_path, monkeypatch):
+    with monkeypatch.context() as first_release:
+        first_release.setattr("snugfit.data.corpus.ledger._alias", lambda address: address)
+        first = prepare()
+    manifest = json.loads((tmp_path / "store/corpus.json").read_text())
+    del manifest["sources"]
+    (tmp_path / "store/corpus.json").write_text(json.dumps(manifest))
+    before = shard_times(tmp_path / "store")
+    assert prepare("text/d") == first
+    assert Corpus(tmp_path / "store").fingerprint == manifest["fingerprint"]
+    for name in ("cc", "f"):
+        lines[name] = texts.write_lines(tmp_path / "text" / name, 7, seed=len(name))
+        prepare(f"text/{name}")
+    assert texts.stored(tmp_path / "store") == expected(lines)
+    new = shard_times(tmp_path / "store").keys() - before.keys()
+    shards = [(tmp_path / "store/shards" / name).read_bytes() for name in new]
+    assert shards
+    assert not any(tmp_path.name.encode() in shard for shard in shards)
+
+
 def test_moved_files_are_not_added_twice(prepare, lines, tmp_path, said):
     first = prepare()
     (tmp_path / "text").rename(tmp_path / "moved")
-    assert prepare("moved") == first
+    assert prepare("moved") | {"sources": []} == first | {"sources": []}
     assert "is in the store already" in said()
 
 

@@ -4,12 +4,16 @@ import asyncio
 import os
 import signal
 import sys
+from concurrent.futures import Future
+from types import SimpleNamespace
 
 import crews
 import pytest
 import tiny
+import torch
 
 from snugfit import UserError
+from snugfit.core.errors import LostWorker
 from snugfit.core.pool import cores
 from snugfit.launch import ray_compat
 from snugfit.launch.mailbox import Mailbox
@@ -99,10 +103,29 @@ def test_a_signal_reaches_a_later_leader_too():
 
 def test_restarts_are_bounded(train, said, monkeypatch):
     monkeypatch.setattr("snugfit.launch.ray_cluster.Cluster.start", lambda _: None)
-    monkeypatch.setattr("snugfit.launch.ray_train.RayTrain._attempt", lambda *_: {})
-    with pytest.raises(UserError, match="lost after 2 restarts"):
+    ray_train, fit = pytest.importorskip("snugfit.launch.ray_train"), Future()
+    failures = dict.fromkeys((0, 1), LostWorker("No libuv"))
+    fit.set_exception(ray.train.WorkerGroupError("Failed", failures))
+    monkeypatch.setattr(ray_train.RayTrain, "_attempt", lambda *_: ray_train._ray_outcome(fit))
+    with pytest.raises(UserError, match=r"lost after 2 restarts\. The cause: No libuv\.\n"):
         train(workers=2, max_restarts=2)
     assert said().count("Restarting") == 2
+
+
+@pytest.mark.parametrize("system", ["nt", "posix"])
+def test_only_windows_goes_without_libuv(system, monkeypatch):
+    def refuse(*_, master_listen_fd, use_libuv):
+        raise torch.distributed.DistStoreError(f"libuv: {use_libuv}")
+
+    ray_worker = pytest.importorskip("snugfit.launch.ray_worker")
+    context = SimpleNamespace(get_world_rank=lambda: 1, get_world_size=lambda: 2)
+    monkeypatch.setattr(ray.train, "get_context", lambda: context)
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.setattr("ray.train.collective.broadcast_from_rank_zero", lambda _: ("", 0))
+    monkeypatch.setattr(torch.distributed, "TCPStore", refuse)
+    monkeypatch.setattr(ray_worker, "os", SimpleNamespace(name=system, environ={}))
+    with pytest.raises(LostWorker, match=f"libuv: {system != 'nt'}"):
+        ray_worker._join()
 
 
 def test_a_cluster_that_is_not_there_is_explained(train):

@@ -127,12 +127,22 @@ def test_each_lddl_bin_has_one_file_with_one_more_row(numbered, tmp_path):
     check_instances([r for files in bins.values() for f in files for r in f], document_of, 128, 20)
 
 
+def test_what_lddls_loader_would_refuse_is_pointed_out(tmp_path, said):
+    texts.write_lines(tmp_path / "text", 12)
+    snugfit.prepare(tmp_path / "text", tmp_path / "store", vocab_size=300, tokenizer_type="bpe")
+    options = {"format": "lddl", "max_length": 128, "dupe_factor": 1, "shards": 1}
+    snugfit.shards(tmp_path / "store", tmp_path / "data", **options)
+    assert "LDDL's loader takes only BERT's tokenizer" in said()
+    assert "refuses a bin of one file" in said()
+
+
 def test_lddl_test_rows_lie_beside_the_training_rows(numbered, tmp_path):
     corpus, tokenizer, document_of, _ = numbered
     options = {"format": "lddl", "max_length": 128, "eval_share": 0.2}
     made = snugfit.shards(corpus.folder, tmp_path / "data", **options)["sets"]["128"]
     sides = [lddl(tmp_path / "data" / x, tokenizer.get_vocab(), 64) for x in ("128", "128-test")]
-    assert all(len(files) == 2 for bins in sides for files in bins.values())
+    assert all(sorted(bins) == list(range(len(bins))) for bins in sides)
+    assert all(len(one) == len(other) + 1 for bins in sides for one, other in bins.values())
     rows = [[row for files in bins.values() for file in files for row in file] for bins in sides]
     assert list(map(len, rows)) == [made["rows"], made["test_rows"]]
     seen = [{document_of[x] for row in side for x in row[2] if x >= 0} for side in rows]

@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import Any, TypeAlias
 
 from snugfit.core.errors import UserError, first_line
+from snugfit.core.retries import storage_options
 
 # It may be remote, so code that takes one must not rename, append to, lock or map what is in it.
 StoragePath: TypeAlias = Path
@@ -24,7 +25,7 @@ def place_of(name: str | os.PathLike[str]) -> StoragePath:
 
     with storage_errors(text):
         # Other processes write there too, so a listing is never reused.
-        place: Any = UPath(text.rstrip("/"), use_listings_cache=False)
+        place: Any = UPath(text.rstrip("/"), use_listings_cache=False, **storage_options(text))
         place.exists()
     return place
 

@@ -18,7 +18,7 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from snugfit.core.console import log
-from snugfit.core.errors import Interrupted, UserError, counted
+from snugfit.core.errors import Interrupted, UserError, counted, first_line
 from snugfit.core.signals import deferred_signals
 from snugfit.launch.launcher import Json, OnLog, Work
 from snugfit.launch.mailbox import Mailbox
@@ -79,7 +79,9 @@ class RayTrain:
         self.cluster.start()
         allowed, restarts = self.cluster.scaling.max_restarts, 0
         while True:
-            match self._attempt(work, spec, on_log):
+            outcome = self._attempt(work, spec, on_log)
+            cause = f" The cause: {outcome['lost']}." if "lost" in outcome else ""
+            match outcome:
                 case {"refused": message}:
                     raise UserError(message)
                 case {"failed": traceback}:
@@ -93,18 +95,18 @@ class RayTrain:
                 case _ if restarts < allowed:
                     restarts += 1
                     log.warning(
-                        f"A worker was lost. Restarting them all ({restarts} of {allowed})."
+                        f"A worker was lost. Restarting them all ({restarts} of {allowed}).{cause}"
                     )
                 case _:
                     raise UserError(
-                        f"A worker was lost after {counted(allowed, 'restart')}. The checkpoints "
-                        "are kept.\nRun the same command again, with more --max-restarts or, if "
-                        "memory ran out, a lower --micro-batch-tokens."
+                        f"A worker was lost after {counted(allowed, 'restart')}.{cause}\nThe "
+                        "checkpoints are kept. Run the same command again, with more "
+                        "--max-restarts or, if memory ran out, a lower --micro-batch-tokens."
                     )
             self.cluster.measure_again()
 
     def _attempt(self, work: Work, spec: Json, on_log: OnLog) -> Json:
-        """Run the workers once, and return the outcome they report; empty if one was lost."""
+        """Run the workers once, and return the outcome they report, or why one was lost."""
         here = on_node(ray.get_runtime_context().get_node_id())
         mailbox: Any = ray.remote(num_cpus=0, **here)(Mailbox).remote()
         serving = partial(serve, work, spec, mailbox, self.cluster.resources.threads)
@@ -177,7 +179,18 @@ def _ray_outcome(fit: Future[Any]) -> Json:
         return {"unplaced": None}
     if not isinstance(error, WorkerGroupError) and cause != "WorkerGroupStartupFailedError":
         fit.result()
-    return {}
+    if error is None:
+        return {}
+    failures = getattr(error, "worker_failures", {}).values()
+    return {"lost": "; ".join(dict.fromkeys(map(_cause, failures or [error])))}
+
+
+def _cause(error: BaseException) -> str:
+    """Return the first line of the error that Ray has wrapped."""
+    for name in ("controller_failure", "health_check_failure"):
+        if inner := getattr(error, name, None):
+            return _cause(inner)
+    return first_line(error)
 
 
 def _in_background(trainer: DataParallelTrainer) -> Future[Any]:

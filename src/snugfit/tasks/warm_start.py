@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from snugfit.core.console import log
 from snugfit.models.heads.classifier import Classifier
 
 # From strong to weak, each fit starting from the last. They apply to a summed loss, on features
@@ -21,6 +22,11 @@ _BIAS_INPUT = 10.0  # the constant feature that carries the bias; large, so it i
 # its large weights magnify every change in the encoder. With the logits cut to a third, which
 # changes no prediction, an epoch of Banking77 ends with a held-out loss of 0.30 instead of 0.36.
 SOFTENING = 1 / 3
+# The regression computes every row's logits hundreds of times, and L-BFGS keeps some 32 copies of
+# the head. Where either is more numbers than this, the head is made of class means instead.
+_MOST_NUMBERS, _HEAD_COPIES = 1 << 26, 32
+_SHARPNESSES = 2 ** (torch.arange(-8, 9) / 2)
+_SCORED_ROWS = 256  # to choose among those
 
 _Regression = Callable[[Tensor, Tensor, Tensor, float, Tensor], Tensor]
 
@@ -51,9 +57,14 @@ def fit_head(
     bias_input = _BIAS_INPUT * (output.bias is not None)
     inputs = functional.pad((inputs - mean) / spread, (0, 1), value=bias_input)
 
-    regress = _regress_precisely if precise else _regress_quickly
-    penalty, start = _choose_penalty(regress, inputs, classes, weights, output.out_features)
-    fitted = regress(inputs, classes, weights, penalty, start) * scale
+    labels = output.out_features
+    if labels * max(len(inputs), _HEAD_COPIES * inputs.shape[1]) > _MOST_NUMBERS:
+        log.info(f"With {labels:,} labels, the head starts from each one's mean features.")
+        fitted = _imprint(inputs, _likeliest(classes), weights, labels) * scale
+    else:
+        regress = _regress_precisely if precise else _regress_quickly
+        penalty, start = _choose_penalty(regress, inputs, classes, weights, labels)
+        fitted = regress(inputs, classes, weights, penalty, start) * scale
     with torch.no_grad():
         slopes = fitted[:, :-1] / spread
         output.weight.copy_(slopes)
@@ -68,11 +79,7 @@ def _choose_penalty(
 
     A head that merely memorised a small set would leave fine-tuning no error to learn from.
     """
-    likeliest = classes if classes.ndim == 1 else classes.argmax(1)
-    order = likeliest.argsort(stable=True)
-    held_out = torch.zeros_like(likeliest, dtype=torch.bool)
-    held_out[order[_FOLDS // 2 :: _FOLDS]] = True
-    held_out &= likeliest.bincount()[likeliest] > 1
+    held_out = _held_out(_likeliest(classes))
     best = 10.0, inputs.new_zeros(labels, inputs.shape[1])
     if not held_out.any():
         return best
@@ -84,6 +91,51 @@ def _choose_penalty(
             break
         lowest, best = loss, (penalty, fitted)
     return best
+
+
+def _likeliest(classes: Tensor) -> Tensor:
+    return classes if classes.ndim == 1 else classes.argmax(1)
+
+
+def _held_out(classes: Tensor) -> Tensor:
+    """Mark a fifth of each class's rows, but never a class's only one."""
+    held_out = torch.zeros_like(classes, dtype=torch.bool)
+    held_out[classes.argsort(stable=True)[_FOLDS // 2 :: _FOLDS]] = True
+    return held_out & (classes.bincount()[classes] > 1)
+
+
+def _imprint(inputs: Tensor, classes: Tensor, weights: Tensor, labels: int) -> Tensor:
+    """Point each label's weights at its class's mean (Qi et al. 2018, "imprinted weights").
+
+    The cost grows with rows plus labels. The bias is the log prior, and the weights' length is the
+    one with the lowest loss on a few held-out rows.
+    """
+    features, rows = inputs[:, :-1], _held_out(classes).nonzero()[:, 0]
+    prior = weights.new_ones(labels).index_add_(0, classes, weights).log()
+    prior, sharpness = prior - prior.mean(), 1.0
+    if len(rows := rows[:: len(rows) // _SCORED_ROWS + 1]):
+        rest = torch.ones_like(classes, dtype=torch.bool).index_fill_(0, rows, False)
+        logits = features[rows] @ _directions(features[rest], classes[rest], labels).T
+        bias = inputs[rows, -1:] / _BIAS_INPUT * prior
+        sharpness = min(
+            _SHARPNESSES.tolist(),
+            key=lambda each: float(_loss(each * logits + bias, classes[rows], weights[rows])),
+        )
+    slopes = sharpness * _directions(features, classes, labels)
+    return torch.cat([slopes, prior[:, None] / _BIAS_INPUT], 1)
+
+
+def _directions(features: Tensor, classes: Tensor, labels: int) -> Tensor:
+    """Return [labels, width]: the class means, at length 1 where the classes' spread is white."""
+    counts, width = classes.bincount(minlength=labels), features.shape[1]
+    means = features.new_zeros(labels, width).index_add_(0, classes, features)
+    means /= counts.clamp_min(1)[:, None]
+    residuals = (features - means[classes]).double()
+    scatter = residuals.T @ residuals
+    scatter.diagonal().add_(width)  # as if `width` more rows had varied alike in every direction
+    covariance = scatter / (len(features) - counts.count_nonzero() + width)
+    whiten = torch.linalg.cholesky(covariance).inverse().to(features.dtype)
+    return functional.normalize(means @ whiten.T) @ whiten
 
 
 def _loss(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:

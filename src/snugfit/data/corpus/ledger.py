@@ -3,11 +3,14 @@
 Each shard carries receipts for the stretches of source that it was made from, and appears whole or
 not at all. So the shards on disk are the record of progress, and there is no journal to keep in
 step with them. A shard holds either whole files or one stretch of one file.
+
+A store may be handed to others, so it keeps an alias in place of a source's address. In memory,
+an alias is turned back into the address if the caller names that.
 """
 
 import hashlib
-from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
@@ -16,7 +19,7 @@ import numpy as np
 from snugfit.core.examples import Examples
 from snugfit.core.files import PARTIAL, atomic_write, fingerprint, remove, write_json, writing
 from snugfit.core.places import StoragePath, file_sizes, move
-from snugfit.data.corpus.store import FORMAT, MANIFEST, SHARDS
+from snugfit.data.corpus.store import FORMAT, MANIFEST, SHARDS, read_corpus_manifest
 from snugfit.data.tokens.arrow import map_shard, read_note, write_shard
 from snugfit.data.tokens.shard_cache import local_shard
 
@@ -44,7 +47,7 @@ class Counts:
 class Receipt:
     """The record that a shard holds blocks [start, stop) of one source file."""
 
-    address: str
+    address: str  # or its alias
     stamp: str  # a hash of the file's metadata and of how it was read
     opening: str  # a hash of its name, size and first bytes
     format: str
@@ -64,22 +67,35 @@ class Shard:
 class Ledger:
     """The index of a corpus's shards. The caller holds the folder's lock; threads may share it."""
 
-    def __init__(self, folder: StoragePath, settings: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: StoragePath, settings: dict[str, Any], addresses: Iterable[str] = ()
+    ) -> None:
         self.folder, self._settings = folder, settings
         self._shards: dict[str, Shard] = {}
+        known = {_alias(address): address for address in addresses}
         with writing(folder):
             for path in sorted((folder / SHARDS).glob("*")):
                 if (shard := _read_shard(path)) is not None:
                     self._shards[shard.file] = shard
                 elif path.suffix in (PARTIAL, ".arrow"):
                     remove(path)
+        for receipt in (each for shard in self._shards.values() for each in shard.receipts):
+            if not is_alias(receipt.address):  # as the first release wrote them
+                known[_alias(receipt.address)] = receipt.address
+        for file, shard in self._shards.items():
+            receipts = (replace(r, address=known.get(r.address, r.address)) for r in shard.receipts)
+            self._shards[file] = replace(shard, receipts=tuple(receipts))
+        order = _in_order((read_corpus_manifest(folder) or {}).get("sources", ()), known)
+        self._ranks = {address: rank for rank, address in enumerate(order)}
         self._drop_after_gaps()
 
     @property
     def shards(self) -> list[Shard]:
         """The shards, in an order that does not depend on when each was made."""
-        shards = self._shards.values()
-        return sorted(shards, key=lambda s: (s.receipts[0].address, s.receipts[0].start))
+        return sorted(self._shards.values(), key=lambda shard: self._place(shard.receipts[0]))
+
+    def _place(self, receipt: Receipt) -> tuple[int, str, int]:
+        return self._ranks.get(receipt.address, len(self._ranks)), receipt.address, receipt.start
 
     def sources(self) -> dict[str, Receipt]:
         """Return one merged receipt for each source, by address."""
@@ -88,7 +104,7 @@ class Ledger:
             before = merged.get(receipt.address)
             counts = before.counts + receipt.counts if before else receipt.counts
             merged[receipt.address] = replace(receipt, start=0, counts=counts)
-        return dict(sorted(merged.items()))
+        return {receipt.address: receipt for receipt in sorted(merged.values(), key=self._place)}
 
     def rows(self, shard: Shard) -> Examples:
         place = self.folder / SHARDS / shard.file
@@ -99,11 +115,12 @@ class Ledger:
         for name in ("tokens", "sentences"):
             content.update(rows[name].values.data)
             content.update(rows[name].offsets.data)
-        origin = fingerprint([(receipt.address, receipt.start) for receipt in receipts])
+        stored = tuple(replace(receipt, address=_alias(receipt.address)) for receipt in receipts)
+        origin = fingerprint([(receipt.address, receipt.start) for receipt in stored])
         file = f"{content.hexdigest()[:16]}-{origin[:12]}.arrow"
         shard = Shard(file, tuple(receipts), len(rows["sentences"].values))
         with atomic_write(self.folder / SHARDS / file) as aside:
-            write_shard(aside, rows, asdict(shard))
+            write_shard(aside, rows, asdict(replace(shard, receipts=stored)))
         self._shards[file] = shard
 
     def drop(self, addresses: Collection[str]) -> None:
@@ -163,9 +180,30 @@ class Ledger:
             "documents": total.documents,
             "sentences": sentences,
             "tokens": total.tokens,
+            "sources": list(map(_alias, self.sources())),
             "shards": entries,
         }
         write_json(self.folder / MANIFEST, manifest)
+
+
+def is_alias(address: str) -> bool:
+    return "/" not in address
+
+
+def _alias(address: str) -> str:
+    """Return a source's file name and a hash of its address. A URL's query may hold a secret."""
+    name = address.partition("?")[0].rpartition("/")[2].rpartition("@")[2]
+    return address if is_alias(address) else f"{name}#{fingerprint(address)[:12]}"
+
+
+def _in_order(listed: Sequence[str], known: Mapping[str, str]) -> list[str]:
+    """Put new sources among the `listed` aliases: by address, as far as the addresses are known."""
+    order, new = [], deque(sorted(known[alias] for alias in known.keys() - set(listed)))
+    for alias in listed:
+        while new and alias in known and new[0] < known[alias]:
+            order.append(new.popleft())
+        order.append(known.get(alias, alias))
+    return [*order, *new]
 
 
 def _read_shard(path: StoragePath) -> Shard | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from snugfit.core.cache import hold
 from snugfit.core.errors import UserError
 from snugfit.core.examples import Indices
 from snugfit.core.files import read_manifest
@@ -31,6 +32,7 @@ class Corpus:
     """
 
     def __init__(self, folder: StoragePath) -> None:
+        hold(folder)
         manifest = read_corpus_manifest(folder)
         if manifest is None:
             raise UserError(

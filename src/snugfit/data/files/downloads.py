@@ -17,6 +17,7 @@ from typing import Any
 
 from fsspec.implementations.local import LocalFileSystem
 
+from snugfit.core import retries
 from snugfit.core.cache import cached
 from snugfit.core.console import progress
 from snugfit.core.errors import UserError, first_line
@@ -26,8 +27,6 @@ from snugfit.data.files.text_file import TextFile
 
 _FORMAT = 1
 _MANIFEST = ".download.json"
-_PAUSES = (0.5, 2.0)  # seconds before the second try and the third
-_LONGEST_PAUSE = 300  # seconds, whatever a server asks for
 _MOST_EXPANSION = 200  # text packs to about a fifth
 
 
@@ -57,6 +56,11 @@ def downloaded(name: str, build: Callable[[Path], None]) -> Path:
     """Return a folder in the cache, calling `build` unless it is there with every file intact."""
 
     def load(folder: Path) -> Path | None:
+        if folder.exists() and not (folder / _MANIFEST).exists():
+            raise UserError(
+                f"{folder} is in the way of a download, and snugfit did not write it. Move it, or "
+                "set SNUGFIT_CACHE to another folder."
+            )
         manifest = read_manifest(folder / _MANIFEST, _FORMAT)
         whole = manifest is not None and all(
             (folder / file).is_file() and file_digest(folder / file) == digest
@@ -95,20 +99,19 @@ def local_copy(file: TextFile) -> TextFile:
 
 
 def download(remote: Remote, path: Path) -> None:
-    for pause in (*_PAUSES, None):
+    for pause in (*retries.PAUSES, None):
         try:
             _transfer(remote, path)
             return
         except (_Broken, OSError, http.client.HTTPException) as error:
             refusal = error if isinstance(error, urllib.error.HTTPError) else None
-            if pause is None or (refusal and refusal.code < 500 and refusal.code not in (408, 429)):
+            if pause is None or (refusal and not retries.is_transient(refusal.code)):
                 raise UserError(
                     f"Cannot download {remote.url}: {first_line(error)}.\nNothing of it was kept. "
                     "Check the network and run the command again, or fetch the files yourself "
                     "and pass their folder."
                 ) from error
-            asked = refusal.headers.get("Retry-After", "") if refusal else ""
-            time.sleep(min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
+            time.sleep(retries.pause_for(refusal.headers, pause) if refusal else pause)
 
 
 def _transfer(remote: Remote, path: Path) -> None:

@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from snugfit.core.errors import UserError, quoted
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.readers.parquet import open_for_arrow
+from snugfit.data.readers.record_batches import open_parquet, parquet_batches
 
 _SCHEMA = pa.schema(
     {
@@ -46,13 +46,14 @@ def write_lddl(path: Path, chunks: Iterable[Examples], names: Mapping[int, str],
 
 
 def is_lddl(file: TextFile) -> bool:
-    with _table(file) as table:
-        return set(_SCHEMA.names[:4]) <= set(table.schema_arrow.names)
+    with open_for_arrow(file, ValueError) as stream:
+        return set(_SCHEMA.names[:4]) <= set(open_parquet(file, stream).schema_arrow.names)
 
 
 def lddl_length(file: TextFile) -> int:
-    with _table(file) as table:
-        return max(table.read(["num_tokens"])[0].to_pylist(), default=0)
+    with open_for_arrow(file, ValueError) as stream:
+        batches = parquet_batches(file, stream, ["num_tokens"])
+        return max((max(batch[0].to_pylist()) for batch in batches), default=0)
 
 
 def read_lddl(file: TextFile, ids: Mapping[str, int], start: int, end: int) -> Iterator[Examples]:
@@ -67,8 +68,8 @@ def read_lddl(file: TextFile, ids: Mapping[str, int], start: int, end: int) -> I
                 "Pass the one that the shards were made with as --tokenizer."
             ) from None
 
-    with _table(file) as table:
-        for batch in table.iter_batches(4096):
+    with open_for_arrow(file, ValueError) as stream:
+        for batch in parquet_batches(file, stream):
             cells = batch.to_pydict()
             firsts = [[start, *numbered(text), end] for text in cells["A"]]
             pairs = list(zip(firsts, ([*numbered(text), end] for text in cells["B"]), strict=True))
@@ -84,9 +85,3 @@ def read_lddl(file: TextFile, ids: Mapping[str, int], start: int, end: int) -> I
                 columns["positions"] = Ragged.from_arrays(positions, np.int32)
                 columns["targets"] = Ragged.from_rows(targets, np.int32)
             yield Examples(columns)
-
-
-@contextmanager
-def _table(file: TextFile) -> Iterator[Any]:
-    with open_for_arrow(file, ValueError) as stream:
-        yield parquet.ParquetFile(stream)

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from snugfit.core.errors import UserError
+from snugfit.core.samples import first_rows
 from snugfit.data.files.file_table import valid_records
 from snugfit.data.files.hints import Hints
 from snugfit.data.files.text_file import TextFile
@@ -141,7 +142,7 @@ def _place_to_divide(text: bytearray) -> int:
 
 def _csv(file: TextFile, reading: Reading) -> Opened:
     table = open_delimited(file, Hints(reading.header), reading.text)
-    sample = [record for _, record in islice(valid_records(table), _SAMPLE_ROWS)]
+    sample = first_rows((record for _, record in valid_records(table)), _SAMPLE_ROWS)
     columns = _text_columns(file, sample, reading)
 
     def rows() -> Iterator[tuple[int, list[Any], float]]:
@@ -154,16 +155,15 @@ def _csv(file: TextFile, reading: Reading) -> Opened:
 
 
 def _parquet(file: TextFile, reading: Reading) -> Opened:
-    from pyarrow import parquet
+    from snugfit.data.readers.record_batches import open_parquet, parquet_batches
 
     def records(names: list[str] | None) -> Iterator[tuple[dict[str, Any], int]]:
-        with open_for_arrow(file) as stream:
-            # Without these two, a whole row group is read at once, and one may be gigabytes.
-            table = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-            for batch in table.iter_batches(256, columns=names, use_threads=False):
-                yield from ((record, table.metadata.num_rows) for record in batch.to_pylist())
+        with open_for_arrow(file, ValueError) as stream:
+            total = open_parquet(file, stream).metadata.num_rows
+            for batch in parquet_batches(file, stream, names):
+                yield from ((record, total) for record in batch.to_pylist())
 
-    sample = [record for record, _ in islice(records(None), _SAMPLE_ROWS)]
+    sample = first_rows((record for record, _ in records(None)), _SAMPLE_ROWS)
     columns = _text_columns(file, sample, reading)
     rows = (
         (number, [record[name] for name in columns.text], number / total)

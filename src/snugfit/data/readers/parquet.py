@@ -39,10 +39,9 @@ class Parquet(KeyedTable):
                 yield number, with_class_names(row, names)
 
     def _read(self, stored: BinaryIO) -> tuple[Any, Iterator[Any]]:
-        from pyarrow import parquet
+        from snugfit.data.readers.record_batches import open_parquet, parquet_batches
 
-        reader = parquet.ParquetFile(stored, buffer_size=1 << 20, pre_buffer=False)
-        return reader.schema_arrow, reader.iter_batches(1024)
+        return open_parquet(self.file, stored).schema_arrow, parquet_batches(self.file, stored)
 
 
 class Arrow(Parquet):
@@ -51,9 +50,11 @@ class Arrow(Parquet):
     def _read(self, stored: BinaryIO) -> tuple[Any, Iterator[Any]]:
         from pyarrow import ipc
 
+        from snugfit.data.readers.record_batches import bounded
+
         stored.seek(8 if stored.read(6) == b"ARROW1" else 0)  # a file is a stream with a frame
         reader = ipc.open_stream(stored)
-        return reader.schema, iter(reader)
+        return reader.schema, bounded(self.file, reader)
 
 
 def _class_names(metadata: dict[bytes, bytes]) -> dict[str, list[str]]:

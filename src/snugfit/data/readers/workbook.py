@@ -4,9 +4,10 @@ import datetime
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,14 @@ from snugfit.data.files.hints import Hints
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.readers.heading import Cells, Heading
 
+_Filled = tuple[int, dict[int, str]]  # a row's number, and its texts by column, from 0
+
 _SAMPLE_ROWS = 1000
+_NEAR_COLUMNS = 256  # beyond these, a column that is empty in the sample is not part of the table
+# Parsing costs by the tag, of which a stored byte holds one or two. A file may pass one of these
+# limits, but not both.
+_MOST_TAGS, _MOST_TAGS_A_BYTE = 1 << 19, 20
+_CELL_BYTES = 8  # what an empty cell takes in a row
 _MERGED = re.compile(rb'[<:]mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 
 
@@ -33,6 +41,7 @@ def is_workbook(file: TextFile) -> bool:
 class Workbook(FileTable):
     sheet: str
     heading: Heading
+    places: tuple[int, ...]  # of the table's columns in the sheet
     unit = "row"
 
     @property
@@ -48,19 +57,39 @@ class Workbook(FileTable):
 
     def records(self) -> Iterator[tuple[int, Record]]:
         with _opened(self.file) as book:
-            rows = _rows(book[self.sheet], self.heading.start, len(self.columns))
+            filled = _rows(self.file, book[self.sheet], self.heading.start, len(self.places))
+            rows = _laid_out(filled, self.places)
             yield from self.heading.records(rows, "Clear the cells to the right of the table.")
 
 
 def open_workbook(file: TextFile, hints: Hints, expected: Collection[str]) -> Workbook:
+    _check_tags(file)
     start = (hints.skip_lines or 0) + 1
     with _opened(file) as book:
         sheets = [each for each in book.worksheets if hints.sheet or each.sheet_state == "visible"]
-        samples = {s.title: list(islice(_rows(s, start, 0), _SAMPLE_ROWS)) for s in sheets}
+        samples = {s.title: list(islice(_rows(file, s, start), _SAMPLE_ROWS)) for s in sheets}
     sheet = _choose_sheet(file, {name: len(rows) for name, rows in samples.items()}, hints.sheet)
-    width = max((len(cells) for _, cells in samples[sheet]), default=0)
-    sample = [(number, cells + [""] * (width - len(cells))) for number, cells in samples[sheet]]
-    return Workbook(file, sheet, Heading.of(file.name, sample, hints, expected))
+    used = {column for _, texts in samples[sheet] for column in texts}
+    near = max((column + 1 for column in used if column < _NEAR_COLUMNS), default=0)
+    places = tuple(sorted(used.union(range(near))))
+    heading = Heading.of(file.name, list(_laid_out(samples[sheet], places)), hints, expected)
+    # A column without a name goes by its number in the sheet.
+    names = (str(places[n] + 1) if x == str(n + 1) else x for n, x in enumerate(heading.columns))
+    return Workbook(file, sheet, replace(heading, columns=tuple(names)), places)
+
+
+def _check_tags(file: TextFile) -> None:
+    """Refuse a workbook whose XML would take far longer to parse than its size suggests."""
+    tags, most = 0, max(_MOST_TAGS, _MOST_TAGS_A_BYTE * file.size)
+    with file.opened() as stored, zipfile.ZipFile(stored) as archive:
+        for member in (each for each in archive.infolist() if not each.flag_bits & 1):
+            with archive.open(member) as part:
+                for block in iter(partial(part.read, 1 << 20), b""):
+                    if (tags := tags + block.count(b"<")) > most:
+                        raise UserError(
+                            f"{file.name} unpacks to over {_MOST_TAGS_A_BYTE} XML tags for each of "
+                            "its bytes, as no ordinary workbook does. Save the sheet as CSV."
+                        )
 
 
 def _choose_sheet(file: TextFile, sizes: dict[str, int], wanted: str | None) -> str:
@@ -83,7 +112,7 @@ def _opened(file: TextFile) -> Iterator[Any]:
     with file.opened() as stored:
         try:
             with warnings.catch_warnings(action="ignore"):  # of styles, which are not read
-                book = openpyxl.load_workbook(stored, read_only=True, data_only=True)
+                book = openpyxl.load_workbook(stored, read_only=True, keep_links=False)
             with closing(book):
                 yield book
         except UserError:
@@ -94,26 +123,44 @@ def _opened(file: TextFile) -> Iterator[Any]:
             ) from error
 
 
-def _rows(sheet: Any, start: int, width: int) -> Iterator[Cells]:
-    """Yield the non-empty rows, padded to `width` cells. A merged cell repeats in all its rows."""
-    from openpyxl.utils.escape import unescape
-
-    sheet.reset_dimensions()  # which some programs state wrongly
-    merged, above = _merged(sheet), dict[int, tuple[int, str]]()
-    for number, values in enumerate(sheet.iter_rows(min_row=start, values_only=True), start):
-        cells = [unescape(value) if isinstance(value, str) else _text(value) for value in values]
-        while cells and not cells[-1]:
-            cells.pop()
-        if not any(map(str.strip, cells)):
+def _rows(file: TextFile, sheet: Any, start: int, width: int = 0) -> Iterator[_Filled]:
+    """Yield the non-empty rows of a table `width` wide. A merged cell repeats in all its rows."""
+    merged, above, size = _merged(sheet), dict[int, tuple[int, str]](), 0
+    for number, texts in _stored_rows(sheet):
+        if number < start or all(map(str.isspace, texts.values())):
             continue
-        for column, (last, text) in above.items():
-            if number <= last:
-                cells += [""] * (column + 1 - len(cells))
-                cells[column] = cells[column] or text
-        for column, last in merged.get(number, ()):
-            if any(cells[column : column + 1]):
-                above[column] = last, cells[column]
-        yield number, cells + [""] * (width - len(cells))
+        above = {column: cell for column, cell in above.items() if number <= cell[0]}
+        texts = {column: text for column, (_, text) in above.items()} | texts
+        above |= {at: (last, texts[at]) for at, last in merged.get(number, ()) if at in texts}
+        # Any number of cells can share one stored text.
+        size += sum(map(len, texts.values())) + _CELL_BYTES * max(len(texts), width)
+        try:
+            file.check_expansion(size)
+        except UserError as error:
+            raise UserError(f"{error} To do so, save the sheet as CSV.") from None
+        yield number, texts
+
+
+def _stored_rows(sheet: Any) -> Iterator[_Filled]:
+    """Yield only what the file holds, where `iter_rows` would fill in every gap."""
+    from openpyxl.utils.escape import unescape
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book = sheet.parent
+    dates = book.epoch, book._date_formats, book._timedelta_formats
+    with sheet._get_source() as xml:
+        parser = WorkSheetParser(xml, sheet._shared_strings, True, *dates)  # values, not formulas
+        for number, cells in parser.parse():
+            parser.row_dimensions.clear()
+            texts = ((cell["column"] - 1, _text(cell["value"])) for cell in cells)
+            yield number, {column: unescape(text) for column, text in texts if text}
+
+
+def _laid_out(rows: Iterable[_Filled], places: Sequence[int]) -> Iterator[Cells]:
+    """Give each row a cell for each of `places`, and after those any others that it has."""
+    for number, texts in rows:
+        rest = dict(texts)
+        yield number, [*[rest.pop(place, "") for place in places], *rest.values()]
 
 
 def _merged(sheet: Any) -> dict[int, set[tuple[int, int]]]:

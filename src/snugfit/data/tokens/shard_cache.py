@@ -1,20 +1,20 @@
 """Opening a store's shards. Those of a remote store pass through a cache of bounded size."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
 from snugfit.core.cache import cache_folder
-from snugfit.core.errors import UserError, quoted
+from snugfit.core.cache_usage import bound
+from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples
 from snugfit.core.files import atomic_write, fingerprint, locked
 from snugfit.core.places import StoragePath, download, is_remote
 from snugfit.data.tokens.arrow import map_shard
 
 _OPEN_SHARDS = 4096  # a mapping holds no file descriptor, but a process may have only so many
-_LIMIT, _USUAL_GIGABYTES = "SNUGFIT_SHARD_CACHE_GB", "20"
+_OURS = "[0-9a-f]" * 32 + ".arrow*"
 
 
 def shard_opener(
@@ -45,7 +45,7 @@ def local_shard(shard: StoragePath, size: int) -> Path:
     path = cache_folder() / "shards" / f"{fingerprint(str(shard), size)}.arrow"
     with locked(path.parent, wait=True):  # so that a machine's workers fetch it once
         if not path.is_file() or path.stat().st_size != size:
-            _make_room(path.parent, _limit() - size)
+            _make_room(path.parent, bound("SNUGFIT_SHARD_CACHE_GB") - size)
             with atomic_write(path) as aside:
                 download(shard, aside)
                 if aside.stat().st_size != size:
@@ -54,16 +54,8 @@ def local_shard(shard: StoragePath, size: int) -> Path:
     return path
 
 
-def _limit() -> float:
-    text = os.environ.get(_LIMIT) or _USUAL_GIGABYTES
-    try:
-        return float(text) * 1e9
-    except ValueError:
-        raise UserError(f"{_LIMIT} is {quoted(text)}. Set it to a number, such as 20.") from None
-
-
 def _make_room(folder: Path, most: float) -> None:
-    files = sorted((p.stat().st_mtime, p.stat().st_size, p) for p in folder.glob("*.arrow*"))
+    files = sorted((p.stat().st_mtime, p.stat().st_size, p) for p in folder.glob(_OURS))
     used = sum(size for _, size, _ in files)
     for _, size, path in files:
         if used <= most:

@@ -58,7 +58,8 @@ def fill_store(
             remove(folder / TOKENIZER_FOLDER)
         Ledger(folder, settings).publish()
         tokenizers.save_tokenizer(folder, tokenizer)
-    ledger, deduplicate = Ledger(folder, settings), settings["deduplicate"]
+    addresses = [file.address for file in files]
+    ledger, deduplicate = Ledger(folder, settings, addresses), settings["deduplicate"]
 
     def add(target: Ledger, jobs: dict[str, Job]) -> list[str]:
         """Prepare files into a ledger, and return what went wrong with any."""
@@ -75,7 +76,7 @@ def fill_store(
     failures = []
     try:
         if changed:  # whose old text stays until the new is whole
-            aside = Ledger(folder / _CHANGED, settings)
+            aside = Ledger(folder / _CHANGED, settings, addresses)
             aside.drop(aside.sources().keys() - {file.address for file in changed})
             failures += add(aside, _plan(aside, changed, reading, deduplicate, keep=False)[0])
             ledger.take_from(aside)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeAlias
 
-from snugfit.core.cache import cache_folder
+from snugfit.core.cache import cache_folder, filling, hold
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
 from snugfit.core.files import fingerprint, locked
 from snugfit.core.places import StoragePath, place_of
-from snugfit.data.corpus.store import FORMAT, Corpus, read_corpus_manifest
+from snugfit.data.corpus.store import FORMAT, SHARDS, Corpus, read_corpus_manifest
 from snugfit.data.corpus.windows import hold_out
 from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.files.text_file import TextFile
@@ -64,10 +64,12 @@ def prepared(
     given = {option.name: getattr(options, option.name) for option in fields(TextOptions)}
     given["tokenizer"] = tokenizer and tokenizer.fingerprint(weights=False)
     key = fingerprint([(file.address, stamp(file)) for file in files], given)
-    folder = cache_folder() / "corpora" / f"{FORMAT}-{key}"
+    name = f"corpora/{FORMAT}-{key}"
+    hold(folder := cache_folder() / name)
     log.info(f"The text's token store is {folder}")
     given["tokenizer"] = tokenizer and str(tokenizer.path)
-    with locked(folder, wait=True):
+    # A trained tokenizer is never dropped: another might differ, and a stopped run needs this one.
+    with filling(f"{name}/{SHARDS}" if options.vocab_size else name), locked(folder, wait=True):
         fill_store(folder, files, PrepareOptions(**given))
     return Corpus(folder)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from snugfit.core.console import log
 from snugfit.core.errors import counted
-from snugfit.data.corpus.ledger import Counts, Receipt
+from snugfit.data.corpus.ledger import Counts, Receipt, is_alias
 from snugfit.data.corpus.store import Corpus
 from snugfit.data.raw.records import FAULTS
 from snugfit.data.tokens.plan import sample_rows
@@ -52,15 +52,18 @@ def _warn_of_copies(sources: Mapping[str, Receipt]) -> None:
     first: dict[tuple[int, int], str] = {}
     sizes = {name: (x.counts.documents, x.counts.tokens) for name, x in sources.items()}
     for name, size in sizes.items():
-        # Among many parts, some are of one size by chance, so one must have gone as well.
+        # Among many parts, some are of one size by chance, so one must be an earlier command's.
         other = first.setdefault(size, name)
-        gone = ("://" not in path and not Path(path).exists() for path in (name, other))
-        if other != name and size[1] and any(gone):
+        if other != name and size[1] and any(map(_may_have_gone, (sources[name], sources[other]))):
             log.warning(
-                f"{name} has as many documents and tokens as {other}, and one of them is no longer "
-                "there. If it was only renamed, its text is now in the store twice; --overwrite "
-                "starts the store again."
+                f"{name} has as many documents and tokens as {other}. If one is the other under a "
+                "new name, its text is now in the store twice; --overwrite starts the store again."
             )
+
+
+def _may_have_gone(source: Receipt) -> bool:
+    address = source.address
+    return is_alias(address) or ("://" not in address and not Path(address).exists())
 
 
 def warn_of_unknown(corpus: Corpus, unknown: int | None) -> None:
