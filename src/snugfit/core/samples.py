@@ -6,11 +6,11 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_MOST_CHARACTERS = 1 << 26
+_MOST_CHARACTERS = 1 << 24
 
 
 def first_rows(rows: Iterable[T], count: int) -> list[T]:
-    """Return the first `count` rows, or fewer once they hold 64 million characters."""
+    """Return the first `count` rows, or fewer once they hold 16 million characters."""
     sample, size = [], 0
     for row in islice(rows, count):
         sample.append(row)
