@@ -218,6 +218,18 @@ def test_a_file_of_a_store_at_a_url_is_asked_for_again_after_a_503(host):
         place_of(str(place))
 
 
+def test_a_table_and_a_hub_listing_are_asked_for_again_after_a_503(host, data):
+    url, host.files["a.csv"] = f"http://127.0.0.1:{host.server_port}/a.csv", data.read_bytes()
+    host.answers["a.csv"] = [(503, {}), (503, {}), (200, {}), (503, {}), (503, {})]
+    assert list(snugfit.read_table(url)) == list(snugfit.read_table(data))
+    host.answers["a.csv"] = [(403, {})]
+    with pytest.raises(UserError, match="the server answered 403"):
+        list(snugfit.read_table(url))
+    publish(host, {"train.csv": data.read_bytes()})
+    host.answers["api/datasets/some/set"] = [(503, {})] * 2
+    assert files_of("hf://datasets/some/set") == ["train.csv"]
+
+
 def test_a_plain_install_has_what_urls_need():
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
     assert {"fsspec[http]", "requests"} <= {x.split(">")[0] for x in project["dependencies"]}

@@ -5,7 +5,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from snugfit.data.schema.rows import Row
+from snugfit.jobs.inference.scoring import RunnerInfo, Scorer
 from snugfit.tasks import warm_start
+from snugfit.tasks.supervised.classify import Classify
 
 
 @pytest.mark.parametrize("soft", [False, True])
@@ -54,3 +57,10 @@ def test_50_000_labels_need_no_matrix_of_rows_by_labels(monkeypatch):
     features = torch.randn(50_000, 32)
     head = fitted_head(features, torch.arange(50_000), labels=50_000)
     assert head(features[:100]).argmax(1).tolist() == list(range(100))
+
+
+@pytest.mark.parametrize(("labels", "rows"), [(77, 1024), (50_000, 84)])
+def test_fewer_rows_are_scored_at_once_when_there_are_very_many_labels(labels, rows):
+    info = RunnerInfo(Classify(tuple(map(str, range(labels)))), 128, "cpu")
+    scorer = Scorer(info, lambda chunks: ((chunk, (chunk.rows, {})) for chunk in chunks))
+    assert max(map(len, scorer.predict([Row(("a",), None, 0, 0)] * 2000))) == rows

@@ -136,7 +136,8 @@ def _check_tags(
     """Return whether the tags mark entities. Refuse one that does not, among many that do."""
     if are_entity_tags(tags):
         return True
-    odd = [spelling for spelling, name in names.items() if name in tags and not parts(name)[0]]
+    used = set(tags)
+    odd = [spelling for spelling, name in names.items() if name in used and not parts(name)[0]]
     if sum(bool(parts(tag)[0] and parts(tag)[1]) for tag in tags) >= len(odd):
         meant, others = re.sub("^[0o]$", OUTSIDE, odd[0]), [tag for tag in tags if parts(tag)[0]]
         raise UserError(

@@ -2,12 +2,14 @@
 
 import os
 import re
+import time
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
+from snugfit.core import retries
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quoted
 from snugfit.core.files import fingerprint
 from snugfit.data.files.downloads import Remote, download, downloaded, unpack
@@ -118,7 +120,7 @@ def _from_hub(name: str, folder: Path) -> None:
     revision = revision and unquote(revision)
     api = HfApi(os.environ.get("HF_ENDPOINT"))
     try:
-        info = api.dataset_info(repo, revision=revision, files_metadata=True, timeout=30)
+        info = _listing(api, repo, revision)
     except Exception as error:  # the hub's client and its HTTP library share no base class
         raise UserError(
             f"The data set {repo} is not cached and cannot be listed: {first_line(error)}.\nCheck "
@@ -130,6 +132,20 @@ def _from_hub(name: str, folder: Path) -> None:
         )
         digest = file.lfs.sha256 if file.lfs else None
         download(Remote(url, file.size, digest, build_hf_headers()), folder / local)
+
+
+def _listing(api: Any, repo: str, revision: str | None) -> Any:
+    from huggingface_hub.errors import HfHubHTTPError
+
+    ask = partial(api.dataset_info, repo, revision=revision, files_metadata=True, timeout=30)
+    for pause in retries.PAUSES:
+        try:
+            return ask()
+        except HfHubHTTPError as error:
+            if not retries.is_transient(error.response.status_code):
+                raise
+            time.sleep(retries.pause_for(error.response.headers, pause))
+    return ask()
 
 
 def _hub_files(name: str, files: list[Any], within: str) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from snugfit.core.cache import cached
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.core.files import fingerprint, read_manifest, write_json
+from snugfit.core.samples import first_rows
 from snugfit.data.files.file_table import Malformed, Record
 from snugfit.data.files.finding import Data
 from snugfit.data.files.hints import Hints
@@ -142,7 +142,7 @@ def _records(table: Table) -> Iterator[tuple[int, Record]]:
 
 
 def sample_of(table: Table, skips: bool = False, may_skip: bool = False) -> Sample:
-    first = list(islice(_records(table), _SAMPLE_ROWS))
+    first = first_rows(_records(table), _SAMPLE_ROWS)
     records = [record for _, record in first if not isinstance(record, Malformed)]
     for number, record in first:
         if isinstance(record, Malformed) and not (skips and records):

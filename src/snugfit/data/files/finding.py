@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import fsspec
 
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed
+from snugfit.core.retries import storage_options
 from snugfit.data.files.text_file import TextFile
 
 # A path, glob, folder or URL; a list of those; a list of dicts; a DataFrame; a datasets.Dataset.
@@ -66,7 +67,7 @@ def list_files(pattern: str, recursive: bool = False) -> tuple[list[TextFile], s
     `recursive` also looks in the folders that are in it, or that a glob matches.
     """
     try:
-        filesystem, path = fsspec.core.url_to_fs(pattern)
+        filesystem, path = fsspec.core.url_to_fs(pattern, **storage_options(pattern))
         if filesystem.isfile(path):
             return [TextFile(pattern, filesystem, path)], None
         folder = path.rstrip("/") + "/" if filesystem.isdir(path) else None

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.core.console import noting_warnings
+from snugfit.core.samples import first_rows
 from snugfit.data.dataset.pool import spread_sample
 from snugfit.data.files.finding import Data
 from snugfit.data.tokens.tokenizer import Tokenizer
@@ -62,7 +63,8 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     rows, config = inputs.rows, load_config(inputs.model)
     hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
     length = defaults.training_length(options, config, hf_tokenizer, rows)
-    sample = list(spread_sample(rows, len(rows), _SAMPLE_ROWS, seed=0))
+    size = len(first_rows(rows, _SAMPLE_ROWS))
+    sample = list(spread_sample(rows, len(rows), size, seed=0))
     task = new_task(inputs.task, rows.labels, config).with_settings(vars(options))
     task = task.with_overlap(defaults.overlap(options, length))
     examples = task.encode(sample, Tokenizer(hf_tokenizer, length))

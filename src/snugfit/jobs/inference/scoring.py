@@ -21,6 +21,8 @@ from snugfit.tasks.registry import TASKS
 from snugfit.tasks.task import MetricState, Prediction, Supervised, merged
 
 _CHUNK_SHARE = 0.25  # enough to sort into even micro-batches, and little enough to show progress
+# With more labels than these, chunks shrink, since each row or each word has a logit for each.
+_USUAL_LABELS, _USUAL_TAGS = 4096, 256
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Scorer:
     def predict(self, rows: Iterable[Row]) -> Iterator[list[Prediction]]:
         """Yield one prediction for each row, in order, a chunk at a time."""
         counts: Counter[str] = Counter()
-        for chunk, (predictions, chunk_counts) in self.each(_chunks(rows, to_score=False)):
+        for chunk, (predictions, chunk_counts) in self.each(self._chunks(rows, to_score=False)):
             counts.update(chunk_counts, rows=len(chunk.rows))
             for index in (n for n, row in enumerate(chunk.rows) if row.label == MISSING):
                 counts["missing"] += 1
@@ -93,7 +95,7 @@ class Scorer:
         def half_of(row: Row) -> str:
             return halves[row.table] if halves else ""
 
-        chunks = (c for _, part in groupby(rows, half_of) for c in _chunks(part, to_score=True))
+        chunks = (c for _, part in groupby(rows, half_of) for c in self._chunks(part, True))
         metric_states: dict[str, MetricState] = {}
         with progress("Scoring", None if grouped else count, "rows") as advance:
             for chunk, (state, chunk_counts) in self.each(chunks):
@@ -107,6 +109,15 @@ class Scorer:
             speed = f"{count / (time.perf_counter() - started):,.0f} a second"
             log.info(f"Scored {counted(count, 'row')}{inputs} on {self.info.where}, {speed}")
         return MetricStates(reduce(merged, metric_states.values()), metric_states if halves else {})
+
+    def _chunks(self, rows: Iterable[Row], to_score: bool) -> Iterator[Chunk]:
+        task, share, before = self.info.task, _CHUNK_SHARE, 0
+        if labels := len(getattr(task, "labels", ())):
+            usual = _USUAL_TAGS if SCHEMAS[task.name].is_per_word else _USUAL_LABELS
+            share *= min(usual / labels, 1)
+        for chunk in in_chunks(rows, share):
+            yield Chunk(chunk, before, to_score)
+            before += len(chunk)
 
     def _report(self, counts: Counter[str]) -> None:
         report_cut(counts["cut"], counts["rows"], self.info.max_length, task=self.info.task)
@@ -127,10 +138,3 @@ def check_scores(task: Supervised, metric_states: MetricStates, advice: str) -> 
         return []
     log.warning(f"{collapse} {advice}")
     return [collapse]
-
-
-def _chunks(rows: Iterable[Row], to_score: bool) -> Iterator[Chunk]:
-    before = 0
-    for chunk in in_chunks(rows, _CHUNK_SHARE):
-        yield Chunk(chunk, before, to_score)
-        before += len(chunk)

@@ -81,7 +81,8 @@ class Tag(Supervised):
 
     def _ids(self, rows: Sequence[Row]) -> Indices:
         tags = [tag for row in rows for tag in row.label]
-        ids = {tag: nearest(tag, self.labels) for tag in set(tags)}
+        ids = {tag: index for index, tag in enumerate(self.labels)}
+        ids |= {tag: nearest(tag, self.labels) for tag in set(tags) - ids.keys()}
         return np.array([ids[tag] for tag in tags], np.int64)
 
     def _windows(
