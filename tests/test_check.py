@@ -98,11 +98,10 @@ def test_a_slip_is_told_from_a_rare_class(counts, expected, base):
     ],
 )
 def test_other_languages_get_advice(text, is_foreign, base, monkeypatch):
-    monkeypatch.setattr(
-        "snugfit.jobs.finetune.inputs.locate", lambda *_, **k: snugfit.models.hub.locate(str(base))
-    )
+    monkeypatch.setattr("snugfit.models.hub._in_cache", lambda *_: base)
     rows = [{"text": f"{text} {n}", "label": n % 2} for n in range(20)]
-    assert any("multilingual" in each for each in snugfit.check(rows)["warnings"]) == is_foreign
+    warnings = snugfit.check(rows, model="fast")["warnings"]
+    assert any("multilingual" in each for each in warnings) == is_foreign
 
 
 def test_a_spreadsheets_sum_is_pointed_out(base, save):

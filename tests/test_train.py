@@ -116,10 +116,8 @@ def test_a_fine_tuned_model_is_continued_with_its_head_and_labels(train, trained
     assert snugfit.evaluate(tmp_path / "next", UNSEEN)["metrics"]["accuracy"] > 0.95
 
 
-def test_other_labels_need_a_new_head(train, trained, tmp_path):
+def test_a_new_head_forgets_the_old_labels(train, trained, tmp_path):
     rows = [row | {"label": row["label"][:2]} for row in UNSEEN]
-    with pytest.raises(UserError, match=r'row 1: the label "fr"(.|\n)*--new-head'):
-        train(rows, model=trained)
     train(rows, model=trained, new_head=True, warm_start=False, epochs=0)
     assert snugfit.load(tmp_path / "run").labels == ("fr", "me", "ri")
     heads = [tiny.weights(folder)["classifier.weight"] for folder in (trained, tmp_path / "run")]
@@ -253,9 +251,8 @@ def test_any_stock_classifier_predicts_from_several_threads(trained, tmp_path):
 )
 def test_defaults_follow_the_model_and_the_data(rows, width, depth, expected):
     config = transformers.BertConfig(hidden_size=width, num_hidden_layers=depth)
-    recipe = defaults.choose_hyperparameters(
-        TrainOptions(), config, 512, defaults.DataSizes(rows, 2), True
-    )
+    data = defaults.DataSizes(rows, 2)
+    recipe = defaults.choose_hyperparameters(TrainOptions(), config, 512, data)
     assert (recipe.batch_size, recipe.epochs, recipe.lr) == expected
 
 
@@ -272,9 +269,7 @@ def test_defaults_follow_the_model_and_the_data(rows, width, depth, expected):
 )
 def test_defaults_for_pairs_and_tiny_validation_sets(options, shape, warm_start_rows, eval_every):
     data = defaults.DataSizes(800, 2, **shape)
-    recipe = defaults.choose_hyperparameters(
-        TrainOptions(**options), tiny.config("bert"), 9, data, True
-    )
+    recipe = defaults.choose_hyperparameters(TrainOptions(**options), tiny.config("bert"), 9, data)
     assert (recipe.warm_start_rows, recipe.eval_every) == (warm_start_rows, eval_every)
 
 

@@ -99,7 +99,7 @@ def locate(
 
 
 def is_cached(repo: str) -> bool:
-    return _in_cache(repo, None, weights=True) is not None
+    return _in_cache(repo, None, True) is not None
 
 
 def download_seconds() -> float:

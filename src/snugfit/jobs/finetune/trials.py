@@ -68,12 +68,11 @@ class Trials:
         sides = halves(sample, SCHEMAS[start.task_name])
         folds = [(f"{name}-{n}", sides[n], sides[1 - n]) for n in range(size.folds)]
         try:
-            tasks, states, paces = zip(
-                *(self._fold(start, size.epochs, *fold) for fold in folds), strict=True
-            )
+            results = [self._fold(start, size.epochs, *fold) for fold in folds]
         except UserError as error:
             log.warning(f"The trial of {start.model[0]} failed: {first_line(error)}.")
             return Outcome("", None, time.monotonic() - began, (), self.clock.spent)
+        tasks, states, paces = zip(*results, strict=True)
         state, metric = reduce(merged, states), metric_of(tasks[0])
         score = tasks[0].tuned(state).metrics(state)[metric]
         return Outcome(metric, score, time.monotonic() - began, paces[-1], self.clock.spent)

@@ -7,6 +7,7 @@ from snugfit.engine.speed import Speed, speed_of
 from snugfit.jobs.options import LoopOptions
 from snugfit.models.backbones.backbone import is_packed
 from snugfit.models.ops.cuda import graphs
+from snugfit.models.starts import Start
 
 _OTHER_WORK = 1.3  # a real layer, against the bare products that `Speed` is timed on
 # On an accelerator, in units of the smallest operator. They are estimates from operator counts.
@@ -34,13 +35,14 @@ class Cost(NamedTuple):
 
     @classmethod
     def of(cls, config: Any, tokens: float, speed: Speed) -> Self:
+        """Estimate from a `transformers` config or, before a download, from a `Start`."""
         width, depth = getattr(config, "hidden_size", 768), getattr(config, "num_hidden_layers", 12)
         body = depth * width * (4 * width + 2 * getattr(config, "intermediate_size", 4 * width))
         table = width * getattr(config, "vocab_size", 0)
         row = _OTHER_WORK * tokens * (body + 4 * depth * width * tokens) / speed.products
         layers = depth * (3 if getattr(config, "is_encoder_decoder", False) else 1)
         launched = replayed = (_STEP_LAUNCHES + layers * _LAYER_LAUNCHES) / speed.launches
-        if is_packed(config) and speed.replays > speed.launches:
+        if speed.replays > speed.launches and (isinstance(config, Start) or is_packed(config)):
             replayed = max(_STEP_LAUNCHES / speed.launches, layers * _LAYER_REPLAYS / speed.replays)
         update, word = (body + table) / speed.updates, table / speed.products
         return cls(row, update, word, tokens, launched, replayed)
