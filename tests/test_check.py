@@ -144,3 +144,13 @@ def test_a_label_cannot_drive_the_terminal_and_the_input_is_kept(base, cli, save
 def test_public_lists_of_classes(file, classes, flags, first, shared, cli):
     lines = cli("convert", shared / file, "--classes", shared / classes, *flags).stdout
     assert list(json.loads(lines.partition("\n")[0]).values())[-1] == first
+
+
+@pytest.mark.parametrize(("long", "word"), [("source", "input"), ("summary", "answer")])
+def test_the_warning_says_which_side_is_cut(long, word, tmp_path):
+    rows = [{"source": f"the rare{n}", "summary": "old"} for n in range(4)]
+    rows[0][long] = "old " * 20
+    found = snugfit.check(rows, model=made_up.save_writer(tmp_path), max_length=8, eval_share=0)
+    (warning,) = found["warnings"]
+    assert [side for side in ("input", "answer") if side in warning] == [word]
+    assert ("1 of 4" in warning, found["cut_share"]) == (True, 0.25)

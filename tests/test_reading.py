@@ -1,6 +1,7 @@
 import csv
 import gzip
 import json
+from unittest.mock import Mock
 
 import datasets
 import pandas as pd
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 from snugfit import UserError, read_table
 from snugfit.data.dataset.labelled import held_out_counts
 from snugfit.data.dataset.source import open_source
+from snugfit.data.schema import tag_columns
 from snugfit.data.schema.columns import Columns
 from snugfit.jobs.finetune.inputs import checked_rows
 from snugfit.jobs.options import EvaluateOptions
@@ -182,3 +184,34 @@ def test_a_split_keeps_each_class_and_its_share(counts, share):
 def test_the_held_out_rows_add_up_to_the_share():
     assert sum(held_out_counts([7] * 77, 0.1)) == 54
     assert held_out_counts([5, 5], 0) == [0, 0]
+
+
+def wide(columns):
+    cells = {f"c{n}": f"w{n} x" for n in range(columns)}
+    return [{"text": "a b c", "label": label} | cells for label in "xy"]
+
+
+def test_the_work_on_a_wide_table_grows_in_line_with_it(monkeypatch):
+    compare = Mock(return_value=False)
+    monkeypatch.setattr(tag_columns._Column, "lines_up_with", compare)
+    calls = []
+    for columns in (100, 400):
+        with pytest.raises(UserError, match="no words with a tag"):
+            read(wide(columns), task="tag")
+        calls.append(compare.call_count)
+    assert 0 < calls[1] == 2 * calls[0]
+
+
+def test_too_many_columns_are_refused(save):
+    rows = wide(20_000)
+    scattered = [{f"{n}.{m}": 1 for m in range(100)} for n in range(201)]
+    table = "\n".join(map(",".join, [rows[0], rows[0].values()]))
+    for data in rows, scattered, save(table), save(json.dumps(rows[0]), "a.jsonl"):
+        with pytest.raises(UserError, match="has over 20,000 columns"):
+            read(data)
+
+
+def test_kept_columns_are_not_called_unused(said):
+    rows = [{"id": 1, "text": "a b c", "note": "d"}]
+    open_source(rows, Columns(), labelled=False, kept=["ID"])
+    assert said().endswith('not using "note"\n')

@@ -15,7 +15,8 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.models.hub import locate
 from snugfit.models.loading import load_tokenizer
 from snugfit.tasks.supervised.qa import QuestionAnswering
-from snugfit.tasks.supervised.tag import Tag, word_spans
+from snugfit.tasks.supervised.tag import Tag
+from snugfit.tasks.supervised.tag_units import word_spans
 from snugfit.tasks.supervised.windows import borders, windows
 
 REAL = ("fast", "distilbert/distilroberta-base", "google-t5/t5-small")

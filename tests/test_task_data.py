@@ -218,7 +218,7 @@ def test_a_yes_or_no_question_is_classified_and_wic_keeps_its_word():
         ("text,target\n" + "".join(f'a b c,"{n},780"\n' for n in range(30)), "numbers such as"),
         ("text,score\n" + "".join(f"a b c,{n}%\n" for n in range(30)), "numbers such as"),
         (
-            "Sentence #,Word,Tag\nSentence: 1,Bo,B-per\n,ran,O\n,off,O\n,far,O\n",
+            "Word,Tag\nBo,B-per\nran,O\noff,O\nfar,O\n",
             "one tag in each row",
         ),
         (b"PAR1\x15\x00", "Check that the file is whole"),

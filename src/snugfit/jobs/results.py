@@ -47,7 +47,8 @@ class CheckResult(Sizes):
     label: list[str]
     rows: int  # with a label, any that would be held out included
     eval_rows: int
-    labels: dict[str, int]  # how often each class or tag occurs
+    labels: dict[str, int]  # how often each class, tag or type of span occurs
+    entities: dict[str, int]  # how many there are of each type; empty unless tags mark entities
     warnings: list[str]
 
 

@@ -111,7 +111,7 @@ def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
             text = " ".join(" \0 ".join(row.texts).casefold().split())
             place = row.table * _TABLE + row.number
             # sqlite3 looks for an adapter for every bool, which takes longer than the insertion.
-            yield _hash(text), hash_label(str(row.label)), place, int(is_held)
+            yield _hash(text), hash_label(f"{row.label}{row.offsets}"), place, int(is_held)
 
     with closing(sqlite3.connect("")) as scratch, progress("Comparing", None, "rows") as advance:
         scratch.execute("CREATE TABLE rows (text, label, place, held)")

@@ -11,7 +11,7 @@ from typing import Self
 from snugfit.core.files import fingerprint
 from snugfit.data.dataset.source import Source
 from snugfit.data.dataset.survey import DatasetStats, bucket
-from snugfit.data.schema.rows import Row
+from snugfit.data.schema.rows import BY_TOKEN, Row
 from snugfit.data.schema.task_schemas import Schema
 
 
@@ -92,8 +92,10 @@ class Labelled:
             name = self.names[row.label]
             return row if name == row.label else row._replace(label=name)
         if schema.has_label_names:
-            return row._replace(label=tuple(self.names[label] for label in row.label))
-        return row
+            row = row._replace(label=tuple(self.names[label] for label in row.label))
+        return (
+            row._replace(notes=(BY_TOKEN,)) if row.words and self.found.is_tagged_by_token else row
+        )
 
     def split(self, share: float) -> tuple[Self, Self]:
         """Split into training and validation rows, with `share` of them held out."""

@@ -99,6 +99,8 @@ def find_labels(
         key = label_key(label)
         labels.setdefault(key, key if _WHOLE_NUMBER.fullmatch(label) else label)
     _refuse_ignore_index(source, found, names)
+    if len(labels) < 2 and "spans" in found.notes:
+        raise UserError(f"{source.name} has no entity in any row. Add some, or check --label.")
     if len(labels) < 2:
         has = f"the label {listed(labels.values())}" if labels else "no label"
         unit = "word" if source.schema.is_per_word else "row"

@@ -12,11 +12,12 @@ from snugfit.core.cache import cached
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.core.files import fingerprint, read_manifest, write_json
-from snugfit.data.files.file_table import Malformed, Record
+from snugfit.data.files.file_table import Annotated, Malformed, Record, Table, sample_size
 from snugfit.data.files.finding import Data
 from snugfit.data.files.hints import Hints
 from snugfit.data.readers.delimited import Delimited
-from snugfit.data.readers.tables import Table, open_tables
+from snugfit.data.readers.tables import open_tables
+from snugfit.data.readers.tools.export import Export
 from snugfit.data.schema import glue, superglue
 from snugfit.data.schema.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.schema.label_kinds import has_decimal_commas
@@ -24,7 +25,6 @@ from snugfit.data.schema.rows import Row, missing_mark
 from snugfit.data.schema.task_columns import choose_task
 from snugfit.data.schema.task_schemas import SCHEMAS, Schema
 
-_SAMPLE_ROWS = 1000
 _DEEPEST = 100
 _UPLOADS = "/data/upload/", "/data/local-files/"
 _TRANSLATION = "translation"
@@ -115,7 +115,12 @@ class Source:
             for number, record in _records(table):
                 row: Any = record
                 try:
-                    if not isinstance(record, Malformed):
+                    if isinstance(record, Annotated) and columns.label:
+                        reason = record.reasons.get(columns.label)
+                        label = None if reason else read_label(record, columns)
+                        row = read_row(record, columns, label, index, number)
+                        row = row._replace(notes=(reason,) if reason else row.notes + record.notes)
+                    elif not isinstance(record, Malformed):
                         row = read_row(record, columns, read_label(record, columns), index, number)
                 except KeyError as error:
                     lack = f"there is no {quoted(error.args[0])}, only {listed(record)}"
@@ -142,7 +147,8 @@ def _records(table: Table) -> Iterator[tuple[int, Record]]:
 
 
 def sample_of(table: Table, skips: bool = False, may_skip: bool = False) -> Sample:
-    first = list(islice(_records(table), _SAMPLE_ROWS))
+    width = len(next((record for _, record in table.records()), ()))
+    first = list(islice(_records(table), sample_size(width)))
     records = [record for _, record in first if not isinstance(record, Malformed)]
     for number, record in first:
         if isinstance(record, Malformed) and not (skips and records):
@@ -153,7 +159,10 @@ def sample_of(table: Table, skips: bool = False, may_skip: bool = False) -> Samp
         raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
     as_read = next(filter(None, (record for _, record in table.records())), {})
     is_reshaped = records[0].keys() != as_read.keys()
-    return Sample(table.name, tuple(records[0]) if is_reshaped else table.columns, records)
+    annotated = table.annotated if isinstance(table, Export) else {}
+    return Sample(
+        table.name, tuple(records[0]) if is_reshaped else table.columns, records, annotated
+    )
 
 
 def _is_too_deep(value: Any, room: int = _DEEPEST) -> bool:
@@ -169,15 +178,22 @@ def open_source(
     task: str = "auto",
     hints: Hints | None = None,
     labelled: bool = True,
+    kept: Sequence[str] = (),
 ) -> Source:
-    """Open data, choose its task and columns (see `choose_task`) and log the choice."""
+    """Open data, choose its task and columns (see `choose_task`) and log the choice.
+
+    `kept` names further columns that the caller reads with `Source.cells`.
+    """
     earlier, hints = earlier or Columns(), hints or Hints()
     expected = (*given.names, *earlier.names) if labelled else given.text or earlier.text
     tables: list[tuple[Table, Columns]] = []
     lines, metric, names = not labelled and not given.text, None, tuple[str, ...]()
     for table in open_tables(data, hints, expected, lines, task):
         sample = sample_of(table, hints.skip_bad_rows, may_skip=labelled)
-        names = names or sample.columns
+        copied = set(map(sample.require, kept))
+        names = names or tuple(name for name in sample.columns if name not in copied)
+        if labelled and not given.label and isinstance(table, Export):
+            _refuse_unannotated(table)
         if _TRANSLATION in table.columns and _TRANSLATION not in sample.columns:
             task = "seq2seq" if task == "auto" else task
         if tables:  # later files must have the first one's columns, in any order
@@ -198,12 +214,22 @@ def open_source(
             _warn_of_shifts(table, hints.header is None, expected)
             _warn_of_cut_sentences(table, sample, columns)
     source, first = Source(tuple(tables), task, metric, hints.skip_bad_rows), tables[0][0]
-    unused = [name for name in names if name not in source.columns.names]
+    used = set(source.columns.names)
+    unused = [name for name in names if name not in used]
     log.info(
         f"Reading {source.name} ({first.format}): {source.columns}"
         + (f"; not using {listed(unused, 6)}" if unused else "")
     )
     return source
+
+
+def _refuse_unannotated(export: Export) -> None:
+    if export.layout.marks_labels and not export.annotated:
+        raise UserError(
+            f"{export.name} ({export.format}) holds no accepted annotation of a text. Cancelled "
+            "items and a model's predictions do not count.\nAnnotate it and export it again or, "
+            f"to use one of {listed(export.columns)} as the label, pass --label."
+        )
 
 
 def _refuse_uploads(sample: Sample, columns: Columns) -> None:
@@ -221,7 +247,8 @@ def _warn_of_unnamed_cells(table: Table, columns: Columns) -> None:
     """Warn of cells beyond the last named column, often the end of a text that was split."""
     heading = getattr(table, "heading", None)
     beyond = heading.columns[heading.named :] if heading else ()
-    unnamed = [name for name in beyond if name not in columns.names]
+    used = set(columns.names)
+    unnamed = [name for name in beyond if name not in used]
     records = table.records() if unnamed else ()
     cells = ((n, " ".join(row.get(name, "") for name in unnamed).strip()) for n, row in records)
     strays = ((number, text) for number, text in cells if text)

@@ -6,7 +6,7 @@ from pathlib import PurePath
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.data.dataset.named import fetch
-from snugfit.data.files.finding import Data, as_paths, list_files
+from snugfit.data.files.finding import TABLE_SUFFIXES, Data, as_paths, list_files
 
 _WORDS = {"train": "train|training", "dev": "dev|val|valid|validation|eval", "test": "test"}
 _NOT_DATA = (".md", ".py", ".pdf", ".html", ".zip", ".lock")
@@ -35,6 +35,11 @@ def _open(data: Data) -> tuple[Data, list[str]]:
         return paths, []
     files, folder = list_files(paths[0])
     names = [PurePath(file.path).name for file in files if file.suffix not in _NOT_DATA]
+    if folder and not any(file.suffix in TABLE_SUFFIXES for file in files):
+        nested = [file for file in list_files(paths[0], True)[0] if file.suffix == ".ann"]
+        # brat's files are documents, whatever their names, so only its subfolders are splits.
+        places = (PurePath(file.path).relative_to(folder).parts for file in nested)
+        names = sorted({parts[0] for parts in places if parts[1:]}) if nested else names
     return paths[0], [name for name in names if folder and not name.startswith(".")]
 
 

@@ -13,16 +13,34 @@ from snugfit.core.files import fingerprint, read_manifest, write_json
 from snugfit.data.dataset.source import Source, in_chunks
 from snugfit.data.files.file_table import Malformed
 from snugfit.data.schema.rows import Row
+from snugfit.data.schema.tags import OUTSIDE, are_entity_tags, parts, tag_of
 from snugfit.data.schema.task_schemas import Schema
 
-_FORMAT = 2
+_FORMAT = 3
 _MOST_LABELS = 50_000
 BUCKETS = 4096
+SHOWN_PLACES = 5
 _WARNINGS = {
     "unlabelled": "Left out {rows} with no label; the first is {place}.",
     "empty": "{name} has {rows} with an empty text; the first is {place}.",
     "moved": "In {rows} the answer is not at its answer_start, so the nearest place that holds it "
     "is used; the first is {place}.",
+    "cancelled": "Left out {rows} that the annotator cancelled or skipped: {places}.",
+    "ignored": "Left out {rows} marked to be ignored: {places}.",
+    "rejected": "Left out {rows} with only a rejected label: {places}.",
+    "predicted": "Left out {rows} with a model's prediction and no annotation: {places}.",
+    "disputed": "Left out {rows} on which the annotators disagree: {places}.",
+    "merged": "Merged {rows} with an earlier annotation of the same text: {places}.",
+    "partial": "In {rows} spans were accepted one by one, so an entity that nobody was asked about "
+    "is learnt as none: {places}.",
+    "astray": "Left out {spans} whose offsets miss the text: {places}.",
+    "shifted": "Moved {spans} whose offsets miss the quoted text to the nearest place that holds "
+    "it: {places}.",
+    "recounted": "Converted the offsets of {spans}, which count an emoji as two (UTF-16) or a "
+    "CRLF as one: {places}.",
+    "overlapping": "Found {spans} overlapping another: {places}. Only the longest is trained on, "
+    "and the others count as missed in scores.",
+    "discontinuous": "Read {spans} with gaps (discontinuous) from first piece to last: {places}.",
 }
 
 
@@ -32,8 +50,10 @@ class DatasetStats:
 
     Attributes:
         rows: The number of labelled rows.
-        counts: The count of each class or tag, as it is spelt.
-        notes: How many rows are "unlabelled", "empty", "moved" or "unanswerable".
+        counts: The count of each class or tag, as it is spelt. Of spans, that of B- tags alone
+            is exact.
+        notes: How many rows or spans are "unlabelled", "unanswerable", "overlapping" and so on.
+        note_places: The first few rows with each note.
         buckets: How many rows are in each; see `bucket`.
         mean, squares: The mean of numeric labels, and the sum of their squared deviations.
     """
@@ -42,10 +62,15 @@ class DatasetStats:
     counts: dict[str, int] = field(default_factory=dict)
     first_places: dict[str, tuple[int, int]] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
-    note_places: dict[str, tuple[int, int]] = field(default_factory=dict)
+    note_places: dict[str, list[tuple[int, int]]] = field(default_factory=dict)
     buckets: list[int] = field(default_factory=lambda: [0] * BUCKETS)
     mean: float = 0.0
     squares: float = 0.0
+
+    @property
+    def is_tagged_by_token(self) -> bool:
+        """Whether entities may end where raw text shows no end of a word."""
+        return "spans" in self.notes or self.notes.get("segmented", 0) > self.rows / 2
 
 
 def bucket(row: Row, schema: Schema) -> int:
@@ -61,6 +86,7 @@ def survey(source: Source) -> DatasetStats:
     )
     found = DatasetStats(**stored["survey"])
     if not found.rows:
+        report(source, found)
         raise UserError(
             f"{source.name}: the column {quoted(source.columns.label)} is empty in every row. "
             "Fill it in, or choose another with --label."
@@ -73,8 +99,15 @@ def report(source: Source, found: DatasetStats) -> None:
     report_bad_rows(source)
     for note, message in _WARNINGS.items():
         if note in found.notes:
-            rows, place = counted(found.notes[note], "row"), source.place(*found.note_places[note])
-            log.warning(message.format(rows=rows, place=place, name=source.name))
+            count, places = found.notes[note], [source.place(*at) for at in found.note_places[note]]
+            counts = {"rows": counted(count, "row"), "spans": counted(count, "span")}
+            shown = "; ".join(places) + "; ..." * (count > len(places) == SHOWN_PLACES)
+            log.warning(message.format(**counts, place=places[0], places=shown, name=source.name))
+    if (bare := found.notes.get("no entity", 0)) > found.rows / 2:
+        log.warning(
+            f"{bare:,} of {counted(found.rows, 'row')} in {source.name} have no entity. If nobody "
+            "has annotated them yet, remove them, or they are taken to have none."
+        )
 
 
 def report_bad_rows(source: Source) -> None:
@@ -111,7 +144,9 @@ def _count(source: Source) -> DatasetStats:
             for row in chunk:
                 for note in _notes(row, schema):
                     found.notes[note] = found.notes.get(note, 0) + 1
-                    found.note_places.setdefault(note, (row.table, row.number))
+                    places, place = found.note_places.setdefault(note, []), (row.table, row.number)
+                    if len(places) < SHOWN_PLACES and place not in places:
+                        places.append(place)
                 if row.label is None:
                     continue
                 found.rows += 1
@@ -125,17 +160,33 @@ def _count(source: Source) -> DatasetStats:
                     for label in (row.label,) if schema.label == "class" else row.label:
                         counts[label] += 1
                         found.first_places.setdefault(label, (row.table, row.number))
+                    if row.offsets is not None:  # about the number of tokens
+                        counts[OUTSIDE] += len(row.texts[0].encode()) // 4
+                        found.first_places.setdefault(OUTSIDE, (row.table, row.number))
             if len(counts) > _MOST_LABELS:
                 raise not_classes(source, f"over {_MOST_LABELS:,} different values")
             advance(len(chunk))
     found.counts = dict(counts)
+    if found.is_tagged_by_token and are_entity_tags(counts):
+        _add_inner_tags(found)
     return found
+
+
+def _add_inner_tags(found: DatasetStats) -> None:
+    """Give each type a B- and an I- tag, since even one word may be several tokens."""
+    known = set(map(parts, found.counts))
+    for tag, count in list(found.counts.items()):
+        for role, kind in ((role, parts(tag)[1]) for role in "BI" if tag != OUTSIDE):
+            if (role, kind) not in known:
+                known.add((role, kind))
+                found.counts[tag_of(role, kind)] = count * ("spans" in found.notes)
+                found.first_places[tag_of(role, kind)] = found.first_places[tag]
 
 
 def _notes(row: Row, schema: Schema) -> list[str]:
     if row.label is None:
-        return ["unlabelled"]
-    return ([] if all(map(str.strip, row.texts)) else ["empty"]) + schema.notes(row)
+        return list(row.notes) or ["unlabelled"]
+    return [*row.notes, *schema.notes(row)] + ["empty"] * (not all(map(str.strip, row.texts)))
 
 
 def not_classes(source: Source, what: str) -> UserError:

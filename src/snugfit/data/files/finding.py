@@ -17,6 +17,7 @@ Data: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".bioes")
 _ROW_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx")
+YAML_SUFFIXES = (".yml", ".yaml")
 TABLE_SUFFIXES = _ROW_SUFFIXES + CONLL_SUFFIXES
 
 _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])")
@@ -32,6 +33,8 @@ def in_class_folders(pattern: str) -> list[TextFile]:
         return []
     places = {f: PurePath(f.path).relative_to(folder).parts for f in list_files(pattern, True)[0]}
     places = {f: p for f, p in places.items() if p[1:] and not any(x[0] == "." for x in p)}
+    if all(file.suffix in YAML_SUFFIXES for file in places):
+        return []
     odd = [f for f, parts in places.items() if parts[2:] or f.suffix in TABLE_SUFFIXES]
     if odd:
         raise UserError(
@@ -96,10 +99,12 @@ def _tables_in_folder(folder: str, files: list[TextFile]) -> list[TextFile]:
     # Beside tables, a .json file is more likely to be about the data.
     visible = [file for file in files if not PurePath(file.path).name.startswith(".")]
     tables = tables or [file for file in visible if file.suffix == ".json"]
+    tables = tables or [f for f in list_files(folder, True)[0] if f.suffix in YAML_SUFFIXES]
     names = [PurePath(file.path).name for file in tables]
     if not tables:
         raise UserError(
-            f"{folder} holds no CSV, TSV, JSON, Parquet, xlsx or CoNLL file. Name the file itself."
+            f"{folder} holds no CSV, TSV, JSON, Parquet, xlsx, CoNLL, brat or YAML file. Name the "
+            "file itself."
         )
     if len({bool(_HELD_OUT_NAME.search(name.lower())) for name in names}) > 1:
         raise UserError(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
 
-from snugfit.data.files.file_table import FileTable, Malformed, Record
+from snugfit.data.files.file_table import FileTable, Malformed, Record, check_width, sample_size
 from snugfit.data.files.hints import QUOTES, SEPARATORS, Hints
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.readers.formula_guard import is_marked, unguard
@@ -97,11 +97,13 @@ def open_delimited(file: TextFile, hints: Hints, expected: Collection[str]) -> D
     if lines and (stated := _EXCELS_HINT.fullmatch(lines[0])):
         start, separator, lines = start + 1, separator or stated[1], lines[1:]
     separator = separator or find_separator(lines, file.suffix, expected)[0]
+    width = max(map(len, Dialect(separator, '"').rows(lines[:1])), default=1)
+    check_width(file.name, width)
     if hints.quote is None:
         dialect = _find_quotes(file, lines, separator)
     else:
         dialect = Dialect(separator, QUOTES[hints.quote])
-    rows = list(islice(_rows(file, dialect, start), _SAMPLE_LINES))
+    rows = list(islice(_rows(file, dialect, start), sample_size(width)))
     if rows and isinstance(rows[0][1], Malformed):
         raise rows[0][1].error(f"{file.name}, line {rows[0][0]}")
     sample = [(number, cells) for number, cells in rows if not isinstance(cells, Malformed)]

@@ -8,7 +8,7 @@ from typing import Self
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, listed, quoted
-from snugfit.data.files.file_table import Malformed, Record
+from snugfit.data.files.file_table import Malformed, Record, check_width
 from snugfit.data.files.hints import Hints
 from snugfit.data.schema.columns import known_names, plain_name
 
@@ -40,6 +40,7 @@ class Heading:
         is_open = hints.skip_lines is None and hints.header is not False
         above = title_rows([cells for _, cells in sample], expected) if is_open else 0
         (start, first), *rest = sample[above:]
+        check_width(name, len(first))
         if above:
             title = quoted(" ".join(sample[0][1]).strip())
             log.info(f"{name}: passing over {title}, above the header. See --skip-lines.")

@@ -2,13 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from snugfit.core.errors import UserError
-from snugfit.data.files.file_table import Record, keys_of, with_class_names
+from snugfit.data.files.file_table import Record, as_record, check_width, keys_of, with_class_names
+
+_CHUNK_CELLS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -19,7 +21,7 @@ class InMemory:
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
-        return keys_of(self.records())
+        return keys_of(self.name, self.records())
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -32,12 +34,12 @@ class InMemory:
 
     def records(self) -> Iterator[tuple[int, Record]]:
         for number, row in enumerate(self.rows(), 1):
-            if not isinstance(row, Mapping):
+            if (record := as_record(row)) is None:
                 raise UserError(
                     f"{self.place(number)}: expected a dict such as "
                     f'{{"text": "...", "label": "..."}}, found a {type(row).__name__}.'
                 )
-            yield number, {str(key): value for key, value in row.items()}
+            yield number, {str(key): value for key, value in record.items()}
 
 
 def _json_default(value: Any) -> Any:
@@ -47,9 +49,14 @@ def _json_default(value: Any) -> Any:
 
 def python_rows(data: Any) -> Iterator[Any]:
     if hasattr(data, "itertuples"):  # a DataFrame, whose missing values take several forms
-        for start in range(0, len(data), 4096):
-            part = data.iloc[start : start + 4096]
-            yield from part.astype(object).where(part.notna(), None).to_dict("records")
+        names = list(data.columns)
+        check_width(InMemory.name, len(names))
+        step = min(4096, _CHUNK_CELLS // max(len(names), 1))
+        for start in range(0, len(data), step):
+            part = data.iloc[start : start + step]
+            cells = part.to_numpy(dtype=object, copy=True)
+            cells[part.isna().to_numpy(dtype=bool)] = None
+            yield from (dict(zip(names, row, strict=True)) for row in cells.tolist())
         return
     features = getattr(data, "features", None) or {}  # of a datasets.Dataset
     items = {key: getattr(feature, "feature", feature) for key, feature in features.items()}

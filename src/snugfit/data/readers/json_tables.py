@@ -9,11 +9,18 @@ from typing import Any
 import ijson
 
 from snugfit.core.errors import UserError, first_line, quoted
-from snugfit.data.files.file_table import FileTable, KeyedTable, Malformed, Record
+from snugfit.data.files.file_table import FileTable, KeyedTable, Malformed, Record, as_record
 from snugfit.data.files.text_file import LONGEST_LINE
 
-_ARRAY = re.compile(rb"\s*\[\s*(\{|\]\s*$)")
+_ARRAY = re.compile(rb'\s*\[\s*(\{|\[\s*"|\]\s*$)')
 _WRAPPED = re.compile(rb'\s*\{\s*"(data|rows|records|examples|items)"\s*:\s*\[\s*\{')
+# Where tools keep their rows: Rasa's JSON, and the annotators that write pairs for spaCy.
+_NESTED = {
+    "rasa_nlu_data.common_examples.item": re.compile(rb'\s*\{\s*"rasa_nlu_data"'),
+    "annotations.item": re.compile(
+        rb'\s*\{\s*("classes"\s*:\s*\[[^\]]*\]\s*,\s*)?"annotations"\s*:\s*\[\s*\[\s*"'
+    ),
+}
 _EXAMPLE = 'such as {"text": "...", "label": "..."}.'
 _CHUNK_BYTES = 1 << 16
 
@@ -26,10 +33,10 @@ class JsonLines(KeyedTable):
             if not line.strip():
                 continue
             try:
-                record = json.loads(line)
+                record = as_record(json.loads(line))
             except (ValueError, RecursionError):
                 record = None
-            if not isinstance(record, dict):
+            if record is None:
                 advice = f"Write one whole object on each line, {_EXAMPLE}"
                 record = Malformed(f"{quoted(line.strip())} is not a JSON object.\n{advice}", line)
             yield number, record
@@ -39,7 +46,8 @@ def array_in(head: bytes, suffix: str) -> str | None:
     """Return the ijson prefix of the items, if a file that starts with `head` is one array."""
     if wrapped := suffix == ".json" and _WRAPPED.match(head):
         return f"{wrapped[1].decode()}.item"
-    return "item" if _ARRAY.match(head) else None
+    nested = (path for path, opening in _NESTED.items() if opening.match(head))
+    return "item" if _ARRAY.match(head) else next(nested, None)
 
 
 @dataclass(frozen=True)
@@ -53,7 +61,9 @@ class JsonArray(KeyedTable):
         try:
             for number, item in enumerate(items_of(self, self.path), 1):
                 message = f"this is not a JSON object.\nMake each item one, {_EXAMPLE}"
-                yield number, item if isinstance(item, dict) else Malformed(message, None)
+                if item is not None or self.path != "annotations.item":  # a text that was skipped
+                    record = as_record(item)
+                    yield number, Malformed(message, None) if record is None else record
         except (ijson.JSONError, UnicodeError) as error:
             raise UserError(
                 f"{self.name} is not whole JSON after item {number}: {first_line(error)}.\n"

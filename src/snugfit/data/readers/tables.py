@@ -3,13 +3,20 @@
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 from snugfit.core.errors import UserError
 from snugfit.data.files.downloads import local_copy
 from snugfit.data.files.encodings import find_encoding
-from snugfit.data.files.file_table import Record, valid_records
-from snugfit.data.files.finding import TABLE_SUFFIXES, Data, as_paths, find_files, in_class_folders
+from snugfit.data.files.file_table import Table, valid_records
+from snugfit.data.files.finding import (
+    TABLE_SUFFIXES,
+    YAML_SUFFIXES,
+    Data,
+    as_paths,
+    find_files,
+    in_class_folders,
+)
 from snugfit.data.files.hints import Hints
 from snugfit.data.files.text_file import TextFile
 from snugfit.data.readers import conll, plain_tables
@@ -18,29 +25,14 @@ from snugfit.data.readers.in_memory import InMemory, python_rows
 from snugfit.data.readers.json_tables import JsonArray, JsonLines, array_in
 from snugfit.data.readers.parquet import Arrow, Parquet
 from snugfit.data.readers.squad import Squad, is_squad
+from snugfit.data.readers.tools.brat import open_brat
+from snugfit.data.readers.tools.detect import as_exports
+from snugfit.data.readers.tools.rasa import Rasa, has_nlu
+from snugfit.data.readers.tools.word_rows import names_words
 from snugfit.data.readers.workbook import is_workbook, open_workbook
 from snugfit.data.schema.columns import known_names, plain_name
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-
-
-class Table(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def format(self) -> str: ...
-
-    @property
-    def columns(self) -> tuple[str, ...]: ...
-
-    def digest(self) -> str:
-        """Return a hash of the content and of how it is read."""
-
-    def records(self) -> Iterator[tuple[int, Record]]:
-        """Yield (number for `place`, row) pairs. A row may be `Malformed`. Can be called again."""
-
-    def place(self, number: int) -> str: ...
 
 
 def open_tables(
@@ -50,22 +42,35 @@ def open_tables(
     lines: bool = False,
     task: str = "auto",
 ) -> list[Table]:
-    """Open data as one table for each file, in a fixed order.
+    """Open data as tables, in a fixed order: one for each file, or for a tool's whole export.
 
     Args:
         expected: Column names that the caller is looking for, which help to spot a header.
         lines: Read a file that does not look like a table as one text a line.
         task: What the rows are for, which says how likely a word on each line is.
     """
+    return as_exports(_open_plain(data, hints or Hints(), expected, lines, task), task)
+
+
+def _open_plain(
+    data: Data, hints: Hints, expected: Collection[str], lines: bool, task: str
+) -> list[Table]:
     patterns = as_paths(data)
     if patterns is None:
         return [InMemory(lambda: python_rows(data))]
-    hints, tables = hints or Hints(), list[Table]()
+    tables = list[Table]()
     for pattern in patterns:
-        if texts := in_class_folders(pattern):
+        if brat := open_brat(pattern, hints.encoding):
+            tables.append(brat)
+        elif texts := in_class_folders(pattern):
             tables.append(plain_tables.open_class_folders(pattern, texts, hints.encoding))
         else:
-            tables += [_open_file(f, hints, expected, lines, task) for f in find_files(pattern)]
+            files = find_files(pattern)
+            # Rasa keeps its stories and rules beside the examples.
+            wanted = [
+                f for f in files if f.suffix not in YAML_SUFFIXES or not files[1:] or has_nlu(f)
+            ]
+            tables += [_open_file(f, hints, expected, lines, task) for f in wanted or files]
     return tables
 
 
@@ -80,6 +85,9 @@ def _open_file(
         return Parquet(file) if start.startswith(b"PAR1") else Arrow(file)
     file = replace(file, encoding=hints.encoding or find_encoding(file))
     head = next(file.chunks(1 << 16), (b"", 0))[0]
+    is_rasa = file.suffix in YAML_SUFFIXES or re.search(rb"^nlu:\s+- ", head, re.MULTILINE)
+    if is_rasa and not hints.layout:
+        return Rasa(file)
     if is_squad(head):
         return Squad(file)
     if not hints.layout and (path := array_in(head, file.suffix)):
@@ -108,6 +116,7 @@ def _open_lines(
     if file.suffix != ".csv" and (fasttext := plain_tables.open_fasttext(file, sample)):
         return fasttext
     may_be_words = task in ("auto", "tag") and file.suffix != ".csv" and hints.header is None
+    may_be_words = may_be_words and not (names_words(first) and all(map(str.strip, sample[:-1])))
     if may_be_words and (tagged := conll.open_conll(file, expected=task == "tag" and not lines)):
         return tagged
     has_header = _names_columns(first, expected) if hints.header is None else hints.header
@@ -132,6 +141,6 @@ def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any
     `header` says whether the first line holds column names; None decides from the data.
     Columns without a name are called "1", "2" and so on.
     """
-    for table in open_tables(path, Hints(header)):
+    for table in _open_plain(path, Hints(header), (), False, "auto"):
         for _, record in valid_records(table):
             yield dict(record)

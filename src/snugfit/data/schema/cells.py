@@ -150,7 +150,8 @@ def read_answers(record: Record, columns: Columns) -> tuple[tuple[str, int], ...
     texts: Any
     starts: Any
     if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
-        texts, starts = ([each.get(key) for each in value] for key in ("text", "answer_start"))
+        texts = [each.get("text") for each in value]
+        starts = [each.get("answer_start", each.get("start")) for each in value]
     elif isinstance(value, Mapping):
         texts, starts = value["text"], value.get("answer_start")
     else:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -30,6 +30,7 @@ _TEXT_NAMES = (
     {"sentence", "review", "content", "comment", "message", "tweet", "utterance", "document"},
     {"source", "src", "input", "inputtext", "sourcetext", "prompt", "article", "dialogue", "mr"},
 )
+_ASKED_NAMES = {"question", "query"}
 LABEL_NAMES = (
     {"label", "labels", "goldlabel"},
     {"category", "class", "target", "intent", "sentiment", "isduplicate"},
@@ -65,6 +66,7 @@ class Columns:
     Attributes:
         more: Further label columns: other references, or a 0 or 1 for each of several labels.
         separator: What stands between the labels in one cell, or before a number's fraction.
+            `VECTOR` and `SPANS` stand for cells of those kinds.
         is_cut: Whether the text comes as a list of words, though it has no tags.
         about: The column of a word that a pair is about, as in WiC. It goes before the first text.
     """
@@ -104,18 +106,37 @@ def known_names(expected: Iterable[str]) -> set[str]:
 
 @dataclass(frozen=True)
 class Sample:
-    """The first rows of one table."""
+    """The first rows of one table.
+
+    Attributes:
+        annotated: The columns that an annotation tool filled in, each with the task it poses.
+    """
 
     name: str
     columns: tuple[str, ...]
     records: Sequence[Mapping[str, Any]]
+    annotated: Mapping[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def _spellings(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for column in self.columns:
+            found.setdefault(plain_name(column), []).append(column)
+        return found
+
+    @cached_property
+    def _values(self) -> dict[str, list[Any]]:
+        found: dict[str, list[Any]] = {}
+        for record in self.records:
+            for column, cell in record.items():
+                if cell if isinstance(cell, str) else cell is not None:
+                    found.setdefault(column, []).append(cell)
+        return found
 
     def find(self, wanted: str) -> str | None:
         """Return the column with this name, exactly or once normalized, or else None."""
-        if wanted in self.columns:
-            return wanted
-        alike = [column for column in self.columns if plain_name(column) == plain_name(wanted)]
-        return alike[0] if len(alike) == 1 else None
+        alike = self._spellings.get(plain_name(wanted), [])
+        return wanted if wanted in alike else alike[0] if len(alike) == 1 else None
 
     def require(self, wanted: str) -> str:
         """Return the column with this name or 1-based number, or raise a UserError."""
@@ -135,8 +156,8 @@ class Sample:
         )
 
     def values(self, column: str) -> list[Any]:
-        cells = (record.get(column) for record in self.records)
-        return [cell for cell in cells if (cell if isinstance(cell, str) else cell is not None)]
+        """Return a column's cells that are not empty."""
+        return self._values.get(column, [])
 
 
 def choose_columns(
@@ -162,7 +183,8 @@ def choose_columns(
     if label in text:
         raise UserError(f"{quoted(label)} cannot be both text and label. Check --text and --label.")
     more = tuple(map(sample.require, given.more)) if labelled else ()
-    text = text or _infer_text(sample, [c for c in sample.columns if c not in (label, *more)])
+    taken = {label, *more}
+    text = text or _infer_text(sample, [c for c in sample.columns if c not in taken])
     if earlier.text and len(text) != len(earlier.text) and not given.text:
         kinds = {1: "single texts", 2: "pairs of texts"}
         kind = kinds.get(len(earlier.text), f"{len(earlier.text)} texts in each row")
@@ -202,9 +224,13 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
     prose = [name for name in filled or columns if is_prose(sample.values(name))]
     # A "source" is as often where a text came from, so the last names count only for prose.
     found = named(columns, _TEXT_NAMES[:-1]) or named(prose, _TEXT_NAMES[-1:]) or prose
+    asked = [name for name in prose if plain_name(name) in _ASKED_NAMES]
+    if asked and found and not named(found, _TEXT_NAMES[:1]):
+        # Beside a question, a "source" or "document" may as well be what the answer came from.
+        found = list(dict.fromkeys([*prose, *found]))
     found = found or [name for name in columns if not _is_id(sample, name)]
     found = [name for name in found if not _numbers(sample.values(name))] or found
-    found = [name for name in found if name in filled] or found
+    found = list(filter(set(filled).__contains__, found)) or found
     if len(found) != 1:
         problem = f"the text could be any of {listed(found)}" if found else "found no text column"
         raise sample.error(problem, "--text (twice for a pair)")

@@ -42,8 +42,8 @@ def kind_of_labels(labels: Collection[str], where: str) -> str:
         )
     if OUTSIDE in labels and are_entity_tags(labels) and any(label[2:] for label in labels):
         raise UserError(
-            f"{where} holds one tag in each row.\nTo tag sentences, save them as CoNLL: a word and "
-            "its tag on each line, and an empty line between sentences. Or pass --task classify."
+            f"{where} holds one tag in each row.\nTo tag sentences, add a sentence_id column, or "
+            "leave an empty row between them. Or pass --task classify."
         )
     separator = separator_of(labels)
     sets = [[part.strip() for part in label.split(separator or ",")] for label in labels]

@@ -5,7 +5,11 @@ from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+import regex
+
 OUTSIDE = "O"
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"  # scripts without spaces
+_UNSPACED = regex.compile(UNSPACED)
 _TAG = re.compile(r"([BIESLUM])(?:[-_](.+))?")
 _SAME_ROLE = {"L": "E", "U": "S", "M": "I"}
 
@@ -40,6 +44,25 @@ def entities(tags: Sequence[str]) -> list[Entity]:
             found.append(Entity(kind, place, place + 1))
         is_open = role in ("B", "I")
     return found
+
+
+def tag_of(role: str, kind: str) -> str:
+    return f"{role}-{kind}" if kind else role
+
+
+def tags_of(found: Sequence[Entity], count: int, last: str = "E", only: str = "S") -> list[str]:
+    """Tag `count` units, in BIOES unless other roles are given for an entity's last or only one."""
+    tags = [OUTSIDE] * count
+    for kind, start, end in found:
+        roles = only if end - start == 1 else "B" + "I" * (end - start - 2) + last
+        tags[start:end] = [tag_of(role, kind) for role in roles]
+    return tags
+
+
+def is_segmented(words: Sequence[str]) -> bool:
+    """Whether these are words of several characters, in a script that does not show them."""
+    unspaced = [word for word in words if not word.isascii() and _UNSPACED.match(word)]
+    return len(unspaced) > len(words) / 2 and any(word[1:] for word in unspaced)
 
 
 def nearest(tag: str, labels: Sequence[str]) -> int:

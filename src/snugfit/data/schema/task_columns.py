@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from snugfit.core.errors import quoted
+from snugfit.core.errors import listed, quoted
 from snugfit.data.schema import glue, superglue
 from snugfit.data.schema.cells import structured
 from snugfit.data.schema.columns import (
@@ -20,7 +20,7 @@ from snugfit.data.schema.columns import (
     reused,
 )
 from snugfit.data.schema.label_kinds import FORMATTED, are_flags, kind_of_labels, separator_of
-from snugfit.data.schema.tag_columns import find_tags, find_words
+from snugfit.data.schema.tag_columns import find_spans, find_tags, find_words
 from snugfit.data.schema.task_schemas import SCHEMAS
 
 _QUESTION_NAMES = ({"question"}, {"query"})
@@ -40,17 +40,22 @@ def choose_task(
     given = replace(given, text=given.text or superglue.text_columns(sample.columns))
     if not given.text and _is_laid_out_as(sample, earlier):
         given = replace(given, text=earlier.text)
+    sample, given = _with_annotated(sample, task, given, earlier, labelled)
     wanted = _wanted(sample, given, earlier)
     if task in ("auto", "qa") and (found := _questions(sample, task, wanted, labelled)):
         return "qa", found
+    if task == "auto" and wanted.label:
+        task = sample.annotated.get(wanted.label, task)
     if task == "tag" and len(given.text) > 1:
         raise sample.error(f"tagging takes one column of words, not {len(given.text)}", "--text")
     if task in ("auto", "tag"):
-        found = find_tags(sample, wanted, task == "tag") if labelled else find_words(sample, wanted)
+        found = _tags(sample, task, given, wanted) if labelled else find_words(sample, wanted)
         if found:
             return "tag", found
         if task == "tag" and labelled:
-            raise sample.error("found no words with a tag for each", "--text and --label")
+            raise sample.error(
+                "found no spans, and no words with a tag for each", "--text and --label"
+            )
     if not labelled:
         return task, choose_columns(sample, given, earlier, labelled)
 
@@ -65,6 +70,34 @@ def choose_task(
     if task == "multilabel" and not columns.more:
         columns = replace(columns, separator=given.separator or separator_of(values))
     return task, columns
+
+
+def _with_annotated(
+    sample: Sample, task: str, given: Columns, earlier: Columns, labelled: bool
+) -> tuple[Sample, Columns]:
+    """Take the label from the columns that annotators filled in, and hide the rest of those."""
+    if not (tasks := sample.annotated):
+        return sample, given
+    if labelled and given.label is None:
+        wants_spans = task in ("tag", "qa")
+        found = [name for name in tasks if task == "auto" or (tasks[name] == "tag") == wants_spans]
+        found = [name for name in found if tasks[name] == task != "auto"] or found
+        found = [name for name in found if name == earlier.label] or found
+        # Free text beside other labels is an annotator's comment.
+        found = [name for name in found if tasks[name] != "seq2seq"] or found
+        if len(found) > 1:
+            raise sample.error(f"the label could be any of {listed(found)}", "--label or --task")
+        given = replace(given, label=next(iter(found), None))
+    hidden = tasks.keys() - set(map(sample.require, given.names))
+    return replace(sample, columns=tuple(c for c in sample.columns if c not in hidden)), given
+
+
+def _tags(sample: Sample, task: str, given: Columns, wanted: Columns) -> Columns | None:
+    """Find words with tags, or else a text with spans."""
+    spans = find_spans(sample, given, wanted, task == "tag")
+    if spans and spans.label == wanted.label:
+        return spans
+    return find_tags(sample, wanted, task == "tag" and not spans) or spans
 
 
 def _is_laid_out_as(sample: Sample, earlier: Columns) -> bool:
@@ -115,7 +148,7 @@ def _is_span(answer: Any, context: str) -> bool:
 
 def _label_columns(sample: Sample, task: str, given: Columns, earlier: Columns) -> list[str]:
     """Find the target-text columns, or one 0/1 column per label. [] if the usual rules apply."""
-    if earlier.more and all(name in sample.columns for name in earlier.labels):
+    if earlier.more and set(earlier.labels) <= set(sample.columns):
         return list(earlier.labels)
     taken = set(map(sample.require, given.text))
     columns = [name for name in sample.columns if name not in taken]

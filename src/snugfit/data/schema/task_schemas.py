@@ -49,10 +49,11 @@ SCHEMAS = {
     "regress": Schema("number", cells.read_number),
     "tag": Schema(
         "tags",
-        cells.read_tags,
-        lambda r: [{"tokens": list(r.words or ()), "tags": list(r.label)}],
+        rows.read_tags_or_spans,
+        rows.write_sentence,
         rows.read_sentence,
         inputs=("text",),
+        notes=rows.sentence_notes,
     ),
     "qa": Schema(
         "text",

@@ -1,18 +1,22 @@
 """`snugfit check`: a dry run of `train`, which validates the data and estimates the time."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from snugfit.core.console import noting_warnings
+from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.pool import spread_sample
 from snugfit.data.files.finding import Data
+from snugfit.data.schema.tags import are_entity_tags, entities
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs import defaults
 from snugfit.jobs.finetune.inputs import Inputs, check_inputs
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
+from snugfit.jobs.preparation.misfits import report_misfits
 from snugfit.jobs.preparation.stores import report_cut
 from snugfit.jobs.results import CheckResult, Sizes
 from snugfit.tasks.registry import new_task
@@ -37,6 +41,7 @@ def check(
         with inputs.audited():
             sizes = _sizes(inputs, settings)
     source, found = inputs.rows.source, inputs.rows.found
+    types = _entities(inputs.rows)
     return CheckResult(
         task=source.task,
         format=source.tables[0][0].format,
@@ -44,10 +49,18 @@ def check(
         label=list(source.columns.labels),
         rows=found.rows,
         eval_rows=len(inputs.eval_rows),
-        labels=inputs.rows.label_counts,
+        labels=types if "spans" in found.notes else inputs.rows.label_counts,
+        entities=types,
         **sizes,
         warnings=warnings,
     )
+
+
+def _entities(rows: Labelled) -> dict[str, int]:
+    if not (rows.source.schema.is_per_word and are_entity_tags(rows.labels)):
+        return {}
+    types = Counter(each.type for row, _ in rows.both_sides() for each in entities(row.label))
+    return dict(sorted(types.items()))
 
 
 def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
@@ -60,10 +73,17 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     length = defaults.training_length(options, config, hf_tokenizer, rows)
     sample = list(spread_sample(rows, len(rows), _SAMPLE_ROWS, seed=0))
     task = new_task(inputs.task, rows.labels, config).with_settings(vars(options))
-    examples = task.encode(sample, Tokenizer(hf_tokenizer, length))
+    tokenizer = Tokenizer(hf_tokenizer, length)
+    examples = task.encode(sample, tokenizer)
     whole = Tokenizer(hf_tokenizer, 1 << 20).encode([row.texts for row in sample])["tokens"].lengths
-    cut = int(examples["cut"].values.sum()) if "cut" in examples.columns else 0
-    report_cut(cut, len(sample), length, "sampled rows", task)
+    none = np.zeros(len(examples), np.uint8)
+    cut, cut_targets = (
+        examples[name].values if name in examples.columns else none
+        for name in ("cut", "cut_target")
+    )
+    report_cut(int(cut.sum()), len(sample), length, "sampled rows", task)
+    report_misfits(rows, inputs.eval_rows, tokenizer)
+    task.fitted(rows.found, [examples])  # for its warnings
 
     count = round(len(rows) * len(examples) / len(sample))
     pairs = len(rows.source.columns.text) > 1
@@ -76,7 +96,7 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     return {
         "tokens": {name: round(float(np.quantile(whole, q))) for name, q in shown.items()},
         "max_length": length,
-        "cut_share": cut / len(sample),
+        "cut_share": int((cut | cut_targets).sum()) / len(sample),
         "steps": hparams.steps,
         "minutes": round((seconds + hparams.warm_start_rows * cost.row) / 60, 1),
     }

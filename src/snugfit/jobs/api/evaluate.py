@@ -71,6 +71,8 @@ def _score(
     with scorer_for(trained, settings, may_abstain="unanswerable" in rows.found.notes) as scorer:
         task, metric_states = scorer.info.task, scorer.score(rows, len(rows), source.halves)
         findings = findings_of(scorer, metric_states.total, rows) if is_reported else {}
+    if misfits := metric_states.total.get("misfits"):
+        misfits.report(source)
     if collapse := task.collapse(metric_states.total):
         log.warning(collapse)
     metrics = metric_states.metrics(task)

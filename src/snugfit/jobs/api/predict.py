@@ -107,7 +107,7 @@ def predict_chunks(
     if options.keep and (data is None or is_squad_file(out)):
         raise UserError("--keep copies a file's columns into .csv, .jsonl or .parquet. Drop it.")
     if data is not None:
-        source = _open(data, trained, Columns(options.text), options.hints)
+        source = _open(data, trained, Columns(options.text), options.hints, options.keep)
         rows, kept = source.rows(), source.cells(options.keep) if options.keep else None
         extra["may_abstain"] = "is_impossible" in source.tables[0][0].columns
     else:
@@ -123,10 +123,14 @@ def predict_chunks(
             advance(len(chunk))
 
 
-def _open(data: Data, trained: ModelInfo, given: Columns, hints: Hints) -> Source:
+def _open(
+    data: Data, trained: ModelInfo, given: Columns, hints: Hints, kept: Sequence[str] = ()
+) -> Source:
     _refuse_a_text(data)
     data, task = scoring_split(data, "test", "dev"), trained.task or "classify"
-    source = open_source(data, given, trained.columns, task=task, hints=hints, labelled=False)
+    source = open_source(
+        data, given, trained.columns, task=task, hints=hints, labelled=False, kept=kept
+    )
     return replace(source, marks_missing=True)
 
 

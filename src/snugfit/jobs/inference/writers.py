@@ -59,7 +59,8 @@ def _parquet(path: Path, chunks: Chunks) -> None:
     chunks = iter(chunks)
     first = next(chunks)
     # A list may be empty in every row so far, and so not show what it holds.
-    entity = {"text": "", "label": "", "start": 0, "end": 0, "score": 0.0}
+    entity = {"text": "", "label": "", "start": 0, "end": 0}
+    entity |= {"score": 0.0} if "words" in first[0] else {}  # predicted, not converted
     items = {"labels": [""], "words": [""], "tags": [""], "entities": [entity]}
     example = {name: items.get(name, x) if x == [] else x for name, x in first[0].items()}
     schema = pa.Table.from_pylist([example, *first]).schema

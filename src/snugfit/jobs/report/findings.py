@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from snugfit.data.schema.cells import answer_start
-from snugfit.data.schema.rows import Row
+from snugfit.data.schema.rows import Row, spans_of
+from snugfit.data.schema.spans import Span, without_overlaps
 from snugfit.data.schema.tags import are_entity_tags, entities
 from snugfit.jobs.inference.scoring import Chunk, Scorer
 from snugfit.tasks.fewshot.ensemble import softmax
 from snugfit.tasks.metrics import calibration
+from snugfit.tasks.supervised.tag_units import word_spans
 from snugfit.tasks.task import MetricState, Prediction
 
 Findings = dict[str, Any]
@@ -93,21 +95,27 @@ def _labelled(_: Any, row: Row, prediction: Prediction) -> Example:
 
 
 def _tagged(task: Any, row: Row, prediction: Prediction) -> Example:
-    def spans(tags: Sequence[str]) -> Sequence[tuple[str, int, int]]:
-        each = [(tag, place, place + 1) for place, tag in enumerate(tags)]
-        return entities(tags) if are_entity_tags(task.labels) else each
+    def marked(tags: Sequence[str]) -> list[Span]:
+        at, each = word_spans(row), [(tag, place, place + 1) for place, tag in enumerate(tags)]
+        found = entities(tags) if are_entity_tags(task.labels) else each
+        return [Span(at[first][0], at[stop - 1][1], name) for name, first, stop in found]
 
-    def line(tags: Sequence[str], is_judged: bool) -> list[Piece]:
-        words, pieces, done = prediction["words"], [], 0
-        for span in spans(tags):
-            kind = "plain" if not is_judged else "right" if span in spans(row.label) else "wrong"
-            name, first, stop = span
-            pieces += [Piece(f" {' '.join(words[done:first])} ")]
-            pieces += [Piece(" ".join(words[first:stop]), kind, name)]
-            done = stop
-        return [*pieces, Piece(f" {' '.join(words[done:])}")]
+    def line(spans: Sequence[Span], is_judged: bool) -> list[Piece]:
+        (text,), pieces, done = row.texts, [], 0
+        for span in spans:
+            kind = "plain" if not is_judged else "right" if span in true else "wrong"
+            pieces += [Piece(text[done : span.start])]
+            pieces += [Piece(text[span.start : span.end], kind, span.type)]
+            done = span.end
+        return [*pieces, Piece(text[done:])]
 
-    return {"Labelled": line(row.label, False), "Predicted": line(prediction["tags"], True)}
+    if row.offsets is None:
+        true = shown = marked(row.label)
+        predicted = marked(prediction["tags"])
+    else:
+        true, shown = spans_of(row), without_overlaps(spans_of(row))
+        predicted = [Span(e["start"], e["end"], e["label"]) for e in prediction["entities"]]
+    return {"Labelled": line(shown, False), "Predicted": line(predicted, True)}
 
 
 def _answered(_: Any, row: Row, prediction: Prediction) -> Example:

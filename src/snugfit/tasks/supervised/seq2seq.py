@@ -49,7 +49,7 @@ class Seq2Seq(Supervised):
     name = "seq2seq"
     choices = ("rouge_l", "bleu", "loss")
     saved = ("prefix", "beams", "max_new_tokens")
-    cut_warning = "Cut the input or the target of {rows} to {length:,} tokens."
+    cut_warning = "Cut the input of {rows} to {length:,} tokens."
     check_rows = 4  # it has no collapse to notice
 
     @classmethod
@@ -62,10 +62,19 @@ class Seq2Seq(Supervised):
         return self
 
     def fitted(self, found: DatasetStats, examples: Iterable[Examples]) -> Self:
-        longest = unknown = 0
+        longest = unknown = cut = count = 0
         for chunk in examples:
             longest = max(longest, int(chunk["targets"].lengths.max()))
             unknown += int(chunk["unknown"].values.sum())
+            count += len(chunk)
+            if "cut_target" in chunk.columns:  # which a store cached by an earlier version lacks
+                cut += int(chunk["cut_target"].values.sum())
+        if cut:
+            log.warning(
+                f"Cut {cut:,} of {counted(count, 'answer')} ({cut / count:.1%}) to {longest:,} "
+                "tokens, so the model learns to end those targets early. --max-length sets the "
+                "limit, as far as the model allows."
+            )
         if unknown:
             log.warning(
                 f"The tokenizer has no token for some characters in {counted(unknown, 'target')}, "
@@ -85,7 +94,7 @@ class Seq2Seq(Supervised):
         targets, cut = tokenizer.encode_targets([text for row in rows for text in row.label])
         is_unknown = targets.values == tokenizer.hf_tokenizer.unk_token_id
         unknown = np.logical_or.reduceat(is_unknown, targets.offsets[:-1])
-        flags = {"cut": sources["cut"].values | np.array(cut), "unknown": unknown}
+        flags = {"cut": sources["cut"].values, "cut_target": np.array(cut), "unknown": unknown}
         columns = {name: Ragged.from_scalars(x.astype(np.uint8)) for name, x in flags.items()}
         return Examples({"tokens": sources["tokens"], "targets": targets, **columns})
 

@@ -1,0 +1,1 @@
+"""Labelled data as annotation tools save it, with a reader for each tool."""

@@ -1,0 +1,67 @@
+"""doccano's exports, which have a file for each annotator unless the project shares its labels."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from snugfit.data.files.file_table import Record, Table
+from snugfit.data.readers.tools.export import Item, Label, Layout, span_label
+from snugfit.data.schema.cells import cell_text, structured
+from snugfit.data.schema.spans import has_spans
+
+_LABELS = ("label", "labels", "cats", "entities")
+
+
+def recognise(table: Table, first: Sequence[Record]) -> Layout | None:
+    keys = first[0].keys()
+    if "id" not in keys or not keys & {"text", "data"} or not keys & {*_LABELS, "annotations"}:
+        return None
+    comments = [structured(record.get("Comments")) for record in first]
+    is_marked = (
+        all(isinstance(cell, list) for cell in comments)
+        or "annotation_approver" in keys
+        or keys >= {"entities", "relations"}
+        or (keys >= {"entities", "cats"} and isinstance(first[0]["cats"], list))
+        or _is_by_user(first)
+    )  # fmt: skip
+    if is_marked or _has_lone_labels(table, first):
+        return Layout("doccano", _example, across_files=True, pads=True, is_utf16=True)
+    return None
+
+
+def _is_by_user(first: Sequence[Record]) -> bool:
+    """Whether this is the oldest form, which lists every user's annotations under their text."""
+    cells = [cell for record in first if isinstance(cell := record.get("annotations"), list)]
+    return any(isinstance(each, dict) and "user" in each for cell in cells for each in cell)
+
+
+def _has_lone_labels(table: Table, first: Sequence[Record]) -> bool:
+    """Whether no list in "label" has two labels. Some versions write no other sign of doccano."""
+    if not all(isinstance(record.get("label"), list) for record in first):
+        return False
+    cells = (record.get("label") or [] for _, record in table.records())
+    return all(isinstance(x, list) and len(x) < 2 and not has_spans(x) for x in cells)
+
+
+def _example(record: Record) -> Iterator[Item]:
+    names = [name for name in _LABELS if name in record]
+    dropped = {*names, "annotations", "Comments", "annotation_approver"}
+    cells = {name: cell for name, cell in record.items() if name not in dropped}
+    if "text" not in cells:
+        cells["text"] = cells.pop("data")
+    annotations = [{name: _label(name, record[name]) for name in names}]
+    if not names:
+        by_user: dict[Any, list[Any]] = {}
+        for each in record["annotations"]:
+            value = each if "start_offset" in each else each.get("label", each.get("text"))
+            by_user.setdefault(each.get("user"), []).append(value)
+        annotations = [{"label": _label("label", cell)} for cell in by_user.values()] or [{}]
+    yield Item(cells, annotations, (cell_text(record["id"]), cells["text"]))
+
+
+def _label(name: str, cell: Any) -> Label:
+    cell = structured(cell)
+    if not isinstance(cell, list):  # in CSV
+        cell = list(filter(None, cell_text(cell).split("#")))
+    if name == "entities" or any(isinstance(each, list | dict) for each in cell):
+        return span_label(cell)
+    return Label("choices" if name == "cats" else "strings", list(map(cell_text, cell)))
