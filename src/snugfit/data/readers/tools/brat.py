@@ -64,10 +64,10 @@ def open_brat(pattern: str, encoding: str | None) -> Brat | None:
     if folder and not any(file.suffix in (*TABLE_SUFFIXES, ".json") for file in files):
         files = list_files(pattern, recursive=True)[0]
     files = [file for file in files if not PurePath(file.path).name.startswith(".")]
-    annotations = {file.path[:-4]: file for file in files if file.path.endswith(".ann")}
+    annotations = {file.path[:-4]: file for file in files if file.path.lower().endswith(".ann")}
     if not annotations:
         return None
-    texts = {file.path[:-4]: file for file in files if file.path.endswith(".txt")}
+    texts = {file.path[:-4]: file for file in files if file.path.lower().endswith(".txt")}
     for stem, file in annotations.items():
         text = replace(file, name=f"{file.name[:-4]}.txt", path=f"{stem}.txt")
         if stem not in texts and not file.filesystem.isfile(text.path):

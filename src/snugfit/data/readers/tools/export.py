@@ -14,7 +14,7 @@ from functools import cached_property
 from itertools import chain, zip_longest
 from typing import Any, Literal, NamedTuple
 
-from snugfit.core.errors import counted, first_line
+from snugfit.core.errors import counted, first_line, quoted
 from snugfit.core.files import fingerprint
 from snugfit.data.files.file_table import Annotated, Malformed, Record, Table, check_width
 from snugfit.data.schema.columns import is_prose
@@ -197,14 +197,14 @@ class Export:
                 if isinstance(items := _items_of(record, layout), Malformed):
                     yield number, None, _dumps(Item(vars(items), reason=_MALFORMED))
                     continue
-                for item in items:
+                for item, stored in items:
                     read.cells.update(dict.fromkeys(item.cells))
                     for name, label in chain.from_iterable(a.items() for a in item.annotations):
                         column = read.labels.setdefault(name, _Column(label.kind))
                         column.kind = label.kind if column.kind == "strings" else column.kind
                         column.asked.update(v[0] for v in label.values if label.kind == "votes")
                     check_width(table.name, len(read.cells) + len(read.labels))
-                    yield number, None if item.key is None else _dumps(item.key), _dumps(item)
+                    yield number, None if item.key is None else _dumps(item.key), stored
             read.bases.append(number)
 
     def _merged(self, read: _Read) -> Iterator[tuple[int, str]]:
@@ -224,14 +224,17 @@ class Export:
                 yield number, _dumps(_merge(items, read.labels, self.layout.pads))
 
 
-def _items_of(record: Record, layout: Layout) -> list[Item] | Malformed:
+def _items_of(record: Record, layout: Layout) -> list[tuple[Item, str]] | Malformed:
+    """Return a record's items, each with its JSON."""
     if isinstance(record, Malformed):
         return record
     try:
-        return list(layout.items(record))
-    except (LookupError, TypeError, AttributeError) as error:
+        return [(item, _dumps(item)) for item in layout.items(record)]
+    except (LookupError, TypeError, AttributeError, RecursionError) as error:
         problem = f"{type(error).__name__}: {first_line(error)}"
-        return Malformed(f"this is not laid out as {layout.name} ({problem}). Fix it.", record)
+        return Malformed(
+            f"this is not laid out as {layout.name} ({problem}). Fix it.", quoted(record, 1000)
+        )
     except ValueError as error:
         return Malformed(str(error), record)
 

@@ -9,7 +9,7 @@ from snugfit.data.readers.tools.export import Item, Label, Layout, span_label
 from snugfit.data.schema.cells import cell_text, is_missing, structured
 
 _BOOKKEEPING = {"annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement"}
-_CONTROLS = {"labels", "choices", "taxonomy", "rating", "number", "text"}
+_CONTROLS = {"labels", "choices", "taxonomy", "rating", "number"}
 
 
 def recognise(table: Table, first: Sequence[Record]) -> Layout | None:
@@ -46,7 +46,8 @@ def _task(task: Record) -> Iterator[Item]:
 def _label(value: Record) -> Label | None:
     """Read a control's value. Return None for one that is not about a text or a span of it."""
     if "start" in value:
-        is_span = value.get("labels") and isinstance(value["start"], int)
+        # In HTML and dialogues, "start" names an element and "startOffset" a place in it.
+        is_span = value.get("labels") and "startOffset" not in value
         return span_label([value]) if is_span else None
     if "choices" in value:
         return Label("choices", list(map(cell_text, value["choices"])))
@@ -76,7 +77,9 @@ def _listed(cell: Any) -> list[Any]:
 
 
 def _is_value(value: Any) -> bool:
-    return isinstance(value, Mapping) and bool(value.keys() & _CONTROLS and _label(value))
+    if not isinstance(value, Mapping):
+        return False
+    return bool(value.keys() & _CONTROLS) or isinstance(value.get("text"), list)
 
 
 def _flat(label_columns: set[str], record: Record) -> Iterator[Item]:

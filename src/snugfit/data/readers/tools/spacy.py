@@ -22,22 +22,27 @@ def recognise(table: Table, first: Sequence[Record]) -> Layout | None:
     has_groups = any(isinstance(structured(r.get("cats")), Mapping) for r in first) or any(
         isinstance(spans := r.get("spans"), Mapping) and "start" not in spans for r in first
     )
-    if "text" in first[0] and (has_groups or first[0].keys() >= {"ents", "tokens"}):
+    if "text" in table.columns and (has_groups or first[0].keys() >= {"ents", "tokens"}):
         return Layout("spaCy JSON", _doc)
     return None
 
 
 def _doc(record: Record) -> Iterator[Item]:
     labels = {name: span_label(record[name]) for name in ("ents", "entities") if name in record}
-    for group, spans in (record.get("spans") or {}).items():
-        labels[f"spans.{group}"] = span_label(spans)
+    if isinstance(groups := structured(record.get("spans")), Mapping):
+        labels |= {f"spans.{name}": span_label(spans) for name, spans in groups.items()}
+    elif groups is not None:
+        labels["spans"] = span_label(groups)
     cells = {name: cell for name, cell in record.items() if name not in _NOT_DATA}
     labels |= _cats(structured(record.get("cats")) or {})
     yield Item(cells, [labels] if labels else [])
 
 
 def _cats(scores: Mapping[str, Any]) -> dict[str, Label]:
-    votes = [(name, float(score) >= 0.5) for name, score in scores.items() if score is not None]
+    try:
+        votes = [(name, float(x) >= 0.5) for name, x in scores.items() if x is not None]
+    except ValueError:
+        raise ValueError(f'"cats" is {quoted(scores)}. Give each a number from 0 to 1.') from None
     return {"cats": Label("votes", votes)} if votes else {}
 
 

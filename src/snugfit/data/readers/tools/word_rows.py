@@ -48,7 +48,7 @@ class WordRows:
             bad = [
                 (n, row) for n, row in zip(numbers, rows, strict=True) if isinstance(row, Malformed)
             ]
-            cells = {name: [row.get(name) for row in rows] for name in self.columns}
+            cells = {name: [_cell(row, name) for row in rows] for name in self.columns}
             ids = {name: cells[name][0] for name in self.groups}
             yield bad[0] if bad else (numbers[0], cells | ids)
 
