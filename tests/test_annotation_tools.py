@@ -2,6 +2,7 @@
 
 import json
 
+import made_up
 import pandas as pd
 import pytest
 
@@ -170,8 +171,8 @@ def test_doccano_in_its_forms(lines, save):
     single = "classify", [(ADA, "a"), (OSLO, "b")]
     assert read(lines(examples(["a"], [], ["b"], Comments=[]))) == single
     assert read(lines(examples(["a"], [], ["b"]))) == single
-    joined = pd.DataFrame(examples("a#b", "", "b", Comments=[])).to_csv(index=False)
-    assert read(save(joined)) == ("multilabel", [(ADA, ("a", "b")), (OSLO, ("b",))])
+    joined = pd.DataFrame(examples("a#b", "", "C#", Comments=[])).to_csv(index=False)
+    assert read(save(joined)) == ("multilabel", [(ADA, ("a", "b")), (OSLO, ("C#",))])
     assert read(examples([RAIN], [OSLO], Comments=[]))[0] == "seq2seq"
     spans = [{"label": "PER", "start_offset": 0, "end_offset": 3, "user": n} for n in (1, 2)]
     tagged = "tag", [(ADA, [("Ada", "PER")]), (RAIN, [])]
@@ -355,10 +356,12 @@ def test_a_question_is_not_passed_over(name):
 
 
 @pytest.mark.real
-def test_the_sample_exports(shared, base):
+def test_the_sample_exports(shared, base, tmp_path):
+    writer = made_up.save_writer(tmp_path)
     for case in json.loads((shared.parent / "inputs/expected.json").read_text()):
+        model = writer if case["task"] == "seq2seq" else base
         try:
-            found = snugfit.check(shared.parent / "inputs" / case["file"], model=base)
+            found = snugfit.check(shared.parent / "inputs" / case["file"], model=model)
         except UserError:
             assert case.get("or_refuse"), case["file"]
         else:

@@ -93,9 +93,9 @@ class Labelled:
             return row if name == row.label else row._replace(label=name)
         if schema.has_label_names:
             row = row._replace(label=tuple(self.names[label] for label in row.label))
-        return (
-            row._replace(notes=(BY_TOKEN,)) if row.words and self.found.is_tagged_by_token else row
-        )
+        if row.words and self.found.is_tagged_by_token:
+            row = row._replace(notes=(BY_TOKEN,))
+        return row
 
     def split(self, share: float) -> tuple[Self, Self]:
         """Split into training and validation rows, with `share` of them held out."""

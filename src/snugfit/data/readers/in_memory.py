@@ -49,14 +49,14 @@ def _json_default(value: Any) -> Any:
 
 def python_rows(data: Any) -> Iterator[Any]:
     if hasattr(data, "itertuples"):  # a DataFrame, whose missing values take several forms
-        names = list(data.columns)
-        check_width(InMemory.name, len(names))
-        step = min(4096, _CHUNK_CELLS // max(len(names), 1))
+        columns = list(data.columns)
+        check_width(InMemory.name, len(columns))
+        step = min(4096, _CHUNK_CELLS // max(len(columns), 1))
         for start in range(0, len(data), step):
             part = data.iloc[start : start + step]
             cells = part.to_numpy(dtype=object, copy=True)
             cells[part.isna().to_numpy(dtype=bool)] = None
-            yield from (dict(zip(names, row, strict=True)) for row in cells.tolist())
+            yield from (dict(zip(columns, row, strict=True)) for row in cells.tolist())
         return
     features = getattr(data, "features", None) or {}  # of a datasets.Dataset
     items = {key: getattr(feature, "feature", feature) for key, feature in features.items()}

@@ -1,5 +1,6 @@
 """doccano's exports, which have a file for each annotator unless the project shares its labels."""
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from snugfit.data.schema.cells import cell_text, structured
 from snugfit.data.schema.spans import has_spans
 
 _LABELS = ("label", "labels", "cats", "entities")
+_JOINT = re.compile(r"(?<=\S)#(?=[^\s#])")  # between labels in CSV; not in "C#" or "no #1"
 
 
 def recognise(table: Table, first: Sequence[Record]) -> Layout | None:
@@ -61,7 +63,7 @@ def _example(record: Record) -> Iterator[Item]:
 def _label(name: str, cell: Any) -> Label:
     cell = structured(cell)
     if not isinstance(cell, list):  # in CSV
-        cell = list(filter(None, cell_text(cell).split("#")))
+        cell = list(filter(None, _JOINT.split(cell_text(cell))))
     if name == "entities" or any(isinstance(each, list | dict) for each in cell):
         return span_label(cell)
     return Label("choices" if name == "cats" else "strings", list(map(cell_text, cell)))
