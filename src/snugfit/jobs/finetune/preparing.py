@@ -14,6 +14,7 @@ from snugfit.jobs.defaults import Hyperparameters
 from snugfit.jobs.finetune.inputs import Inputs
 from snugfit.jobs.finetune.parts import StartPayload
 from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.preparation.misfits import report_misfits
 from snugfit.jobs.preparation.stores import tokenize_rows
 from snugfit.jobs.training.spec import from_json, to_json
 from snugfit.jobs.training.staging import InputStager
@@ -70,7 +71,9 @@ def prepare(inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | Non
         overlap = defaults.overlap(options, length)
 
     task = _choose_task(inputs, options, config).with_overlap(overlap)
-    store = tokenize_rows(rows, task, WordTokenizer(hf_tokenizer, length))
+    tokenizer = WordTokenizer(hf_tokenizer, length)
+    report_misfits(rows, inputs.eval_rows, tokenizer)
+    store = tokenize_rows(rows, task, tokenizer)
     if earlier:
         hparams, pools_mean = from_json(Hyperparameters, earlier), bool(earlier.get("pooling"))
     else:
