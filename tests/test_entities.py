@@ -7,6 +7,7 @@ import made_up
 import numpy as np
 import pandas as pd
 import pytest
+import tiny
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -175,12 +176,28 @@ def test_check_counts_entities_and_shows_each_fault(pieces):
     assert snugfit.check(rows, model=pieces, label_map="ORG=O")["entities"] == {"LOC": 3}
 
 
+CHINESE = [
+    {"tokens": words, "tags": ["B-LOC" if x in ("北京", "上海") else "O" for x in words]}
+    for words in map(str.split, ("我们 在 北京 住", "去 上海", "我们 去 北京", "在 上海 住"))
+]
+
+
+def test_a_run_that_began_on_first_tokens_ends_on_them(pieces, train, stop_at, tmp_path):
+    options = {"model": pieces, "eval_share": 0, "epochs": 3, "checkpoint_every": 1}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SNUGFIT_CACHE", str(tmp_path / "cache"))
+        patch.setattr("snugfit.data.dataset.survey.DatasetStats.is_tagged_by_token", False)
+        train(CHINESE, out="whole", **options)
+        with stop_at(2):
+            train(CHINESE, **options)
+    manifest = tmp_path / "run/snugfit.json"
+    manifest.write_text(manifest.read_text("utf-8").replace('"auto": false,', ""), "utf-8")
+    assert train(CHINESE, **options)["resumed_from_step"] == 1
+    tiny.assert_same_weights(tmp_path / "run", tmp_path / "whole")
+
+
 def test_a_model_of_chinese_words_tags_raw_text(pieces, train, tmp_path):
-    sentences = "我们 在 北京 住", "去 上海", "我们 去 北京", "在 上海 住"
-    rows = [
-        {"tokens": words, "tags": ["B-LOC" if x in ("北京", "上海") else "O" for x in words]}
-        for words in map(str.split, sentences)
-    ]
+    rows = CHINESE
     assert snugfit.check(rows, model=pieces)["entities"] == {"LOC": 4}
     train(rows, model=pieces, eval_share=0, epochs=40, dropout=0)
     raw, cut = snugfit.load(tmp_path / "run").predict(["我们在北京住", rows[0]["tokens"]])

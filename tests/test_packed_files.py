@@ -123,7 +123,7 @@ def test_too_large_a_row_and_too_many_columns_are_named(tmp_path, monkeypatch):
     path = saved(tmp_path / "a.parquet", ["a", "b", LONG, "c"])
     with pytest.raises(UserError, match="row 3: it holds over 1 MB"):
         list(read_table(path))
-    monkeypatch.setattr(record_batches, "_MOST_COLUMNS", 2)
+    monkeypatch.setattr(record_batches, "MOST_COLUMNS", 2)
     parquet.write_table(pa.table({name: ["a"] for name in "abc"}), path)
     with pytest.raises(UserError, match="has 3 columns, and at most 2"):
         snugfit.prepare(path, tmp_path / "store", vocab_size=50)

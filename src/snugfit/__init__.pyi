@@ -77,6 +77,7 @@ def check(
     seed: int | None = 0,
     warm_start: bool | None = None,
     class_weights: Literal["none", "balanced"] | None = "none",
+    budget: float | None = None,
     lr: float | None = None,
     warmup: float | None = 0.1,
     schedule: Literal["linear", "polynomial", "cosine", "wsd", "constant"] | None = "linear",
@@ -143,8 +144,8 @@ def check(
         tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
         dropout (float | None = None): The rate of all dropout layers.
         attention_dropout (float | None = None): The attention dropout rate.
-        model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
-            multilingual.
+        model (PathLike | None = None): auto (the default), fast, best, multilingual, a hub name
+            or a folder.
         lora (int | None = None): Train LoRA adapters of this rank, then merge them.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
@@ -155,6 +156,7 @@ def check(
             single texts.
         class_weights (Literal['none', 'balanced'] | None = 'none'): balanced weights the loss
             by inverse class frequency.
+        budget (float | None = None): Compare starts, and train the best that fits.
         lr (float | None = None): The peak learning rate.
         warmup (float | None = 0.1): Warm-up steps; below 1, a fraction of all steps.
         schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
@@ -171,7 +173,7 @@ def check(
         patience (int | None = None): Stop early after this many validations without
             improvement; 0 never does.
         metric (str | None = None): The metric that picks the best model.
-        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        overlap (int | None = None): Read long texts in windows that share this many tokens.
         max_answer_tokens (int | None = None): The longest answer span, in tokens.
         no_answer_threshold (float | None = None): Abstain if the null score beats the best span
             by more than this.
@@ -263,7 +265,7 @@ def evaluate(
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
-        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        overlap (int | None = None): Read long texts in windows that share this many tokens.
         max_answer_tokens (int | None = None): The longest answer span, in tokens.
         no_answer_threshold (float | None = None): Abstain if the null score beats the best span
             by more than this.
@@ -631,7 +633,7 @@ def load(
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
-        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        overlap (int | None = None): Read long texts in windows that share this many tokens.
         max_answer_tokens (int | None = None): The longest answer span, in tokens.
         no_answer_threshold (float | None = None): Abstain if the null score beats the best span
             by more than this.
@@ -699,7 +701,7 @@ def predict(
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
-        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        overlap (int | None = None): Read long texts in windows that share this many tokens.
         max_answer_tokens (int | None = None): The longest answer span, in tokens.
         no_answer_threshold (float | None = None): Abstain if the null score beats the best span
             by more than this.
@@ -1020,6 +1022,7 @@ def train(
     seed: int | None = 0,
     warm_start: bool | None = None,
     class_weights: Literal["none", "balanced"] | None = "none",
+    budget: float | None = None,
     lr: float | None = None,
     warmup: float | None = 0.1,
     schedule: Literal["linear", "polynomial", "cosine", "wsd", "constant"] | None = "linear",
@@ -1095,8 +1098,8 @@ def train(
         tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
         dropout (float | None = None): The rate of all dropout layers.
         attention_dropout (float | None = None): The attention dropout rate.
-        model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
-            multilingual.
+        model (PathLike | None = None): auto (the default), fast, best, multilingual, a hub name
+            or a folder.
         lora (int | None = None): Train LoRA adapters of this rank, then merge them.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
@@ -1107,6 +1110,7 @@ def train(
             single texts.
         class_weights (Literal['none', 'balanced'] | None = 'none'): balanced weights the loss
             by inverse class frequency.
+        budget (float | None = None): Compare starts, and train the best that fits.
         lr (float | None = None): The peak learning rate.
         warmup (float | None = 0.1): Warm-up steps; below 1, a fraction of all steps.
         schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
@@ -1123,7 +1127,7 @@ def train(
         patience (int | None = None): Stop early after this many validations without
             improvement; 0 never does.
         metric (str | None = None): The metric that picks the best model.
-        overlap (int | None = None): Tokens shared by adjacent windows of a long text.
+        overlap (int | None = None): Read long texts in windows that share this many tokens.
         max_answer_tokens (int | None = None): The longest answer span, in tokens.
         no_answer_threshold (float | None = None): Abstain if the null score beats the best span
             by more than this.

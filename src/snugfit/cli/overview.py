@@ -21,12 +21,14 @@ def format_check(result: CheckResult) -> str:
         "Task": result["task"],
         "Columns": f"text {listed(result['text'])}; label {listed(result['label'])}",
         "Rows": f"{result['rows']:,}, with {result['eval_rows']:,} to validate on",
-        "Tokens": f"{tokens}; {result['cut_share']:.1%} would be cut at {result['max_length']}",
+        "Model": result["model"],
+        "Tokens": f"{tokens}; {result['max_length']} at a time, {result['cut_share']:.1%} cut",
         "Training": f"{counted(result['steps'], 'step')}, about {result['minutes']:,} minutes",
         "Warnings": f"{len(result['warnings'])}, above" if result["warnings"] else "none",
     }
-    if result["labels"]:
-        lines["Labels"] = "\n".join([f"{len(result['labels']):,}", *_label_rows(result["labels"])])
+    if counts := result["entities"] or result["labels"]:
+        title = "Entities" if result["entities"] else "Labels"
+        lines[title] = "\n".join([f"{len(counts):,}", *_label_rows(counts)])
     return "\n".join(f"{name:<10}{text}" for name, text in lines.items())
 
 

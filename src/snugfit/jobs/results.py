@@ -55,6 +55,7 @@ class Sizes(TypedDict):
 
 class CheckResult(Sizes):
     task: str
+    model: str  # the start
     format: str
     text: list[str]  # the columns
     label: list[str]

@@ -1,7 +1,6 @@
 """Checks across rows: duplicates, conflicting labels, leakage, and an unexpected language."""
 
 import hashlib
-import re
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
@@ -16,18 +15,13 @@ from snugfit.core.errors import counted, listed, quoted
 from snugfit.core.files import fingerprint, read_manifest
 from snugfit.core.pool import in_background
 from snugfit.data.dataset.labelled import Labelled
+from snugfit.data.dataset.language import is_foreign, words_of
 from snugfit.data.files.file_table import FileTable
 
 _FORMAT, _FILE = 1, "audit.json"
 _MANY_ROWS = 100_000  # enough to repay the start of a process
 _SKEW = 20  # times as many rows in the largest class as in the smallest
 _USUAL_ROWS = 10  # in the other classes, on average, for a class of one row to look like a typo
-# Common words that belong to English alone, and to its neighbours alone.
-_ENGLISH = set("the and of to is my that for with this it you are have not be what how".split())  # noqa: SIM905
-_OTHERS = set(
-    "de que el los las una por para der das und ist nicht ich les des est une pas je che il "  # noqa: SIM905
-    "het een och att não nie się ve bir yang ja ei".split()
-)
 # Only these few rows need sorting again.
 _ALIKE = (
     "CREATE TABLE alike AS SELECT * FROM rows "
@@ -106,7 +100,7 @@ def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
     def entries(advance: Advance) -> Iterator[tuple[int, int, int, int]]:
         for index, (row, is_held) in enumerate(chain(rows.both_sides(), apart)):
             if index % stride == 0:
-                words.update(re.findall(r"[^\W\d_]+", row.texts[0][:500].casefold()))
+                words.update(words_of(row))
                 advance(stride)
             text = " ".join(" \0 ".join(row.texts).casefold().split())
             place = row.table * _TABLE + row.number
@@ -119,17 +113,11 @@ def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
         scratch.execute(_ALIKE)
         total = {"total": _hash("total") if rows.source.schema.label == "number" else None}
         found = {fault: scratch.execute(sql, total).fetchone() for fault, sql in _QUERIES.items()}
-    return found | {"is_foreign": _is_foreign(words)}
+    return found | {"is_foreign": is_foreign(words)}
 
 
 def _hash(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
-
-
-def _is_foreign(words: Counter[str]) -> bool:
-    english, others = (sum(words[word] for word in some) for some in (_ENGLISH, _OTHERS))
-    accented = sum(count for word, count in words.items() if not word.isascii())
-    return others + accented > max(english / 2, words.total() / 25, 5)
 
 
 def _warn_of_skew(rows: Labelled) -> None:

@@ -61,7 +61,10 @@ class Labelled:
 
     @property
     def fingerprint(self) -> str:
-        return fingerprint(self.source.fingerprint, self.names, self.held_out, self.is_held_out)
+        split = self.held_out, self.is_held_out
+        return fingerprint(
+            self.source.fingerprint, self.names, *split, self.found.is_tagged_by_token
+        )
 
     def __len__(self) -> int:
         return sum(self.counts)
@@ -96,6 +99,16 @@ class Labelled:
         if row.words and self.found.is_tagged_by_token:
             row = row._replace(notes=(BY_TOKEN,))
         return row
+
+    def tagged_by_word(self, keeps_labels: bool) -> Self:
+        """Undo the tagging of every token of segmented words, and drop the tags that it added."""
+        if "segmented" not in self.found.notes:
+            return self
+        notes = {note: count for note, count in self.found.notes.items() if note != "segmented"}
+        counts = {tag: count for tag, count in self.found.counts.items() if count}
+        used = {self.names[tag] for tag in counts}
+        labels = tuple(label for label in self.labels if keeps_labels or label in used)
+        return replace(self, found=replace(self.found, notes=notes, counts=counts), labels=labels)
 
     def split(self, share: float) -> tuple[Self, Self]:
         """Split into training and validation rows, with `share` of them held out."""

@@ -18,7 +18,7 @@ _OTHERS = set(
 
 def words_of(row: Row) -> list[str]:
     """Return the first words of a row. In a script without spaces, a word is a whole phrase."""
-    return re.findall(r"[^\W\d_]+", " ".join(text[:500] for text in row.texts[:100]).casefold())
+    return re.findall(r"[^\W\d_]+", " ".join(text[:500] for text in row.texts).casefold())
 
 
 def is_foreign(words: Counter[str]) -> bool:

@@ -11,9 +11,9 @@ import pyarrow as pa
 from pyarrow import compute, parquet
 
 from snugfit.core.errors import UserError
+from snugfit.data.files.file_table import MOST_COLUMNS
 from snugfit.data.files.text_file import TextFile
 
-_MOST_COLUMNS = 16_384
 _LARGEST_ROW = 1 << 26
 _BATCH_BYTES = 1 << 23
 _FEWEST_ROWS, _MOST_ROWS = 8, 1024  # that are decoded at once
@@ -142,9 +142,9 @@ def _leaf_size(array: Any) -> int:
 
 
 def _check_columns(file: TextFile, count: int) -> None:
-    if count > _MOST_COLUMNS:
+    if count > MOST_COLUMNS:
         raise UserError(
-            f"{file.name} has {count:,} columns, and at most {_MOST_COLUMNS:,} are read. "
+            f"{file.name} has {count:,} columns, and at most {MOST_COLUMNS:,} are read. "
             "Save it with only those that are needed."
         )
 

@@ -56,6 +56,7 @@ def check(
         eval_rows=len(inputs.eval_rows),
         labels=types if "spans" in found.notes else inputs.rows.label_counts,
         entities=types,
+        model=inputs.model.name,
         **sizes,
         warnings=warnings,
     )
@@ -99,11 +100,12 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     cost = Cost.of(config, (examples.tokens + written) / sequences, training_speed(options))
     cost = cost._replace(row=cost.row * sequences / len(examples))
     seconds = cost.training(hparams.steps, min(hparams.batch_size, count), written / len(examples))
+    minutes = (seconds + hparams.warm_start_rows * cost.row) / 60
     shown = {"median": 0.5, "p95": 0.95, "longest": 1}
     return {
         "tokens": {name: round(float(np.quantile(whole, q))) for name, q in shown.items()},
         "max_length": length,
         "cut_share": int((cut | cut_targets).sum()) / len(sample),
         "steps": hparams.steps,
-        "minutes": round((seconds + hparams.warm_start_rows * cost.row) / 60, 1),
+        "minutes": round(min(minutes, options.budget or minutes), 1),
     }

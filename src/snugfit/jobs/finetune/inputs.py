@@ -177,6 +177,8 @@ def _split(
 ) -> tuple[Labelled, Labelled, float]:
     """Return the training rows, the validation rows, and the share that is held out."""
     _check_metric(rows, options)
+    if earlier and "auto" not in earlier:  # such a run trains only on each word's first token
+        rows = rows.tagged_by_word(keeps_labels=bool(continued))
     share = options.eval_share or 0.0
     if eval is not None:
         return rows, _validation_rows(eval, rows, options, continued), share
