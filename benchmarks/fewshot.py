@@ -1,11 +1,13 @@
 """`snugfit fewshot` against the `setfit` package and plain fine-tuning, and PET against its parts.
 
 Every method sees the same few labelled rows and no others. Run it on an otherwise idle machine.
-It prints a Markdown table. Times are of whole processes, without the scoring of the test rows.
+It prints a Markdown table, with the target of each row that has one. Times are of whole processes,
+without the scoring of the test rows.
 """
 
 import argparse
 import csv
+import json
 import random
 import sys
 import tempfile
@@ -18,7 +20,12 @@ from typing import NamedTuple
 from corpora import CORPORA, Rows
 from measure import DATA, download_model, script, snugfit
 
+from snugfit.models import starts
+
 MASKED_LM = "distilbert/distilroberta-base"
+NUMBERED, WITH_POOL = "auto, with the labels 0 and 1", "auto, with a pool"
+TARGETS = {("sst2", "auto"): 0.86, ("RTE", "auto"): 0.76, ("RTE", WITH_POOL): 0.76}
+TARGETS |= {("CB", "auto"): 0.80}
 SHOTS = {"ag_news": 8, "sst2": 8, "banking77": 5}  # for each class
 NAMES = {"0": "negative", "1": "positive"}  # SST-2's
 POOL, PET_POOL, PET_TEST = 2000, 1000, 2000
@@ -30,6 +37,7 @@ class Result(NamedTuple):
     method: str
     accuracy: float
     seconds: float
+    processor_seconds: float
 
 
 class Draw(NamedTuple):
@@ -39,16 +47,24 @@ class Draw(NamedTuple):
     labels: list[str]
 
 
-def write(path: Path, rows: Rows) -> Path:
+def write(path: Path, rows: Rows, header: tuple[str, ...] = ("text", "label")) -> Path:
     with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file).writerows([["text", "label"][: len(rows[0])], *rows])
+        csv.writer(file).writerows([header[: len(rows[0])], *rows])
     return path
 
 
-def draw(corpus: str, data: Path, folder: Path, seed: int, shots: int, pool: int) -> Draw:
+def draw(
+    corpus: str,
+    data: Path,
+    folder: Path,
+    seed: int,
+    shots: int,
+    pool: int,
+    names: dict[str, str] = NAMES,
+) -> Draw:
     """So many labelled rows in all, split evenly, and a pool of other training rows."""
     train, test = (
-        [[text, NAMES.get(label, label)] for text, label in rows] for rows in CORPORA[corpus](data)
+        [[text, names.get(label, label)] for text, label in rows] for rows in CORPORA[corpus](data)
     )
     random.Random(seed).shuffle(train)
     labels = sorted({label for _, label in train})
@@ -62,7 +78,7 @@ def draw(corpus: str, data: Path, folder: Path, seed: int, shots: int, pool: int
 def ours(method: str, test: Path, folder: Path, *arguments: object) -> Result:
     run = snugfit(*arguments, "--out", folder / "run", "--overwrite")
     scored = snugfit("evaluate", folder / "run", test)
-    return Result(method, scored.result["metrics"]["accuracy"], run.seconds)
+    return Result(method, scored.result["metrics"]["accuracy"], run.seconds, run.processor_seconds)
 
 
 def against_setfit(corpus: str, data: Path, folder: Path, seed: int) -> Iterator[Result]:
@@ -70,7 +86,9 @@ def against_setfit(corpus: str, data: Path, folder: Path, seed: int) -> Iterator
     shots, pool, test, labels = draw(corpus, data, folder, seed, SHOTS[corpus] * classes, POOL)
     peer = script("setfit_peer.py", shots, test, "--seed", seed)
     seconds = peer.seconds - peer.result["scoring_seconds"]
-    yield Result("SetFit", peer.result["accuracy"], seconds)
+    yield Result(
+        "SetFit", peer.result["accuracy"], seconds, peer.processor_seconds * seconds / peer.seconds
+    )
     plain = "--no-warm-start", "--eval-share=0", "--seed", seed
     yield ours("Plain fine-tuning", test, folder, "train", shots, *plain)
     auto = "--unlabeled", pool, "--seed", seed
@@ -80,6 +98,9 @@ def against_setfit(corpus: str, data: Path, folder: Path, seed: int) -> Iterator
         yield ours("auto, in SetFit's time", test, folder, "fewshot", shots, *auto, *budget)
         names = "--labels", ",".join(labels)
         yield ours("auto, from label names alone", test, folder, "fewshot", *names, *auto)
+    if corpus == "sst2":
+        draw(corpus, data, folder, seed, SHOTS[corpus] * classes, POOL, names={})
+        yield ours(NUMBERED, test, folder, "fewshot", shots, *auto)
 
 
 def pet(_name: str, data: Path, folder: Path, seed: int) -> Iterator[Result]:
@@ -98,6 +119,12 @@ def pet(_name: str, data: Path, folder: Path, seed: int) -> Iterator[Result]:
 def fewglue(task: str, data: Path, folder: Path, seed: int) -> Iterator[Result]:
     """FewGLUE has no pool for these two, so PET ends in its first pattern's model."""
     train, test = (data / "fewglue" / task / name for name in ("train.jsonl", "val.jsonl"))
+    yield ours("auto", test, folder, "fewshot", train, "--seed", seed)
+    if task == "RTE":  # SuperGLUE's training rows can serve as one
+        lines = (data / "superglue/RTE/train.jsonl").read_text(encoding="utf-8").splitlines()
+        pairs = [[row["premise"], row["hypothesis"]] for row in map(json.loads, lines)]
+        pool = write(folder / "pool.csv", pairs, ("premise", "hypothesis"))
+        yield ours(WITH_POOL, test, folder, "fewshot", train, "--unlabeled", pool, "--seed", seed)
     same = train, "--model", MASKED_LM, "--seed", seed
     yield ours("Plain fine-tuning", test, folder, "train", *same, "--eval-share=0")
     yield ours("PET", test, folder, "fewshot", *same, "--method=pet", "--no-distill")
@@ -112,7 +139,10 @@ def main() -> None:
     args = parser.parse_args()
     download_model()
     download_model(MASKED_LM)
-    print(f"| Data | Method | Accuracy | Each draw | Seconds |\n{'|---' * 5}|")
+    for start in starts.ranked((starts.INFERENCE,), is_english=True, is_large=True):
+        download_model(start.name)
+    columns = "Data", "Method", "Accuracy", "Target", "Each draw", "Seconds", "Processor seconds"
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for case in args.cases:
         results = defaultdict(list)
         for seed in range(args.draws):
@@ -121,9 +151,11 @@ def main() -> None:
                     print(case, seed, *result, file=sys.stderr, flush=True)
                     results[result.method].append(result)
         for method, runs in results.items():
-            _, scores, seconds = zip(*runs, strict=True)
-            figures = f"{fmean(scores):.3f} | {', '.join(f'{score:.3f}' for score in scores)}"
-            print(f"| {case} | {method} | {figures} | {fmean(seconds):.0f} |", flush=True)
+            _, scores, *times = zip(*runs, strict=True)
+            target = f"{TARGETS[case, method]:.2f}" if (case, method) in TARGETS else ""
+            each = ", ".join(f"{score:.3f}" for score in scores)
+            figures = f"{fmean(scores):.3f}", target, each, *(f"{fmean(x):.0f}" for x in times)
+            print(f"| {' | '.join([case, method, *figures])} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -253,9 +253,10 @@ class FewshotOptions(LabelOptions, LoopOptions):
     )
     pool_rows: int | None = _option(_DATA, "Use at most this many unlabelled rows.", least=1)
     model: str | None = _option(
-        _MODEL, "By default fast; or, with patterns, the masked LM distilroberta-base."
+        _MODEL, "By default a sentence encoder for the language; or, with patterns, a masked LM."
     )
     cloze_model: str | None = _option(_MODEL, "The masked LM that auto also uses, or none.")
+    nli_model: str | None = _option(_MODEL, "The inference model that auto also uses, or none.")
     student: str | None = _option(_MODEL, "With patterns, the student model, if not --model.")
 
     method: Literal["auto", "pet", "ipet", "adapet", "setfit"] = _option(

@@ -30,7 +30,7 @@ from snugfit.jobs.training.setup import TrainContext
 from snugfit.jobs.training.spec import JobSpec, from_json, model_at
 from snugfit.jobs.training.stages import Stages
 from snugfit.launch.launcher import WorkerContext
-from snugfit.models.config import set_dropout
+from snugfit.models.config import set_dropout, trained_labels
 from snugfit.models.heads.classifier import Classifier
 from snugfit.models.heads.language import LanguageModel
 from snugfit.models.heads.pooling import mean_pooled
@@ -46,7 +46,8 @@ class FewshotPayload:
     """The staged inputs of a few-shot run, and the choices that were made from the data.
 
     Attributes:
-        student, cloze: The model's (name, address), its tokenizer's, and its token limit.
+        student, cloze, encoder, nli: The model's (name, address), its tokenizer's, and its token
+            limit.
         cached: The (address, count) of the labelled "rows", and of "eval", "pool" and "adapt".
         shots: The number of labelled rows at the start of the pool.
         prompts: Each pattern with its words, or with None if PETAL is to find them.
@@ -60,6 +61,8 @@ class FewshotPayload:
     shots: int
     has_pool: bool
     prompts: Sequence[Any]
+    encoder: Sequence[Any]
+    nli: Sequence[Any] | None
 
 
 class StartingModel(NamedTuple):
@@ -77,7 +80,12 @@ class StartingModel(NamedTuple):
 
 @dataclass(frozen=True)
 class FewshotContext:
-    """A worker's view of a few-shot run. `cloze` is the masked LM or, without one, the student."""
+    """A worker's view of a few-shot run.
+
+    Attributes:
+        cloze, encoder, nli: The masked LM, the model that embeds the pool, and the inference
+            model. Each is the student itself where the run has no other.
+    """
 
     method: str
     columns: tuple[str, ...]
@@ -88,21 +96,30 @@ class FewshotContext:
     stages: Stages
     student: StartingModel
     cloze: StartingModel
+    encoder: StartingModel
+    nli: StartingModel
 
     @classmethod
     def of(cls, spec: JobSpec, worker: WorkerContext) -> Self:
         payload = from_json(FewshotPayload, spec.payload)
         options = from_json(FewshotOptions, spec.options)
-        cloze = student = StartingModel.of(*payload.student)
-        if payload.cloze and payload.cloze != payload.student:
-            cloze = StartingModel.of(*payload.cloze)
-        settings, plan = spec.manifest["settings"], from_json(Plan, spec.manifest["plan"])
+        student = StartingModel.of(*payload.student)
+        others = (
+            StartingModel.of(*other) if other and other != payload.student else student
+            for other in (payload.cloze, payload.encoder, payload.nli)
+        )
+        settings, plan = spec.manifest["settings"], Plan.stored(spec.manifest["plan"])
         known = settings["method"], tuple(settings["text"]), options, payload, plan
-        return cls(*known, worker, Stages(spec, options, worker), student, cloze)
+        return cls(*known, worker, Stages(spec, options, worker), student, *others)
 
     @property
     def labels(self) -> tuple[str, ...]:
         return tuple(self.payload.meanings)
+
+    @property
+    def relations(self) -> tuple[str, ...]:
+        """The names of the inference model's classes."""
+        return trained_labels(self.nli.folder.config())
 
     def seed(self, *purpose: int | str) -> int:
         return derive_seed(self.options.seed, *purpose)
@@ -129,11 +146,16 @@ class FewshotContext:
         report_cut(store.cut_rows, len(store), base.tokenizer.max_length, what)
 
     def new_student(self) -> Classifier:
+        is_plain = self.plan.keeps_head or (self.plan.is_published and self.method != "setfit")
+        return self.new_classifier(self.student, pooled=not is_plain)
+
+    def new_classifier(self, base: StartingModel, pooled: bool = True) -> Classifier:
         torch.manual_seed(self.seed("head"))
-        folder = self.student.folder
-        model = load_for_task(folder, self._config(folder), "classify", self.labels)
-        is_plain = self.plan.is_published and self.method != "setfit"
-        return model if is_plain else mean_pooled(model)
+        model = load_for_task(base.folder, self._config(base.folder), "classify", self.labels)
+        return mean_pooled(model) if pooled else model
+
+    def inference_model(self) -> Classifier:
+        return load_for_task(self.nli.folder, self._config(self.nli.folder), "classify")
 
     def masked_lm(self, folder: ModelFolder | None = None) -> LanguageModel:
         folder = folder or self.cloze.folder

@@ -1,57 +1,37 @@
 """The inputs of a few-shot run, checked as far as they can be without importing torch."""
 
 from dataclasses import dataclass, fields
+from itertools import islice
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted, flag, listed
 from snugfit.core.files import fingerprint
 from snugfit.data.dataset.labelled import Labelled
+from snugfit.data.dataset.language import is_english
 from snugfit.data.dataset.pool import Pool
 from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split, training_split
 from snugfit.data.files.finding import Data
 from snugfit.data.schema.columns import Columns
+from snugfit.data.schema.rows import Row
 from snugfit.jobs.fewshot import names, prompts, reading
+from snugfit.jobs.fewshot.models import WITH_PATTERNS, Models, find_models
 from snugfit.jobs.fewshot.names import Meanings
 from snugfit.jobs.fewshot.prompts import Prompt
 from snugfit.jobs.finetune.inputs import checked_rows
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.run_folder import RunFolder
-from snugfit.models.config import fills_masks
-from snugfit.models.hub import ModelFolder, locate
 from snugfit.tasks.fewshot.patterns import check_pattern
 
-MASKED_LM = "distilbert/distilroberta-base"
-WITH_PATTERNS = ("pet", "ipet", "adapet")
 # The options that only some methods have.
 _METHODS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("pattern", "verbalizer", "builtin", "find_words", "student"), WITH_PATTERNS),
     **dict.fromkeys(("repetitions", "mlm_weight", "merge", "distill"), WITH_PATTERNS),
     **dict.fromkeys(("student_steps", "student_lr", "temperature"), ("auto", *WITH_PATTERNS)),
     **dict.fromkeys(("generations", "growth"), ("ipet",)),
-    "cloze_model": ("auto",),
+    **dict.fromkeys(("cloze_model", "nli_model"), ("auto",)),
     "preset": (*WITH_PATTERNS, "setfit"),
 }
-
-
-@dataclass(frozen=True)
-class Models:
-    """The starting models of a few-shot run.
-
-    Attributes:
-        found: The models' folders, by the option that names each.
-        names: The values of those options, or their defaults.
-        student, cloze: The option that names the final model, and that of the masked LM, if any.
-    """
-
-    found: dict[str, ModelFolder]
-    names: dict[str, str]
-    tokenizer: ModelFolder  # of --model
-    student: str
-    cloze: str | None
-
-    def tokenizer_of(self, option: str) -> ModelFolder:
-        return self.tokenizer if option == "model" else self.found[option]
 
 
 @dataclass(frozen=True)
@@ -64,6 +44,8 @@ class Inputs:
     pool: Pool | None
     prompts: list[Prompt]
     models: Models
+    preview: list[Row]  # a few rows, which show the language and the length of the texts
+    is_english: bool
 
     @property
     def counts(self) -> list[int]:
@@ -129,8 +111,11 @@ def check_inputs(
         names.check_label_names(meanings, has_rows=bool(rows))
     elif method in WITH_PATTERNS:
         chosen = prompts.choose_prompts(options, builtin, meanings, columns.text)
-    models = _find_models(method, options, folder)
-    return Inputs(method, columns, meanings, rows, eval_rows, pool, chosen, models)
+    preview = pool.preview if pool else list(islice(rows or (), 200))
+    english = is_english(preview)
+    models = find_models(method, options, folder, english, len(columns.text) > 1)
+    read = columns, meanings, rows, eval_rows, pool
+    return Inputs(method, *read, chosen, models, preview, english)
 
 
 def _method(options: FewshotOptions, has_rows: bool, has_pool: bool) -> str:
@@ -168,27 +153,3 @@ def _method(options: FewshotOptions, has_rows: bool, has_pool: bool) -> str:
             "nothing. --student-steps sets how long the classifier learns."
         )
     return method
-
-
-def _find_models(method: str, options: FewshotOptions, folder: RunFolder) -> Models:
-    given = {"model": options.model or (MASKED_LM if method in WITH_PATTERNS else "fast")}
-    found = {"model": folder.starting_model(given["model"], options)}
-    can_fill = fills_masks(found["model"].config())
-    if options.student:
-        given["student"] = options.student
-    if method == "auto" and options.cloze_model != "none" and (options.cloze_model or not can_fill):
-        given["cloze_model"] = options.cloze_model or MASKED_LM
-    for option in given.keys() - found.keys():
-        found[option] = folder.starting_model(given[option], options, option)
-
-    cloze: str | None = "cloze_model" if "cloze_model" in found else "model"
-    if (method == "setfit" or options.cloze_model == "none") and not options.adapt:
-        cloze = None
-    if cloze and not fills_masks(found[cloze].config()):
-        use = "patterns need" if method != "setfit" and not options.adapt else "--adapt needs"
-        raise UserError(
-            f"{found[cloze].name} has no trained masked-LM head, which {use}. Give {flag(cloze)} "
-            f"one that has, such as {MASKED_LM}."
-        )
-    tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else found["model"]
-    return Models(found, given, tokenizer, "student" if options.student else "model", cloze)

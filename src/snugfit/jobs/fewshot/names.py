@@ -77,6 +77,12 @@ def meanings_of(source: Source | None, options: FewshotOptions, builtin: Meaning
     return {label: meant.get(label_key(label), label) for label in labels}
 
 
+def phrases_of(meanings: Meanings) -> list[tuple[str, ...]]:
+    """Return the phrases of each label's name, or nothing unless every label has some."""
+    phrases = [label_phrases(meaning) for meaning in meanings.values()]
+    return phrases if all(phrases) else []
+
+
 def check_label_names(meanings: Meanings, has_rows: bool) -> None:
     """Report labels with no name in words. Names are used only if every label has one."""
     codes = [label for label, meaning in meanings.items() if not label_phrases(meaning)]

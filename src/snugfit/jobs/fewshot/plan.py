@@ -3,14 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from snugfit.core.errors import counted
+from snugfit.core.errors import counted, listed
+from snugfit.jobs.fewshot.models import Models
 from snugfit.jobs.options import FewshotOptions
+from snugfit.jobs.training.spec import from_json
 from snugfit.tasks.fewshot.ensemble import quotas
 
 MOST_SHOTS = 10_000  # labelled rows that a regression or a sampler of pairs holds in memory
 WARM_START_ROWS = 2048
+HEAD_ROWS = 512  # that the head is fitted on, when the student is an inference model
 ADAPT_BATCH = 16
 PAIRS = 40  # for each row, in an epoch of SetFit
 _FRAGMENTS = 8  # for each labelled row, when there is no pool
@@ -23,12 +26,25 @@ class PlanSize(NamedTuple):
     repetitions: int = 1
 
 
-_AUTO = (
+class Inference(NamedTuple):
+    """How `auto` uses an inference model.
+
+    Attributes:
+        hypotheses: What it is asked about a single text, in a pass for each. A pair needs none.
+        keeps_head: Whether it is itself the classifier, and learns from the labelled rows alone.
+    """
+
+    hypotheses: tuple[str, ...] = ()
+    keeps_head: bool = False
+
+
+_TRAINED = (
     *(PlanSize(rows, 3) for rows in (20_000, 14_000, 10_000, 7000, 5000, 3500, 2500, 2000)),
     *(PlanSize(2000, epochs) for epochs in (2, 1)),
     *(PlanSize(rows, 1) for rows in (1500, 1000)),
-    *(PlanSize(rows, 0, patterns=0) for rows in (2000, 1000, 500, 200)),
 )
+_AUTO = (*_TRAINED, *(PlanSize(rows, 0, patterns=0) for rows in (2000, 1000, 500, 200)))
+_KEPT_HEAD = tuple(PlanSize(0, epochs, patterns=0) for epochs in (4, 2, 1, 0))
 _PATTERNS = (
     *(PlanSize(rows, 2, 6, 3) for rows in (1_000_000, 200_000, 40_000, 10_000)),
     *(PlanSize(rows, 2, 6) for rows in (10_000, 5000, 3000, 2000)),
@@ -48,6 +64,8 @@ class Plan:
         patterns: How many of the run's patterns are used, from the first on.
         steps: The steps of each generation's pattern models, or of SetFit's one model.
         is_published: Whether to follow the papers exactly, with none of snugfit's additions.
+        compares: Whether `auto` compares the two texts of a pair.
+        hypotheses, keeps_head: See `Inference`.
     """
 
     pool_rows: int
@@ -63,6 +81,18 @@ class Plan:
     temperature: float
     warmup: float
     is_published: bool
+    compares: bool = False
+    hypotheses: Sequence[str] = ()
+    keeps_head: bool = False
+
+    @classmethod
+    def stored(cls, values: dict[str, Any]) -> Self:
+        """Read a manifest's plan. A field that is newer than the run had its default there."""
+        return from_json(cls, {"compares": False, **Inference()._asdict(), **values})
+
+    @property
+    def inference(self) -> Inference:
+        return Inference(tuple(self.hypotheses), self.keeps_head)
 
 
 @dataclass(frozen=True)
@@ -72,6 +102,7 @@ class FewshotSizes:
     Attributes:
         word_sizes: The distinct lengths of the label words, in tokens.
         lrs: The default fine-tuning rates of the masked LM and of the student.
+        student_infers: Whether the student starts from the inference model.
     """
 
     method: str
@@ -80,6 +111,9 @@ class FewshotSizes:
     patterns: int
     word_sizes: Sequence[int]
     lrs: tuple[float, float]
+    is_pair: bool
+    inference: Inference | None
+    student_infers: bool
 
     @property
     def shots(self) -> int:
@@ -95,6 +129,10 @@ def candidates(options: FewshotOptions, data: FewshotSizes) -> Iterator[Plan]:
     elif data.method == "setfit":
         for halvings in range(24):
             yield _plan(options, data, PlanSize(0, 0.5 ** (halvings / 2), patterns=0))
+    elif data.inference and data.student_infers:
+        # Its frozen features are poor, so without its own head it has to be trained.
+        for size in _KEPT_HEAD if data.inference.keeps_head else _TRAINED:
+            yield _plan(options, data, size)
     else:
         for size in _AUTO if data.method == "auto" else _PATTERNS:
             size = size._replace(patterns=1, repetitions=1) if data.method == "adapet" else size
@@ -103,9 +141,9 @@ def candidates(options: FewshotOptions, data: FewshotSizes) -> Iterator[Plan]:
 
 def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
     """Build the plan of one size. An option that the user has set always wins."""
-    method, paper = data.method, bool(options.preset)
+    method, paper, use = data.method, bool(options.preset), data.inference or Inference()
     available = data.pool or max(_FRAGMENTS * data.shots, 500)
-    rows = min(options.pool_rows or size.pool_rows, available)
+    rows = 0 if use.keeps_head else min(options.pool_rows or size.pool_rows, available)
     rows = min(rows, _AUTO[0].pool_rows) if method == "auto" else rows
     patterns = data.patterns if options.pattern else min(size.patterns, data.patterns)
     repetitions = options.repetitions or size.repetitions
@@ -124,12 +162,14 @@ def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
         sizes = _generation_sizes(options, data)
         steps = [_cloze_steps(options, n, batch_size, fixed) for n in sizes]
 
-    student_batch = (options.batch_size if method == "auto" else None) or (16 if paper else 32)
+    student_batch = 8 if use.keeps_head else 16 if paper or data.student_infers else 32
+    student_batch = (options.batch_size if method == "auto" else None) or student_batch
     per_epoch = (rows + min(data.shots, MOST_SHOTS) * (method == "auto")) / student_batch
     student_steps = math.ceil(per_epoch * size.epochs)
     if method == "auto":
         student_steps = _steps(options, per_epoch, size.epochs, 0)
-    student_lr = _given_or(options.lr if method == "auto" else None, 1e-5 if paper else data.lrs[1])
+    student_lr = 1e-5 if paper else data.lrs[1] / 2 if use.keeps_head else data.lrs[1]
+    student_lr = _given_or(options.lr if method == "auto" else None, student_lr)
     lr = 2e-5 if method == "setfit" else 1e-5 if paper else data.lrs[0] / 2
     warmup = {"adapet": 0.06, "setfit": 0.1}.get(method, 0.0 if paper else 0.1)
     return Plan(
@@ -146,6 +186,8 @@ def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
         temperature=_given_or(options.temperature, 1.0 if method == "auto" else 2.0),
         warmup=_given_or(options.warmup, warmup),
         is_published=paper,
+        compares=method == "auto" and data.is_pair,
+        **use._asdict(),
     )
 
 
@@ -176,25 +218,32 @@ def _generation_sizes(options: FewshotOptions, data: FewshotSizes) -> list[int]:
     return sizes
 
 
-def describe(
-    plan: Plan, options: FewshotOptions, data: FewshotSizes, cloze: str, student: str
-) -> str:
-    """List a plan's stages for the log. `cloze` and `student` are the models' names."""
+def describe(plan: Plan, options: FewshotOptions, data: FewshotSizes, models: Models) -> str:
+    """List a plan's stages for the log."""
+    student, cloze = models.name_of(models.student), models.name_of(models.cloze or models.student)
     rows = f"{plan.pool_rows:,} of {counted(data.pool, 'unlabelled row')}"
     rows = rows if data.pool else f"{plan.pool_rows:,} fragments of the labelled rows"
     lines = [f"train {cloze} on the pool for {options.adapt:,} steps"] if options.adapt else []
     if data.method == "setfit":
         pairs = f"{counted(plan.steps[0], 'step')} of {plan.batch_size} pairs"
         lines += [f"train {student} for {pairs}, and fit its head"]
+    elif plan.keeps_head:
+        lines += [f"map the classes of {student} to the labels"]
     elif data.method == "auto":
-        readers = " and ".join(dict.fromkeys([student, *[cloze] * plan.patterns]))
-        lines += [f"read {rows} with {readers}", "weigh what they say, and label those rows"]
+        readers = filter(None, ["model", models.cloze if plan.patterns else None, models.nli])
+        lines += [f"read {rows} with {' and '.join(dict.fromkeys(map(models.name_of, readers)))}"]
+        lines[-1] += f", asking {listed(plan.hypotheses, 3)}" if plan.hypotheses else ""
+        lines += ["weigh what they say, and label those rows"]
     else:
         steps = ", then ".join(f"{steps:,}" for steps in plan.steps)
         models = f"{counted(plan.patterns, 'pattern')}, {counted(plan.repetitions, 'time')} each"
         lines += [f"train {cloze} on {models}, for {steps} steps at rate {plan.lr:g}"]
         lines += [f"label {rows}"] if options.distill or len(plan.steps) > 1 else []
-    if data.method != "setfit" and options.distill:
-        steps = f"{counted(plan.student_steps, 'step')} of {plan.student_batch_size} rows"
-        lines += [f"teach {student} those labels, in {steps} at rate {plan.student_lr:g}"]
+    steps = f"{counted(plan.student_steps, 'step')} of {plan.student_batch_size} rows"
+    steps += f" at rate {plan.student_lr:g}"
+    if plan.keeps_head:
+        lines += [f"train it on the labelled rows, in {steps}"] if plan.student_steps else []
+    elif data.method != "setfit" and options.distill:
+        taught = f"teach {student} those labels, in {steps}"
+        lines += [taught if plan.student_steps else f"fit the head of {student} to those labels"]
     return "\n".join(f"  {n}. {line}" for n, line in enumerate(lines, 1))

@@ -2,9 +2,8 @@
 
 from dataclasses import asdict, replace
 from functools import partial
-from itertools import chain, islice
-from statistics import fmean
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
@@ -14,32 +13,21 @@ from snugfit.data.dataset.cached_rows import CachedRows, cache_rows, keep
 from snugfit.data.dataset.pool import fragments, spread_sample
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.engine.speed import Speed
-from snugfit.jobs import defaults
 from snugfit.jobs.fewshot import plan as planning
-from snugfit.jobs.fewshot.budget import Costs, choose_plan, estimate
 from snugfit.jobs.fewshot.context import FewshotPayload
-from snugfit.jobs.fewshot.inputs import WITH_PATTERNS, Inputs
-from snugfit.jobs.fewshot.plan import FewshotSizes, Plan
+from snugfit.jobs.fewshot.inputs import Inputs
+from snugfit.jobs.fewshot.models import WITH_PATTERNS, Models
+from snugfit.jobs.fewshot.plan import Plan
+from snugfit.jobs.fewshot.planner import Planner
 from snugfit.jobs.fewshot.prompts import Prompt
+from snugfit.jobs.fewshot.teachers import choose_teachers
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.run_folder import RunFolder, defining, new_manifest
 from snugfit.jobs.training import setup
-from snugfit.jobs.training.costs import Cost, training_speed
-from snugfit.jobs.training.spec import JobSpec, from_json, to_json
+from snugfit.jobs.training.costs import training_speed
+from snugfit.jobs.training.spec import JobSpec, to_json
 from snugfit.jobs.training.staging import InputStager
-from snugfit.models.loading import load_config, load_tokenizer
 from snugfit.tasks.fewshot.cloze import Cloze
-from snugfit.tasks.fewshot.patterns import Pattern
-
-_PAPER_LENGTH = 256
-
-
-class _Setup(NamedTuple):
-    """The config and tokenizer of the masked LM or of the student."""
-
-    config: Any
-    tokenizer: Tokenizer
 
 
 def make_spec(
@@ -47,28 +35,20 @@ def make_spec(
 ) -> JobSpec:
     setup.check_device(options)
     models, earlier = inputs.models, folder.earlier
-    sample = inputs.pool.preview if inputs.pool else list(islice(inputs.rows or (), 200))
-    used = filter(None, {models.student, models.cloze})
-    setups = {option: _setup(option, inputs, options, sample) for option in used}
-    student, cloze = setups[models.student], setups[models.cloze or models.student]
-    prompts, word_sizes = _check_prompts(inputs, options, cloze.tokenizer, sample)
-
-    sizes = FewshotSizes(
-        method=inputs.method,
-        counts=inputs.counts,
-        pool=inputs.pool.count if inputs.pool else 0,
-        patterns=len(inputs.prompts) * (options.cloze_model != "none"),
-        word_sizes=word_sizes,
-        lrs=(defaults.fine_tuning_lr(cloze.config), defaults.fine_tuning_lr(student.config)),
-    )
-    speed = stager.launcher.run_on_one(partial(training_speed, options))
-    costs = _costs(inputs, speed, cloze, student, sample)
-    plan = from_json(Plan, earlier["plan"]) if earlier else choose_plan(options, sizes, costs)
-    _announce(inputs, options, plan, sizes, estimate(plan, options, sizes, costs) / 60)
+    planner = Planner(inputs, options, stager.launcher.run_on_one(partial(training_speed, options)))
+    tokenizer = planner.tokenizer(models, models.cloze or "model")
+    prompts, planner.word_sizes = _check_prompts(inputs, tokenizer)
+    if earlier:
+        plan = Plan.stored(earlier["plan"])
+    elif inputs.method == "auto":
+        models, plan = choose_teachers(planner, folder)
+    else:
+        plan = planner.plan(models)
+    _announce(planner, models, plan)
 
     def staged(option: str) -> list[Any]:
         places = stager.model_and_tokenizer(models.found[option], models.tokenizer_of(option))
-        return [*places, setups[option].tokenizer.max_length]
+        return [*places, planner.tokenizer(models, option).max_length]
 
     shots = min(len(inputs.rows or ()), planning.MOST_SHOTS) * (inputs.method == "auto")
     adapted = min(options.adapt * planning.ADAPT_BATCH, inputs.pool.count) if inputs.pool else 0
@@ -87,30 +67,14 @@ def make_spec(
         shots=shots,
         has_pool=inputs.pool is not None,
         prompts=[(prompt.pattern, prompt.words) for prompt in prompts[: plan.patterns]],
+        encoder=staged("model" if inputs.method == "auto" else models.student),
+        nli=staged(models.nli) if models.nli else None,
     )
-    manifest = earlier or _manifest(inputs, options, plan)
+    manifest = earlier or _manifest(replace(inputs, models=models), options, plan)
     return JobSpec(address(folder.path), to_json(options), manifest, to_json(payload))
 
 
-def _setup(option: str, inputs: Inputs, options: FewshotOptions, sample: list[Row]) -> _Setup:
-    config = load_config(inputs.models.found[option])
-    folder = inputs.models.tokenizer_of(option)
-    hf_tokenizer, is_cloze = load_tokenizer(folder, config), option == inputs.models.cloze
-    if is_cloze and (hf_tokenizer.mask_token is None or not hf_tokenizer.is_fast):
-        raise UserError(
-            f"The tokenizer of {folder.name} lacks a mask token or a tokenizer.json. Use a masked "
-            "LM that has both."
-        )
-    texts = len(inputs.columns.text)
-    length = defaults.max_length(options.max_length, config, hf_tokenizer, texts, sample)
-    if options.preset and not options.max_length:
-        length = min(length, _PAPER_LENGTH)
-    return _Setup(config, Tokenizer(hf_tokenizer, length))
-
-
-def _check_prompts(
-    inputs: Inputs, options: FewshotOptions, tokenizer: Tokenizer, sample: list[Row]
-) -> tuple[list[Prompt], list[int]]:
+def _check_prompts(inputs: Inputs, tokenizer: Tokenizer) -> tuple[list[Prompt], tuple[int, ...]]:
     """Check the verbalizers, and return the prompts and their words' lengths in tokens.
 
     Label names that cannot serve as words are dropped, for PETAL to replace.
@@ -127,36 +91,23 @@ def _check_prompts(
                 log.warning(f"{error} For now, PETAL finds words.")
             prompts[index], task = Prompt(pattern, None), None
         if task:
-            _, lengths = task.verbalizer.table(task.encode(sample, tokenizer))
+            _, lengths = task.verbalizer.table(task.encode(inputs.preview, tokenizer))
             word_sizes |= set(lengths.max(0).tolist())
         elif unseen:
             raise UserError(
                 f"There is no word for {listed(unseen)}, and no labelled row to find one from. "
                 "Give each label its words, as in --verbalizer LABEL=WORD."
             )
-    return prompts, sorted(word_sizes or {1})
+    return prompts, tuple(sorted(word_sizes or {1}))
 
 
-def _costs(
-    inputs: Inputs, speed: Speed, cloze: _Setup, student: _Setup, sample: list[Row]
-) -> Costs:
-    texts, prompts = [row.texts for row in sample], inputs.prompts * bool(inputs.models.cloze)
-    tokens = student.tokenizer.encode(texts).tokens
-    filled = (Pattern(prompt.pattern, inputs.columns.text) for prompt in prompts)
-    in_pattern = [each.encode(texts, cloze.tokenizer, [1] * len(texts)).tokens for each in filled]
-    return (
-        Cost.of(cloze.config, fmean(in_pattern or [tokens]) / len(texts), speed),
-        Cost.of(student.config, tokens / len(texts), speed),
-    )
-
-
-def _announce(
-    inputs: Inputs, options: FewshotOptions, plan: Plan, sizes: FewshotSizes, minutes: float
-) -> None:
-    models = inputs.models
-    names = models.found[models.cloze or models.student].name, models.found[models.student].name
+def _announce(planner: Planner, models: Models, plan: Plan) -> None:
+    inputs, options, sizes = planner.inputs, planner.options, planner.sizes(models, plan.inference)
+    minutes = planner.seconds(models, plan) / 60
     log.info(f"Plan for {inputs.method}, about {minutes:,.1f} minutes here:")
-    log.info(planning.describe(plan, options, sizes, *names))
+    log.info(planning.describe(plan, options, sizes, models))
+    if plan.keeps_head and inputs.pool:
+        log.info("The unlabelled rows are not needed, since the teacher is itself the classifier.")
     if minutes > options.budget and not options.preset:
         log.warning(f"No plan with these settings fits in --budget {options.budget:g} minutes.")
     if inputs.method in WITH_PATTERNS and options.distill and not inputs.pool:

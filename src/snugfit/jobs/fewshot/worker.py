@@ -9,7 +9,7 @@ from snugfit.core.examples import Examples
 from snugfit.core.seeds import row_keys
 from snugfit.jobs import defaults
 from snugfit.jobs.fewshot.context import FewshotContext, rows_at
-from snugfit.jobs.fewshot.methods import auto, pet, setfit
+from snugfit.jobs.fewshot.methods import auto, pairs, pet, setfit
 from snugfit.jobs.fewshot.plan import ADAPT_BATCH
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training.setup import TrainContext
@@ -23,13 +23,18 @@ from snugfit.tasks.pretraining.vocabulary import Vocabulary
 def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
     job = FewshotContext.of(spec, worker)
     needed = [job.new_student] * job.options.distill + [job.masked_lm] * bool(job.payload.cloze)
+    needed += [job.inference_model] * bool(job.payload.nli)
+    if job.encoder is not job.student:
+        needed += [lambda: job.new_classifier(job.encoder)]
     job.stages.begin(*needed)
     job = _adapted(job) if job.options.adapt else job
+    if job.plan.keeps_head:
+        return pairs.run(job)
     return {"auto": auto.run, "setfit": setfit.run}.get(job.method, pet.run)(job)
 
 
 def _adapted(job: FewshotContext) -> FewshotContext:
-    """Run MLM on the pool, and swap in the adapted LM, also as the student if they were one."""
+    """Run MLM on the pool, and swap in the adapted LM, also in any other role that it had."""
     hf_tokenizer, seed = job.cloze.tokenizer.hf_tokenizer, job.seed("adapt")
 
     def fit(context: TrainContext) -> None:
@@ -46,4 +51,5 @@ def _adapted(job: FewshotContext) -> FewshotContext:
 
     folder = job.stages.trained("adapt", job.masked_lm, fit, hf_tokenizer)()
     cloze = job.cloze._replace(folder=replace(folder, name=job.cloze.folder.name))
-    return replace(job, cloze=cloze, student=cloze if job.student is job.cloze else job.student)
+    student, encoder = (cloze if x is job.cloze else x for x in (job.student, job.encoder))
+    return replace(job, cloze=cloze, student=student, encoder=encoder)

@@ -4,7 +4,7 @@ A view is one feature vector for each row. A hint is a score for each row and la
 the labels' names. In both, the labelled rows come first. docs/fewshot.md gives the reasons.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +14,11 @@ from snugfit.core.examples import Indices
 from snugfit.tasks.fewshot.ensemble import softmax
 
 Matrix = NDArray[Any]
+Features = tuple[dict[str, Matrix], dict[str, Matrix]]  # views and hints, by name
 
 _RIDGE = 1.0  # on rows of unit length
-_TOTAL_WEIGHT, _L2_PENALTY = 2.0, 10.0  # the penalty pulls weights to equal parts of the total
+_TOTAL_WEIGHT, _L2_PENALTY = 2.0, 10.0  # the penalty pulls weights to their shares of the total
+_FAVOUR = 4.0  # a favoured expert's share, against any other's
 _SHARPNESS = 3.0  # the spread of the logits that rows pass on to each other
 _BALANCE = 0.3  # how far the pool's classes are evened out, from 0 to 1
 _LABELLED_WEIGHT, _ANCHOR, _POOL_RIDGE = 3.0, 0.3, 0.003
@@ -39,36 +41,63 @@ def centred(vectors: Matrix) -> Matrix:
     return vectors - vectors.mean(0)
 
 
+def anchored(values: Matrix, classes: Indices) -> Matrix:
+    """Make a view of a few columns, with 0 midway between the classes however skewed the pool."""
+    shots = values[: len(classes)]
+    middle = np.mean([shots[classes == label].mean(0) for label in np.unique(classes)], 0)
+    return (values - middle) / max(np.linalg.norm(shots - middle) / len(shots) ** 0.5, 1e-12)
+
+
 def stack_experts(
-    views: Mapping[str, Matrix], hints: Mapping[str, Matrix], classes: Indices, labels: int
+    views: Mapping[str, Matrix],
+    hints: Mapping[str, Matrix],
+    classes: Indices,
+    labels: int,
+    favoured: Collection[str] = (),
 ) -> Combined:
     """Combine the hints and a ridge regression on each view, weighted by leave-one-out fit."""
     experts = {name: _standard(centred(hint)) for name, hint in hints.items()}
     if len(classes):
         experts |= {name: _standard(_regressed(x, classes, labels)) for name, x in views.items()}
     scores = np.stack(list(experts.values()), -1)
-    # A label's only row cannot be told from the others.
-    fair = np.flatnonzero(np.bincount(classes, minlength=labels)[classes] > 1)
-    weights = stacking_weights(scores[fair], classes[fair])
+    fair, prior = _fair_rows(classes), [_FAVOUR if name in favoured else 1 for name in experts]
+    weights = stacking_weights(scores[fair], classes[fair], np.array(prior) / sum(prior))
     total = scores @ weights.astype(scores.dtype)
     accuracy = float((total[fair].argmax(1) == classes[fair]).mean()) if len(fair) else None
     shares = dict(zip(experts, (weights / weights.sum()).tolist(), strict=True))
     return Combined(_standard(total), shares, accuracy)
 
 
-def stacking_weights(scores: Matrix, classes: Indices) -> Matrix:
+def skill(
+    views: Mapping[str, Matrix], hints: Mapping[str, Matrix], classes: Indices, labels: int
+) -> float:
+    """Return the correlation of the left-out scores with the classes: 0 by chance, and at most 1.
+
+    On a few rows it is steadier than the accuracy or the loss.
+    """
+    scores, fair = stack_experts(views, hints, classes, labels).scores, _fair_rows(classes)
+    right = np.eye(labels)[classes[fair]]
+    return float((_standard(scores[fair]) * _standard(right)).mean()) if len(fair) else 0.0
+
+
+def _fair_rows(classes: Indices) -> Indices:
+    """Return the rows that can be left out. A label's only row cannot be told from the others."""
+    return np.flatnonzero(np.bincount(classes)[classes] > 1)
+
+
+def stacking_weights(scores: Matrix, classes: Indices, shares: Matrix) -> Matrix:
     """Fit the non-negative weights under which [rows, labels, experts] best predict the classes."""
-    weights = equal = np.full(scores.shape[2], _TOTAL_WEIGHT / scores.shape[2])
+    weights = prior = _TOTAL_WEIGHT * shares
     right = scores[np.arange(len(classes)), classes].sum(0)
-    for turn in range(40 * len(equal)):  # Newton's steps, on one weight at a time
-        index, probs = turn % len(equal), softmax(scores @ weights)
+    for turn in range(40 * len(prior)):  # Newton's steps, on one weight at a time
+        index, probs = turn % len(prior), softmax(scores @ weights)
         own = scores[..., index]
         means = (probs * own).sum(1)
-        slope = means.sum() - right[index] + _L2_PENALTY * (weights[index] - equal[index])
+        slope = means.sum() - right[index] + _L2_PENALTY * (weights[index] - prior[index])
         curve = (probs * own**2).sum() - means @ means + _L2_PENALTY
         weights = weights.copy()
         weights[index] = max(weights[index] - np.clip(slope / curve, -0.25, 0.25), 0)
-    return weights if weights.any() else equal
+    return weights if weights.any() else prior
 
 
 def self_trained(view: Matrix, scores: Matrix, classes: Indices) -> Matrix:

@@ -15,7 +15,7 @@ from snugfit.core.places import scratch
 from snugfit.data.tokens.plan import sample_rows
 from snugfit.data.tokens.store import Store, write_store
 from snugfit.jobs.fewshot.context import FewshotContext, rows_at
-from snugfit.jobs.fewshot.plan import WARM_START_ROWS
+from snugfit.jobs.fewshot.plan import HEAD_ROWS, WARM_START_ROWS
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training.stages import PART_ROWS, Scoring
 from snugfit.models.embedding import training_used_rows
@@ -29,9 +29,14 @@ _SHARD_VALUES = 1 << 24  # a shard is built in memory, and a row may have more l
 
 
 def embedded(job: FewshotContext) -> tuple[Indices, NDArray[Any]]:
-    """Return a sample of the pool (all of it for `auto`) and the student's features for it."""
+    """Return a sample of the pool and the student's features for it.
+
+    If the student is also the encoder of `auto`, which has embedded every row, that is all of it.
+    """
     store = job.texts("pool", job.student)
-    size = len(store) if job.method == "auto" else WARM_START_ROWS
+    name, size = "embedding", len(store) if job.method == "auto" else WARM_START_ROWS
+    if job.student is not job.encoder:
+        name, size = "features", HEAD_ROWS
     sample = sample_rows(len(store), size, job.options.seed)
 
     def start() -> Scoring:
@@ -39,7 +44,7 @@ def embedded(job: FewshotContext) -> tuple[Indices, NDArray[Any]]:
         run = job.runner(model, Probe(compute=model.features))
         return lambda rows: run(store.take(sample[rows])).values
 
-    return sample, job.stages.scored("embedding", "Embedding", len(sample), start).whole()
+    return sample, job.stages.scored(name, "Embedding", len(sample), start).whole()
 
 
 def distil(job: FewshotContext, logits: Iterable[NDArray[Any]]) -> TrainResult:
