@@ -23,6 +23,7 @@ from snugfit.tasks.fewshot.inference import RELATIONS
 LARGE, SMALL = (start.name for start in starts.ranked((starts.INFERENCE,), True, True))
 FAST, MASKED_LM = hub.PRESETS["fast"], "distilbert/distilroberta-base"
 TOPICS, POOL = tiny.rows(24), [row["text"] for row in tiny.rows(40, seed=2)]
+BRIEF = {"pool_rows": 24, "max_steps": 0}
 PAIRS = [
     {"premise": a["text"], "hypothesis": b["text"]}
     for a, b in zip(tiny.rows(90), random.Random(0).sample(tiny.rows(90, seed=1), 90), strict=True)
@@ -124,6 +125,15 @@ def test_pairs_that_differ_in_similarity_are_taught_it(fewshot, said):
     assert "similarity" in said()
 
 
+def test_a_title_and_a_body_are_classified_by_topic(fewshot, monkeypatch, skills):
+    skills(0.2, 0.8)
+    monkeypatch.setattr(Trial, "of_similarity", lambda _: 0.2)
+    _, manifest = fewshot(
+        [{"title": "the old"} | row for row in TOPICS], **BRIEF, text=["title", "text"]
+    )
+    assert (manifest["options"]["nli_model"], manifest["plan"]["compares"]) == (None, False)
+
+
 def test_an_opinion_that_fits_numbered_labels_replaces_the_masked_lm(fewshot, nli, remote):
     asked = [{"premise": x["premise"], "hypothesis": inference.OPINION[0]} for x in PAIRS]
     logits = logits_of(nli, asked)
@@ -143,7 +153,7 @@ def test_an_inference_model_that_loses_its_trial_changes_nothing(fewshot, skills
 
 @pytest.mark.parametrize(
     ("budget", "labels", "wanted"),
-    [(10, 3, {LARGE}), (0.4, 3, {SMALL}), (0.1, 3, set()), (10, 12, {MASKED_LM})],
+    [(10, 3, {LARGE}), (0.6, 3, {SMALL}), (0.1, 3, set()), (10, 12, {MASKED_LM})],
 )
 def test_only_what_the_plan_uses_is_downloaded(budget, labels, wanted, fewshot, remote, skills):
     skills(0.9, 0.5)
@@ -191,7 +201,7 @@ def test_a_named_model_stays_the_student(fewshot, base, nli, remote, said):
 
 def test_another_language_gets_multilingual_models(fewshot, remote):
     rows = [row | {"text": f"das ist nicht ein {row['text']}"} for row in TOPICS]
-    fewshot(rows, pool_rows=24, max_steps=0)
+    fewshot(rows, **BRIEF)
     assert remote.asked
     assert all(start.is_multilingual for start in starts.STARTS if start.name in remote.asked)
 

@@ -65,7 +65,7 @@ def _teaching(plan: Plan, sizes: FewshotSizes, costs: Costs) -> float:
     head = sizes.student_infers * (min(rows, HEAD_ROWS) * costs.student.row + _MODEL_SECONDS)
     if plan.keeps_head:
         return head
-    passes = 0 if sizes.inference is None else len(plan.hypotheses) or 1
+    passes = sizes.has_nli * max(len(plan.hypotheses), 1)
     each = (1 + plan.compares) * costs.encoder.row + plan.patterns * costs.cloze.row
     loads = plan.patterns + bool(passes)
     return rows * (each + passes * costs.nli.row) + loads * _MODEL_SECONDS + head

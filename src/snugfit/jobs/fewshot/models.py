@@ -63,7 +63,9 @@ def find_models(
     method: str, options: FewshotOptions, folder: RunFolder, is_english: bool, is_pair: bool
 ) -> Models:
     """Locate the models that a run cannot do without. A resumed run has those that it had."""
-    names = _names(options, folder.earlier)
+    is_alike = folder.earlier and folder.earlier["settings"].get("method") == method
+    earlier = folder.earlier if is_alike else None  # any other is refused later, with the reason
+    names = _names(options, earlier)
     if "model" not in names:
         names["model"] = _default_model(method, options, folder, is_english)
     found = {key: folder.starting_model(name, options, key) for key, name in names.items()}
@@ -88,8 +90,8 @@ def find_models(
         nli = "nli_model"
         _check_nli(found[nli])
     elif method == "auto" and is_pair and not options.nli_model and _infers(found["model"]):
-        # A run that began without comparing its texts took this model for an ordinary one.
-        nli = "model" if not folder.earlier or folder.earlier["plan"].get("compares") else None
+        # A run whose plan is older than that field took this model for an ordinary one.
+        nli = "model" if not earlier or "keeps_head" in earlier["plan"] else None
     tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else found["model"]
     student = "student" if "student" in found else "model"
     return Models(found, names, tokenizer, student, cloze, nli)

@@ -26,16 +26,18 @@ class PlanSize(NamedTuple):
     repetitions: int = 1
 
 
-class Inference(NamedTuple):
-    """How `auto` uses an inference model.
+class Approach(NamedTuple):
+    """What `auto` asks of its models.
 
     Attributes:
-        hypotheses: What it is asked about a single text, in a pass for each. A pair needs none.
-        keeps_head: Whether it is itself the classifier, and learns from the labelled rows alone.
+        hypotheses: The inference model reads a single text with each. A pair needs none.
+        keeps_head: Whether that model is itself the classifier, and needs no pool.
+        compares: Whether the encoder compares the two texts of a pair.
     """
 
     hypotheses: tuple[str, ...] = ()
     keeps_head: bool = False
+    compares: bool = False
 
 
 _TRAINED = (
@@ -64,8 +66,7 @@ class Plan:
         patterns: How many of the run's patterns are used, from the first on.
         steps: The steps of each generation's pattern models, or of SetFit's one model.
         is_published: Whether to follow the papers exactly, with none of snugfit's additions.
-        compares: Whether `auto` compares the two texts of a pair.
-        hypotheses, keeps_head: See `Inference`.
+        hypotheses, keeps_head, compares: See `Approach`.
     """
 
     pool_rows: int
@@ -81,18 +82,18 @@ class Plan:
     temperature: float
     warmup: float
     is_published: bool
-    compares: bool = False
-    hypotheses: Sequence[str] = ()
-    keeps_head: bool = False
+    hypotheses: Sequence[str]
+    keeps_head: bool
+    compares: bool
 
     @classmethod
     def stored(cls, values: dict[str, Any]) -> Self:
         """Read a manifest's plan. A field that is newer than the run had its default there."""
-        return from_json(cls, {"compares": False, **Inference()._asdict(), **values})
+        return from_json(cls, Approach()._asdict() | values)
 
     @property
-    def inference(self) -> Inference:
-        return Inference(tuple(self.hypotheses), self.keeps_head)
+    def approach(self) -> Approach:
+        return Approach(tuple(self.hypotheses), self.keeps_head, self.compares)
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,8 @@ class FewshotSizes:
     patterns: int
     word_sizes: Sequence[int]
     lrs: tuple[float, float]
-    is_pair: bool
-    inference: Inference | None
+    approach: Approach
+    has_nli: bool
     student_infers: bool
 
     @property
@@ -129,9 +130,9 @@ def candidates(options: FewshotOptions, data: FewshotSizes) -> Iterator[Plan]:
     elif data.method == "setfit":
         for halvings in range(24):
             yield _plan(options, data, PlanSize(0, 0.5 ** (halvings / 2), patterns=0))
-    elif data.inference and data.student_infers:
+    elif data.student_infers:
         # Its frozen features are poor, so without its own head it has to be trained.
-        for size in _KEPT_HEAD if data.inference.keeps_head else _TRAINED:
+        for size in _KEPT_HEAD if data.approach.keeps_head else _TRAINED:
             yield _plan(options, data, size)
     else:
         for size in _AUTO if data.method == "auto" else _PATTERNS:
@@ -141,7 +142,7 @@ def candidates(options: FewshotOptions, data: FewshotSizes) -> Iterator[Plan]:
 
 def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
     """Build the plan of one size. An option that the user has set always wins."""
-    method, paper, use = data.method, bool(options.preset), data.inference or Inference()
+    method, paper, use = data.method, bool(options.preset), data.approach
     available = data.pool or max(_FRAGMENTS * data.shots, 500)
     rows = 0 if use.keeps_head else min(options.pool_rows or size.pool_rows, available)
     rows = min(rows, _AUTO[0].pool_rows) if method == "auto" else rows
@@ -186,7 +187,6 @@ def _plan(options: FewshotOptions, data: FewshotSizes, size: PlanSize) -> Plan:
         temperature=_given_or(options.temperature, 1.0 if method == "auto" else 2.0),
         warmup=_given_or(options.warmup, warmup),
         is_published=paper,
-        compares=method == "auto" and data.is_pair,
         **use._asdict(),
     )
 
@@ -236,8 +236,8 @@ def describe(plan: Plan, options: FewshotOptions, data: FewshotSizes, models: Mo
         lines += ["weigh what they say, and label those rows"]
     else:
         steps = ", then ".join(f"{steps:,}" for steps in plan.steps)
-        models = f"{counted(plan.patterns, 'pattern')}, {counted(plan.repetitions, 'time')} each"
-        lines += [f"train {cloze} on {models}, for {steps} steps at rate {plan.lr:g}"]
+        each = f"{counted(plan.patterns, 'pattern')}, {counted(plan.repetitions, 'time')} each"
+        lines += [f"train {cloze} on {each}, for {steps} steps at rate {plan.lr:g}"]
         lines += [f"label {rows}"] if options.distill or len(plan.steps) > 1 else []
     steps = f"{counted(plan.student_steps, 'step')} of {plan.student_batch_size} rows"
     steps += f" at rate {plan.student_lr:g}"

@@ -13,7 +13,7 @@ from snugfit.jobs.fewshot import budget
 from snugfit.jobs.fewshot.budget import Costs
 from snugfit.jobs.fewshot.inputs import Inputs
 from snugfit.jobs.fewshot.models import Models
-from snugfit.jobs.fewshot.plan import FewshotSizes, Inference, Plan
+from snugfit.jobs.fewshot.plan import Approach, FewshotSizes, Plan
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.training.costs import Cost
 from snugfit.models.loading import load_config, load_tokenizer, new_config
@@ -37,18 +37,18 @@ class Planner:
     word_sizes: tuple[int, ...] = (1,)
     _tokenizers: dict[Any, Tokenizer] = field(default_factory=dict)
 
-    def plan(self, models: Models, use: Inference | None = None) -> Plan:
+    def plan(self, models: Models, use: Approach) -> Plan:
         """Return the largest plan that fits the budget, or else the smallest."""
         return budget.choose_plan(self.options, self.sizes(models, use), self._costs(models, use))
 
-    def fits(self, models: Models, use: Inference) -> bool:
+    def fits(self, models: Models, use: Approach) -> bool:
         return self.seconds(models, self.plan(models, use)) <= budget.allowed(self.options)
 
     def seconds(self, models: Models, plan: Plan) -> float:
-        sizes, costs = self.sizes(models, plan.inference), self._costs(models, plan.inference)
+        sizes, costs = self.sizes(models, plan.approach), self._costs(models, plan.approach)
         return budget.estimate(plan, self.options, sizes, costs)
 
-    def sizes(self, models: Models, use: Inference | None) -> FewshotSizes:
+    def sizes(self, models: Models, use: Approach) -> FewshotSizes:
         inputs = self.inputs
         cloze, student = (_config(models, x or models.student) for x in (models.cloze, None))
         asks = models.cloze is not None and self.options.cloze_model != "none"
@@ -59,8 +59,8 @@ class Planner:
             patterns=len(inputs.prompts) * asks,
             word_sizes=self.word_sizes,
             lrs=(defaults.fine_tuning_lr(cloze), defaults.fine_tuning_lr(student)),
-            is_pair=len(inputs.columns.text) > 1,
-            inference=(use or Inference()) if models.nli else None,
+            approach=use,
+            has_nli=models.nli is not None,
             student_infers=models.student_infers,
         )
 
@@ -83,7 +83,7 @@ class Planner:
             )
         return self._tokenizers[key]
 
-    def _costs(self, models: Models, use: Inference | None) -> Costs:
+    def _costs(self, models: Models, use: Approach) -> Costs:
         """`auto` counts every model's tokens with the tokenizer of --model, which is at hand."""
         inputs, texts = self.inputs, [row.texts for row in self.inputs.preview]
         tokenizer = self.tokenizer(models, "model" if inputs.method == "auto" else models.student)
@@ -106,7 +106,7 @@ class Planner:
             cloze=cost(models.cloze, asked),
             student=cost(models.student, tokens),
             encoder=cost("model", tokens),
-            nli=cost(models.nli, tokens + added(*use.hypotheses if use else ())),
+            nli=cost(models.nli, tokens + added(*use.hypotheses)),
         )
 
 

@@ -17,7 +17,7 @@ from snugfit.jobs.fewshot import plan as planning
 from snugfit.jobs.fewshot.context import FewshotPayload
 from snugfit.jobs.fewshot.inputs import Inputs
 from snugfit.jobs.fewshot.models import WITH_PATTERNS, Models
-from snugfit.jobs.fewshot.plan import Plan
+from snugfit.jobs.fewshot.plan import Approach, Plan
 from snugfit.jobs.fewshot.planner import Planner
 from snugfit.jobs.fewshot.prompts import Prompt
 from snugfit.jobs.fewshot.teachers import choose_teachers
@@ -43,7 +43,7 @@ def make_spec(
     elif inputs.method == "auto":
         models, plan = choose_teachers(planner, folder)
     else:
-        plan = planner.plan(models)
+        plan = planner.plan(models, Approach())
     _announce(planner, models, plan)
 
     def staged(option: str) -> list[Any]:
@@ -102,7 +102,7 @@ def _check_prompts(inputs: Inputs, tokenizer: Tokenizer) -> tuple[list[Prompt], 
 
 
 def _announce(planner: Planner, models: Models, plan: Plan) -> None:
-    inputs, options, sizes = planner.inputs, planner.options, planner.sizes(models, plan.inference)
+    inputs, options, sizes = planner.inputs, planner.options, planner.sizes(models, plan.approach)
     minutes = planner.seconds(models, plan) / 60
     log.info(f"Plan for {inputs.method}, about {minutes:,.1f} minutes here:")
     log.info(planning.describe(plan, options, sizes, models))

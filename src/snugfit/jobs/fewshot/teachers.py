@@ -6,7 +6,7 @@ from functools import cache
 from snugfit.core.console import log
 from snugfit.jobs.fewshot.models import Models, default_name, fetched
 from snugfit.jobs.fewshot.names import phrases_of
-from snugfit.jobs.fewshot.plan import Inference, Plan
+from snugfit.jobs.fewshot.plan import Approach, Plan
 from snugfit.jobs.fewshot.planner import Planner
 from snugfit.jobs.fewshot.trial import Trial, can_try
 from snugfit.jobs.run_folder import RunFolder
@@ -19,11 +19,11 @@ _FEW_LABELS, _MOST_LABELS = 3, 6  # with more, inference is both slow and worse 
 _LEAST_SKILL, _BENEFIT_OF_DOUBT = 0.3, 0.25
 _WORTH_MORE_PASSES = 0.1
 
-_Choice = tuple[Models, Plan]
-_Candidates = Callable[[Inference], Iterator[Models]]
+_Choice = tuple[Models, Approach]
+_Candidates = Callable[[Approach], Iterator[Models]]
 
 
-def choose_teachers(planner: Planner, folder: RunFolder) -> _Choice:
+def choose_teachers(planner: Planner, folder: RunFolder) -> tuple[Models, Plan]:
     """Add a default inference model where it helps, or else a masked LM, and plan the run."""
     inputs, options, models = planner.inputs, planner.options, planner.inputs.models
     is_chosen = models.cloze or options.model or options.tokenizer or options.nli_model
@@ -32,7 +32,7 @@ def choose_teachers(planner: Planner, folder: RunFolder) -> _Choice:
     def fetch(name: str) -> Models | None:
         return fetched(models.with_nli(name), options, folder)
 
-    def candidates(use: Inference) -> Iterator[Models]:
+    def candidates(use: Approach) -> Iterator[Models]:
         """Yield the models with each inference model that fits the budget, the largest first."""
         if models.nli:
             yield models
@@ -42,58 +42,62 @@ def choose_teachers(planner: Planner, folder: RunFolder) -> _Choice:
                     yield found
 
     choose = _for_pairs if len(inputs.columns.text) > 1 else _for_texts
-    if choice := choose(planner, candidates):
-        return choice
-    if not (models.cloze or options.cloze_model):
+    chosen, use = choose(planner, candidates)
+    if not (chosen.nli or models.cloze or options.cloze_model):
         wanted = models.with_cloze(default_name(starts.MASKED_LM, inputs.is_english))
-        plan = planner.plan(wanted)
+        plan = planner.plan(wanted, use)
         if plan.patterns and (found := fetched(wanted, options, folder)):
             return found, plan
-    return models, planner.plan(models)
+    return chosen, planner.plan(chosen, use)
 
 
-def _for_pairs(planner: Planner, candidates: _Candidates) -> _Choice | None:
-    """Keep the inference model's head, unless the labels are rather a matter of similarity."""
-    inputs, use = planner.inputs, Inference(keeps_head=True)
-    can_keep = inputs.rows or name_weights(list(inputs.meanings.values()), RELATIONS).any()
-    if not (can_keep or inputs.models.nli) or not (models := next(candidates(use), None)):
-        return None
-    if not (can_keep and models.student_infers) or models.cloze:
-        return models, planner.plan(models, Inference())
-    if can_try(inputs.counts):
-        trial = Trial(inputs, planner.options, models, planner.tokenizer)
-        inferred, embedded = trial.of_inference(()), trial.of_embeddings()
-        _report(inferred, embedded)
-        is_similarity = embedded > max(inferred, _LEAST_SKILL)
-        if is_similarity and (taught := next(candidates(Inference()), None)):
-            return taught, planner.plan(taught, Inference())
-    return models, planner.plan(models, use)
+def _for_pairs(planner: Planner, candidates: _Candidates) -> _Choice:
+    """Find whether the labels tell entailment, similarity or, as with a title and a body, topic."""
+    inputs, given, own_head = planner.inputs, planner.inputs.models, Approach(keeps_head=True)
+    is_named = name_weights(list(inputs.meanings.values()), RELATIONS).any()
+    is_tried = can_try(inputs.counts) and len(inputs.meanings) <= _MOST_LABELS
+    models = next(candidates(own_head), given) if is_named or is_tried else given
+    can_keep_head = models.student_infers and not models.cloze
+    if not is_tried:
+        return models, Approach(keeps_head=can_keep_head and bool(is_named or inputs.rows))
+
+    trial = Trial(inputs, planner.options, models, planner.tokenizer)
+    skills = {"inference": trial.of_inference(())} if can_keep_head else {}
+    skills["similarity"], embedded = trial.of_similarity(), trial.of_embeddings()
+    _report(skills | {"embedding": embedded})
+    if embedded > max(max(skills.values()) + _BENEFIT_OF_DOUBT, _LEAST_SKILL):
+        return given, Approach()
+    # If nothing frozen tells the labels apart, fine-tuning on the labelled rows is what is left.
+    if can_keep_head and skills["similarity"] < max(skills["inference"], _LEAST_SKILL):
+        return models, own_head
+    return next(candidates(Approach(compares=True)), given), Approach(compares=True)
 
 
-def _for_texts(planner: Planner, candidates: _Candidates) -> _Choice | None:
+def _for_texts(planner: Planner, candidates: _Candidates) -> _Choice:
     """Ask for the text's opinion, or about each label's name, if that tells the labels apart."""
-    inputs = planner.inputs
-    named, labels = name_hypotheses(phrases_of(inputs.meanings)), len(inputs.meanings)
-    is_tried = can_try(inputs.counts) and labels <= _MOST_LABELS
-    hypotheses, is_wanted = named or OPINION, inputs.models.nli is not None
-    if not (is_wanted or is_tried or (named and labels <= _FEW_LABELS)):
-        return None
-    if not (models := next(candidates(Inference(hypotheses)), None)):
-        return None
-    if is_tried:
-        trial = Trial(inputs, planner.options, models, planner.tokenizer)
-        inferred = trial.of_inference(OPINION)
-        if named and (by_name := trial.of_inference(named)) > inferred + _WORTH_MORE_PASSES:
-            inferred = by_name
-        else:
-            hypotheses = OPINION
-        if not is_wanted:
-            embedded = trial.of_embeddings()
-            _report(inferred, embedded)
-            if inferred < max(embedded - _BENEFIT_OF_DOUBT * (labels <= _FEW_LABELS), _LEAST_SKILL):
-                return None
-    return models, planner.plan(models, Inference(hypotheses))
+    inputs, given, labels = planner.inputs, planner.inputs.models, len(planner.inputs.meanings)
+    named = name_hypotheses(phrases_of(inputs.meanings))
+    use, is_tried = Approach(named or OPINION), can_try(inputs.counts) and labels <= _MOST_LABELS
+    is_wanted = given.nli or is_tried or (named and labels <= _FEW_LABELS)
+    if not (is_wanted and (models := next(candidates(use), None))):
+        return given, Approach()
+    if not is_tried:
+        return models, use
+
+    trial = Trial(inputs, planner.options, models, planner.tokenizer)
+    inferred = trial.of_inference(OPINION)
+    if named and (by_name := trial.of_inference(named)) > inferred + _WORTH_MORE_PASSES:
+        inferred = by_name
+    else:
+        use = Approach(OPINION)
+    if given.nli:
+        return models, use
+    embedded = trial.of_embeddings()
+    _report({"inference": inferred, "embedding": embedded})
+    least = max(embedded - _BENEFIT_OF_DOUBT * (labels <= _FEW_LABELS), _LEAST_SKILL)
+    return (models, use) if inferred >= least else (given, Approach())
 
 
-def _report(inferred: float, embedded: float) -> None:
-    log.info(f"Correlation with the labels: inference {inferred:.2f}, embeddings {embedded:.2f}")
+def _report(skills: dict[str, float]) -> None:
+    figures = ", ".join(f"{name} {skill:.2f}" for name, skill in skills.items())
+    log.info(f"Correlation with the labels: {figures}")

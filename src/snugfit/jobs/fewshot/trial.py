@@ -26,7 +26,7 @@ from snugfit.tasks.fewshot.experts import Features, Matrix, skill
 from snugfit.tasks.fewshot.probe import Probe
 
 _MOST_ROWS, _LEAST_ROWS = 48, 8
-_FRAGMENTS = 200
+_FRAGMENTS = 100
 
 
 def can_try(counts: Sequence[int]) -> bool:
@@ -43,23 +43,18 @@ class Trial:
     models: Models
     tokenizer_of: Callable[[Models, str], Tokenizer]
 
+    def of_similarity(self) -> float:
+        pairs = [as_pair(row.texts) for row in self._rows]
+        first, second = (self._embed([(pair[side],) for pair in pairs]) for side in (0, 1))
+        return self._skill(embeddings.similarity_experts(first, second, self._classes))
+
     def of_embeddings(self) -> float:
-        folder = self.models.found["model"]
-        model = mean_pooled(load_for_task(folder, load_config(folder), "classify", self._labels))
-
-        def embed(texts: list[tuple[str, ...]]) -> Matrix:
-            return self._run("model", model, model.features, texts)
-
-        texts = [row.texts for row in self._rows]
-        if len(texts[0]) > 1:
-            first, second = (embed([(as_pair(own)[side],) for own in texts]) for side in (0, 1))
-            return self._skill(embeddings.similarity_experts(first, second, self._classes))
         # Centred on the labelled rows alone, a row that is left out would give its label away.
         pool = self.inputs.pool
         others = pool.preview if pool else fragments(self._rows, _FRAGMENTS, self.options.seed)
-        vectors = embed(texts + [row.texts for row in others])
-        names = phrases_of(self.inputs.meanings)
-        return self._skill(embeddings.embedding_experts(vectors, names, embed))
+        vectors = self._embed([row.texts for row in (*self._rows, *others)])
+        names = phrases_of(self.inputs.meanings) if len(self.inputs.columns.text) == 1 else []
+        return self._skill(embeddings.embedding_experts(vectors, names, self._embed))
 
     def of_inference(self, hypotheses: Sequence[str]) -> float:
         """Score these hypotheses about single texts or, given none, the pairs as they are."""
@@ -72,6 +67,14 @@ class Trial:
             return self._skill(inference.pair_experts(logits, relations, self._labels, classes))
         logits = logits.reshape(len(texts), len(hypotheses), -1)
         return self._skill(inference.text_experts(logits, relations, hypotheses, classes))
+
+    def _embed(self, texts: list[tuple[str, ...]]) -> Matrix:
+        return self._run("model", self._encoder, self._encoder.features, texts)
+
+    @cached_property
+    def _encoder(self) -> Any:
+        folder = self.models.found["model"]
+        return mean_pooled(load_for_task(folder, load_config(folder), "classify", self._labels))
 
     @cached_property
     def _nli(self) -> Any:
