@@ -17,7 +17,7 @@ _FEW_LABELS, _MOST_LABELS = 3, 6  # with more, inference is both slow and worse 
 # In units of `skill`. On a few rows the trial is noisy, and with few labels it costs less to take
 # the inference model wrongly than to leave it out wrongly.
 _LEAST_SKILL, _BENEFIT_OF_DOUBT = 0.3, 0.25
-_WORTH_MORE_PASSES = 0.1
+_WORTH_MORE_PASSES = 0.1  # the lead that justifies a pass for each label
 
 _Choice = tuple[Models, Approach]
 _Candidates = Callable[[Approach], Iterator[Models]]
@@ -67,9 +67,9 @@ def _for_pairs(planner: Planner, candidates: _Candidates) -> _Choice:
     _report(skills | {"embedding": embedded})
     if embedded > max(max(skills.values()) + _BENEFIT_OF_DOUBT, _LEAST_SKILL):
         return given, Approach()
-    # If nothing frozen tells the labels apart, fine-tuning on the labelled rows is what is left.
-    if can_keep_head and skills["similarity"] < max(skills["inference"], _LEAST_SKILL):
-        return models, own_head
+    if skills["similarity"] < max(skills.get("inference", 0), _LEAST_SKILL):
+        # Even where nothing frozen tells the labels apart, fine-tuning on them may.
+        return (models, own_head) if can_keep_head else (given, Approach())
     return next(candidates(Approach(compares=True)), given), Approach(compares=True)
 
 
@@ -94,7 +94,8 @@ def _for_texts(planner: Planner, candidates: _Candidates) -> _Choice:
         return models, use
     embedded = trial.of_embeddings()
     _report({"inference": inferred, "embedding": embedded})
-    least = max(embedded - _BENEFIT_OF_DOUBT * (labels <= _FEW_LABELS), _LEAST_SKILL)
+    lead = -_BENEFIT_OF_DOUBT if labels <= _FEW_LABELS else _WORTH_MORE_PASSES
+    least = max(embedded + lead, _LEAST_SKILL)
     return (models, use) if inferred >= least else (given, Approach())
 
 

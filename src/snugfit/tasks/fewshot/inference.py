@@ -21,7 +21,9 @@ _ITERATIONS = 300
 
 
 def _stem(name: str) -> str:
-    return name.casefold()[:6]  # so that "entails" and "ENTAILMENT" agree
+    """Make names such as "entails" and "ENTAILMENT" agree."""
+    name = name.casefold()
+    return next(filter(name.startswith, ("entail", "contradict")), name)
 
 
 def can_infer(relations: Sequence[str]) -> bool:
@@ -51,7 +53,7 @@ def text_experts(
     """Score how far each text entails each hypothesis, given [rows, hypotheses, relations]."""
     stems = list(map(_stem, relations))
     entailed = stems.index("entail")
-    denied = stems.index("contra") if "contra" in stems else entailed - 1
+    denied = stems.index("contradict") if "contradict" in stems else entailed - 1
     margins = logits[..., entailed] - logits[..., denied]
     if tuple(hypotheses) == OPINION:
         return {EXPERT: anchored(margins, classes)}, {}
