@@ -13,7 +13,7 @@ from typer.main import get_command
 
 import snugfit
 from snugfit.cli.main import app
-from snugfit.jobs.finetune import worker
+from snugfit.jobs.finetune import parts
 from snugfit.jobs.inference.writers import write_rows
 
 TEXTS = ["fig plum pear", "the old iron and very new zinc tin", "", "nile, rhine"]
@@ -174,7 +174,7 @@ def mistakes(base, data, tmp_path, monkeypatch):
 def test_a_mistake_gets_its_cause_and_way_out_before_a_model_loads(
     cli, mistakes, monkeypatch, arguments, cause, way_out
 ):
-    monkeypatch.delattr(worker, "load_for_task")
+    monkeypatch.delattr(parts, "load_for_task")
     result = cli("train", "--out", "run", "--model", "base", *arguments.split())
     assert (result.exit_code, result.stdout) == (2, "")
     assert cause in result.stderr

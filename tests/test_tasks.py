@@ -277,7 +277,7 @@ def test_scoring_takes_no_more_memory_for_more_rows(learnt, name, tmp_path, monk
         ("classify", {"metric": "f1"}, "Choose one of accuracy, macro_f1, matthews, loss"),
         ("classify", {"task": "qa"}, "needs a question, a context and answers"),
         ("classify", {"task": "regress"}, 'row 1: "fruit" is not a number'),
-        ("classify", {"task": "tag"}, "found no words with a tag for each"),
+        ("classify", {"task": "tag"}, "no words with a tag for each"),
         ("tag", {"max_length": 6, "overlap": 4}, "--overlap 4 leaves nothing new"),
     ],
 )

@@ -9,6 +9,7 @@ _HOMES = {
     "CheckResult": "jobs.results",
     "EvaluateResult": "jobs.results",
     "ExportResult": "jobs.results",
+    "FinetuneResult": "jobs.results",
     "GlueResult": "jobs.results",
     "PrepareResult": "jobs.results",
     "ShardsResult": "jobs.results",

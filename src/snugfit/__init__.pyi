@@ -11,6 +11,7 @@ from snugfit.jobs.results import (
     CheckResult,
     EvaluateResult,
     ExportResult,
+    FinetuneResult,
     GlueResult,
     PrepareResult,
     ShardsResult,
@@ -22,6 +23,7 @@ __all__ = [
     "CheckResult",
     "EvaluateResult",
     "ExportResult",
+    "FinetuneResult",
     "GlueResult",
     "Predictor",
     "PrepareResult",
@@ -343,6 +345,7 @@ def fewshot(
     attention_dropout: float | None = None,
     model: PathLike | None = None,
     cloze_model: PathLike | None = None,
+    nli_model: PathLike | None = None,
     student: PathLike | None = None,
     method: Literal["auto", "pet", "ipet", "adapet", "setfit"] | None = "auto",
     budget: float | None = 10.0,
@@ -431,9 +434,10 @@ def fewshot(
         tokenizer (PathLike | None = None): Use this tokenizer instead of the model's own.
         dropout (float | None = None): The rate of all dropout layers.
         attention_dropout (float | None = None): The attention dropout rate.
-        model (PathLike | None = None): By default fast; or, with patterns, the masked LM
-            distilroberta-base.
+        model (PathLike | None = None): By default a sentence encoder for the language; or, with
+            patterns, a masked LM.
         cloze_model (PathLike | None = None): The masked LM that auto also uses, or none.
+        nli_model (PathLike | None = None): The inference model that auto also uses, or none.
         student (PathLike | None = None): With patterns, the student model, if not --model.
         method (Literal['auto', 'pet', 'ipet', 'adapet', 'setfit'] | None = 'auto'): auto needs
             no pattern; given one, it means pet.
@@ -1057,7 +1061,7 @@ def train(
     ray_address: str | None = None,
     max_restarts: int | None = 3,
     shard_optimizer: bool | None = False,
-) -> TrainResult:
+) -> FinetuneResult:
     """Fine-tune for the task that the data poses, and save a stock Hugging Face model in `out`.
 
     The same call resumes an unfinished run, and returns the result of a finished one.

@@ -1,6 +1,6 @@
 """The results that the commands return, and that `--json` prints."""
 
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 
 class Candidate(TypedDict):
@@ -25,8 +25,11 @@ class TrainResult(TypedDict):
     workers: int
     metrics: dict[str, float]  # of the saved model on the validation rows; empty without any
     warnings: list[str]
-    model: NotRequired[str]  # the start; only from `train`, like the next
-    candidates: NotRequired[list[Candidate]]  # empty without a budget
+
+
+class FinetuneResult(TrainResult):
+    model: str  # the start
+    candidates: list[Candidate]  # empty without a budget
 
 
 class EvaluateResult(TypedDict):

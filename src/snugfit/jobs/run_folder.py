@@ -28,6 +28,7 @@ _INPUTS = {
     "labels": "list of labels",
     "classes": "naming by --classes",
     "cloze_model": "cloze model",
+    "nli_model": "inference model",
 }
 _LIBRARIES = ("snugfit", "torch", "transformers", "tokenizers")
 

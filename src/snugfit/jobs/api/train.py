@@ -8,7 +8,7 @@ from snugfit.jobs.finetune import job
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.parsing import PathLike, parse_with_eval
-from snugfit.jobs.results import TrainResult
+from snugfit.jobs.results import FinetuneResult
 from snugfit.jobs.training.launching import with_launcher
 from snugfit.launch.launcher import OnLog
 
@@ -22,7 +22,7 @@ def train(
     config: PathLike | None = None,
     on_log: OnLog | None = None,
     **options: Any,
-) -> TrainResult:
+) -> FinetuneResult:
     """Fine-tune for the task that the data poses, and save a stock Hugging Face model in `out`.
 
     The same call resumes an unfinished run, and returns the result of a finished one.

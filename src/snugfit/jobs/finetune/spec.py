@@ -119,8 +119,8 @@ def _sample(rows: Labelled, count: int) -> list[Any]:
 def _manifest(starts: list[Prepared], options: TrainOptions) -> dict[str, Any]:
     inputs = starts[0].inputs
     given = defining(replace(options, model=inputs.model_name))
-    choices = {"task": inputs.task, "metric": starts[0].task.metric, "model": inputs.model.name}
-    choices |= {"eval_share": inputs.eval_share, **asdict(inputs.rows.source.columns)}
+    choices = asdict(inputs.rows.source.columns) | {"eval_share": inputs.eval_share}
+    choices |= {"task": inputs.task, "metric": starts[0].task.metric, "model": inputs.model.name}
     renamed = {old: new for old, new in inputs.rows.names.items() if old != new}
     raced = [
         {"model": x.inputs.model.name, "revision": x.inputs.model.revision, "settings": x.settings}

@@ -52,10 +52,11 @@ class Batch:
         """Reduce [sequences, width] to [rows, width]. A row's only window is left as it is."""
         if not self.windows:
             return outputs
-        import torch
-
         rows = outputs[self.places].split(list(self.windows))
-        return torch.stack([pool(row) if len(row) > 1 else row[0] for row in rows])
+        pooled = outputs.new_empty(len(rows), outputs.shape[1])
+        for index, row in enumerate(rows):
+            pooled[index] = pool(row) if len(row) > 1 else row[0]
+        return pooled
 
 
 @dataclass(frozen=True)
