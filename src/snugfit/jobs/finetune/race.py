@@ -115,7 +115,11 @@ class Race:
         return seconds / sum(self._costs[index] for index in indices)
 
     def _by_frozen_features(self, until: float) -> list[int]:
-        """Rank a classifier's starts by a head on frozen features, and drop those far behind."""
+        """Drop the starts of a classifier whose frozen features are far behind the best.
+
+        The others keep their order. Fine-tuning makes up so much, and more for some kinds of model
+        than for others, that a small lead here means little.
+        """
         everyone = list(range(len(self._starts)))
         if len(everyone) <= 2 or not all(s.hparams["warm_start_rows"] for s in self._starts):
             return everyone
@@ -128,10 +132,8 @@ class Race:
             return everyone
         log.info(f"Comparing {len(everyone)} starts by frozen features, on {size.rows:,} rows")
         scores = {index: self._try("frozen", index, size) for index in everyone}
-        # Fine-tuning makes up a lot, so a start goes only if it makes twice the best one's errors.
-        least = 1 - 2 * (1 - max(scores.values())) - 1 / size.rows**0.5
-        rivals = sorted((n for n in everyone[1:] if scores[n] >= least), key=lambda n: -scores[n])
-        return [0, *rivals]
+        most_errors = 2 * (1 - max(scores.values())) + 1 / size.rows**0.5
+        return [index for index in everyone if index == 0 or 1 - scores[index] <= most_errors]
 
     def _finalists(self, left: list[int], until: float) -> tuple[list[int], TrialSize]:
         """Keep as many starts as can have a trial that means something, and size it."""
