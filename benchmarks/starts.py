@@ -63,7 +63,7 @@ WORKS = {
     ),
     "banking77": Work("banking77/train.csv", "banking77/test.csv"),
     "sst2": Work("glue/SST-2/train.tsv", "glue/SST-2/dev.tsv", rows=500),
-    "bbc": Work("bbc/train.csv", "bbc/test.csv", change=after_filler, flags=("--epochs=1",)),
+    "bbc": Work("bbc/train.csv", "bbc/test.csv", change=after_filler, flags=("--epochs=2",)),
 }
 FLAGS = {"auto": [], "fast": ["--model=fast"], "budget": ["--budget=10"]}
 

@@ -145,7 +145,7 @@ def test_a_temperature_can_be_folded_into_the_logits_before_they_are_pooled():
 def test_texts_that_fit_train_to_the_same_weights_as_when_cutting(train, tmp_path):
     train(out="whole", epochs=1)
     train(out="cut", epochs=1, max_length=200)
-    assert [decoding(tmp_path / out)["overlap"] for out in ("whole", "cut")] == [25, None]
+    assert [decoding(tmp_path / out)["overlap"] for out in ("whole", "cut")] == [0, None]
     tiny.assert_same_weights(tmp_path / "whole", tmp_path / "cut")
     assert "Long texts" not in (tmp_path / "cut" / "README.md").read_text()
 
@@ -168,7 +168,7 @@ def test_a_stock_checkpoint_cuts_unless_given_an_overlap(whole, tmp_path, said):
     assert snugfit.load(stock).predict(texts) == cut
     assert "--overlap N reads long texts whole" in said()
     read = snugfit.load(whole).predict(texts)
-    assert snugfit.load(stock, overlap=2).predict(texts) == read
+    assert snugfit.load(stock, overlap=0).predict(texts) == read
     assert [one == other for one, other in zip(read, cut, strict=True)] == [True, False]
     assert "With `truncation=True` it cuts the text to 16" in (whole / "README.md").read_text()
     with pytest.raises(RuntimeError):

@@ -14,7 +14,6 @@ from snugfit.data.schema.rows import Row, as_pair
 from snugfit.jobs.options import TrainOptions
 from snugfit.models.config import position_limit
 from snugfit.tasks.registry import TASKS
-from snugfit.tasks.supervised.windows import pooled_overlap
 
 _USUAL_LENGTH = 512
 
@@ -77,11 +76,13 @@ def training_length(options: TrainOptions, config: Any, tokenizer: Any, rows: La
     return min(length, window) if window and not options.max_length else length
 
 
-def overlap(options: TrainOptions, length: int) -> int | None:
-    """Return the overlap for `Supervised.with_overlap`. --max-length by itself truncates."""
-    if options.overlap is not None or options.max_length:
-        return options.overlap
-    return pooled_overlap(length)
+def overlap(options: TrainOptions) -> int | None:
+    """Return the overlap for `Supervised.with_overlap`. --max-length by itself truncates.
+
+    Windows that are pooled need none. It costs time, and drowns a short last window in text that
+    was already read.
+    """
+    return 0 if options.overlap is None and not options.max_length else options.overlap
 
 
 @dataclass(frozen=True)

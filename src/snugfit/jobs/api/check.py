@@ -80,7 +80,7 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     size = len(first_rows(rows, _SAMPLE_ROWS))
     sample = list(spread_sample(rows, len(rows), size, seed=0))
     task = new_task(inputs.task, rows.labels, config).with_settings(vars(options))
-    task = task.with_overlap(defaults.overlap(options, length))
+    task = task.with_overlap(defaults.overlap(options))
     tokenizer = Tokenizer(hf_tokenizer, length)
     examples = task.encode(sample, tokenizer)
     whole = Tokenizer(hf_tokenizer, 1 << 20).encode([row.texts for row in sample])["tokens"].lengths

@@ -24,6 +24,7 @@ from snugfit.tasks.registry import new_task
 from snugfit.tasks.supervised.classify import balanced_weights
 from snugfit.tasks.task import Supervised
 
+_LONG_TOKENS = 256
 _FITTED_ROWS = 1_000_000  # the most that a length limit is drawn from
 
 
@@ -68,7 +69,7 @@ def prepare(inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | Non
         length, overlap = earlier["max_length"], earlier.get("overlap")
     else:
         length = defaults.training_length(options, config, hf_tokenizer, rows)
-        overlap = defaults.overlap(options, length)
+        overlap = defaults.overlap(options)
 
     task = _choose_task(inputs, options, config).with_overlap(overlap)
     tokenizer = WordTokenizer(hf_tokenizer, length)
@@ -78,7 +79,7 @@ def prepare(inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | Non
         hparams, pools_mean = from_json(Hyperparameters, earlier), bool(earlier.get("pooling"))
     else:
         hparams = defaults.choose_hyperparameters(options, config, length, inputs.sizes(len(store)))
-        pools_mean = _pools_mean(inputs, options)
+        pools_mean = _pools_mean(inputs, options, store)
     sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))
     task = task.fitted(rows.found, sample).with_settings(vars(options))
     return Prepared(inputs, config, store, task, hparams, pools_mean)
@@ -100,14 +101,15 @@ def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervis
     return task.with_settings(vars(options))
 
 
-def _pools_mean(inputs: Inputs, options: TrainOptions) -> bool:
+def _pools_mean(inputs: Inputs, options: TrainOptions, store: Store) -> bool:
     """Return whether a similarity model is to be read through the mean that it was trained with.
 
-    On the six-layer English one that adds a sixth to the time, so it takes a --budget. The layer
-    that averages must stay as it is, and LoRA would adapt it.
+    On the six-layer English one that adds a sixth to the time, so it takes a --budget, or texts
+    so long that the first token stands poorly for them. LoRA would adapt the layer that averages.
     """
     need, start = inputs.need, inputs.start
     if not (need and start) or options.lora:
         return False
-    is_worth_it = start.is_multilingual or bool(options.budget)
+    is_long = store.tokens > _LONG_TOKENS * len(store)
+    is_worth_it = start.is_multilingual or is_long or bool(options.budget)
     return need.kind == "single texts" and start.trained_on == SIMILARITY and is_worth_it

@@ -64,12 +64,13 @@ def _long_texts(manifest: Mapping[str, Any], task: str) -> list[str]:
     if overlap is None or not issubclass(kind := TASKS[task].kind, Pooled):
         return []
     length = manifest["settings"]["max_length"]
+    shared = f" that share {overlap:,} tokens" if overlap else ""
     return [
         "",
         "## Long texts",
         "",
-        f"snugfit reads a text of more than {length:,} tokens whole, in windows of that length "
-        f"that share {overlap:,} tokens, and takes {kind.pooling}.",
+        f"snugfit reads a text of more than {length:,} tokens whole, in windows of that length"
+        f"{shared}, and takes {kind.pooling}.",
         "",
         "A stock `transformers` pipeline does not. With `truncation=True` it cuts the text to "
         f"{length:,} tokens, so its result may differ. Without that it passes the whole text in "

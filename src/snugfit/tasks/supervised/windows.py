@@ -11,8 +11,6 @@ from snugfit.data.schema.rows import as_pair
 from snugfit.data.tokens.tokenizer import Tokenizer
 
 _USUAL_OVERLAP = 128
-# About a sentence. More costs time, and drowns a short last window in text that was already read.
-_POOLED_OVERLAP = 32
 
 
 def windows(tokens: int, room: int, overlap: int | None) -> list[range]:
@@ -32,11 +30,6 @@ def borders(cuts: list[range]) -> list[int]:
     """Return where each window's own tokens start, and the last end. Overlaps split midway."""
     middles = [(one.stop + other.start) // 2 for one, other in pairwise(cuts)]
     return [0, *middles, cuts[-1].stop]
-
-
-def pooled_overlap(length: int) -> int:
-    """Return the default overlap for windows of this length whose outputs are pooled."""
-    return min(_POOLED_OVERLAP, length // 8)
 
 
 def pair_windows(sizes: Sequence[int], room: int, overlap: int) -> list[tuple[range, ...]]:
