@@ -14,7 +14,7 @@ from snugfit.data.dataset.labelled import held_out_counts
 from snugfit.data.dataset.source import open_source
 from snugfit.data.schema import tag_columns
 from snugfit.data.schema.columns import Columns
-from snugfit.jobs.finetune.inputs import checked_rows
+from snugfit.jobs.finetune.rows import checked_rows
 from snugfit.jobs.options import EvaluateOptions
 
 

@@ -18,7 +18,7 @@ from snugfit.data.dataset.source import open_source
 from snugfit.data.schema.columns import Columns
 from snugfit.data.tokens.store import Store, write_store
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.jobs.finetune.inputs import checked_rows
+from snugfit.jobs.finetune.rows import checked_rows
 from snugfit.jobs.options import EvaluateOptions
 from snugfit.jobs.preparation import stores
 from snugfit.tasks.supervised.classify import Classify

@@ -14,7 +14,7 @@ from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split, training_split
 from snugfit.data.schema.cells import answer_start
 from snugfit.data.schema.columns import Columns
-from snugfit.jobs.finetune.inputs import checked_rows
+from snugfit.jobs.finetune.rows import checked_rows
 from snugfit.jobs.options import EvaluateOptions
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from snugfit.data.dataset.source import in_chunks
 from snugfit.data.dataset.splits import training_split
 from snugfit.data.files.finding import Data
-from snugfit.jobs.finetune.inputs import checked_rows, open_training_data
+from snugfit.jobs.finetune.rows import checked_rows, open_training_data
 from snugfit.jobs.options import ConvertOptions
 
 

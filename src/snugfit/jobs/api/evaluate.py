@@ -10,7 +10,7 @@ from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.schema.columns import Columns
-from snugfit.jobs.finetune.inputs import checked_rows
+from snugfit.jobs.finetune.rows import checked_rows
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.spread import scorer_for
 from snugfit.jobs.keywords import takes

@@ -18,7 +18,7 @@ from snugfit.jobs.fewshot import names, prompts, reading
 from snugfit.jobs.fewshot.models import WITH_PATTERNS, Models, find_models
 from snugfit.jobs.fewshot.names import Meanings
 from snugfit.jobs.fewshot.prompts import Prompt
-from snugfit.jobs.finetune.inputs import checked_rows
+from snugfit.jobs.finetune.rows import checked_rows
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.run_folder import RunFolder
 from snugfit.tasks.fewshot.patterns import check_pattern

@@ -9,7 +9,7 @@ from snugfit.core.errors import UserError, did_you_mean, first_line, listed, quo
 from snugfit.data.dataset.labels import find_labels, label_key
 from snugfit.data.dataset.source import Source
 from snugfit.data.dataset.survey import survey
-from snugfit.jobs.finetune.inputs import names_for
+from snugfit.jobs.finetune.rows import names_for
 from snugfit.jobs.options import FewshotOptions
 from snugfit.tasks.fewshot.verbalizer import label_phrases
 

@@ -1,21 +1,43 @@
 """Starting from a fine-tuned model: whether its head is kept, and which classes it gains."""
 
+from typing import Any
+
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, did_you_mean, listed
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.labels import find_labels, label_key
 from snugfit.data.dataset.source import Source
 from snugfit.data.dataset.survey import survey
+from snugfit.jobs.finetune.rows import checked_rows, names_for
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.options import TrainOptions
 from snugfit.models.hub import ModelFolder
+from snugfit.models.starts import start_named
 from snugfit.tasks.registry import TASKS
 
 _FEWEST_ROWS = 3  # or else a label that is spelt nearly like one of the model's is taken for a slip
 
 
-def kept_head(model: ModelFolder, task: str, options: TrainOptions) -> ModelInfo | None:
-    """Check a model that the user named, and return its details if its head is kept."""
+def rows_for(
+    model: ModelFolder, source: Source, options: TrainOptions, earlier: dict[str, Any] | None
+) -> tuple[ModelInfo | None, Labelled]:
+    """Check the rows for a model that the user named, and return its details if its head stays."""
+    continued = _kept_head(model, source.task, options)
+    if not continued:
+        return None, checked_rows(source, None, options)
+    names = names_for(source, survey(source), options, continued)
+    has_others = set(map(label_key, names.values())) - set(map(label_key, continued.labels))
+    # One of our starts is named for what it knows. Older runs read numbers as its labels' ids.
+    if has_others and start_named(model.name) and (earlier is None or "auto" in earlier):
+        log.info(f"The head of {model.name} has other labels, so it gets a new one.")
+        return None, checked_rows(source, None, options)
+    labels = continued.labels + _added_classes(source, names, continued)
+    advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
+    whose = f"those of {model.name}"
+    return continued, checked_rows(source, labels, options, whose, advice, continued)
+
+
+def _kept_head(model: ModelFolder, task: str, options: TrainOptions) -> ModelInfo | None:
     _check_decoder(model, task)
     trained = ModelInfo.read(model)
     if options.new_head or trained.task is None or trained.is_cloze:
@@ -33,7 +55,7 @@ def kept_by_auto(model: ModelFolder, rows: Labelled, options: TrainOptions) -> M
     return trained if fits and not options.new_head else None
 
 
-def added_classes(source: Source, names: dict[str, str], model: ModelInfo) -> tuple[str, ...]:
+def _added_classes(source: Source, names: dict[str, str], model: ModelInfo) -> tuple[str, ...]:
     """Return the classes that the data adds to the model's; none if that cannot be what is meant.
 
     Args:

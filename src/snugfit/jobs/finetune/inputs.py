@@ -6,31 +6,21 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from snugfit.core.console import log
-from snugfit.core.errors import UserError, counted, listed, quoted
+from snugfit.core.errors import UserError, counted, listed
 from snugfit.core.files import fingerprint
-from snugfit.core.places import place_of
 from snugfit.data.dataset.audit import auditing
 from snugfit.data.dataset.labelled import Labelled
-from snugfit.data.dataset.labels import (
-    find_labels,
-    match_labels,
-    numbered,
-    parse_label_map,
-    read_classes,
-    renamed,
-)
-from snugfit.data.dataset.source import Source, open_source
+from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split, training_split
-from snugfit.data.dataset.survey import DatasetStats, report, survey
 from snugfit.data.files.finding import Data
 from snugfit.data.schema.columns import Columns
-from snugfit.data.schema.label_kinds import kind_of_labels
 from snugfit.jobs import defaults
-from snugfit.jobs.finetune.continuing import added_classes, kept_by_auto, kept_head
+from snugfit.jobs.finetune.continuing import kept_by_auto, rows_for
+from snugfit.jobs.finetune.rows import checked_rows, open_training_data
 from snugfit.jobs.finetune.starts import Need, choose_start, need_of
 from snugfit.jobs.inference.model_info import ModelInfo
-from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
-from snugfit.jobs.run_folder import RunFolder, read_run, trained_columns
+from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.run_folder import RunFolder
 from snugfit.models.hub import PRESETS, ModelFolder, locate
 from snugfit.models.starts import INFERENCE, QUESTIONS, Start, start_named
 from snugfit.tasks.registry import TASKS, refuse_foreign_options
@@ -139,7 +129,7 @@ def check_inputs(
     if is_plain:
         continued = kept_by_auto(model, rows, options)
     else:
-        continued, rows = _labelled_for(model, source, options)
+        continued, rows = rows_for(model, source, options, earlier)
         rows, eval_rows, share = _split(rows, eval, options, earlier, continued)
 
     labels = f"{len(rows.labels)} labels ({listed(rows.labels, 4)})"
@@ -185,83 +175,6 @@ def _split(
     if options.eval_share is None:
         share = earlier["settings"]["eval_share"] if earlier else defaults.eval_share(len(rows))
     return *rows.split(share), share
-
-
-def _labelled_for(
-    model: ModelFolder, source: Source, options: TrainOptions
-) -> tuple[ModelInfo | None, Labelled]:
-    """Check the rows for a model that the user named, and return its details if its head stays."""
-    continued = kept_head(model, source.task, options)
-    if not continued:
-        return None, checked_rows(source, None, options)
-    names = names_for(source, survey(source), options, continued)
-    if start_named(model.name) and set(names.values()) - set(continued.labels):
-        log.info(f"The head of {model.name} has other labels, so it gets a new one.")
-        return None, checked_rows(source, None, options)
-    labels = continued.labels + added_classes(source, names, continued)
-    advice = "Fix the label, or pass --new-head to learn the labels of this data instead."
-    whose = f"those of {model.name}"
-    return continued, checked_rows(source, labels, options, whose, advice, continued)
-
-
-def checked_rows(
-    source: Source,
-    labels: tuple[str, ...] | None,
-    options: LabelOptions,
-    whose: str = "",
-    advice: str = "",
-    model: ModelInfo | None = None,
-    is_few: bool = False,
-) -> Labelled:
-    """Check every row, and match its labels to `labels`; or, given None, find the labels first.
-
-    `whose` and `advice` word the error for an unknown label. `model` is the source of `labels`, and
-    may know other spellings of them. Unless `is_few`, a different label on nearly every row is
-    taken to mean a wrong column.
-    """
-    found = survey(source)
-    report(source, found)
-    names = names_for(source, found, options, model)
-    if labels is None:
-        labels = find_labels(source, found, names, also=() if is_few else None)
-    names = match_labels(source, found, names, labels, whose, advice, bool(model and model.has_ids))
-    return Labelled.of(source, found, labels, names)
-
-
-def names_for(
-    source: Source, found: DatasetStats, options: LabelOptions, model: ModelInfo | None = None
-) -> dict[str, str]:
-    """Map each spelling of a label to its name: by --classes and --label-map, or as `model` did."""
-    if model and not options.label_map and not options.classes:
-        return {spelling: model.spellings.get(spelling, spelling) for spelling in found.counts}
-    named = numbered(source, found, read_classes(options.classes)) if options.classes else {}
-    return renamed(source, found, named | parse_label_map(options.label_map))
-
-
-def open_training_data(
-    data: Data, options: TrainOptions | ConvertOptions, start: str | None = None
-) -> Source:
-    """Open the training data, and infer its task.
-
-    `start` names the model whose head is kept. The columns that it was trained on are tried first.
-    """
-    given, earlier, task = Columns(options.text, options.label), Columns(), str(options.task)
-    earlier_task = None
-    if start:
-        path = place_of(start)
-        earlier, earlier_task = trained_columns(path), (read_run(path) or {}).get("task")
-    source = open_source(data, given, earlier, task=task, hints=options.hints)
-    if task != "auto" or source.task != "classify":
-        return source
-    # The task was chosen by the first rows. Now all the labels are known.
-    counts, column = survey(source).counts, quoted(source.columns.label)
-    task = kind_of_labels(counts, f"{source.name}: the column {column}")
-    # A part of multi-label data, or of scores, may by itself look like classes.
-    if earlier.label == source.columns.label and earlier_task in ("multilabel", "regress"):
-        task = earlier_task
-    if task == "classify":
-        return source
-    return open_source(data, given, earlier, task=task, hints=options.hints)
 
 
 def _check_metric(rows: Labelled, options: TrainOptions) -> None:
