@@ -159,6 +159,18 @@ def test_a_finished_run_that_lacks_a_file_is_not_replaced_unasked(train, tmp_pat
     assert visible(tmp_path / "run") == before
 
 
+def test_a_lost_file_is_named_and_made_again_without_losing_the_card(train, tmp_path, said):
+    train()
+    (tmp_path / "run/tokenizer_config.json").unlink()
+    (tmp_path / "run/README.md").write_text("My notes")
+    with pytest.raises(UserError, match=r"has lost its tokenizer_config\.json"):
+        snugfit.load(tmp_path / "run")
+    train()
+    assert 'has lost "tokenizer_config.json"' in said()
+    assert snugfit.load(tmp_path / "run").labels
+    assert (tmp_path / "run/README.md").read_text() == "My notes"
+
+
 def test_a_changed_file_keeps_its_old_text_until_the_new_is_whole(data, wordpiece, tmp_path):
     snugfit.prepare(data, tmp_path / "store", tokenizer=wordpiece)
     before = visible(tmp_path / "store")

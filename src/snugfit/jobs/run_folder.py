@@ -111,12 +111,14 @@ class RunFolder:
         return model
 
     @property
+    def missing_files(self) -> list[str]:
+        needed = set((self.manifest or {}).get("files", ())) - {REPORT, CARD}
+        return sorted(name for name in needed if not (self.path / name).exists())
+
+    @property
     def result(self) -> Any:
         """The run's result, if it has finished and its model files are still there."""
-        manifest = self.manifest or {}
-        needed = set(manifest.get("files", ())) - {REPORT, CARD}
-        whole = all((self.path / name).exists() for name in needed)
-        return manifest.get("result") if whole else None
+        return None if self.missing_files else (self.manifest or {}).get("result")
 
     def changes(self, options: Options, inputs: dict[str, str | None]) -> list[str]:
         """Say how these differ from the run's. Spelling out a default's value is no change."""

@@ -151,7 +151,10 @@ def _choose_weights(name: str, files: Collection[str], allow_pickle: bool) -> li
     if not chosen and EXPORT_MANIFEST in files:
         raise UserError(f"{name} is an export, which only predicts. Name the model it came from.")
     if not chosen and "snugfit.json" in files:
-        raise UserError(f"The run in {name} has not finished. Run its train command again first.")
+        raise UserError(
+            f"The run in {name} has not finished, or its model.safetensors has gone. Run its train "
+            "command again first."
+        )
     if not chosen or "config.json" not in files:
         raise UserError(
             f"{name} has no {'config.json' if chosen else 'model.safetensors'}, so it is not a "

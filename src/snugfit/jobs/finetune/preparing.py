@@ -91,9 +91,10 @@ def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervis
         task = task.replace(class_weights=balanced_weights(inputs.rows.counts), metric="macro_f1")
     if absent := inputs.absent_classes:
         task = task.replace(absent=tuple(absent))
-        log.info(
-            f"{len(absent):,} of the model's classes have no rows here, so by default only the new "
-            "classes' weights are fitted. To fine-tune too, include rows of every class."
+        log.warning(
+            f"The data has no rows of {len(absent):,} of the model's classes, so its scores say "
+            "nothing of those, and by default only the new classes' weights are fitted. To "
+            "fine-tune too, include rows of every class."
         )
     metric = options.metric or inputs.rows.source.metric
     task = task.replace(metric=metric) if metric else task

@@ -170,7 +170,7 @@ class Race:
     def _choose_rate(self, winner: int) -> None:
         """Try other learning rates, if trials as long as the run itself fit in the time."""
         usual, (outcome, size) = self._starts[winner], self._latest[winner]
-        is_long = size.rows * size.epochs >= self._rows * usual.hparams["epochs"] / 2
+        is_long = size.rows * size.epochs >= self._rows * usual.hparams["epochs"] / 2 > 0
         if self._options.lr is not None or not is_long or size.folds < 2 or outcome.score is None:
             return
         needed, best = outcome.seconds + 1.2 * self._usual_seconds(winner), outcome.score

@@ -54,12 +54,14 @@ class Trials:
     rows: Sequence[Row]
 
     def run(self, name: str, start: StartPayload, size: TrialSize) -> Outcome:
+        began = time.monotonic()
         outcome = Outcome(*self.stages.once(name, partial(self._try, name, start, size)))
         self.clock.advance_to(outcome.spent)
+        when = "" if time.monotonic() - began >= outcome.seconds else ", before the stop"
         if outcome.score is not None:
             how = f"at a rate of {start.hparams['lr']:g}" if size.epochs else "frozen"
             score = f"{outcome.metric} {figure(outcome.score)}"
-            log.info(f"Trial of {start.model[0]}, {how}: {score} ({outcome.seconds:.0f} s)")
+            log.info(f"Trial of {start.model[0]}, {how}: {score} ({outcome.seconds:.0f} s{when})")
         return outcome
 
     def _try(self, name: str, start: StartPayload, size: TrialSize) -> Outcome:

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from snugfit.jobs.inference.pretrained import Pretrained
     from snugfit.jobs.inference.scoring import Model
 
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -53,6 +55,12 @@ class ModelInfo:
         if EXPORT_MANIFEST in folder.files():
             return cls._read_export(folder)
         config, run = folder.config(), read_run(folder.path) or {}
+        # Without this file, transformers would quietly use its defaults, such as lower-casing.
+        if _TOKENIZER_CONFIG in set(run.get("files", ())) - set(folder.files()):
+            raise UserError(
+                f"{folder.name} has lost its {_TOKENIZER_CONFIG}. Put it back, or run its train "
+                "command again."
+            )
         task = _task_of(config, run)
         kept = run.get("decoding", {}), run.get("spellings", {})
         return cls(folder, task, _labels(task, config), trained_columns(folder.path), *kept)

@@ -205,7 +205,10 @@ def _describe(
     settings = manifest["settings"] | manifest.get("decoding", {}) | manifest["versions"]
     settings |= {f"plan: {name}": value for name, value in manifest.get("plan", {}).items()}
     try:
-        write_card(place / CARD, manifest, result)
+        if folder.has_finished and (folder.path / CARD).exists():  # the user may have edited it
+            (place / CARD).write_bytes((folder.path / CARD).read_bytes())
+        else:
+            write_card(place / CARD, manifest, result)
         with local_file(folder.path / LOG) as path, path.open("rb") as lines:
             title = folder.out.absolute().name
             write_page(place / REPORT, title, result, settings, findings, map(json.loads, lines))

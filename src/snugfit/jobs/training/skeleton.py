@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any, Protocol, TypeVar
 
 from snugfit.core.console import log, noting_warnings
-from snugfit.core.errors import UserError, first_line
+from snugfit.core.errors import UserError, first_line, listed
 from snugfit.jobs.options import LoopOptions
 from snugfit.jobs.out_folder import NEXT, out_folder
 from snugfit.jobs.parsing import PathLike
@@ -59,6 +59,9 @@ def run_job(
                 log.info(f"The run in {path} has already finished.")
                 result = folder.result
             else:
+                if folder.earlier and folder.has_finished:
+                    gone = listed(folder.missing_files)
+                    log.warning(f"The run in {path} has lost {gone}, so its model is made again.")
                 stager = InputStager(launcher, path)
                 spec = make_spec(inputs, folder, stager)
                 result = launcher.run(work, asdict(spec), _catching_errors(on_log))
