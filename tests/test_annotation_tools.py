@@ -14,14 +14,18 @@ from snugfit.data.dataset.survey import report, survey
 from snugfit.data.files.hints import Hints
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.rows import spans_of
+from snugfit.jobs.api.convert import convert
+from snugfit.jobs.options import ConvertOptions
 
 ADA, RAIN, OSLO = "Ada left Lyon.", "It rains all day.", "We flew to Oslo."
 ADA_SPANS = [("Ada", "PER"), ("Lyon", "LOC")]
 
 
-def read(data, task="auto", label=None):
+def read(data, task="auto", label=None, **hints):
     """The task, and each labelled row's text with its label or its (text, type) pairs."""
-    source = open_source(training_split(data)[0], Columns(label=label), task=task)
+    source = open_source(
+        training_split(data)[0], Columns(label=label), task=task, hints=Hints(**hints)
+    )
     report(source, survey(source))
 
     def shown(row):
@@ -307,9 +311,17 @@ def test_rasa_gives_intents_or_entities(save, tmp_path):
     intents = list(zip(texts, ["no", "no", "faq/fly"], strict=True))
     assert read(path) == read(tmp_path) == ("classify", intents)
     assert read(path, "tag")[1] == list(zip(texts, [ADA_SPANS, [], [("Oslo", "LOC")]], strict=True))
-    for old, new, message in ("- see", "see", "line 6: an example"), ("{mood: c", "[", "not YAML"):
-        with pytest.raises(UserError, match=message):
-            read(save(NLU.replace(old, new), "nlu.yml"))
+    with pytest.raises(UserError, match="not YAML"):
+        read(save(NLU.replace("{mood: c", "["), "nlu.yml"))
+
+
+def test_a_rasa_project_with_tests_actions_and_comments(save, tmp_path, said):
+    for name in ("tests/test_stories.yml", "actions/actions.py", "data/rules.yml"):
+        (tmp_path / name).parent.mkdir()
+        save("stories: []\n", name)
+    save(NLU.replace("- see", "# - see"), "data/nlu.yml")
+    assert read(tmp_path) == ("classify", [(ADA, "no"), (OSLO, "faq/fly")])
+    assert f"as Rasa does; the first is {tmp_path}/data/nlu.yml, line 6." in said()
 
 
 @pytest.mark.parametrize(
@@ -353,6 +365,138 @@ def test_a_question_is_not_passed_over(name):
     rows = [{"question": ADA, name: "The town's help desk", "category": x} for x in "abab"]
     with pytest.raises(UserError, match=rf'any of "question", "{name}"(.|\n)*--text'):
         read(rows)
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        [{"start": 9, "end": 13}],
+        [{"start_offset": 9, "end_offset": 13, "label": "ANSWER"}],
+        [[9, 13, "ANSWER"]],
+        {"answer_start": [9], "answer_end": [13]},
+    ],
+)
+def test_an_answer_may_be_given_by_offsets_alone(answers):
+    rows = [{"question": "Where?", "context": ADA, "answers": answers}]
+    assert read(rows, "qa") == ("qa", [("Where?", (("Lyon", 9),))])
+
+
+def test_questions_without_answers_are_refused():
+    def converted(answers):
+        rows = [{"question": "Where?", "context": ADA, "answers": answers}]
+        return list(convert(rows, ConvertOptions(task="qa")))
+
+    with pytest.raises(UserError, match="no answer to any question"):
+        converted([])
+    for answer in ({"answer_start": 9}, {"start": 9, "end": 99}, {"value": "Lyon"}):
+        with pytest.raises(UserError, match='needs a "text", or a start and an end'):
+            converted([answer])
+
+
+def test_two_questions_on_one_text_are_two_items():
+    who, where = ({"start": a, "end": b, "label": "ANSWER"} for a, b in ((0, 3), (9, 13)))
+    rows = [asked(ADA, question="Who?", spans=[who]), asked(ADA, question="Where?", spans=[where])]
+    assert read(rows) == ("qa", [("Who?", (("Ada", 0),)), ("Where?", (("Lyon", 9),))])
+
+
+@pytest.mark.parametrize("name", ["text", "body"])
+def test_records_with_one_id_are_merged_only_if_their_texts_agree(name, save):
+    rows = [
+        {name: text, "id": 1, "label": label, "annotator": 1, "lead_time": 2}
+        for text, label in ((ADA, "a"), (RAIN, "b"), (RAIN, "b"), (OSLO, "a"), (OSLO, "b"))
+    ]
+    for form in (rows, save(pd.DataFrame(rows).to_csv(index=False))):
+        assert read(form) == ("classify", [(ADA, "a"), (RAIN, "b")])
+
+
+@pytest.mark.parametrize("to_name", ["body", "text"])  # a tag's name need not be its field's
+def test_spans_go_with_the_field_that_was_annotated(to_name):
+    exported = tasks(("Ada wrote of Lyon", done(*REGIONS)))
+    exported[0]["data"]["body"] = ADA
+    for result in exported[0]["annotations"][0]["result"]:
+        result["to_name"] = to_name
+    assert read(exported) == read(list(flat(exported))) == ("tag", [(ADA, ADA_SPANS)])
+
+
+@pytest.mark.parametrize(("body", "text"), [(RAIN, RAIN), ("/data/upload/1/a.png", ADA)])
+def test_a_choice_goes_with_the_text_that_was_annotated(body, text):
+    exported = tasks((ADA, done(A)))
+    exported[0]["data"]["body"] = body
+    exported[0]["annotations"][0]["result"][0]["to_name"] = "body"
+    assert read(exported)[1] == [(text, "a")]
+
+
+def test_layout_table_turns_recognition_off(save, lines, said):
+    rows = [{"text": ADA, "label": "a", "answer": "reject"}]
+    rows += [{"text": RAIN, "label": "b", "answer": "accept"}]
+    table = save(pd.DataFrame(rows).to_csv(index=False))
+    for form in (rows, table, lines(rows), save(json.dumps(rows), "a.json")):
+        assert read(form)[1] == [(RAIN, "b")]
+        assert read(form, layout="table")[1] == [(ADA, "a"), (RAIN, "b")]
+    assert "pass --layout table" in said()
+
+
+def test_labels_joined_by_a_hash_without_doccanos_comments(save, said):
+    def labels(*cells, task="auto"):
+        path = save(pd.DataFrame(examples(*cells)).to_csv(index=False))
+        return [label for _, label in read(path, task)[1]]
+
+    for task in ("auto", "multilabel"):
+        assert labels("C##b", "C#", "b", task=task) == [("C#", "b"), ("C#",), ("b",)]
+    for classes in (["C#", "C", "F#"], ["FOOD#PRICE", "FOOD#TASTE", "WINE#PRICE"]):
+        assert labels(*classes) == classes
+    assert "each read as one" not in said()
+    assert labels("a#b", "a", "b", task="classify") == ["a#b", "a", "b"]
+    assert labels("a#b", "a", "c") == ["a#b", "a", "c"]
+    assert '"a#b", each read as one' in said()
+
+
+def test_json_min_may_begin_with_many_unannotated_tasks(save):
+    waiting = [{"id": n, "text": f"text number {n}"} for n in range(3, 1103)]
+    path = save(json.dumps([*waiting, *flat(tasks((ADA, done(A)), (RAIN, done(B))))]), "a.json")
+    assert read(path) == ("classify", [(ADA, "a"), (RAIN, "b")])
+
+
+def test_one_text_shows_that_an_export_counts_code_points():
+    rows = [
+        {"id": 1, "text": "😀我住在北京市里面", "label": [[4, 7, "LOC"]], "Comments": []},
+        {"id": 2, "text": "😀 Ada left", "label": [[2, 5, "PER"]], "Comments": []},
+    ]
+    assert [spans for _, spans in read(rows)[1]] == [[("北京市", "LOC")], [("Ada", "PER")]]
+
+
+def test_brats_annotators_are_merged(save, tmp_path, said):
+    for folder, kind in (("one", "PER"), ("two", "LOC")):
+        (tmp_path / folder).mkdir()
+        save(ADA, f"{folder}/1.txt"), save(f"T1\t{kind} 0 3\tAda\n", f"{folder}/1.ann")
+        save(OSLO, f"{folder}/2.txt"), save("T1\tLOC 11 15\tOslo\n", f"{folder}/2.ann")
+    for form in (tmp_path, [tmp_path / "one", tmp_path / "two"]):
+        assert read(form) == ("tag", [(OSLO, [("Oslo", "LOC")])])
+    assert f"annotators disagree: {tmp_path}/one/1.ann." in said()
+
+
+def test_an_unmarked_empty_list_is_none_of_several_labels():
+    assert read(examples(["a"], []), "multilabel")[1] == [(ADA, ("a",)), (RAIN, ())]
+
+
+def test_prodigys_text_box_under_its_own_name():
+    assert read([asked(ADA, _view_id="blocks", summary=RAIN)]) == ("seq2seq", [(ADA, (RAIN,))])
+
+
+def test_what_cannot_be_read_is_named():
+    html = {"start": "/p[1]", "end": "/p[1]", "startOffset": 0, "hypertextlabels": ["PER"]}
+    with pytest.raises(UserError, match="none of a kind that is read"):
+        read(tasks((ADA, done(html))))
+    plain = [{"text": ADA, "data": {"n": 1}, "annotations": ["x"], "label": "a"}]
+    assert read(plain) == ("classify", [(ADA, "a")])
+
+
+@pytest.mark.parametrize(
+    ("marks", "warns"), [("001" * 30, False), ("1" * 60 + "0" * 30, True), ("0" * 89 + "1", True)]
+)
+def test_sparse_entities_are_told_from_unfinished_work(marks, warns, said):
+    read([{"text": ADA, "entities": [[0, 3, "PER"]] * int(mark)} for mark in marks])
+    assert ("have no entity" in said()) == warns
 
 
 @pytest.mark.real

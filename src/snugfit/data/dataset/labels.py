@@ -89,6 +89,8 @@ def find_labels(
         names: From `renamed`.
         also: Labels that need have no row. Given any list, one row for each label is no fault.
     """
+    if found.notes.get("unanswerable") == found.rows:
+        raise UserError(f"{source.name} has no answer to any question. Add some, or check --label.")
     if not source.schema.has_label_names:
         return source.columns.labels if source.schema.label == "number" else ()
     if source.columns.more:

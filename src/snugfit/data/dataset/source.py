@@ -17,7 +17,7 @@ from snugfit.data.files.finding import Data
 from snugfit.data.files.hints import Hints
 from snugfit.data.readers.delimited import Delimited
 from snugfit.data.readers.tables import open_tables
-from snugfit.data.readers.tools.export import Export
+from snugfit.data.readers.tools.export import NOT_AN_EXPORT, Export
 from snugfit.data.schema import glue, superglue
 from snugfit.data.schema.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.schema.label_kinds import has_decimal_commas
@@ -159,10 +159,9 @@ def sample_of(table: Table, skips: bool = False, may_skip: bool = False) -> Samp
         raise UserError(f"{table.name} has no rows. Add rows to it, or leave it out.")
     as_read = next(filter(None, (record for _, record in table.records())), {})
     is_reshaped = records[0].keys() != as_read.keys()
-    annotated = table.annotated if isinstance(table, Export) else {}
-    return Sample(
-        table.name, tuple(records[0]) if is_reshaped else table.columns, records, annotated
-    )
+    annotations = (table.annotated, table.about) if isinstance(table, Export) else ({}, {})
+    columns = tuple(records[0]) if is_reshaped else table.columns
+    return Sample(table.name, columns, records, *annotations)
 
 
 def _is_too_deep(value: Any, room: int = _DEEPEST) -> bool:
@@ -224,12 +223,19 @@ def open_source(
 
 
 def _refuse_unannotated(export: Export) -> None:
-    if export.layout.marks_labels and not export.annotated:
-        raise UserError(
-            f"{export.name} ({export.format}) holds no accepted annotation of a text. Cancelled "
-            "items and a model's predictions do not count.\nAnnotate it and export it again or, "
-            f"to use one of {listed(export.columns)} as the label, pass --label."
-        )
+    if not export.layout.marks_labels or export.annotated:
+        return
+    problem = (
+        "has annotations, but none of a kind that is read: choices, numbers, texts, or spans of "
+        "plain text (not of HTML, dialogues or images).\nExport one of those"
+        if export.has_annotations
+        else "holds no accepted annotation of a text. Cancelled items and a model's predictions "
+        "do not count.\nAnnotate it and export it again"
+    )
+    raise UserError(
+        f"{export.name} ({export.format}) {problem} or, to use one of {listed(export.columns)} as "
+        f"the label, pass --label. {NOT_AN_EXPORT}"
+    )
 
 
 def _refuse_uploads(sample: Sample, columns: Columns) -> None:

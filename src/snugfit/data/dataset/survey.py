@@ -8,15 +8,17 @@ from pathlib import Path
 
 from snugfit.core.cache import cached
 from snugfit.core.console import log, progress
-from snugfit.core.errors import UserError, counted, quoted
+from snugfit.core.errors import UserError, counted, listed, quoted
 from snugfit.core.files import fingerprint, read_manifest, write_json
 from snugfit.data.dataset.source import Source, in_chunks
 from snugfit.data.files.file_table import Malformed
+from snugfit.data.readers.tools.doccano import joined_labels
+from snugfit.data.readers.tools.export import NOT_AN_EXPORT
 from snugfit.data.schema.rows import Row
 from snugfit.data.schema.tags import OUTSIDE, are_entity_tags, parts, tag_of
 from snugfit.data.schema.task_schemas import Schema
 
-_FORMAT = 3
+_FORMAT = 4
 _MOST_LABELS = 50_000
 BUCKETS = 4096
 SHOWN_PLACES = 5
@@ -27,7 +29,7 @@ _WARNINGS = {
     "is used; the first is {place}.",
     "cancelled": "Left out {rows} that the annotator cancelled or skipped: {places}.",
     "ignored": "Left out {rows} marked to be ignored: {places}.",
-    "rejected": "Left out {rows} with only a rejected label: {places}.",
+    "rejected": "Left out {rows} with only a rejected label: {places}. " + NOT_AN_EXPORT,
     "predicted": "Left out {rows} with a model's prediction and no annotation: {places}.",
     "disputed": "Left out {rows} on which the annotators disagree: {places}.",
     "merged": "Merged {rows} with an earlier annotation of the same text: {places}.",
@@ -56,6 +58,7 @@ class DatasetStats:
         note_places: The first few rows with each note.
         buckets: How many rows are in each; see `bucket`.
         mean, squares: The mean of numeric labels, and the sum of their squared deviations.
+        bare_tail: How many rows without a span follow the last one that has any.
     """
 
     rows: int = 0
@@ -66,6 +69,7 @@ class DatasetStats:
     buckets: list[int] = field(default_factory=lambda: [0] * BUCKETS)
     mean: float = 0.0
     squares: float = 0.0
+    bare_tail: int = 0
 
     @property
     def is_tagged_by_token(self) -> bool:
@@ -103,9 +107,21 @@ def report(source: Source, found: DatasetStats) -> None:
             counts = {"rows": counted(count, "row"), "spans": counted(count, "span")}
             shown = "; ".join(places) + "; ..." * (count > len(places) == SHOWN_PLACES)
             log.warning(message.format(**counts, place=places[0], places=shown, name=source.name))
-    if (bare := found.notes.get("no entity", 0)) > found.rows / 2:
+    _warn_of_bare_rows(source, found)
+    if joined := joined_labels(found.counts, any):
         log.warning(
-            f"{bare:,} of {counted(found.rows, 'row')} in {source.name} have no entity. If nobody "
+            f'{source.name} has labels such as {listed(joined, 3)}, each read as one. If "#" '
+            'joins several, as in doccano\'s CSV, write "|" in its place.'
+        )
+
+
+def _warn_of_bare_rows(source: Source, found: DatasetStats) -> None:
+    """Warn of what looks like unfinished annotation. Two rows in three may well have no entity."""
+    bare, tail = found.notes.get("no entity", 0), found.bare_tail
+    if bare > 0.9 * found.rows or tail >= max(20, found.rows / 10):
+        count = f"{bare:,}" if bare > 0.9 * found.rows else f"The last {tail:,}"
+        log.warning(
+            f"{count} of {counted(found.rows, 'row')} in {source.name} have no entity. If nobody "
             "has annotated them yet, remove them, or they are taken to have none."
         )
 
@@ -150,6 +166,7 @@ def _count(source: Source) -> DatasetStats:
                 if row.label is None:
                     continue
                 found.rows += 1
+                found.bare_tail = found.bare_tail + 1 if row.offsets == () else 0
                 if schema.label != "class":
                     found.buckets[bucket(row, schema)] += 1
                 if schema.label == "number":  # Welford's update

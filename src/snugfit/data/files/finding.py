@@ -27,14 +27,14 @@ _HELD_OUT_NAME = re.compile(r"(?<![a-z])(test|dev|val|valid|validation|eval)(?![
 def in_class_folders(pattern: str) -> list[TextFile]:
     """List the text files of a folder that has a subfolder for each class.
 
-    The list is empty if `pattern` is not a folder, or if a table lies beside the subfolders.
+    The list is empty if `pattern` is not a folder, or if it holds a table or a Rasa project.
     """
     files, folder = list_files(pattern)
     if folder is None or any(file.suffix in (*TABLE_SUFFIXES, ".json") for file in files):
         return []
     places = {f: PurePath(f.path).relative_to(folder).parts for f in list_files(pattern, True)[0]}
     places = {f: p for f, p in places.items() if p[1:] and not any(x[0] == "." for x in p)}
-    if all(file.suffix in YAML_SUFFIXES for file in places):
+    if all(file.suffix in YAML_SUFFIXES for file in places) or any(map(has_nlu, places)):
         return []
     odd = [f for f, parts in places.items() if parts[2:] or f.suffix in TABLE_SUFFIXES]
     if odd:
@@ -43,6 +43,12 @@ def in_class_folders(pattern: str) -> list[TextFile]:
             f"{odd[0].name}. Name the folder or the files that you mean."
         )
     return list(places)
+
+
+def has_nlu(file: TextFile) -> bool:
+    """Whether this is YAML with Rasa's examples, rather than its stories, rules or settings."""
+    lines = file.lines() if file.suffix in YAML_SUFFIXES else ()
+    return any(re.match(r"""["']?nlu["']?\s*:""", line) for line in lines)
 
 
 def as_paths(data: Data) -> list[str] | None:
@@ -100,12 +106,12 @@ def _tables_in_folder(folder: str, files: list[TextFile]) -> list[TextFile]:
     # Beside tables, a .json file is more likely to be about the data.
     visible = [file for file in files if not PurePath(file.path).name.startswith(".")]
     tables = tables or [file for file in visible if file.suffix == ".json"]
-    tables = tables or [f for f in list_files(folder, True)[0] if f.suffix in YAML_SUFFIXES]
+    tables = tables or list(filter(has_nlu, list_files(folder, True)[0]))
     names = [PurePath(file.path).name for file in tables]
     if not tables:
         raise UserError(
-            f"{folder} holds no CSV, TSV, JSON, Parquet, xlsx, CoNLL, brat or YAML file. Name the "
-            "file itself."
+            f"{folder} holds no CSV, TSV, JSON, Parquet, xlsx, CoNLL, brat or Rasa NLU file. Name "
+            "the file itself."
         )
     if len({bool(_HELD_OUT_NAME.search(name.lower())) for name in names}) > 1:
         raise UserError(

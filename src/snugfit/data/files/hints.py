@@ -15,7 +15,8 @@ class Hints:
 
     Attributes:
         skip_lines: How many lines, or rows of a sheet, stand above the table.
-        layout: The file's layout, in case its first lines suggest another.
+        layout: The file's layout, in case its first lines suggest another. A "table" is never
+            taken for an annotation tool's export.
     """
 
     header: bool | None = None

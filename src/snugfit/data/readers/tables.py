@@ -15,6 +15,7 @@ from snugfit.data.files.finding import (
     Data,
     as_paths,
     find_files,
+    has_nlu,
     in_class_folders,
 )
 from snugfit.data.files.hints import Hints
@@ -27,7 +28,7 @@ from snugfit.data.readers.parquet import Arrow, Parquet
 from snugfit.data.readers.squad import Squad, is_squad
 from snugfit.data.readers.tools.brat import open_brat
 from snugfit.data.readers.tools.detect import as_exports
-from snugfit.data.readers.tools.rasa import Rasa, has_nlu
+from snugfit.data.readers.tools.rasa import Rasa
 from snugfit.data.readers.tools.word_rows import names_words
 from snugfit.data.readers.workbook import is_workbook, open_workbook
 from snugfit.data.schema.columns import known_names, plain_name
@@ -49,7 +50,9 @@ def open_tables(
         lines: Read a file that does not look like a table as one text a line.
         task: What the rows are for, which says how likely a word on each line is.
     """
-    return as_exports(_open_plain(data, hints or Hints(), expected, lines, task), task)
+    hints = hints or Hints()
+    tables = _open_plain(data, hints, expected, lines, task)
+    return tables if hints.layout == "table" else as_exports(tables, task)
 
 
 def _open_plain(
@@ -60,7 +63,7 @@ def _open_plain(
         return [InMemory(lambda: python_rows(data))]
     tables = list[Table]()
     for pattern in patterns:
-        if brat := open_brat(pattern, hints.encoding):
+        if hints.layout != "table" and (brat := open_brat(pattern, hints.encoding)):
             tables.append(brat)
         elif texts := in_class_folders(pattern):
             tables.append(plain_tables.open_class_folders(pattern, texts, hints.encoding))
@@ -90,8 +93,12 @@ def _open_file(
         return Rasa(file)
     if is_squad(head):
         return Squad(file)
-    if not hints.layout and (path := array_in(head, file.suffix)):
+    # JSON is a table too, unless the file's name or a separator says that it has cells.
+    is_table = hints.layout == "table" and not (hints.separator or file.suffix in (".csv", ".tsv"))
+    if (is_table or not hints.layout) and (path := array_in(head, file.suffix)):
         return JsonArray(file, path)
+    if is_table and re.match(rb'\s*\{\s*"', head):
+        return JsonLines(file)
     if not any(map(str.strip, file.lines())):
         raise UserError(f"{file.name} is empty. Add rows to it, or leave it out.")
     layout = hints.layout or ("table" if hints.separator or hints.skip_lines else None)

@@ -125,51 +125,14 @@ def read_tags(record: Record, columns: Columns) -> tuple[str, ...] | None:
 
 
 def read_references(record: Record, columns: Columns) -> tuple[str, ...] | None:
-    texts = (text for name in columns.labels for text in _one_or_many(record.get(name)))
+    texts = (text for name in columns.labels for text in one_or_many(record.get(name)))
     return tuple(text for text in texts if text.strip()) or None
 
 
-def _one_or_many(value: Any) -> tuple[str, ...]:
+def one_or_many(value: Any) -> tuple[str, ...]:
     """Return a cell as a tuple of texts. A string stays one text, even if it looks like a list."""
     many = None if isinstance(value, str) else words_of(value)
     return (cell_text(value),) if many is None else many
-
-
-def read_answers(record: Record, columns: Columns) -> tuple[tuple[str, int], ...] | None:
-    """Read a question's answers as (text, start) pairs, with -1 where no start is given.
-
-    Return () if the question is unanswerable, and None if the row is unlabelled.
-    """
-    if cell_text(record.get("is_impossible")).lower() in ("true", "1"):
-        return ()
-    value, context = record.get(columns.labels[0]), cell_text(record[columns.text[1]])
-    if is_missing(value):
-        return None
-    if not (isinstance(value, str) and value in context):
-        value = structured(value)
-    texts: Any
-    starts: Any
-    if isinstance(value, list) and all(isinstance(each, Mapping) for each in value):
-        texts = [each.get("text") for each in value]
-        starts = [each.get("answer_start", each.get("start")) for each in value]
-    elif isinstance(value, Mapping):
-        texts, starts = value["text"], value.get("answer_start")
-    else:
-        texts, starts = value, record.get("answer_start")
-    texts, places = _one_or_many(texts), list(map(as_number, _one_or_many(starts)))
-    places += [None] * (len(texts) - len(places))
-    answers = [
-        (text, -1 if place is None else int(place))
-        for text, place in zip(texts, places, strict=False)
-        if text.strip()
-    ]
-    answers.sort(key=lambda answer: answer[0] not in context)
-    if answers and answers[0][0] not in context:
-        raise ValueError(
-            f"the answer {quoted(answers[0][0])} is not in the context. Copy it from there "
-            "exactly or, to learn answers in free words, pass --task seq2seq."
-        )
-    return tuple(answers)
 
 
 def answer_start(context: str, text: str, stated: int) -> int:

@@ -110,12 +110,14 @@ class Sample:
 
     Attributes:
         annotated: The columns that an annotation tool filled in, each with the task it poses.
+        about: The column of texts that each of those annotates, where the export shows it.
     """
 
     name: str
     columns: tuple[str, ...]
     records: Sequence[Mapping[str, Any]]
     annotated: Mapping[str, str] = field(default_factory=dict)
+    about: Mapping[str | None, str] = field(default_factory=dict)
 
     @cached_property
     def _spellings(self) -> dict[str, list[str]]:
@@ -184,7 +186,7 @@ def choose_columns(
         raise UserError(f"{quoted(label)} cannot be both text and label. Check --text and --label.")
     more = tuple(map(sample.require, given.more)) if labelled else ()
     taken = {label, *more}
-    text = text or _infer_text(sample, [c for c in sample.columns if c not in taken])
+    text = text or _infer_text(sample, [c for c in sample.columns if c not in taken], label)
     if earlier.text and len(text) != len(earlier.text) and not given.text:
         kinds = {1: "single texts", 2: "pairs of texts"}
         kind = kinds.get(len(earlier.text), f"{len(earlier.text)} texts in each row")
@@ -215,15 +217,18 @@ def _infer_label(sample: Sample, columns: list[str]) -> str:
     return found[0]
 
 
-def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
+def _infer_text(sample: Sample, columns: list[str], label: str | None) -> tuple[str, ...]:
     by_name = {plain_name(column): column for column in columns}
+    annotated = [name for name in columns if name == sample.about.get(label)]
     for first, second in _PAIR_NAMES:
-        if first in by_name and second in by_name:
-            return by_name[first], by_name[second]
+        pair = tuple(by_name[name] for name in (first, second) if name in by_name)
+        if len(pair) == 2 and set(annotated) <= set(pair):
+            return pair
     filled = [name for name in columns if len(sample.values(name)) > len(sample.records) / 2]
     prose = [name for name in filled or columns if is_prose(sample.values(name))]
     # A "source" is as often where a text came from, so the last names count only for prose.
     found = named(columns, _TEXT_NAMES[:-1]) or named(prose, _TEXT_NAMES[-1:]) or prose
+    found = annotated or found
     asked = [name for name in prose if plain_name(name) in _ASKED_NAMES]
     if asked and found and not named(found, _TEXT_NAMES[:1]):
         # Beside a question, a "source" or "document" may as well be what the answer came from.
@@ -235,6 +240,17 @@ def _infer_text(sample: Sample, columns: list[str]) -> tuple[str, ...]:
         problem = f"the text could be any of {listed(found)}" if found else "found no text column"
         raise sample.error(problem, "--text (twice for a pair)")
     return (found[0],)
+
+
+def likely_texts(sample: Sample) -> list[str]:
+    """Return every column that may be an input, as opposed to a class, an id or a rare comment."""
+    usual = {name for pair in _PAIR_NAMES for name in pair}
+    cells = {c: [x for x in sample.values(c) if isinstance(x, str)] for c in sample.columns}
+    full = {c: x for c, x in cells.items() if len(x) > len(sample.records) / 2}
+    varied = {c: len(set(x)) for c, x in full.items() if not _is_id(sample, c)}
+    prose = [c for c in varied if is_prose(full[c]) and (varied[c] > 20 or not repeats(full[c]))]
+    found = [name for name in cells if plain_name(name) in usual or name in prose]
+    return found or sorted(varied, key=varied.__getitem__)[-1:]
 
 
 def _is_id(sample: Sample, name: str) -> bool:

@@ -11,8 +11,8 @@ from snugfit.data.schema.cells import answer_start, cell_text, is_missing, struc
 from snugfit.data.schema.tags import OUTSIDE, UNSPACED
 
 SPANS = "spans"  # as a separator: a cell has spans of the text
-_STARTS = ("start", "start_offset", "startOffset", "start_char", "start_idx", "start_pos", "begin")
-_ENDS = ("end", "end_offset", "endOffset", "end_char", "end_idx", "end_pos")
+STARTS = ("start", "start_offset", "startOffset", "start_char", "start_idx", "start_pos", "begin")
+ENDS = ("end", "end_offset", "endOffset", "end_char", "end_idx", "end_pos")
 _TYPES = ("label", "labels", "entity_group", "entity_type", "type", "tag", "entity", "category")
 _QUOTES = ("text", "word")
 _OFFSET = re.compile(r"(-?\d{1,12})(\.0)?")
@@ -64,7 +64,7 @@ def _parse(item: Any) -> Iterator[Span]:
     if isinstance(item, Mapping):
         start, end, types, quote = (
             next((item[key] for key in keys if item.get(key) is not None), None)
-            for keys in (_STARTS, _ENDS, _TYPES, _QUOTES)
+            for keys in (STARTS, ENDS, _TYPES, _QUOTES)
         )
     elif isinstance(item, list) and len(item) in (3, 4):
         start, end, types = item[:3] if _OFFSET.fullmatch(str(item[0])) else (*item[1:3], item[0])
@@ -84,8 +84,7 @@ def _parse(item: Any) -> Iterator[Span]:
 def checked(text: str, spans: Sequence[Span], is_utf16: bool = False) -> Checked:
     """Make each span a slice of the text, without spaces at its ends, and note what that took."""
     spans = [span for span in spans if span.type != OUTSIDE]
-    counts = [_recounted(text, spans, unit) for unit in _units(text, is_utf16)]
-    best = next((way for way in counts if all(_fits(text, span) for span in way)), counts[0])
+    best = recounted(text, spans, is_utf16)
     notes = ["recounted" for old, new in zip(spans, best, strict=True) if old != new]
     found = set()
     for span in best:
@@ -98,6 +97,21 @@ def checked(text: str, spans: Sequence[Span], is_utf16: bool = False) -> Checked
             notes.append("astray")
     notes += ["overlapping"] * (len(found) - len(without_overlaps(list(found))))
     return Checked(sorted(found), tuple(notes))
+
+
+def recounted(text: str, spans: Sequence[Span], is_utf16: bool) -> list[Span]:
+    """Convert offsets to code points, from the likeliest unit in which all the spans fit."""
+    counts = [_in_code_points(text, spans, unit) for unit in _units(text, is_utf16)]
+    return next((way for way in counts if all(_fits(text, span) for span in way)), counts[0])
+
+
+def utf16_evidence(text: str, spans: Sequence[Span]) -> int:
+    """Return 1 if the spans fit only as UTF-16 units, -1 if only as code points, and else 0."""
+    if not _ASTRAL.search(text):
+        return 0
+    ways = _in_code_points(text, spans, "utf16"), spans
+    as_utf16, as_given = (all(_fits(text, span) for span in way) for way in ways)
+    return as_utf16 - as_given
 
 
 def without_overlaps(spans: Sequence[Span]) -> list[Span]:
@@ -117,7 +131,7 @@ def _units(text: str, is_utf16: bool) -> list[str]:
     return [*utf16, "", *crlf] if is_utf16 else ["", *utf16, *crlf]
 
 
-def _recounted(text: str, spans: Sequence[Span], unit: str) -> list[Span]:
+def _in_code_points(text: str, spans: Sequence[Span], unit: str) -> list[Span]:
     """Convert offsets to code points, from UTF-16 units or from a count that takes CRLF as one."""
     if not unit:
         return list(spans)

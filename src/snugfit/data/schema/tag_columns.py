@@ -101,9 +101,8 @@ def find_spans(sample: Sample, given: Columns, wanted: Columns, expected: bool) 
     found = [wanted.label] if wanted.label in found else named(found, _SPAN_NAMES) or found
     if len(found) > 1:
         raise sample.error(f"the spans could be any of {listed(found)}", "--label")
-    text = choose_columns(
-        sample, Columns(given.text or wanted.text, found[0]), Columns(), True
-    ).text
+    about = (sample.about[found[0]],) if found[0] in sample.about else wanted.text
+    text = choose_columns(sample, Columns(given.text or about, found[0]), Columns(), True).text
     if len(text) > 1:
         raise sample.error(f"the spans could be of any of {listed(text)}", "--text")
     if any(isinstance(cell, list) for cell in sample.values(text[0])):

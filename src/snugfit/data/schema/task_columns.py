@@ -20,6 +20,7 @@ from snugfit.data.schema.columns import (
     reused,
 )
 from snugfit.data.schema.label_kinds import FORMATTED, are_flags, kind_of_labels, separator_of
+from snugfit.data.schema.spans import STARTS
 from snugfit.data.schema.tag_columns import find_spans, find_tags, find_words
 from snugfit.data.schema.task_schemas import SCHEMAS
 
@@ -120,7 +121,10 @@ def _questions(sample: Sample, task: str, wanted: Columns, labelled: bool) -> Co
     Unless the task is "qa", the answers must also occur in the contexts.
     """
     columns = list(sample.columns)
-    text = wanted.text or (*named(columns, _QUESTION_NAMES), *named(columns, _CONTEXT_NAMES))
+    questions, contexts = named(columns, _QUESTION_NAMES), named(columns, _CONTEXT_NAMES)
+    if wanted.label in sample.about and sample.annotated.get(wanted.label or "") == "tag":
+        contexts = [name for name in [sample.about[wanted.label]] if name not in questions]
+    text = wanted.text or (*questions, *contexts)
     label = wanted.label or next(iter(named(columns, _ANSWER_NAMES)), None)
     if len(text) != 2 or (labelled and label is None):
         if task == "qa":
@@ -130,9 +134,10 @@ def _questions(sample: Sample, task: str, wanted: Columns, labelled: bool) -> Co
         return None
     if task == "auto" and label is not None:
         cells = [(structured(row.get(label)), str(row.get(text[1]))) for row in sample.records]
-        spans = [_is_span(answer, context) for answer, context in cells if answer]
-        # A class such as "1" or "yes" is in many a text by chance.
         is_named = plain_name(label) in _ANSWER_NAMES[0]
+        keys = {"text", "answer_start", *STARTS} if is_named else {"text"}
+        spans = [_is_span(answer, context, keys) for answer, context in cells if answer]
+        # A class such as "1" or "yes" is in many a text by chance.
         if sum(spans) <= len(spans) / 2 or not (
             is_named or (all(spans) and not repeats(sample.values(label)))
         ):
@@ -140,10 +145,10 @@ def _questions(sample: Sample, task: str, wanted: Columns, labelled: bool) -> Co
     return Columns(text, label if labelled else None)
 
 
-def _is_span(answer: Any, context: str) -> bool:
+def _is_span(answer: Any, context: str, keys: set[str]) -> bool:
     if isinstance(answer, list):
-        return not answer or _is_span(answer[0], context)
-    return "text" in answer if isinstance(answer, dict) else str(answer) in context
+        return not answer or _is_span(answer[0], context, keys)
+    return bool(keys & answer.keys()) if isinstance(answer, dict) else str(answer) in context
 
 
 def _label_columns(sample: Sample, task: str, given: Columns, earlier: Columns) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from snugfit.data.files.file_table import Record
-from snugfit.data.schema import cells, rows
+from snugfit.data.schema import answers, cells, rows
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.rows import Row, write_texts
 
@@ -57,7 +57,7 @@ SCHEMAS = {
     ),
     "qa": Schema(
         "text",
-        cells.read_answers,
+        answers.read_answers,
         rows.write_question,
         rows.read_question,
         inputs=("question", "context"),

@@ -10,9 +10,10 @@ from typing import Any
 from snugfit.core.errors import UserError, quoted
 from snugfit.core.files import fingerprint
 from snugfit.data.files.encodings import find_encoding
-from snugfit.data.files.file_table import Annotated, Malformed, Record
+from snugfit.data.files.file_table import Annotated, Malformed, Record, Table
 from snugfit.data.files.finding import TABLE_SUFFIXES, list_files
 from snugfit.data.files.text_file import TextFile
+from snugfit.data.readers.tools.export import Item, Layout, span_label
 
 _TEXT_BOUND = re.compile(r"T\S*\s+(\S+) (\d{1,12} \d{1,12}(?:;\d{1,12} \d{1,12})*)(?:\s(.*))?")
 
@@ -56,6 +57,20 @@ def _document(cells: dict[str, Any], annotations: TextFile) -> Record:
         gaps = (cells["text"][one[1] : other[0]] for one, other in pairwise(pieces))
         notes += ["discontinuous"] * any(map(str.strip, gaps))
     return Annotated(cells | {"entities": spans}, {}, tuple(notes))
+
+
+def recognise(table: Table, first: Sequence[Record]) -> Layout | None:
+    # brat needs an .ann file, even an empty one, for each text that it is to show.
+    return Layout("brat", _item, across_files=True, pads=True) if isinstance(table, Brat) else None
+
+
+def _item(document: Record) -> Iterator[Item]:
+    cells = {name: document[name] for name in ("file", "text")}
+    if isinstance(document, Annotated):
+        labels = {"entities": span_label(document["entities"])}
+        yield Item(cells, [labels], document["text"], notes=document.notes)
+    else:
+        yield Item(cells, key=document["text"])
 
 
 def open_brat(pattern: str, encoding: str | None) -> Brat | None:

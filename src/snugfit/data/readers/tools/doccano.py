@@ -1,7 +1,7 @@
 """doccano's exports, which have a file for each annotator unless the project shares its labels."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from snugfit.data.files.file_table import Record, Table
@@ -13,7 +13,7 @@ _LABELS = ("label", "labels", "cats", "entities")
 _JOINT = re.compile(r"(?<=\S)#(?=[^\s#])")  # between labels in CSV; not in "C#" or "no #1"
 
 
-def recognise(table: Table, first: Sequence[Record]) -> Layout | None:
+def recognise(table: Table, first: Sequence[Record], task: str) -> Layout | None:
     keys = first[0].keys()
     if "id" not in keys or not keys & {"text", "data"} or not keys & {*_LABELS, "annotations"}:
         return None
@@ -25,9 +25,17 @@ def recognise(table: Table, first: Sequence[Record]) -> Layout | None:
         or (keys >= {"entities", "cats"} and isinstance(first[0]["cats"], list))
         or _is_by_user(first)
     )  # fmt: skip
-    if is_marked or _has_lone_labels(table, first):
+    labels = {cell for record in first if isinstance(cell := record.get("label"), str)}
+    is_joined = task != "classify" and bool(joined_labels(labels, all))
+    if is_marked or is_joined or (task != "multilabel" and _has_lone_labels(table, first)):
         return Layout("doccano", _example, across_files=True, pads=True, is_utf16=True)
     return None
+
+
+def joined_labels(labels: Collection[str], how_many: Callable[[Iterable[bool]], bool]) -> list[str]:
+    """Return the labels that are joined by "#", with `all` or `any` of their parts met alone."""
+    split = ((label, _JOINT.split(label)) for label in labels)
+    return [label for label, parts in split if parts[1:] and how_many(x in labels for x in parts)]
 
 
 def _is_by_user(first: Sequence[Record]) -> bool:

@@ -8,29 +8,34 @@ import json
 import sqlite3
 import weakref
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, zip_longest
 from typing import Any, Literal, NamedTuple
 
-from snugfit.core.errors import counted, first_line, quoted
+from snugfit.core.errors import counted, quoted
 from snugfit.core.files import fingerprint
+from snugfit.core.samples import first_rows
 from snugfit.data.files.file_table import Annotated, Malformed, Record, Table, check_width
-from snugfit.data.schema.columns import is_prose
-from snugfit.data.schema.spans import Span, Utf16, parse_spans
+from snugfit.data.schema.columns import Sample, is_prose, likely_texts
+from snugfit.data.schema.spans import Span, Utf16, parse_spans, utf16_evidence
 
 # "strings" are choices or texts, in an export that does not say which. "votes" are (label, whether
 # it applies), and "accepted" spans were judged one by one, so they add up over annotations.
 Kind = Literal["spans", "accepted", "choices", "texts", "strings", "numbers", "votes"]
 _SPAN_KINDS = ("spans", "accepted")
 _SAMPLE_VALUES = 1000
+_SAMPLE_ROWS = 200
 _MALFORMED = "malformed"
+NOT_AN_EXPORT = "If it is an ordinary table, pass --layout table."
 
 
 class Label(NamedTuple):
     kind: Kind
     values: list[Any]
+    about: str | None = None  # the cell that the tool says was annotated
 
 
 def span_label(cell: Any, kind: Kind = "spans") -> Label:
@@ -43,14 +48,17 @@ class Item(NamedTuple):
     Attributes:
         cells: All but the labels.
         annotations: Each annotator's labels, by column.
-        key: The same for all records about one text, if there may be several.
+        key: The same for all records about one text, if there may be several. Records
+            are merged only if their texts agree as well.
         reason: Why there is no annotation, as a key of `DatasetStats.notes`.
+        notes: Further such keys, for an item that is kept.
     """
 
     cells: Record
     annotations: Sequence[Mapping[str, Label]] = ()
     key: Any = None
     reason: str = "unlabelled"
+    notes: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,7 @@ class Layout:
         marks_labels: Whether every label is told from the other cells.
         across_files: Whether several files may be annotations of the same texts.
         pads: Whether a text that nobody has labelled comes with an empty annotation.
+        is_utf16: Whether offsets count UTF-16 units, unless the export's own spans show otherwise.
     """
 
     name: str
@@ -79,6 +88,19 @@ class _Column:
     asked: set[str] = field(default_factory=set)  # the labels that were voted on
     has_several: bool = False
     sample: list[Any] = field(default_factory=list)
+    about: Counter[str] = field(default_factory=Counter)  # the evidence for each annotated cell
+    utf16: int = 0  # the sum of `utf16_evidence`
+
+    def note(self, label: Label, cells: Record) -> None:
+        self.kind = label.kind if self.kind == "strings" else self.kind
+        self.asked.update(vote[0] for vote in label.values if label.kind == "votes")
+        texts = {name: cell for name, cell in cells.items() if isinstance(cell, str)}
+        self.about.update(texts.keys() & {label.about})
+        if label.kind in _SPAN_KINDS:
+            self.utf16 += utf16_evidence(texts.get("text", ""), label.values)
+            # A span's quote counts for more, since a tool's name for a text may be another cell's.
+            for start, end, _, quote in label.values:
+                self.about.update({name: 2 for name in texts if texts[name][start:end] == quote})
 
     @cached_property
     def task(self) -> str:
@@ -135,6 +157,18 @@ class Export:
         filled = {name: column.task for name, column in labels.items() if column.sample}
         return filled or {name: "tag" for name in labels if labels[name].kind in _SPAN_KINDS}
 
+    @property
+    def about(self) -> dict[str | None, str]:
+        """The column of texts that each column of labels annotates, if one stands out."""
+        tops = {name: column.about.most_common(2) for name, column in self._read.labels.items()}
+        return {name: x[0][0] for name, x in tops.items() if x and (not x[1:] or x[0][1] > x[1][1])}
+
+    @property
+    def has_annotations(self) -> bool:
+        """Whether any item has an accepted annotation, even one without a label that is read."""
+        stored = self._read.scratch.execute("SELECT item FROM items")
+        return any(Item(*json.loads(item)).annotations for (item,) in stored)
+
     def digest(self) -> str:
         digests = [table.digest() for table, _ in self.parts]
         return digests[0] if self._is_plain else fingerprint(digests, self.format)
@@ -158,13 +192,13 @@ class Export:
     def records(self) -> Iterator[tuple[int, Record]]:
         scratch, _, _, labels = self._read
         for number, stored in scratch.execute("SELECT number, row FROM merged ORDER BY rowid"):
-            cells, values, reasons = json.loads(stored)
+            cells, values, reasons, notes = json.loads(stored)
             if values is None:
                 yield number, Malformed(**cells)
                 continue
             shaped = {name: self._cell(labels[name], values.get(name)) for name in labels}
             partial = any(labels[name].kind == "accepted" for name in values)
-            yield number, Annotated(cells | shaped, reasons, ("partial",) * partial)
+            yield number, Annotated(cells | shaped, reasons, (*notes, *["partial"] * partial))
 
     def _cell(self, column: _Column, values: list[Any] | None) -> Any:
         if values is None:
@@ -172,7 +206,7 @@ class Export:
         if column.kind in _SPAN_KINDS:
             keys = "start", "end", "label", "text"
             spans = [dict(zip(keys, span, strict=True)) for span in values]
-            return Utf16(spans) if self.layout.is_utf16 else spans
+            return Utf16(spans) if self.layout.is_utf16 and column.utf16 >= 0 else spans
         if column.has_several or self.task == "multilabel":
             return values if values or not self.layout.pads else None
         return values[0] if values else None
@@ -190,6 +224,7 @@ class Export:
 
     def _items(self, read: _Read) -> Iterator[tuple[int, str | None, str]]:
         """Yield each item to store, and note its columns in `read`."""
+        texts = _text_columns(*self.parts[0])
         for table, layout in self.parts:
             number = base = read.bases[-1]
             for own_number, record in table.records():
@@ -200,28 +235,33 @@ class Export:
                 for item, stored in items:
                     read.cells.update(dict.fromkeys(item.cells))
                     for name, label in chain.from_iterable(a.items() for a in item.annotations):
-                        column = read.labels.setdefault(name, _Column(label.kind))
-                        column.kind = label.kind if column.kind == "strings" else column.kind
-                        column.asked.update(v[0] for v in label.values if label.kind == "votes")
+                        read.labels.setdefault(name, _Column(label.kind)).note(label, item.cells)
                     check_width(table.name, len(read.cells) + len(read.labels))
-                    yield number, None if item.key is None else _dumps(item.key), stored
+                    key = [item.key, *(item.cells.get(name) or "" for name in texts)]
+                    yield number, None if item.key is None else _dumps(key), stored
             read.bases.append(number)
 
     def _merged(self, read: _Read) -> Iterator[tuple[int, str]]:
-        """Yield each item's (cells, labels, reasons). A text's first item gets all its labels."""
+        """Yield each item's (cells, labels, reasons, notes). A text's first gets all its labels."""
         query = "SELECT number, key, item, rowid > (SELECT min(rowid) FROM items other WHERE "
         query += "other.key = items.key) FROM items ORDER BY rowid"
         for number, key, stored, is_repeat in read.scratch.execute(query):
             item = Item(*json.loads(stored))
             if item.reason == _MALFORMED:
-                yield number, _dumps([item.cells, None, None])
+                yield number, _dumps([item.cells, None, None, None])
             elif is_repeat:
                 reasons = dict.fromkeys([*item.cells, *read.labels], "merged")
-                yield number, _dumps([item.cells, {}, reasons])
+                yield number, _dumps([item.cells, {}, reasons, []])
             else:
                 same = read.scratch.execute("SELECT item FROM items WHERE key = ?", [key])
                 items = [Item(*json.loads(each)) for (each,) in same] or [item]
-                yield number, _dumps(_merge(items, read.labels, self.layout.pads))
+                yield number, _dumps([*_merge(items, read.labels, self.layout.pads), item.notes])
+
+
+def _text_columns(table: Table, layout: Layout) -> list[str]:
+    found = (_items_of(record, layout) for _, record in first_rows(table.records(), _SAMPLE_ROWS))
+    cells = [items[0][0].cells for items in found if isinstance(items, list) and items]
+    return likely_texts(Sample(table.name, tuple(dict.fromkeys(chain(*cells))), cells))
 
 
 def _items_of(record: Record, layout: Layout) -> list[tuple[Item, str]] | Malformed:
@@ -231,10 +271,9 @@ def _items_of(record: Record, layout: Layout) -> list[tuple[Item, str]] | Malfor
     try:
         return [(item, _dumps(item)) for item in layout.items(record)]
     except (LookupError, TypeError, AttributeError, RecursionError) as error:
-        problem = f"{type(error).__name__}: {first_line(error)}"
-        return Malformed(
-            f"this is not laid out as {layout.name} ({problem}). Fix it.", quoted(record, 1000)
-        )
+        lack = f", since it has no {quoted(error.args[0])}" if type(error) is KeyError else ""
+        problem = f"this is not laid out as {layout.name}{lack}. Fix it.\n{NOT_AN_EXPORT}"
+        return Malformed(problem, quoted(record, 1000))
     except ValueError as error:
         return Malformed(str(error), record)
 

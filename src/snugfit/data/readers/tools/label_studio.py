@@ -1,26 +1,44 @@
 """Label Studio's exports: JSON with a task in each item; JSON-MIN and CSV with an annotation."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from snugfit.data.files.file_table import Record, Table
+from snugfit.data.readers.json_tables import JsonArray
 from snugfit.data.readers.tools.export import Item, Label, Layout, span_label
 from snugfit.data.schema.cells import cell_text, is_missing, structured
 
 _BOOKKEEPING = {"annotator", "annotation_id", "created_at", "updated_at", "lead_time", "agreement"}
 _CONTROLS = {"labels", "choices", "taxonomy", "rating", "number"}
+_ADDRESS = re.compile(r"(\w+://|/data/)\S+")  # as of an image, whose caption may be the text
 
 
 def recognise(table: Table, first: Sequence[Record]) -> Layout | None:
     keys = first[0].keys()
-    is_task = keys & {"annotations", "completions", "predictions"} or keys <= {"data", "id"}
+    is_task = bool(keys & {"annotations", "completions", "predictions"}) or keys <= {"data", "id"}
+    done = first[0].get("annotations") or []
+    is_task = is_task and isinstance(done, list) and all(isinstance(x, Mapping) for x in done)
     if is_task and isinstance(first[0].get("data"), Mapping):
         return Layout("Label Studio JSON", _task)
-    if {"id", "annotator"} <= keys and keys & {"annotation_id", "lead_time"}:
+    if "id" in keys and any(map(_is_flat, chain(first, _later_records(table)))):
         items = partial(_flat, _label_columns(table))
         return Layout("Label Studio JSON-MIN or CSV", items, marks_labels=False)
     return None
+
+
+def _is_flat(record: Record) -> bool:
+    return "annotator" in record and bool(record.keys() & {"annotation_id", "lead_time"})
+
+
+def _later_records(table: Table) -> Iterator[Record]:
+    """Yield the records of what may be JSON-MIN, in which only annotated tasks bear its keys."""
+    # Searching the bytes spares other files from being parsed once more.
+    chunks = table.file.chunks(1 << 20) if isinstance(table, JsonArray) else ()
+    if any(b'"annotation_id"' in chunk or b'"lead_time"' in chunk for chunk, _ in chunks):
+        yield from (record for _, record in table.records())
 
 
 def _task(task: Record) -> Iterator[Item]:
@@ -32,8 +50,10 @@ def _task(task: Record) -> Iterator[Item]:
         labels: dict[str, Label] = {}
         for result in annotation["result"]:
             if label := _label(result.get("value", {})):
-                earlier = labels.setdefault(result["from_name"], Label(label.kind, []))
-                earlier.values.extend(label.values)
+                about = result.get("to_name")
+                is_text = not _ADDRESS.fullmatch(str(cells.get(about)))
+                empty = Label(label.kind, [], about if is_text else None)
+                labels.setdefault(result["from_name"], empty).values.extend(label.values)
             else:  # as a column, so that it is named among those not used
                 cells.setdefault(result.get("from_name", "relations"), None)
         annotations.append(labels)

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from snugfit.data.files.file_table import Record, Table
 from snugfit.data.readers.tools.export import Item, Label, Layout, span_label
 from snugfit.data.schema.cells import cell_text, structured
+from snugfit.data.schema.columns import TARGET_NAMES, plain_name
 
 _ANSWERS = ("accept", "reject", "ignore")
 _SIGNS = {"_input_hash", "_task_hash", "_view_id", "spans", "accept", "label"}
 _NOT_DATA = {"answer", "accept", "label", "spans", "user_input", "tokens", "options", "config"}
 _SPAN_VIEWS = ("ner_manual", "spans_manual", "relations")
+_FORM_VIEWS = ("blocks", "text_input")
 
 
 def recognise(table: Table, first: Sequence[Record]) -> Layout | None:
@@ -36,8 +38,12 @@ def _question(record: Record) -> Iterator[Item]:
         labels["label"] = Label("votes", [(cell_text(record["label"]), answer == "accept")])
     if record.get("user_input"):
         labels["user_input"] = Label("texts", [cell_text(record["user_input"])])
+    if view in _FORM_VIEWS and not record.keys() & {"spans", "tokens"}:
+        # A text box is saved under whatever name the recipe gave it.
+        for name in [name for name in cells if plain_name(name) in TARGET_NAMES and not labels]:
+            labels[name] = Label("texts", list(filter(None, [cell_text(cells.pop(name))])))
     # Beside a question about the whole text, spans only show what a pattern has matched.
-    if view in (*_SPAN_VIEWS, "blocks") or not labels:
+    elif view in (*_SPAN_VIEWS, "blocks") or not labels:
         kept = [span for span in spans or [] if span.get("answer", "accept") == "accept"]
         labels["spans"] = span_label(kept, "accepted" if view == "ner" else "spans")
     if answer == "accept" or (answer == "reject" and "label" in labels):

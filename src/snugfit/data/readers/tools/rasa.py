@@ -8,16 +8,13 @@ from typing import Any
 
 import yaml
 
-from snugfit.core.errors import UserError, quoted
+from snugfit.core.console import log
+from snugfit.core.errors import UserError, counted, quoted
 from snugfit.data.files.file_table import FileTable, Malformed, Record
-from snugfit.data.files.text_file import LONGEST_LINE, TextFile
+from snugfit.data.files.text_file import LONGEST_LINE
 
 # [text](type), [text](type:synonym), [text]{"entity": ...} or [text][{"entity": ...}, ...]
 _ENTITY = re.compile(r"\[([^\[\]]+)\](?:\(([^:()]+)(?::[^()]+)?\)|(\{[^{}]+\}|\[\s*\{[^\[\]]*\]))")
-
-
-def has_nlu(file: TextFile) -> bool:
-    return any(re.match(r"""["']?nlu["']?\s*:""", line) for line in file.lines())
 
 
 class Rasa(FileTable):
@@ -45,10 +42,20 @@ class Rasa(FileTable):
                 f'{self.name} has no intents with examples under "nlu:". YAML is read only as '
                 "Rasa's NLU data; save other data as CSV or JSON lines."
             )
-        return [
-            (number, line if isinstance(line, Malformed) else _example(line, block["intent"].value))
+        lines = [
+            (number, line, block["intent"].value)
             for block in intents.values()
             for number, line in _lines(block["examples"])
+        ]
+        if skipped := [number for number, line, _ in lines if line is None]:
+            log.warning(
+                f'Skipped {counted(len(skipped), "line")} of examples without a leading "-", as '
+                f"Rasa does; the first is {self.place(skipped[0])}."
+            )
+        return [
+            (number, line if isinstance(line, Malformed) else _example(line, intent))
+            for number, line, intent in lines
+            if line is not None
         ]
 
 
@@ -60,13 +67,13 @@ def _items(node: Any) -> list[Any]:
     return node.value if isinstance(node, yaml.SequenceNode) else []
 
 
-def _lines(examples: Any) -> Iterator[tuple[int, str | Malformed]]:
-    """Yield each example after its line number: from a block of lines, or a list with metadata."""
+def _lines(examples: Any) -> Iterator[tuple[int, str | Malformed | None]]:
+    """Yield each line's number and example, if it is one: from a block, or a list with metadata."""
     problem = 'an example must be a line that starts with "- ", or have a "text". Fix it.'
     if isinstance(examples, yaml.ScalarNode):
         for number, line in enumerate(examples.value.split("\n"), examples.start_mark.line + 2):
             if line := line.strip():
-                yield number, line[1:].strip() if line[0] == "-" else Malformed(problem, line)
+                yield number, line[1:].strip() if line[0] == "-" else None
         return
     for item in _items(examples) or [examples]:
         text = _keys(item).get("text", item).value
