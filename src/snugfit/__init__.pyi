@@ -136,8 +136,8 @@ def check(
         quote (Literal['double', 'single', 'none'] | None = None): The quote character.
         skip_lines (int | None = None): Lines to skip before the table.
         sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
-            each line, or a label and a text on each line.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
         decimal (Literal['point', 'comma'] | None = None): The decimal separator.
         skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         max_length (int | None = None): Truncate texts to this many tokens.
@@ -260,8 +260,8 @@ def evaluate(
         quote (Literal['double', 'single', 'none'] | None = None): The quote character.
         skip_lines (int | None = None): Lines to skip before the table.
         sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
-            each line, or a label and a text on each line.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
         decimal (Literal['point', 'comma'] | None = None): The decimal separator.
         skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         max_length (int | None = None): Truncate texts to this many tokens.
@@ -424,8 +424,8 @@ def fewshot(
         quote (Literal['double', 'single', 'none'] | None = None): The quote character.
         skip_lines (int | None = None): Lines to skip before the table.
         sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
-            each line, or a label and a text on each line.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
         decimal (Literal['point', 'comma'] | None = None): The decimal separator.
         skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         max_length (int | None = None): Truncate texts to this many tokens.
@@ -700,8 +700,8 @@ def predict(
         quote (Literal['double', 'single', 'none'] | None = None): The quote character.
         skip_lines (int | None = None): Lines to skip before the table.
         sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
-            each line, or a label and a text on each line.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
@@ -1092,8 +1092,8 @@ def train(
         quote (Literal['double', 'single', 'none'] | None = None): The quote character.
         skip_lines (int | None = None): Lines to skip before the table.
         sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A table, a text on
-            each line, or a label and a text on each line.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
         decimal (Literal['point', 'comma'] | None = None): The decimal separator.
         skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         max_length (int | None = None): Truncate texts to this many tokens.

@@ -76,7 +76,7 @@ class TableOptions(ColumnOptions):
     skip_lines: int | None = _option(_FILES, "Lines to skip before the table.")
     sheet: str | None = _option(_FILES, "The sheet of a workbook.")
     layout: Literal["table", "lines", "labelled-lines"] | None = _option(
-        _FILES, "A table, a text on each line, or a label and a text on each line."
+        _FILES, "A plain table (no tool's export), a text on each line, or a label and a text."
     )
 
     @property
