@@ -1,17 +1,25 @@
 """Runs either side as a whole process, the way a user would, and measures it from outside."""
 
+import atexit
+import compileall
+import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+ROOT = Path(__file__).resolve().parents[1]
+DATA = ROOT.parent / "shared" / "data"
+RELEASE = "021871a"  # the commit that the benchmarks call "released"
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,11 @@ def snugfit(*arguments: object, cache: Path | None = None, mark: str = "") -> Me
     return _run("-m", "snugfit", *arguments, "--json", cache=cache, mark=mark)
 
 
+def released(*arguments: object, mark: str = "") -> Measured:
+    """Run a command with the source of commit `RELEASE`, in this environment."""
+    return _run("-m", "snugfit", *arguments, "--json", mark=mark, source=_released_source())
+
+
 def script(name: str, *arguments: object) -> Measured:
     return _run(Path(__file__).with_name(name), *arguments)
 
@@ -44,12 +57,27 @@ def download_model(name: str = "fast") -> None:
     locate(name)
 
 
-def _run(*arguments: object, cache: Path | None = None, mark: str = "") -> Measured:
+@lru_cache
+def _released_source() -> Path:
+    folder = Path(tempfile.mkdtemp())
+    atexit.register(shutil.rmtree, folder)
+    archive = subprocess.check_output(["git", "archive", RELEASE, "src"], cwd=ROOT)
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+        tar.extractall(folder, filter="data")
+    compileall.compile_dir(folder, quiet=1)  # as pip would
+    return folder / "src"
+
+
+def _run(
+    *arguments: object, cache: Path | None = None, mark: str = "", source: Path | None = None
+) -> Measured:
     """Each process starts with an empty cache of tokenized data, unless it is given one."""
     with tempfile.TemporaryDirectory() as folder:
         own = str(cache or folder)
         caches = {"SNUGFIT_CACHE": own, "HF_DATASETS_CACHE": folder, "HF_HUB_OFFLINE": "1"}
         caches["TORCHINDUCTOR_CACHE_DIR"] = folder
+        if source:
+            caches["PYTHONPATH"] = str(source)
         out, log = Path(folder, "out"), Path(folder, "log")
         with out.open("wb") as stdout, log.open("wb") as stderr:
             started = time.perf_counter()

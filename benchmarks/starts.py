@@ -1,4 +1,4 @@
-"""`train` with no flags and with a budget, beside `--model fast` and the Trainer on that model."""
+"""`train` with no flags and with a budget, beside the released default and the Trainer."""
 
 import argparse
 import csv
@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from measure import DATA, Measured, download_model, script, snugfit, trainer
+from corpora import write_corpus
+from measure import DATA, Measured, download_model, released, script, snugfit, trainer
 from task_data import MINILM
 
 from snugfit.jobs.api.convert import convert
@@ -42,8 +43,8 @@ def after_filler(rows: Rows, data: Path) -> Rows:
 
 
 class Work(NamedTuple):
-    train: str
-    test: str
+    train: str  # a file, or without `test` a name in corpora.py
+    test: str | None = None
     metric: str = "accuracy"
     rows: int | None = None  # a sample of the training file
     test_rows: int | None = None
@@ -62,14 +63,15 @@ WORKS = {
         "uner_chinese/zh_gsdsimp-ud-train.iob2", "uner_chinese/zh_gsdsimp-ud-test.iob2", "f1"
     ),
     "banking77": Work("banking77/train.csv", "banking77/test.csv"),
+    "ag-news": Work("ag_news"),
     "sst2": Work("glue/SST-2/train.tsv", "glue/SST-2/dev.tsv", rows=500),
     "bbc": Work("bbc/train.csv", "bbc/test.csv", change=after_filler, flags=("--epochs=2",)),
 }
-FLAGS = {"auto": [], "fast": ["--model=fast"], "budget": ["--budget=10"]}
+FLAGS = {"auto": [], "budget": ["--budget=10"], "released": []}
 
 
-def write_rows(work: Work, file: str, size: int | None, data: Path, path: Path) -> Rows:
-    rows = [row for chunk in convert(str(data / file), ConvertOptions()) for row in chunk]
+def write_rows(work: Work, file: Path, size: int | None, data: Path, path: Path) -> Rows:
+    rows = [row for chunk in convert(str(file), ConvertOptions()) for row in chunk]
     rows = work.change(random.Random(0).sample(rows, size) if size else rows, data)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     return rows
@@ -98,15 +100,23 @@ def as_csv(rows: Rows, path: Path) -> Path:
 
 def measure(name: str, sides: Iterable[str], data: Path, folder: Path) -> None:
     work = WORKS[name]
-    rows = write_rows(work, work.train, work.rows, data, folder / "train.jsonl")
-    test = write_rows(work, work.test, work.test_rows, data, folder / "test.jsonl")
+    files = (
+        (data / work.train, data / work.test)
+        if work.test
+        else write_corpus(work.train, data, folder)
+    )
+    rows = write_rows(work, files[0], work.rows, data, folder / "train.jsonl")
+    test = write_rows(work, files[1], work.test_rows, data, folder / "test.jsonl")
     for side in sides:
         if side == "trainer":
             run, score = with_trainer(work, rows, test, folder)
         else:
-            flags = *FLAGS[side], *work.flags
-            run = snugfit("train", folder / "train.jsonl", "--out", folder / side, *flags)
-            scored = snugfit("evaluate", folder / side, folder / "test.jsonl")
+            flags, command = (
+                (*FLAGS[side], *work.flags),
+                released if side == "released" else snugfit,
+            )
+            run = command("train", folder / "train.jsonl", "--out", folder / side, *flags)
+            scored = command("evaluate", folder / side, folder / "test.jsonl")
             score = scored.result["metrics"][work.metric]
         start, times = run.result.get("model", MINILM), (run.seconds, run.processor_seconds)
         cells = name, side, start, f"{work.metric} {score:.3f}", *(f"{x:.0f}" for x in times)
