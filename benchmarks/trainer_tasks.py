@@ -36,7 +36,8 @@ def answering(data: Dataset, name: str, tokenizer: Any) -> tuple[Any, Dataset, A
         encoded = in_windows(tokenizer, rows["question"], rows["context"])
         spans = []
         for index, row in enumerate(encoded.pop("overflow_to_sample_mapping")):
-            answer = rows["answers"][row][0]
+            found = rows["answers"][row]  # a list of answers, or a list for each of their keys
+            answer = found[0] if isinstance(found, list) else {k: x[0] for k, x in found.items()}
             start, end = answer["answer_start"], answer["answer_start"] + len(answer["text"]) - 1
             span = [encoded.char_to_token(index, place, 1) for place in (start, end)]
             spans.append([0, 0] if None in span else span)

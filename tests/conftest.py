@@ -51,6 +51,11 @@ def _private_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)  # or a test's random numbers would depend on the tests before it
+
+
 @pytest.fixture(scope="session")
 def shared():
     return DATA

@@ -22,8 +22,9 @@ def _kernels_run_there(where):
 
 
 def assert_same_with_gradients(fast, plain, inputs, error):
+    # Divided so that a loss lies far below the sine's peak, where any rounding would look large.
     results = [
-        (y, *torch.autograd.grad(y.float().div(7).sin().sum(), inputs)) for y in (fast, plain)
+        (y, *torch.autograd.grad(y.float().div(20).sin().sum(), inputs)) for y in (fast, plain)
     ]
     for ours, exact in zip(*results, strict=True):
         assert_near(ours, exact.double(), error)
