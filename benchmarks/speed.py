@@ -5,11 +5,12 @@ Run it on an otherwise idle machine. It prints Markdown tables.
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 
 from corpora import write_corpus
-from measure import DATA, Measured, download_model, snugfit, trainer
+from measure import DATA, Measured, download_model, released, snugfit, trainer
 
 _CPU = "--device=cpu"
 PEERS = {
@@ -41,14 +42,19 @@ def one_epoch(train: Path, out: Path, peers: list[str]) -> None:
         _row(name, run, mean, run.result["steps"])
 
 
-def to_accuracy(train: Path, test: Path, out: Path) -> None:
+def to_accuracy(train: Path, test: Path, out: Path, budget: float) -> None:
     """From the training file to a test score. snugfit's time is that of two commands."""
-    training = snugfit("train", train, "--out", out, "--epochs=1", "--precision=fp32", _CPU)
-    scoring = snugfit("evaluate", out, test, _CPU)
-    peak = max(training.peak_megabytes, scoring.peak_megabytes)
-    ours = Measured(training.seconds + scoring.seconds, peak, scoring.result["metrics"])
+
+    def scored(command: Callable[..., Measured], flag: str) -> Measured:
+        training = command("train", train, "--out", out / flag, flag, "--precision=fp32", _CPU)
+        scoring = command("evaluate", out / flag, test, _CPU)
+        peak = max(training.peak_megabytes, scoring.peak_megabytes)
+        return Measured(training.seconds + scoring.seconds, peak, scoring.result["metrics"])
+
+    ours, earlier = scored(snugfit, f"--budget={budget:g}"), scored(released, "--epochs=1")
     _heading("To a test score", "Accuracy")
-    _row("snugfit, `--epochs 1`", ours, ours, f"{ours.result['accuracy']:.4f}")
+    _row(f"snugfit, `--budget {budget:g}`", ours, ours, f"{ours.result['accuracy']:.4f}")
+    _row("Released, `--epochs 1`", earlier, ours, f"{earlier.result['accuracy']:.4f}")
     peer = trainer(train, "--test", test, "--epochs=3", "--lr=3e-4", "--grouped")
     _row("Trainer, 3 epochs at 3e-4, grouped", peer, ours, f"{peer.result['accuracy']:.4f}")
 
@@ -67,6 +73,7 @@ def main() -> None:
     parser.add_argument("corpus", nargs="?", default="banking77", help="or ag_news:3000, a sample")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--only", choices=["epoch", "accuracy"])
+    parser.add_argument("--budget", type=float, default=1, help="minutes, to a test score")
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
     download_model()
@@ -75,7 +82,7 @@ def main() -> None:
         if args.only != "accuracy":
             one_epoch(train, Path(folder, "epoch"), args.peers)
         if args.only != "epoch":
-            to_accuracy(train, test, Path(folder, "accuracy"))
+            to_accuracy(train, test, Path(folder, "accuracy"), args.budget)
 
 
 if __name__ == "__main__":

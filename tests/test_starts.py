@@ -194,9 +194,15 @@ def test_a_budget_finds_the_best_start_and_resumes_without_repeating_a_trial(
     tiny.assert_same_weights(tmp_path / "run", tmp_path / "whole")
 
 
-def test_a_tie_goes_to_the_usual_start_and_rates_are_tried(cache, tmp_path, said):
+def test_a_small_lead_is_not_enough_and_rates_are_tried(cache, monkeypatch, tmp_path, said):
+    def scored(_, __, start, ___):
+        return trials.Outcome("f1", 0.5 if start.model[0] == usual else 0.52, 0, (0, 1e-3, 0), 0)
+
+    usual = "distilbert/distilroberta-base"
+    monkeypatch.setattr(trials.Trials, "_try", scored)
     result = snugfit.train(made_up.rows("tag", 24), tmp_path, budget=600, epochs=1, device="cpu")
-    assert result["model"] == "distilbert/distilroberta-base"
+    assert len(result["candidates"]) > 1
+    assert result["model"] == usual
     assert said().count(f"Trial of {result['model']}") == 3
 
 
@@ -211,7 +217,7 @@ def test_a_budget_that_is_too_short_downloads_no_other_start(cache, data, base, 
 
 
 def test_a_loop_that_is_slower_than_its_trial_stops_and_validates(train, monkeypatch, said):
-    monkeypatch.setattr("snugfit.jobs.finetune.race.fit_into", lambda _, usual, *__: (usual, -1e9))
+    monkeypatch.setattr("snugfit.jobs.finetune.race._OVERTIME", -2)
     result = train(budget=600)
     assert result["steps"] == 1
     assert "Step 1: validation" in said()
@@ -224,17 +230,41 @@ def test_a_loop_that_is_slower_than_its_trial_stops_and_validates(train, monkeyp
     st.integers(0, 2000),
     st.floats(1e-4, 0.02),
     st.sampled_from([None, 1.0]),
+    st.sampled_from([0, 6]),
 )
-def test_the_final_plan_fits_its_time(seconds, examples, eval_rows, example, epochs):
-    options, pace = TrainOptions(epochs=epochs), budget.Pace(1.0, example, example / 3)
+def test_the_final_plan_fits_its_time(seconds, examples, eval_rows, example, epochs, layers):
+    options, pace = TrainOptions(epochs=epochs), budget.Pace(1, example, example / 3, layers, 1 / 6)
     sizes = defaults.DataSizes(examples, 2, held_out_rows=eval_rows)
     usual = defaults.choose_hyperparameters(options, tiny.config("bert"), 9, sizes)
-    plan, _ = budget.fit_into(seconds, usual, pace, examples, eval_rows, options)
-    rows = plan.steps * min(plan.batch_size, examples) + budget.FORWARD * plan.warm_start_rows
+    plan = budget.Planner(usual, pace, examples, eval_rows, options).plan(seconds)
+    trained, frozen = plan.steps * min(plan.batch_size, examples), plan.freeze_layers / 6
+    unread = min(trained, examples) * (1 - plan.warm_start_rows / examples)
+    rows = (1 - frozen) * trained + budget.FORWARD * (plan.warm_start_rows + frozen * unread)
     scored = eval_rows * max(-(-plan.steps // plan.eval_every), 1)
     assert rows * example + scored * pace.scored_row <= seconds
     assert plan.steps <= usual.steps * (1 if epochs else 2)
     assert plan.steps >= usual.steps or seconds < 4 * example * usual.steps * 32 + 200
+
+
+@pytest.mark.parametrize(
+    ("seconds", "given", "frozen"),
+    [(10, {}, 5), (50, {}, 5), (100, {}, 3), (300, {}, 0), (50, {"freeze_layers": 0}, 0)],
+)
+def test_less_time_freezes_more_layers(seconds, given, frozen):
+    options, pace = TrainOptions(**given), budget.Pace(0.3, 0.008, 0.0025, 6, 1 / 5.3)
+    config, sizes = tiny.config("bert", hidden_size=384, num_hidden_layers=6), (10_000, 77)
+    usual = defaults.choose_hyperparameters(options, config, 9, defaults.DataSizes(*sizes))
+    plan = budget.Planner(usual, pace, 10_000, 500, options).plan(seconds)
+    assert (plan.freeze_layers, plan.lr) == (frozen, pytest.approx(6e-4 / (6 - frozen)))
+
+
+def test_a_short_budget_stores_the_layers_that_it_freezes(train, monkeypatch, tmp_path, said):
+    slow = trials._with_layers
+    monkeypatch.setattr(trials, "_with_layers", lambda *x: slow(*x)._replace(example=200))
+    result = train(budget=600)
+    assert "with 1 layer frozen" in said()
+    settings = manifest(tmp_path / "run")["settings"]
+    assert (settings["freeze_layers"], settings["steps"]) == (1, result["steps"])
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcdefgh"), st.sampled_from("xy")), min_size=2))

@@ -72,6 +72,7 @@ def check(
     attention_dropout: float | None = None,
     model: PathLike | None = None,
     lora: int | None = None,
+    freeze_layers: int | None = None,
     new_head: bool | None = False,
     epochs: float | None = None,
     max_steps: int | None = None,
@@ -149,6 +150,7 @@ def check(
         model (PathLike | None = None): auto (the default), fast, best, multilingual, a hub name
             or a folder.
         lora (int | None = None): Train LoRA adapters of this rank, then merge them.
+        freeze_layers (int | None = None): Freeze the embeddings and the first N layers.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
         max_steps (int | None = None): Train this many steps, unless --epochs ends first.
@@ -509,6 +511,7 @@ def glue(
     attention_dropout: float | None = None,
     model: PathLike | None = None,
     lora: int | None = None,
+    freeze_layers: int | None = None,
     new_head: bool | None = False,
     epochs: float | None = None,
     max_steps: int | None = None,
@@ -565,6 +568,7 @@ def glue(
         model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
             multilingual.
         lora (int | None = None): Train LoRA adapters of this rank, then merge them.
+        freeze_layers (int | None = None): Freeze the embeddings and the first N layers.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
         max_steps (int | None = None): Train this many steps, unless --epochs ends first.
@@ -1019,6 +1023,7 @@ def train(
     attention_dropout: float | None = None,
     model: PathLike | None = None,
     lora: int | None = None,
+    freeze_layers: int | None = None,
     new_head: bool | None = False,
     epochs: float | None = None,
     max_steps: int | None = None,
@@ -1105,6 +1110,7 @@ def train(
         model (PathLike | None = None): auto (the default), fast, best, multilingual, a hub name
             or a folder.
         lora (int | None = None): Train LoRA adapters of this rank, then merge them.
+        freeze_layers (int | None = None): Freeze the embeddings and the first N layers.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
         max_steps (int | None = None): Train this many steps, unless --epochs ends first.

@@ -35,6 +35,7 @@ class Hyperparameters:
     eval_every: int
     patience: int
     warm_start_rows: int
+    freeze_layers: int = 0
 
 
 def eval_share(rows: int) -> float:
@@ -132,13 +133,31 @@ def choose_hyperparameters(
         # A length that the user chose is not cut short unless they ask.
         patience=(3 if open_ended else 0) if options.patience is None else options.patience,
         warm_start_rows=min(data.rows, sample) if warm_start else 0,
+        freeze_layers=_freeze_layers(options, config),
     )
+
+
+def _freeze_layers(options: TrainOptions, config: Any) -> int:
+    count, depth = options.freeze_layers or 0, getattr(config, "num_hidden_layers", math.inf)
+    if count > depth:
+        raise UserError(
+            f"--freeze-layers {count} does not suit this model, whose encoder has {depth} layers. "
+            f"Choose at most {depth}."
+        )
+    return count
 
 
 def _lr(options: TrainOptions, config: Any) -> float:
     """Choose the learning rate. T5's weights are far larger than BERT's, and LoRA starts at 0."""
     rate = 3e-4 if config.model_type in ("t5", "mt5", "umt5") else fine_tuning_lr(config)
+    if options.freeze_layers and not config.is_encoder_decoder:
+        rate = frozen_lr(rate, options.freeze_layers, getattr(config, "num_hidden_layers", 12))
     return float(f"{min(10 * rate, 1e-3):.2g}") if options.lora else rate
+
+
+def frozen_lr(lr: float, frozen: int, layers: int) -> float:
+    """Raise a rate in proportion as fewer layers train, up to 1e-3."""
+    return float(f"{min(lr * layers / max(layers - frozen, 1), 1e-3):.2g}")
 
 
 def warmup_steps(warmup: float, steps: int) -> int:

@@ -220,6 +220,9 @@ class TuneOptions(LoopOptions):
     lora: int | None = _option(
         _MODEL, "Train LoRA adapters of this rank, then merge them.", least=1
     )
+    freeze_layers: int | None = _option(
+        _MODEL, "Freeze the embeddings and the first N layers.", metavar="N"
+    )
     new_head: bool = _option(_MODEL, "Discard a fine-tuned model's head and labels.", False)
     epochs: float | None = _option(_TRAINING, "Passes over the data; 0 stops after the warm start.")
     warm_start: bool | None = _option(

@@ -32,8 +32,9 @@ def training_adapters(model: Any, rank: int) -> Iterator[None]:
     """
     body = [part for name, part in model.base_model.named_modules() if "pooler" not in name]
     output = model.get_output_embeddings()
-    layers: list[Any] = [part for part in body if type(part) is nn.Linear and part is not output]
-    if not layers:
+    linear: list[Any] = [part for part in body if type(part) is nn.Linear and part is not output]
+    layers = [layer for layer in linear if layer.weight.requires_grad]
+    if not linear:
         raise UserError(f"{type(model).__name__} has no linear layers to adapt. Leave --lora out.")
     parts = body if output is None else [*body, output]
     frozen = [p for part in parts for p in part.parameters(recurse=False) if p.requires_grad]

@@ -5,6 +5,7 @@ already right lets a single epoch do the work of several (Kumar et al. 2022, "LP
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ _BIAS_INPUT = 10.0  # the constant feature that carries the bias; large, so it i
 # its large weights magnify every change in the encoder. With the logits cut to a third, which
 # changes no prediction, an epoch of Banking77 ends with a held-out loss of 0.30 instead of 0.36.
 SOFTENING = 1 / 3
+_SOFTENED_TOLERANCE = 1e-4  # halves the time of a fit that fine-tuning carries on from
 # The regression computes every row's logits hundreds of times, and L-BFGS keeps some 32 copies of
 # the head. Where either is more numbers than this, the head is made of class means instead.
 _MOST_NUMBERS, _HEAD_COPIES = 1 << 26, 32
@@ -62,7 +64,8 @@ def fit_head(
         log.info(f"With {labels:,} labels, the head starts from each one's mean features.")
         fitted = _imprint(inputs, _likeliest(classes), weights, labels) * scale
     else:
-        regress = _regress_precisely if precise else _regress_quickly
+        roughly = partial(_regress_quickly, tolerance=_SOFTENED_TOLERANCE)
+        regress = _regress_precisely if precise else _regress_quickly if scale == 1 else roughly
         penalty, start = _choose_penalty(regress, inputs, classes, weights, labels)
         fitted = regress(inputs, classes, weights, penalty, start) * scale
     with torch.no_grad():
@@ -153,9 +156,14 @@ def _objective(
 
 
 def _regress_quickly(
-    inputs: Tensor, classes: Tensor, weights: Tensor, penalty: float, start: Tensor
+    inputs: Tensor,
+    classes: Tensor,
+    weights: Tensor,
+    penalty: float,
+    start: Tensor,
+    tolerance: float = 1e-6,
 ) -> Tensor:
-    return _minimise(_objective(inputs, classes, weights, penalty), start, 1e-6)
+    return _minimise(_objective(inputs, classes, weights, penalty), start, tolerance)
 
 
 def _regress_precisely(

@@ -5,15 +5,17 @@ import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from snugfit.jobs.defaults import Hyperparameters, warmup_steps
+from snugfit.jobs.defaults import Hyperparameters, frozen_lr, warmup_steps
 from snugfit.jobs.options import TrainOptions
 from snugfit.models.hub import download_seconds
 
 FORWARD = 0.3  # the cost of reading a row, against that of training on it
 LOAD_SECONDS = 2.5  # an estimate, for loading one model
 _LEAST_EPOCHS = 2  # of a trial; it takes fewer rows rather than fewer epochs
-_END_SECONDS = 2.0  # for the report and the exit
+_END_SECONDS = 1.0  # for the report and the exit
 _WARM_START_SHARE, _VALIDATION_SHARE = 0.3, 0.1  # the most that they take of the final run
+_STORED_SHARE = 0.75  # the warm start's, when training reuses the outputs of its frozen layers
+_ENOUGH_EPOCHS, _ENOUGH_STEPS = 2, 1000  # with time for neither, fewer layers learn more
 
 
 def job_time() -> float:
@@ -56,11 +58,22 @@ def trial_size(passes: float, most_rows: int, most_epochs: float) -> TrialSize:
 
 
 class Pace(NamedTuple):
-    """The seconds that a trial measured."""
+    """The seconds that a trial measured, as if no layer were frozen.
+
+    Attributes:
+        layers: The start's number of layers, or 0 if their outputs cannot be stored.
+        layer_share: The part of a pass that one of the lower layers takes.
+    """
 
     load: float
     example: float  # to train on one, of the training data's mean length
     scored_row: float
+    layers: int = 0
+    layer_share: float = 0.0
+
+    def frozen_share(self, count: int) -> float:
+        """Return the part of a pass that stored outputs of so many layers replace."""
+        return max(min(count, self.layers - 1), 0) * self.layer_share
 
 
 def with_steps(
@@ -71,30 +84,63 @@ def with_steps(
     return replace(hparams, steps=steps, epochs=epochs, warmup_steps=warmup)
 
 
-def fit_into(
-    seconds: float,
-    usual: Hyperparameters,
-    pace: Pace,
-    examples: int,
-    eval_rows: int,
-    options: TrainOptions,
-) -> tuple[Hyperparameters, float]:
-    """Fit the usual plan into `seconds`, and return it with the seconds that its loop may take.
+@dataclass(frozen=True)
+class Planner:
+    """Fits the `usual` plan of a start into the time that is left, at its trial's pace."""
 
-    With time to spare it gets up to twice the steps, if validation can then keep the best model.
-    """
-    validation, forward = eval_rows * pace.scored_row, FORWARD * pace.example
-    seconds = max(seconds - 3 * pace.load - _END_SECONDS - validation, 0)  # saving takes two loads
-    warm_rows = min(usual.warm_start_rows, max(int(_WARM_START_SHARE * seconds / forward), 200))
-    seconds = max(seconds - warm_rows * forward, 0)
+    usual: Hyperparameters
+    pace: Pace
+    examples: int
+    eval_rows: int
+    options: TrainOptions
 
-    keeps_best = eval_rows > 0 and usual.eval_every < usual.steps
-    is_open = options.epochs is None and options.max_steps is None
-    most = usual.steps * (2 if keeps_best and is_open else 1)
-    extra = math.ceil(most / usual.eval_every) - 1 if keeps_best else 0  # before the last
-    affordable = min(extra, int(_VALIDATION_SHARE * seconds / max(validation, 1e-9)))
-    step = pace.example * min(usual.batch_size, examples)
-    steps = min(most, max(int((seconds - affordable * validation) / step), 0 if warm_rows else 1))
-    every = max(usual.eval_every, math.ceil(steps / (affordable + 1)))
-    plan = replace(usual, warm_start_rows=warm_rows, eval_every=every)
-    return with_steps(plan, steps, examples, options), seconds
+    def plan(self, seconds: float) -> Hyperparameters:
+        """Choose the warm start, and freeze the fewest layers that let enough steps fit."""
+        usual, layers = self.usual, self.pace.layers
+        epoch = math.ceil(self.examples / usual.batch_size)
+        enough = min(usual.steps, _ENOUGH_EPOCHS * epoch, _ENOUGH_STEPS)
+        first = best = self._with_warm_start(usual, seconds - self.pace.load)
+        for count in range(1, layers if self.options.freeze_layers is None else 0):
+            if best.steps < enough:
+                lr = frozen_lr(usual.lr, count, layers) if self.options.lr is None else usual.lr
+                frozen = replace(usual, freeze_layers=count, lr=lr)
+                best = self._with_warm_start(frozen, seconds - self.pace.load)
+        return best if best.steps > first.steps else first
+
+    def loop_seconds(self, seconds: float) -> float:
+        """Return what is left for the loop, before its last validation and saving the model."""
+        end = self.eval_rows * self.pace.scored_row + self.pace.load + _END_SECONDS
+        return max(seconds - end, 0)
+
+    def with_fitting_steps(self, plan: Hyperparameters, seconds: float) -> Hyperparameters:
+        """Choose the steps and the validations that follow the warm start.
+
+        Time to spare gives up to twice the usual steps, if validation can then keep the best
+        model and every layer trains.
+        """
+        usual, pace, examples, options = self.usual, self.pace, self.examples, self.options
+        seconds, validation = self.loop_seconds(seconds), self.eval_rows * pace.scored_row
+        keeps_best = self.eval_rows > 0 and usual.eval_every < usual.steps
+        is_open = options.epochs is None and options.max_steps is None and not plan.freeze_layers
+        most = usual.steps * (2 if keeps_best and is_open else 1)
+        extra = math.ceil(most / usual.eval_every) - 1 if keeps_best else 0  # before the last
+        affordable = min(extra, int(_VALIDATION_SHARE * seconds / max(validation, 1e-9)))
+
+        # In the first epoch, rows that the warm start did not read also pass the frozen layers.
+        frozen = pace.frozen_share(plan.freeze_layers)
+        unread = frozen * FORWARD * pace.example * (1 - plan.warm_start_rows / examples)
+        left, each = seconds - affordable * validation, (1 - frozen) * pace.example
+        rows = max(left / (each + unread), (left - unread * examples) / each)
+        steps = int(rows / min(usual.batch_size, examples))
+        steps = min(most, max(steps, 0 if plan.warm_start_rows else 1))
+        every = max(usual.eval_every, math.ceil(steps / (affordable + 1)))
+        return with_steps(replace(plan, eval_every=every), steps, examples, options)
+
+    def _with_warm_start(self, plan: Hyperparameters, seconds: float) -> Hyperparameters:
+        forward = FORWARD * self.pace.example
+        share = _STORED_SHARE if self.pace.frozen_share(plan.freeze_layers) else _WARM_START_SHARE
+        rows = max(int(share * self.loop_seconds(seconds) / forward), 200)
+        rows = min(plan.warm_start_rows, rows)
+        return self.with_fitting_steps(
+            replace(plan, warm_start_rows=rows), seconds - rows * forward
+        )

@@ -1,7 +1,7 @@
 """A worker's model, task and data for one start, and their training. Trials use them too."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from math import inf
 from typing import Any
@@ -24,6 +24,7 @@ from snugfit.jobs.training.setup import TrainContext
 from snugfit.jobs.training.spec import from_json, model_at
 from snugfit.models.config import set_dropout
 from snugfit.models.embedding import training_used_rows
+from snugfit.models.freezing import can_store_states, freeze_layers, storing_states
 from snugfit.models.heads.pooling import mean_pooled
 from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 from snugfit.models.lora import training_adapters
@@ -77,9 +78,27 @@ def load_parts(start: StartPayload, options: TrainOptions) -> Parts:
     if start.keeps_head and len(start.labels) > start.known_labels:
         widen_head(model, start.labels)
     model = mean_pooled(model).eval() if start.hparams["pooling"] else model
+    if hparams.freeze_layers:
+        freeze_layers(model.hf_model, hparams.freeze_layers)
     task = from_json(info.kind, start.task).before_training(model, start.keeps_head)
     tokenizer = Tokenizer(hf_tokenizer, hparams.max_length)
     return Parts(start, options, hparams, tokenizer, store, task, model)
+
+
+@contextmanager
+def head_started(parts: Parts, context: TrainContext, examples: Store | Examples) -> Iterator[None]:
+    """Start the head, unless the run is past that. `fit` follows within the block.
+
+    The two share the outputs of any frozen layers.
+    """
+    hparams, count = parts.hparams, parts.hparams.freeze_layers
+    is_stored = count and hparams.steps and can_store_states(parts.model)
+    with storing_states(parts.model, count, context.name) if is_stored else nullcontext() as states:
+        if not context.resumed_from:
+            _start_head(parts, context, examples)
+        if states and hparams.epochs <= 1 and not parts.options.budget:  # so no row comes again
+            states.is_growing = False
+        yield
 
 
 def fit(
@@ -88,14 +107,19 @@ def fit(
     examples: Store | Examples,
     validation: Validation | None = None,
     max_seconds: float = inf,
-) -> None:
-    """Start the head, unless the run is past that, and fine-tune on `examples`."""
+) -> float:
+    """Fine-tune on `examples`, and return the seconds that a token took.
+
+    Those leave out the first step, which also builds kernels and allocates.
+    """
     options, hparams, hf_model = parts.options, parts.hparams, parts.model.hf_model
-    if not context.resumed_from:
-        _start_head(parts, context, examples)
-    plan = BatchPlan(len(examples), hparams.batch_size, options.seed)
+    plan, state = BatchPlan(len(examples), hparams.batch_size, options.seed), context.state
+    first_seconds, first_tokens = 0.0, 0
 
     def batch_at(step: int) -> Examples:
+        nonlocal first_seconds, first_tokens
+        if step == 1:
+            first_seconds, first_tokens = state.seconds, state.tokens
         return context.local_rows(examples.take(plan.batch(step)))
 
     schedule = setup.schedule(options, hparams.lr, hparams.steps, hparams.warmup_steps)
@@ -106,6 +130,7 @@ def fit(
         stack.enter_context(training_used_rows(hf_model, parts.store.vocabulary))
         seed = options.seed
         context.fit(parts.task, batch_at, [schedule], seed, validation, max_seconds=max_seconds)
+    return (state.seconds - first_seconds) / max(state.tokens - first_tokens, 1)
 
 
 def _start_head(parts: Parts, context: TrainContext, examples: Store | Examples) -> None:

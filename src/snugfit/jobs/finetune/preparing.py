@@ -24,7 +24,7 @@ from snugfit.tasks.registry import new_task
 from snugfit.tasks.supervised.classify import balanced_weights
 from snugfit.tasks.task import Supervised
 
-_LONG_TOKENS = 256
+_LONG_TOKENS, _FEW_ROWS = 256, 2000
 _FITTED_ROWS = 1_000_000  # the most that a length limit is drawn from
 
 
@@ -105,12 +105,15 @@ def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervis
 def _pools_mean(inputs: Inputs, options: TrainOptions, store: Store) -> bool:
     """Return whether a similarity model is to be read through the mean that it was trained with.
 
-    On the six-layer English one that adds a sixth to the time, so it takes a --budget, or texts
-    so long that the first token stands poorly for them. LoRA would adapt the layer that averages.
+    On the six-layer English one that adds a sixth to the time, so it takes a --budget and few
+    rows, or texts so long that the first token stands poorly for them. LoRA would adapt the layer
+    that averages.
     """
     need, start = inputs.need, inputs.start
     if not (need and start) or options.lora:
         return False
     is_long = store.tokens > _LONG_TOKENS * len(store)
-    is_worth_it = start.is_multilingual or is_long or bool(options.budget)
+    is_worth_it = (
+        start.is_multilingual or is_long or bool(options.budget and len(store) < _FEW_ROWS)
+    )
     return need.kind == "single texts" and start.trained_on == SIMILARITY and is_worth_it

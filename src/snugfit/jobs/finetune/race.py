@@ -4,7 +4,7 @@ The first start is the one that `train` takes without a budget. Trials get only 
 usual plan leaves, and it loses only to a clear lead, so a budget does not make a result worse.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from snugfit.jobs.finetune.budget import (
     LOAD_SECONDS,
     Clock,
     Pace,
+    Planner,
     TrialSize,
-    fit_into,
     trial_size,
 )
 from snugfit.jobs.finetune.parts import StartPayload, load_parts
@@ -31,7 +31,7 @@ from snugfit.jobs.training.stages import Stages
 RACE_SHARE = 0.5  # the most of the budget that goes to comparing starts
 _FROZEN_SHARE = 0.3  # of that
 _TIMING_SHARE = 0.04  # of the budget, for a lone start's trial
-_OVERTIME = 0.03  # of the budget, before a loop that is slower than its trial is stopped
+_OVERTIME = 0.05  # of the budget, before a loop that is slower than its trial is stopped
 _FEWEST_ROWS, _FEWEST_PER_LABEL = 200, 6  # for a comparison to mean something
 _FINALISTS = 3
 _LEAD = 0.2  # over the square root of the rows: a point on 400, less than a standard error
@@ -54,9 +54,16 @@ class RacePayload:
 
 
 class Plan(NamedTuple):
-    start: StartPayload  # the winner, with its final hyperparameters
-    max_seconds: float  # for its training loop
+    """The winner's run.
+
+    Attributes:
+        steps: To call after the warm start, whose time is hard to foretell. Gives the final
+            hyperparameters, and the seconds that the loop may take.
+    """
+
+    start: StartPayload
     candidates: list[Candidate]
+    steps: Callable[[], tuple[dict[str, Any], float]] | None = None
 
 
 class Race:
@@ -84,17 +91,19 @@ class Race:
         winner = self._by_fine_tuning(left, TrialSize(*size), until)
         self._choose_rate(winner)
 
-        def plan() -> tuple[dict[str, Any], float]:
-            usual = from_json(Hyperparameters, self._starts[winner].hparams)
-            pace, sizes = Pace(*self._latest[winner][0].pace), (examples[winner], eval_rows)
-            hparams, seconds = fit_into(self._clock.left, usual, pace, *sizes, self._options)
-            if not seconds:
-                log.warning("Reading, loading and scoring alone take longer than the --budget.")
-            return asdict(hparams), seconds + _OVERTIME * self._clock.budget
+        start, pace = self._starts[winner], Pace(*self._latest[winner][0].pace)
+        usual, clock = from_json(Hyperparameters, start.hparams), self._clock
+        planner = Planner(usual, pace, examples[winner], eval_rows, self._options)
+        plan = self._stages.once("plan", lambda: asdict(planner.plan(clock.left)))
 
-        hparams, seconds = self._stages.once("plan", plan)
-        start = self._starts[winner]
-        return Plan(replace(start, hparams=start.hparams | hparams), seconds, self._candidates())
+        def steps() -> tuple[dict[str, Any], float]:
+            if not (seconds := planner.loop_seconds(clock.left)):
+                log.warning("Reading, loading and scoring alone take longer than the --budget.")
+            fitted = planner.with_fitting_steps(from_json(Hyperparameters, plan), clock.left)
+            return asdict(fitted), seconds + _OVERTIME * clock.budget
+
+        start = replace(start, hparams=start.hparams | plan)
+        return Plan(start, self._candidates(), lambda: self._stages.once("steps", steps))
 
     def _deadline(self) -> float:
         """Return how much of the budget may be spent when the comparison of starts ends."""

@@ -14,18 +14,22 @@ from snugfit.data.dataset.survey import bucket
 from snugfit.data.schema.rows import Row
 from snugfit.data.schema.task_schemas import SCHEMAS, Schema
 from snugfit.jobs.finetune.budget import Clock, Pace, TrialSize, with_steps
-from snugfit.jobs.finetune.parts import StartPayload, fit, load_parts
+from snugfit.jobs.finetune.parts import Parts, StartPayload, fit, head_started, load_parts
 from snugfit.jobs.inference.scoring import MetricStates
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.training.stages import Stages
+from snugfit.models.freezing import can_store_states
+from snugfit.tasks.supervised.sequence import Pooled
 from snugfit.tasks.task import Supervised, merged
+
+_ONE_POSITION = 0.3  # the cost of a last layer that computes one position, against a whole layer
 
 
 class Outcome(NamedTuple):
     metric: str
     score: float | None  # None if training failed
     seconds: float
-    pace: Sequence[float]  # a `Pace`
+    pace: Sequence[Any]  # a `Pace`
     spent: float  # of the whole budget, when the trial ended
 
 
@@ -89,10 +93,24 @@ class Trials:
         steps = math.ceil(epochs * len(examples) / parts.hparams.batch_size)
         hparams = with_steps(parts.hparams, steps, len(examples), self.options)
         with self.stages.trial(name, parts.model) as context:
-            fit(replace(parts, hparams=hparams), context, examples)
+            with head_started(parts := replace(parts, hparams=hparams), context, examples):
+                token = fit(parts, context, examples)
             began = time.monotonic()
             scorer = context.scorer(parts.task, parts.tokenizer)
             scored: MetricStates = scorer.score(test, len(test), quiet=True)
-        token = context.state.seconds / max(context.state.tokens, 1)
         example = token * parts.store.tokens / len(parts.store)
-        return parts.task, scored.total, Pace(load, example, (time.monotonic() - began) / len(test))
+        pace = Pace(load, example, (time.monotonic() - began) / len(test))
+        # Each worker stores only the rows that it is dealt, and they are dealt anew each epoch.
+        is_stored = context.comm.size == 1 and can_store_states(parts.model)
+        return parts.task, scored.total, _with_layers(pace, parts) if is_stored else pace
+
+
+def _with_layers(pace: Pace, parts: Parts) -> Pace:
+    """Add what freezing would save to a pace, and take out what it did save."""
+    layers = parts.model.hf_model.config.num_hidden_layers
+    last = _ONE_POSITION if isinstance(parts.task, Pooled) else 1
+    own = layers - bool(parts.start.hparams["pooling"])
+    pace = pace._replace(layers=own, layer_share=1 / (layers - 1 + last))
+    return pace._replace(
+        example=pace.example / (1 - pace.frozen_share(parts.hparams.freeze_layers))
+    )

@@ -1,7 +1,7 @@
 """A worker's part in fine-tuning: any trials, then the run itself, and saving the model."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from math import inf
 from typing import Any
 
@@ -12,7 +12,8 @@ from snugfit.data.dataset.cached_rows import CachedRows, row_from_json
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.store import Store
 from snugfit.engine.loop import Validation
-from snugfit.jobs.finetune.parts import Parts, StartPayload, fit, load_parts
+from snugfit.jobs.defaults import Hyperparameters
+from snugfit.jobs.finetune.parts import Parts, StartPayload, fit, head_started, load_parts
 from snugfit.jobs.finetune.race import Plan, Race, RacePayload
 from snugfit.jobs.inference.scoring import MetricStates, check_scores
 from snugfit.jobs.options import TrainOptions
@@ -46,7 +47,7 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
     options = from_json(TrainOptions, spec.options)
     starts = [from_json(StartPayload, start) for start in payload.starts]
     if payload.race is None:
-        return _train(spec, payload, options, worker, Plan(starts[0], inf, []))
+        return _train(spec, payload, options, worker, Plan(starts[0], []))
     # Trials stay out of the user's tracker, as they do out of metrics.jsonl.
     stages = Stages(spec, options, replace(worker, on_log=lambda _: None))
     race = Race(stages, options, starts, from_json(RacePayload, payload.race), payload.rows)
@@ -65,8 +66,17 @@ def _train(
 ) -> TrainResult:
     parts, name = load_parts(plan.start, options), plan.start.model[0]
     with setup.train_context(spec, options, worker, parts.model) as context:
-        _announce(parts, payload, context)
-        scored = _fit_and_score(parts, payload, context, plan.max_seconds)
+        _announce_model(parts, context)
+        if not plan.steps:
+            _announce_plan(parts, payload)
+        with head_started(parts, context, parts.store):
+            max_seconds = inf
+            if plan.steps:
+                hparams, max_seconds = plan.steps()
+                parts = replace(parts, hparams=from_json(Hyperparameters, hparams))
+                _announce_plan(parts, payload)
+            scored = _fit_and_score(parts, payload, context, max_seconds)
+        settings = plan.start.hparams | asdict(parts.hparams) | {"model": name}
         task = parts.tuned(scored) if payload.held_out else parts.task
         task = task.after_training(parts.model)
         _announce_tuning(task, is_tuned=bool(payload.held_out))
@@ -87,7 +97,7 @@ def _train(
             findings=findings,
             more={"model": name, "candidates": plan.candidates},
             decoding=task.settings,
-            settings=spec.manifest["settings"] | plan.start.hparams | {"model": name},
+            settings=spec.manifest["settings"] | settings,
         )
 
 
@@ -130,12 +140,19 @@ def _calibrated(parts: Parts, scored: MetricStates) -> MetricStates:
     return replace(scored, total=total)
 
 
-def _announce(parts: Parts, payload: FinetunePayload, context: TrainContext) -> None:
+def _announce_model(parts: Parts, context: TrainContext) -> None:
     start, hparams, rank = parts.start, parts.hparams, parts.options.lora
     path = "packed" if parts.model.is_packed else "stock module, grouped by length"
     head = ", keeping its head and labels" if start.keeps_head and start.labels else ""
     lora = f", with LoRA of rank {rank}" if rank else ""
-    log.info(f"Model {start.model[0]} ({path}){head}{lora}, on {context.where}")
+    frozen = f", with {counted(hparams.freeze_layers, 'layer')} frozen" * bool(
+        hparams.freeze_layers
+    )
+    log.info(f"Model {start.model[0]} ({path}){head}{frozen}{lora}, on {context.where}")
+
+
+def _announce_plan(parts: Parts, payload: FinetunePayload) -> None:
+    hparams = parts.hparams
     if hparams.steps:
         unit = "rows" if len(parts.store) == payload.rows else f"of {len(parts.store):,} examples"
         limit = "up to" if parts.task.settings.get("overlap") is None else "windows of"

@@ -13,6 +13,7 @@ from torch import Tensor
 from snugfit.core.console import log
 from snugfit.core.errors import counted, first_line
 from snugfit.core.examples import Examples
+from snugfit.core.files import fingerprint
 from snugfit.core.places import local_file, place_of
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.engine.checkpoints import Checkpoints
@@ -95,6 +96,7 @@ class TrainContext:
     Attributes:
         scoring: The same device, in the precision that `evaluate` uses.
         recorder: Only rank 0 has one.
+        name: Of this worker's part in this stage of this run, the same whenever it resumes.
     """
 
     options: LoopOptions
@@ -105,6 +107,7 @@ class TrainContext:
     recorder: _FolderRecorder | None
     state: State
     resumed_from: int
+    name: str
 
     @property
     def where(self) -> str:
@@ -277,4 +280,5 @@ def train_context(
             run_log = RunLog(folder.path, logged, options.tensorboard, stack)
             recorder = _FolderRecorder(folder, checkpoints, run_log, worker.on_log, stage)
         state = State(**comm.broadcast_json(asdict(state)))
-        yield TrainContext(options, comm, model, device, scoring, recorder, state, state.step)
+        name = fingerprint(spec.manifest.get("id"), stage and stage.name, comm.rank)
+        yield TrainContext(options, comm, model, device, scoring, recorder, state, state.step, name)

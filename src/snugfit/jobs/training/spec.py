@@ -33,8 +33,12 @@ def to_json(values: Any) -> Json:
 
 
 def from_json(kind: type[T], values: Json) -> T:
-    """Rebuild a flat dataclass from JSON values, ignoring extra keys. Lists become tuples."""
-    given = {each.name: values[each.name] for each in fields(kind) if each.init}  # type: ignore[arg-type]
+    """Rebuild a flat dataclass from JSON values, ignoring extra keys. Lists become tuples.
+
+    A field that is newer than the values keeps its default.
+    """
+    names = {each.name for each in fields(kind) if each.init}  # type: ignore[arg-type]
+    given = {name: values[name] for name in names & values.keys()}
     return kind(**{name: tuple(x) if isinstance(x, list) else x for name, x in given.items()})
 
 

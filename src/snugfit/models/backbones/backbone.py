@@ -11,6 +11,7 @@ from torch import Tensor
 from snugfit.core.packed import Packed, PackedPair
 from snugfit.models.backbones import bert, deberta, modernbert, t5
 from snugfit.models.backbones.families import FAMILIES
+from snugfit.models.backbones.layers import Layers
 from snugfit.models.ops.cuda.graphs import Graphs
 
 
@@ -19,14 +20,19 @@ class Backbone:
     """A map from a batch to the final states of the tokens that it reads, [reads, width].
 
     Attributes:
-        encode: Does the same for a batch as it is, given whether dropout is on.
+        encode: Does the same for a batch as it is, given whether dropout is on. An encoder's also
+            takes the `Layers` to run.
         graphs: Set while the model trains with CUDA graphs.
+        frozen: Set while the outputs of its frozen layers are stored. Gives the layers above.
     """
 
-    encode: Callable[[Any, bool], Tensor]
+    encode: Callable[..., Tensor]
     graphs: Graphs | None = None
+    frozen: Callable[[Any], Layers] | None = None
 
     def __call__(self, batch: Packed | PackedPair, training: bool) -> Tensor:
+        if self.frozen:
+            return self.encode(batch, training, self.frozen(batch))
         if batch.bucketed is None:
             return self.encode(batch, training)
         if self.graphs and training and torch.is_grad_enabled():

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from snugfit.core.packed import Packed
 from snugfit.models.backbones.families import Encoder, Layer
+from snugfit.models.backbones.layers import ALL, Layers
 from snugfit.models.ops.attention import Attention, project
 from snugfit.models.ops.primitives import (
     activate,
@@ -24,19 +25,23 @@ from snugfit.models.ops.primitives import (
 from snugfit.models.ops.recompute import run_layer
 
 
-def encode(encoder: Encoder, batch: Packed, training: bool) -> Tensor:
+def encode(encoder: Encoder, batch: Packed, training: bool, part: Layers = ALL) -> Tensor:
     """Return the final states of the tokens in `batch.reads`, as [outputs, width]."""
-    hidden = _embed(encoder.embeddings, batch)
-    hidden = dropout(hidden, encoder.embeddings.dropout.p * training)
-    hidden = round_rows(hidden)
-    if encoder.projection is not None:
-        hidden = linear(hidden, encoder.projection)
+    if part.hidden is None:
+        hidden = _embed(encoder.embeddings, batch)
+        hidden = round_rows(dropout(hidden, encoder.embeddings.dropout.p * training))
+        if encoder.projection is not None:
+            hidden = linear(hidden, encoder.projection)
+    else:
+        hidden = round_rows(part.hidden)
 
     (*layers, last), heads = encoder.layers, encoder.heads
     hidden = as_residual(hidden)
     attend = partial(_attend, Attention(batch.layout, hidden, encoder.bias), heads)
-    for layer in layers:
+    for layer in layers[part.start : part.stop]:
         hidden = run_layer(apply_layer, attend, layer, hidden, hidden, training)
+    if part.stop is not None:
+        return hidden[: len(batch.tokens)]
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
     attention = Attention(batch.read_layout, hidden, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))

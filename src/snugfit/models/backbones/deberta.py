@@ -10,6 +10,7 @@ from torch.nn import functional
 from snugfit.core.packed import Packed
 from snugfit.models.backbones.bert import apply_layer
 from snugfit.models.backbones.families import Encoder, Layer, activation_named
+from snugfit.models.backbones.layers import ALL, Layers
 from snugfit.models.ops.attention import project
 from snugfit.models.ops.disentangled import Disentangled, longest_in
 from snugfit.models.ops.primitives import (
@@ -39,10 +40,15 @@ def is_covered(config: Any) -> bool:
     )
 
 
-def encode(base: Any, encoder: Encoder, batch: Packed, training: bool) -> Tensor:
+def encode(
+    base: Any, encoder: Encoder, batch: Packed, training: bool, part: Layers = ALL
+) -> Tensor:
     """Return the final states of the tokens in `batch.reads`, as [outputs, width]."""
-    embedded = encoder.embeddings.LayerNorm(embed(batch.tokens, encoder.embeddings.word_embeddings))
-    embedded = round_rows(dropout(embedded, encoder.embeddings.dropout.p * training))
+    embeddings, inputs = encoder.embeddings, part.hidden
+    if inputs is None:
+        inputs = embeddings.LayerNorm(embed(batch.tokens, embeddings.word_embeddings))
+        inputs = dropout(inputs, embeddings.dropout.p * training)
+    inputs = round_rows(inputs)
     longest = max(longest_in(batch.layout), longest_in(batch.read_layout))
     relative, rows = _relative_embeddings(base, longest)
     relative_rate = base.encoder.layer[0].attention.self.pos_dropout.p * training
@@ -56,11 +62,13 @@ def encode(base: Any, encoder: Encoder, batch: Packed, training: bool) -> Tensor
         return attention(q, k, v, tables, layer.attention_dropout * training)
 
     *layers, last = encoder.layers
-    hidden, attend_all = as_residual(embedded), partial(attend, Disentangled(batch.layout))
-    for depth, layer in enumerate(layers):
+    hidden, attend_all = as_residual(inputs), partial(attend, Disentangled(batch.layout))
+    for depth, layer in enumerate(layers[part.start : part.stop], part.start):
         hidden = run_layer(apply_layer, attend_all, layer, hidden, hidden, training)
         if depth == 0 and base.encoder.conv is not None:
-            hidden = _add_convolution(base.encoder.conv, hidden, embedded, batch, training)
+            hidden = _add_convolution(base.encoder.conv, hidden, inputs, batch, training)
+    if part.stop is not None:
+        return hidden[: len(batch.tokens)]
     # Nothing reads the last layer's other outputs, so there they are only keys and values.
     read = round_rows(hidden.index_select(0, batch.reads))
     attend_reads = partial(attend, Disentangled(batch.read_layout))

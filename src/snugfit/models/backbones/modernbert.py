@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from snugfit.core.packed import Packed
+from snugfit.models.backbones.layers import ALL, Layers
 from snugfit.models.ops.attention import Attention
 from snugfit.models.ops.grouped_attention import groups_of
 from snugfit.models.ops.primitives import activate, dropout, embed, linear, round_rows, with_rows
 from snugfit.models.ops.recompute import run_layer
 
 
-def encode(base: Any, batch: Packed, training: bool) -> Tensor:
+def encode(base: Any, batch: Packed, training: bool, part: Layers = ALL) -> Tensor:
     """Return the final states of the tokens in `batch.reads`, as [outputs, width]."""
-    config, embeddings = base.config, base.embeddings
-    hidden = embeddings.norm(embed(batch.tokens, embeddings.tok_embeddings))
-    hidden = round_rows(dropout(hidden, embeddings.drop.p * training))
+    config, embeddings, hidden = base.config, base.embeddings, part.hidden
+    if hidden is None:
+        hidden = embeddings.norm(embed(batch.tokens, embeddings.tok_embeddings))
+        hidden = dropout(hidden, embeddings.drop.p * training)
+    hidden = round_rows(hidden)
 
     windows = {"full_attention": None, "sliding_attention": config.local_attention // 2}
     kinds = dict.fromkeys(config.layer_types)
@@ -45,15 +48,20 @@ def encode(base: Any, batch: Packed, training: bool) -> Tensor:
         inner = dropout(activate(layer.mlp.act, inner) * gate, layer.mlp.drop.p * training)
         return hidden + linear(inner, layer.mlp.Wo)
 
-    for layer, kind in zip(base.layers, config.layer_types, strict=True):
+    layers = list(zip(base.layers, config.layer_types, strict=True))
+    for layer, kind in layers[part.start : part.stop]:
         hidden = run_layer(apply, layer, kind, hidden)
+    if part.stop is not None:
+        return hidden[: len(batch.tokens)]
     return base.final_norm(hidden[: len(batch.reads)])
 
 
-def encode_mean(base: Any, batch: Packed, training: bool) -> Tensor:
+def encode_mean(base: Any, batch: Packed, training: bool, part: Layers = ALL) -> Tensor:
     """Return the mean of each sequence's final states, as [sequences, width]."""
+    if part.stop is not None:
+        return encode(base, batch, training, part)
     every, padding = torch.arange(len(batch.tokens), device=batch.tokens.device), batch.layout.keys
-    states = encode(base, replace(batch, reads=every, read_layout=batch.layout), training)
+    states = encode(base, replace(batch, reads=every, read_layout=batch.layout), training, part)
     slots = states.index_select(0, padding.sources) * padding.real[:, None]
     sums = torch.cat([group.sum(1) for group in groups_of(slots, padding)])
     return sums / batch.offsets.diff()[:, None]
