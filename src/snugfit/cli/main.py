@@ -4,6 +4,7 @@ import json
 import shlex
 import sys
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -299,8 +300,16 @@ def shards(
         print(json.dumps(result) if as_json else result["usage"])
 
 
+def _narrowed(names: list[str]) -> typer.Typer:
+    """Return the app with just the command that is named, since typer builds every one's flags."""
+    narrow, known = copy(app), app.registered_commands
+    named = [each for each in known if each.callback and each.callback.__name__ in names]
+    narrow.registered_commands = named or known
+    return narrow
+
+
 def main() -> None:
     tune_process()
     silence_other_ranks()
     # Globs are ours to expand: the second file of a quoted --eval would become training data.
-    app(prog_name="snugfit", windows_expand_args=False)
+    _narrowed(sys.argv[1:2])(prog_name="snugfit", windows_expand_args=False)

@@ -6,9 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
-from filelock import FileLock
-from platformdirs import user_cache_path
-
 from snugfit.core.cache_usage import bound, usage_of
 from snugfit.core.files import atomic_write, fingerprint, writing
 from snugfit.core.places import StoragePath, download_files, is_remote, listing, version
@@ -17,6 +14,8 @@ T = TypeVar("T")
 
 
 def cache_folder() -> Path:
+    from platformdirs import user_cache_path
+
     return Path(os.environ.get("SNUGFIT_CACHE") or user_cache_path("snugfit")).expanduser()
 
 
@@ -43,6 +42,8 @@ def cached(name: str, load: Callable[[Path], T | None], build: Callable[[Path], 
     Of several processes that want one entry, one builds it and the others wait. The lock is the
     operating system's, so it goes with a killed builder.
     """
+    from filelock import FileLock
+
     path, usage = cache_folder() / name, usage_of(cache_folder().resolve())
     usage.hold(name)
     if (entry := load(path)) is not None:

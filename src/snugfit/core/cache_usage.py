@@ -13,12 +13,14 @@ import uuid
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote, unquote
-
-from filelock import BaseFileLock, FileLock, Timeout
 
 from snugfit.core.errors import UserError, quoted
 from snugfit.core.files import LOCK, PARTIAL, remove
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 _MARK = ".used"
 _SLACK = 0.01  # of the bound: how much a process adds before it measures the cache again
@@ -49,7 +51,7 @@ class Usage:
                 self._held()
                 self._own = self._own.with_name(uuid.uuid4().hex)
                 self._own.mkdir(parents=True)
-                self._alive = FileLock(self._own / LOCK, thread_local=False)
+                self._alive = _lock_of(self._own, thread_local=False)
                 self._alive.acquire()
             (self._own / _mark(name)).touch()
 
@@ -90,16 +92,16 @@ class Usage:
         held: set[PurePosixPath] = set()
         for process in self._folder.glob("processes/" + "[0-9a-f]" * 32):
             try:
-                with FileLock(process / LOCK, blocking=False):
+                with _lock_of(process, blocking=False):
                     pass
                 remove(process)
-            except (Timeout, PermissionError):  # the latter for another user's
+            except (TimeoutError, PermissionError):  # the latter for another user's
                 held.update(PurePosixPath(unquote(mark.stem)) for mark in process.iterdir())
         return held
 
-    def _locked(self) -> BaseFileLock:
+    def _locked(self) -> "BaseFileLock":
         self._folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._folder / LOCK)
+        return _lock_of(self._folder)
 
     def _parts(self, mark: Path) -> list[Path]:
         """Return an entry, what a killed builder leaves of it, and the builder's lock."""
@@ -107,6 +109,12 @@ class Usage:
 
 
 usage_of = cache(Usage)
+
+
+def _lock_of(folder: Path, **settings: Any) -> "BaseFileLock":
+    from filelock import FileLock
+
+    return FileLock(folder / LOCK, **settings)
 
 
 def _mark(name: str) -> str:

@@ -7,7 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 15  # when stderr is a log rather than a terminal
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -58,20 +61,8 @@ class Advance(Protocol):
 @contextmanager
 def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterator[Advance]:
     """Show a bar with the time left on a terminal, and a line now and then anywhere else."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn
-
-    bar = Progress(
-        TextColumn(title),
-        BarColumn(bar_width=12),
-        TextColumn("{task.description}", markup=False),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-    )
     live = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-    task = bar.add_task("", total=total, completed=done)
+    bar = _bar(title, total, done) if live else None
     first, started = done, time.monotonic()
     printed = started
 
@@ -84,11 +75,28 @@ def progress(title: str, total: int | None, unit: str, done: int = 0) -> Iterato
         parts.append(note or f"{rate:,.0f} {unit}/s")
         if total:
             parts.append(f"{timedelta(seconds=round((total - done) / rate))} left")
-        if live:
-            bar.update(task, completed=done, description=", ".join(parts))
+        if bar is not None:
+            bar.update(bar.task_ids[0], completed=done, description=", ".join(parts))
         elif now - printed >= _SECONDS_BETWEEN_LINES:
             log.info(f"{title}: {', '.join(parts)}")
             printed = now
 
-    with bar if live else nullcontext():
+    with nullcontext() if bar is None else bar:
         yield advance
+
+
+def _bar(title: str, total: int | None, done: int) -> "Progress":
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    bar = Progress(
+        TextColumn(title),
+        BarColumn(bar_width=12),
+        TextColumn("{task.description}", markup=False),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+    )
+    bar.add_task("", total=total, completed=done)
+    return bar

@@ -13,9 +13,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
-import loky
-from loky.backend import get_context
-
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
 
@@ -33,7 +30,9 @@ _work: Callable[[Any], Any]  # set in a worker, and only there
 
 def cores() -> int:
     """Count the cores that this process may use, which a container may limit."""
-    return loky.cpu_count()
+    from loky import cpu_count
+
+    return cpu_count()
 
 
 def omp_threads() -> int | None:
@@ -54,7 +53,9 @@ def pool(workers: int, make: Callable[[], Callable[[Any], Any]]) -> Iterator[Sub
             work = make()
             yield lambda item: thread.submit(work, item)
         return
-    executor = loky.ProcessPoolExecutor(
+    from loky import ProcessPoolExecutor
+
+    executor = ProcessPoolExecutor(
         workers, initializer=_init_worker, initargs=(make, os.getpid()), env=_ONE_THREAD
     )
     try:
@@ -78,6 +79,8 @@ def in_background(work: Callable[[], object]) -> Iterator[None]:
     if cores() == 1 or multiprocessing.current_process().daemon:  # which may have no children
         yield
         return
+    from loky.backend import get_context
+
     context = get_context("loky")
     helper = context.Process(target=_run_in_background, args=(work, os.getpid()), env=_ONE_THREAD)
     helper.start()

@@ -4,6 +4,7 @@ import shutil
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers.utils import logging
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, first_line, listed
+from snugfit.core.imports import import_meta_kernels
 from snugfit.models.config import trained_task
 from snugfit.models.heads.classifier import wrap_classifier
 from snugfit.models.heads.language import LanguageModel
@@ -151,7 +153,8 @@ def _language_class(config: Any, pairs: bool) -> Any:
 
 def _load(kind: Any, folder: ModelFolder, config: Any) -> tuple[Any, set[str]]:
     """Load a model in float32, and name the weights that the folder did not fill."""
-    model, report = kind.from_pretrained(
+    load = partial(
+        kind.from_pretrained,
         folder.path,
         config=config,
         dtype=torch.float32,
@@ -159,6 +162,12 @@ def _load(kind: Any, folder: ModelFolder, config: Any) -> tuple[Any, set[str]]:
         output_loading_info=True,
         **_LOCAL,
     )
+    try:
+        model, report = load()
+    except RuntimeError:  # as from an operator with no C++ kernel for the meta device
+        if not import_meta_kernels():
+            raise
+        model, report = load()
     return model, {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
 
 

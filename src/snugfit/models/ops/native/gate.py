@@ -41,7 +41,9 @@ def works() -> bool:
         from snugfit.models.ops.native.products import product
 
         x = torch.linspace(-6, 6, 119, dtype=torch.float32, device="cpu").view(17, 7)
-        torch.testing.assert_close(product(x, x.t()), (x[:, None] * x).sum(2), rtol=0, atol=1e-3)
+        # Not `assert_close`, which takes a second to import torch's sharded tensors.
+        if not torch.allclose(product(x, x.t()), (x[:, None] * x).sum(2), rtol=0, atol=1e-3):
+            raise ArithmeticError("a product differs from torch's")
     except Exception as error:  # another LLVM, torch without OpenMP, or a ban on generated code
         log.warning(f"The CPU kernels fail their check ({first_line(error)}). Using torch's.")
         return False
