@@ -90,7 +90,7 @@ def _run(
                 private = max(private, _private_megabytes(process.pid))
                 if mark and not marked and mark.encode() in log.read_bytes():
                     marked = time.perf_counter() - started
-                time.sleep(0.1)
+                time.sleep(min(0.1, (time.perf_counter() - started) / 100))
             _, status, usage = ended
             seconds = time.perf_counter() - started
         if status:

@@ -9,6 +9,7 @@ another version lacks what an edit names, that edit has no effect, and the impor
 import builtins
 import inspect
 import operator
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -41,7 +42,7 @@ _left_out: list[str] = []  # the meta kernels, until something needs them
 
 def shorten_imports() -> None:
     """Edit the modules that are imported from now on. Never for a user's own process."""
-    if _Finder not in sys.meta_path:
+    if _Finder not in sys.meta_path and os.environ.get("SNUGFIT_SHORT_IMPORTS") != "0":
         sys.meta_path.insert(0, _Finder)
         _wrap(inspect, "getmodule", _module_of)
         if "torch" in sys.modules and _COMPILER not in sys.modules:  # as in a Ray worker

@@ -15,8 +15,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-from fsspec.implementations.local import LocalFileSystem
-
 from snugfit.core import retries
 from snugfit.core.cache import cached
 from snugfit.core.console import progress
@@ -93,6 +91,8 @@ def local_copy(file: TextFile) -> TextFile:
         write_json(folder / "version.json", wanted)
         with file.opened() as stored, writing(folder), (folder / name).open("wb") as copy:
             shutil.copyfileobj(stored, copy, 1 << 24)
+
+    from fsspec.implementations.local import LocalFileSystem
 
     path = cached(f"tables/{fingerprint(file.address)}", load, build)
     return replace(file, filesystem=LocalFileSystem(), path=path.as_posix())

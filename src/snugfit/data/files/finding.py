@@ -7,8 +7,6 @@ from itertools import islice
 from pathlib import Path, PurePath
 from typing import Any, TypeAlias
 
-import fsspec
-
 from snugfit.core.errors import UserError, did_you_mean, first_line, listed
 from snugfit.core.retries import storage_options
 from snugfit.data.files.text_file import TextFile
@@ -75,8 +73,10 @@ def list_files(pattern: str, recursive: bool = False) -> tuple[list[TextFile], s
 
     `recursive` also looks in the folders that are in it, or that a glob matches.
     """
+    from fsspec.core import url_to_fs
+
     try:
-        filesystem, path = fsspec.core.url_to_fs(pattern, **storage_options(pattern))
+        filesystem, path = url_to_fs(pattern, **storage_options(pattern))
         if filesystem.isfile(path):
             return [TextFile(pattern, filesystem, path)], None
         folder = path.rstrip("/") + "/" if filesystem.isdir(path) else None

@@ -28,7 +28,6 @@ from snugfit.data.readers.parquet import Arrow, Parquet
 from snugfit.data.readers.squad import Squad, is_squad
 from snugfit.data.readers.tools.brat import open_brat
 from snugfit.data.readers.tools.detect import as_exports
-from snugfit.data.readers.tools.rasa import Rasa
 from snugfit.data.readers.tools.word_rows import names_words
 from snugfit.data.readers.workbook import is_workbook, open_workbook
 from snugfit.data.schema.columns import known_names, plain_name
@@ -90,6 +89,8 @@ def _open_file(
     head = next(file.chunks(1 << 16), (b"", 0))[0]
     is_rasa = file.suffix in YAML_SUFFIXES or re.search(rb"^nlu:\s+- ", head, re.MULTILINE)
     if is_rasa and not hints.layout:
+        from snugfit.data.readers.tools.rasa import Rasa
+
         return Rasa(file)
     if is_squad(head):
         return Squad(file)

@@ -16,7 +16,6 @@ from snugfit.data.dataset.source import in_chunks
 from snugfit.data.schema.rows import MISSING, Row
 from snugfit.data.schema.task_schemas import SCHEMAS
 from snugfit.engine.state import diverged
-from snugfit.jobs.preparation.stores import report_cut
 from snugfit.tasks.registry import TASKS
 from snugfit.tasks.task import MetricState, Prediction, Supervised, merged
 
@@ -120,7 +119,10 @@ class Scorer:
             before += len(chunk)
 
     def _report(self, counts: Counter[str]) -> None:
-        report_cut(counts["cut"], counts["rows"], self.info.max_length, task=self.info.task)
+        if counts["cut"]:
+            from snugfit.jobs.preparation.stores import report_cut  # and with it, pyarrow
+
+            report_cut(counts["cut"], counts["rows"], self.info.max_length, task=self.info.task)
         if counts["missing"]:
             log.warning(f"Predicted null for {counted(counts['missing'], 'row')} with no text.")
         if counts["truncated"]:
