@@ -19,7 +19,7 @@ from snugfit.models.backbones import stock
 from snugfit.models.hub import GRAPH
 from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 from snugfit.models.onnx.runner import Graph
-from snugfit.models.onnx.writer import quantise, write_graph
+from snugfit.models.onnx.writer import write_graph, write_int8
 from snugfit.tasks.registry import TASKS
 
 _TOLERANCE = 1e-3  # of the largest logit; float32 alone stays a hundred times below it
@@ -54,7 +54,7 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
                 "nothing was written. Predict with the model itself."
             )
         if int8:
-            quantise(exact, folder / GRAPH)
+            write_int8(exact, folder / GRAPH)
             gap = difference(folder / GRAPH)
         hf_tokenizer.model_max_length = tokenizer.max_length
         hf_tokenizer.save_pretrained(folder)

@@ -1,4 +1,4 @@
-"""Writing a model as an ONNX graph, and quantising that."""
+"""Writing a model as an ONNX graph, in float32 or int8."""
 
 import logging
 import warnings
@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
 
 from snugfit.core.errors import UserError, first_line
 from snugfit.models.heads.classifier import Headed
+from snugfit.models.onnx.int8 import quantise
 from snugfit.models.onnx.padded import Padded
 
 _OPSET = 20  # the first with GELU
+_ONE_FILE = 1536 * 2**20  # bytes of weights; a protobuf message ends at 2 GB
 
 
 def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool) -> None:
@@ -39,26 +42,32 @@ def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+    _keep_norms_unfused(program.model.graph)
     program.save(path)
 
 
-def quantise(source: Path, target: Path) -> None:
-    """Quantise weights to int8, with a scale for each output, and activations at run time."""
-    from onnxruntime.quantization import quantize_dynamic
+def write_int8(source: Path, target: Path) -> None:
+    model = quantise(ir.load(source))
+    size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
+    ir.save(model, target, external_data=f"{target.name}.data" if size > _ONE_FILE else None)
 
-    with _quiet():
-        # Without VNNI, x86 overflows in a sum of two products unless weights keep to 7 bits.
-        quantize_dynamic(source, target, ["MatMul", "Gather"], per_channel=True, reduce_range=True)
+
+def _keep_norms_unfused(graph: ir.Graph) -> None:
+    """Write each residual `Add` before a layer norm as `Sum`, which means the same.
+
+    ONNX Runtime fuses the first into a kernel that is six times slower on a CPU than the two nodes.
+    """
+    for node in graph:
+        if node.op_type == "Add" and "LayerNormalization" in (x.op_type for x in node.successors()):
+            node.op_type = "Sum"
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    root = logging.getLogger()
-    before, handlers = root.manager.disable, list(root.handlers)
+    before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(before)
-        root.handlers[:] = handlers  # the quantiser sets up the root logger
