@@ -1,5 +1,6 @@
 """Writing a model as an ONNX graph, in float32 or int8."""
 
+import inspect
 import logging
 import warnings
 from collections.abc import Iterator
@@ -20,6 +21,8 @@ _ONE_FILE = 1536 * 2**20  # bytes of weights; a protobuf message ends at 2 GB
 
 def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool) -> None:
     """Export a model with `transformers`' input and output names, for any batch size and length."""
+    # DistilBERT's tokenizer gives token types, which its model does not take.
+    has_segments &= "token_type_ids" in inspect.signature(model.hf_model.forward).parameters
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * has_segments
     example = tuple(torch.full((2, 9), value) for value in (5, 1, 0)[: len(names)])
     try:
