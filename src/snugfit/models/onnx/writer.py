@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import onnx_ir as ir
@@ -16,6 +17,7 @@ from snugfit.models.onnx.int8 import quantise
 from snugfit.models.onnx.padded import Padded
 
 _OPSET = 20  # the first with GELU
+_NORM = "LayerNormalization"
 _ONE_FILE = 1536 * 2**20  # bytes of weights; a protobuf message ends at 2 GB
 
 
@@ -50,7 +52,10 @@ def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool
 
 
 def write_int8(source: Path, target: Path) -> None:
-    model = quantise(ir.load(source))
+    """Quantise a written graph. The head, which is small and sensitive, stays in float32."""
+    model = ir.load(source)
+    head = set(takewhile(lambda node: node.op_type != _NORM, reversed(model.graph)))
+    quantise(model, keep=head if len(head) < len(model.graph) else ())
     size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
     ir.save(model, target, external_data=f"{target.name}.data" if size > _ONE_FILE else None)
 
@@ -61,7 +66,7 @@ def _keep_norms_unfused(graph: ir.Graph) -> None:
     ONNX Runtime fuses the first into a kernel that is six times slower on a CPU than the two nodes.
     """
     for node in graph:
-        if node.op_type == "Add" and "LayerNormalization" in (x.op_type for x in node.successors()):
+        if node.op_type == "Add" and _NORM in (x.op_type for x in node.successors()):
             node.op_type = "Sum"
 
 
