@@ -13,7 +13,14 @@ from pathlib import Path
 from statistics import fmean
 
 from corpora import CORPORA, write_corpus
-from measure import DATA, download_model, script, snugfit
+from measure import DATA, download_model, released, script, snugfit
+
+SIDES = {
+    "model": "`predict`",
+    "fp32": "`predict`, export",
+    "int8": "`predict`, int8 export",
+    "released": "The same, as released",
+}
 
 
 def accuracy(predictions: Path, labels: list[str]) -> float:
@@ -21,7 +28,7 @@ def accuracy(predictions: Path, labels: list[str]) -> float:
     return fmean(json.loads(x)["label"] == label for x, label in zip(lines, labels, strict=True))
 
 
-def compare(data: Path, model: Path | None, rounds: int, folder: Path) -> None:
+def compare(data: Path, model: Path | None, chosen: list[str], rounds: int, folder: Path) -> None:
     if model is None:
         model, file = folder / "model", write_corpus("banking77", data, folder)[0]
         snugfit("train", file, "--out", model, "--epochs=1")
@@ -29,16 +36,12 @@ def compare(data: Path, model: Path | None, rounds: int, folder: Path) -> None:
     texts, out = folder / "texts.csv", folder / "labels.jsonl"
     with texts.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([["text"], *(row[:1] for row in train + test)])
-    snugfit("export", model, "--out", folder / "fp32")
-    snugfit("export", model, "--out", folder / "int8", "--int8")
-
-    ours = partial(snugfit, "predict", "--overwrite", "--device=cpu")
-    sides = {
-        "The pipeline": partial(script, "pipeline.py", model),
-        "`predict`": partial(ours, model),
-        "`predict`, export": partial(ours, folder / "fp32"),
-        "`predict`, int8 export": partial(ours, folder / "int8"),
-    }
+    sides = {"The pipeline": partial(script, "pipeline.py", model)}
+    for side in chosen:
+        run, place = released if side == "released" else snugfit, model
+        if side != "model":
+            run("export", model, "--out", place := folder / side, *["--int8"] * (side != "fp32"))
+        sides[SIDES[side]] = partial(run, "predict", "--overwrite", "--device=cpu", place)
     runs, scores = defaultdict(list), {}
     for name in list(sides) * rounds:  # a shared machine's speed drifts, so they take turns
         runs[name].append(sides[name](texts, "--out", out))
@@ -53,12 +56,13 @@ def compare(data: Path, model: Path | None, rounds: int, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a Banking77 classifier; else one is trained")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
     download_model()
     with tempfile.TemporaryDirectory() as folder:
-        compare(args.data, args.model, args.rounds, Path(folder))
+        compare(args.data, args.model, args.sides, args.rounds, Path(folder))
 
 
 if __name__ == "__main__":

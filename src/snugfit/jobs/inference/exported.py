@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.core.errors import UserError
-from snugfit.core.examples import Examples, Ragged, offsets_of
+from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
 from snugfit.core.extras import require
 from snugfit.core.files import read_manifest
 from snugfit.core.places import StoragePath
@@ -15,7 +15,7 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.options import LoadOptions
 from snugfit.models.hub import EXPORT_MANIFEST, GRAPH
-from snugfit.models.onnx.runner import BATCH_TOKENS, Graph
+from snugfit.models.onnx.runner import BATCH_TOKENS, INT8_BATCH_TOKENS, Graph, Int8Graph
 from snugfit.tasks.task import Supervised
 
 FORMAT = 1
@@ -34,14 +34,23 @@ def load_export(
             "snugfit runs an export on the CPU, in the precision that it was written in. Leave "
             "--device and --precision out, or use the model that it was made from."
         )
-    graph, tokens = Graph(path / GRAPH, export["pad"]), options.micro_batch_tokens or BATCH_TOKENS
+    # An int8 export from before there were token scales keeps its batches, and so its results.
+    is_by_token = export.get("token_scales")
+    graph = Int8Graph(path / GRAPH) if is_by_token else Graph(path / GRAPH, export["pad"])
+    tokens = options.micro_batch_tokens or (INT8_BATCH_TOKENS if is_by_token else BATCH_TOKENS)
     where = f"cpu in {'int8' if export['int8'] else 'fp32'}, with ONNX Runtime"
     return ModelRunner(task, tokenizer, partial(outputs_of, graph, task, tokens=tokens), where)
 
 
 def outputs_of(graph: Any, task: Supervised, examples: Examples, tokens: int) -> Ragged:
+    def run(model: Any, rows: Indices) -> Any:
+        return task.outputs(model, task.collate(examples.take(rows)))
+
     batches = graph.batches(examples["tokens"].lengths, tokens)
-    parts: list[Any] = [task.outputs(graph, task.collate(examples.take(rows))) for rows in batches]
+    if isinstance(graph, Int8Graph):
+        parts = graph.map(run, batches)
+    else:
+        parts = [run(graph, rows) for rows in batches]
     order = np.concatenate(batches)
     outputs = Ragged(np.concatenate(parts), offsets_of(task.sizes(examples)[order]))
     return outputs.take(np.argsort(order))

@@ -28,9 +28,9 @@ def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * has_segments
     example = tuple(torch.full((2, 9), value) for value in (5, 1, 0)[: len(names)])
     try:
-        with _quiet():
+        with _quiet(), torch.no_grad():
             program = torch.onnx.export(
-                Padded(model).eval(),
+                Padded(model).eval().requires_grad_(False),  # which traces sooner
                 example,
                 input_names=names,
                 output_names=["start_logits", "end_logits"] if is_answerer else ["logits"],
@@ -56,6 +56,7 @@ def write_int8(source: Path, target: Path) -> None:
     model = ir.load(source)
     head = set(takewhile(lambda node: node.op_type != _NORM, reversed(model.graph)))
     quantise(model, keep=head if len(head) < len(model.graph) else ())
+    ir.external_data.load_to_model(model)  # what is left of a large source's file of weights
     size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
     ir.save(model, target, external_data=f"{target.name}.data" if size > _ONE_FILE else None)
 
@@ -63,7 +64,7 @@ def write_int8(source: Path, target: Path) -> None:
 def _keep_norms_unfused(graph: ir.Graph) -> None:
     """Write each residual `Add` before a layer norm as `Sum`, which means the same.
 
-    ONNX Runtime fuses the first into a kernel that is six times slower on a CPU than the two nodes.
+    ONNX Runtime would fuse it with the norm, into a kernel that is several times slower on a CPU.
     """
     for node in graph:
         if node.op_type == "Add" and _NORM in (x.op_type for x in node.successors()):
