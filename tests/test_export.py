@@ -1,24 +1,55 @@
+import gc
 import json
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 import made_up
 import numpy as np
+import onnx
 import pytest
 import tiny
 import torch
-from hypothesis import given
+import transformers
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import snugfit
 from snugfit import UserError
+from snugfit.jobs.inference import export_files
 from snugfit.models.heads.classifier import wrap_classifier
 from snugfit.models.onnx.padded import Padded
-from snugfit.models.onnx.runner import Graph
+from snugfit.models.onnx.runner import Graph, open_session
 
 pytestmark = pytest.mark.slow
+
+# Tracing takes seconds, so each task comes with an architecture, at the least depth that shows its
+# traits. XLM-R and CamemBERT have RoBERTa's graph, and FNet stands for the stock modules.
+ONE_LAYER = {"num_hidden_layers": 1}
+SHARED_LAYER = {"num_hidden_layers": 2, "num_hidden_groups": 1, "inner_group_num": 1}
+CASES = [
+    ("classify", "distilbert", {"n_layers": 1}),
+    ("classify", "modernbert", ONE_LAYER | {"layer_types": ["sliding_attention"]}),
+    ("classify", "fnet", ONE_LAYER),
+    ("multilabel", "albert", SHARED_LAYER),
+    ("regress", "roberta", ONE_LAYER),
+    ("tag", "mpnet", ONE_LAYER),
+    ("tag", "deberta-v3", ONE_LAYER),
+    ("qa", "electra", ONE_LAYER),
+]
+RELEASED = Path(__file__).parent / "released" / "int8-1"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _collect_garbage_as_rarely_as_the_command_does():
+    before = gc.get_threshold()
+    gc.set_threshold(100_000)
+    yield
+    gc.set_threshold(*before)
 
 
 @pytest.fixture(scope="module")
@@ -27,22 +58,60 @@ def exported(trained, tmp_path_factory):
     return out, snugfit.export(trained, out)
 
 
+@contextmanager
+def traced_as(export):
+    """Within it, `export` takes this one's graph in place of tracing the model."""
+    with pytest.MonkeyPatch.context() as patch:
+        copy = partial(shutil.copy, export / "model.onnx")
+        patch.setattr(export_files, "write_graph", lambda path, *_, **__: copy(path))
+        yield
+
+
+@pytest.fixture(scope="module")
+def int8(trained, exported, tmp_path_factory):
+    with traced_as(exported[0]):
+        snugfit.export(trained, out := tmp_path_factory.mktemp("int8"), int8=True)
+    return out
+
+
+def assert_rows_are_independent(folder, inputs):
+    model = snugfit.load(folder)
+    alone = [model.predict([each])[0] for each in inputs]
+
+    @settings(max_examples=15)
+    @given(st.lists(st.sampled_from(range(len(inputs))), min_size=2, max_size=40))
+    def check(chosen):
+        assert model.predict([inputs[n] for n in chosen]) == [alone[n] for n in chosen]
+
+    check()
+
+
 def close(predictions):
     return json.loads(json.dumps(predictions), parse_float=lambda x: pytest.approx(float(x), 1e-3))
 
 
-@pytest.mark.parametrize("name", made_up.TASKS[:-1])
-def test_an_export_predicts_and_scores_as_its_model_does(name, train, tmp_path):
-    rows, other = made_up.rows(name, 120), made_up.rows(name, 30, seed=1)
+@pytest.mark.parametrize(("name", "family", "sizes"), CASES, ids=[f"{x[0]}-{x[1]}" for x in CASES])
+def test_an_export_predicts_and_scores_as_its_model_does(name, family, sizes, train, tmp_path):
+    base = tiny.save_pretrained(tmp_path / "base", family, **sizes)
+    if family == "distilbert":  # as on the Hub, with token types that the model does not take
+        vocab = {word: index for index, word in enumerate(tiny.WORDS)}
+        transformers.BertTokenizer(vocab=vocab).save_pretrained(base)
+    rows, other = made_up.rows(name, 60), made_up.rows(name, 30, seed=1)
     overlap = 2 if name in ("classify", "regress") else None
-    train(rows, eval=rows, max_length=10, overlap=overlap)  # so that texts are cut, or in windows
+    # So that texts are cut, or in windows.
+    train(rows, model=base, eval=rows, max_length=10, overlap=overlap)
     result = snugfit.export(tmp_path / "run", tmp_path / "onnx", eval=other)
-    assert result["task"] == name
-    assert result["difference"] < 1e-5 * result["largest_logit"]
+    assert (result["task"], result["trusted"]) == (name, True)
+    assert result["difference"] < 1e-5 * max(result["largest_logit"], 1)
     assert result["metrics"] == pytest.approx(result["source_metrics"], rel=1e-4)
     model, export = (snugfit.load(tmp_path / folder) for folder in ("run", "onnx"))
     assert export.labels == model.labels
     assert export.predict(made_up.inputs(other)) == close(model.predict(made_up.inputs(other)))
+
+    with traced_as(tmp_path / "onnx"):
+        result = snugfit.export(tmp_path / "run", tmp_path / "int8", int8=True)
+    assert 1e-5 < result["difference"] / result["largest_logit"] < 0.1
+    assert_rows_are_independent(tmp_path / "int8", made_up.inputs(other))
 
 
 @pytest.mark.parametrize("family", tiny.PACKED)
@@ -55,45 +124,74 @@ def test_the_padded_form_equals_the_stock_model(family):
     torch.testing.assert_close(ours, tiny.stock_logits(model, examples), **tiny.tolerance(model))
 
 
-@pytest.mark.parametrize("family", ["mpnet", "modernbert", "deberta-v3"])
-def test_other_architectures_export(family, train, tmp_path):
-    train(model=tiny.save_pretrained(tmp_path / "base", family), epochs=0)
-    assert snugfit.export(tmp_path / "run", tmp_path / "onnx")["difference"] < 1e-3
-
-
-def test_int8_is_smaller_and_nearly_as_good(trained, data, exported, cli, tmp_path):
-    printed = cli("export", trained, "--int8", "--eval", data, "--out", tmp_path, "--json")
-    result = json.loads(printed.stdout)
-    assert 1e-4 < result["difference"] < 0.2 * result["largest_logit"]
-    assert result["metrics"]["accuracy"] >= result["source_metrics"]["accuracy"] - 0.02
-    assert b"MatMulInteger" in (graph := (tmp_path / "model.onnx").read_bytes())
+def test_int8_is_smaller_and_nearly_as_good(trained, exported, int8, cli, tmp_path):
+    data = tiny.write_csv(tmp_path / "rows.csv", tiny.rows(500, seed=1))
+    result = json.loads(
+        cli("export", trained, "--int8", "--eval", data, "--out", int8, "--json").stdout
+    )
+    assert 1e-4 < result["difference"] < 0.05 * result["largest_logit"]
+    assert result["verdict"] == "Safe to use: on 500 rows it loses no accuracy."
+    assert "Not tried on real texts" in snugfit.export(trained, int8, int8=True)["verdict"]
+    assert b"MatMulInteger" in (graph := (int8 / "model.onnx").read_bytes())
     assert b"padded.py" not in graph + (exported[0] / "model.onnx").read_bytes()
 
 
-def test_an_export_needs_neither_torch_nor_transformers(exported, data, tmp_path):
+def test_int8_gives_the_same_on_any_number_of_cores(int8, exported, tmp_path, monkeypatch):
+    texts, out = made_up.inputs(tiny.rows(200)), shutil.copytree(int8, tmp_path / "copy")
+    expected = snugfit.load(out).predict(texts)
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    assert_rows_are_independent(out, texts[:30])
+    assert snugfit.load(out).predict(texts) == expected
+    model = snugfit.load(out)
+    shutil.copy(exported[0] / "model.onnx", out)  # a loaded model is not changed by a new export
+    assert model.predict(texts) == expected
+
+
+@pytest.mark.parametrize("kind", ["fp32", "int8"])
+def test_the_graph_is_standard_and_takes_padded_rows(kind, trained, exported, int8):
+    path = (int8 if kind == "int8" else exported[0]) / "model.onnx"
+    onnx.checker.check_model(graph := onnx.load(path), full_check=True)
+    assert [(x.domain, x.version) for x in graph.opset_import] == [("", 20)]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(path.parent)
+    inputs = tokenizer(made_up.inputs(tiny.rows(9)), padding=True, return_tensors="pt")
+    (logits,) = open_session(path).run(["logits"], {k: v.numpy() for k, v in inputs.items()})
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(trained)
+    stock = model(**inputs).logits.detach().numpy()
+    assert np.abs(logits - stock).max() < (0.05 if kind == "int8" else 1e-5) * np.abs(stock).max()
+
+
+def test_a_released_int8_export_gives_its_results():
+    stored = json.loads((RELEASED / "predictions.json").read_text())
+    found = snugfit.load(RELEASED / "export").predict(stored["texts"])
+    # Another processor may round a value the other way.
+    assert found == [pytest.approx(each, abs=1e-3) for each in stored["predictions"]]
+
+
+def test_an_export_needs_neither_torch_nor_transformers(int8, data, tmp_path):
     script = f"""
 import sys, snugfit
 from snugfit.cli.main import app
-snugfit.load({str(exported[0])!r}).predict("apple")
-snugfit.evaluate({str(exported[0])!r}, {str(data)!r}, report={str(tmp_path / "page.html")!r})
-app(["predict", {str(exported[0])!r}, {str(data)!r}], standalone_mode=False)
-print(sorted({{"torch", "transformers", "onnx"}} & set(sys.modules)))
+snugfit.load({str(int8)!r}).predict("apple")
+snugfit.evaluate({str(int8)!r}, {str(data)!r}, report={str(tmp_path / "page.html")!r})
+app(["predict", {str(int8)!r}, {str(data)!r}], standalone_mode=False)
+print(sorted({{"torch", "transformers", "onnx", "onnx_ir"}} & set(sys.modules)))
 """
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     assert (len(lines), lines[-1]) == (101, "[]")
 
 
-def test_threads_may_share_an_export(exported):
-    model, texts = snugfit.load(exported[0]), [made_up.inputs(tiny.rows(20, n)) for n in range(16)]
+def test_threads_may_share_an_export(int8, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    model, texts = snugfit.load(int8), [made_up.inputs(tiny.rows(20, n)) for n in range(16)]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(model.predict, texts)) == list(map(model.predict, texts))
 
 
-def test_an_export_that_differs_is_not_written(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr("snugfit.models.onnx.padded.apply_head", lambda _, x, training: x[:, :3])
-    with pytest.raises(UserError, match="gives other logits than the model"):
-        snugfit.export(trained, tmp_path)
-    assert not list(tmp_path.glob("*.*n*"))
+def test_an_export_that_differs_is_not_written(exported, train, tmp_path):
+    train(epochs=0)
+    with traced_as(exported[0]), pytest.raises(UserError, match="other logits than the model"):
+        snugfit.export(tmp_path / "run", tmp_path / "onnx")
+    assert not list(tmp_path.glob("onnx/*.*n*"))
 
 
 def test_what_is_there_is_kept(exported, trained, masked_lm, train, tmp_path):

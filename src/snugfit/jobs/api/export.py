@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from snugfit.core.console import log
 from snugfit.core.errors import UserError, listed
 from snugfit.core.extras import require
 from snugfit.core.files import atomic_write, locked, remove, write_json, writing
@@ -14,6 +13,7 @@ from snugfit.data.files.finding import Data
 from snugfit.jobs.api.evaluate import evaluate
 from snugfit.jobs.inference.exported import FORMAT, read_export
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
+from snugfit.jobs.inference.verdict import judge
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import ExportOptions, LoadOptions
 from snugfit.jobs.out_folder import NEXT, foreign_entries, out_folder, promote
@@ -53,22 +53,22 @@ def export(
         "decoding": trained.decoding,
         "spellings": trained.spellings,
         "int8": settings.int8,
+        "token_scales": settings.int8,
         "source": trained.folder.fingerprint(),
     }
-    _earlier_result(place, manifest, settings.overwrite)  # before the lock makes the folder
-    scores = {} if eval is None else evaluate(model, eval, **of_model)["metrics"]
+    _earlier_export(place, manifest, settings.overwrite)  # before the lock makes the folder
+    before = None if eval is None else evaluate(model, eval, **of_model)
     with locked(place):
-        if (result := _earlier_result(place, manifest, settings.overwrite)) is None:
+        if (written := _earlier_export(place, manifest, settings.overwrite)) is None:
             from snugfit.jobs.inference.export_files import write_files  # imports torch
 
             with scratch("export") as folder:
-                manifest |= write_files(folder, trained, settings.int8)
-                _publish(folder, place, manifest)
-            result = manifest["result"]
-    if eval is None and settings.int8:
-        log.info("To see what int8 costs on your data, run this again with --eval FILE.")
-    metrics = {} if eval is None else evaluate(out, eval)["metrics"]
-    return ExportResult(**result, metrics=metrics, source_metrics=scores)  # type: ignore[typeddict-item]
+                written = manifest | write_files(folder, trained, settings.int8)
+                _publish(folder, place, written)
+    scores = None if before is None or eval is None else (before, evaluate(out, eval))
+    source_metrics, metrics = (each["metrics"] for each in scores) if scores else ({}, {})
+    result = written["result"] | judge(written, scores)._asdict()
+    return ExportResult(**result, metrics=metrics, source_metrics=source_metrics)  # type: ignore[typeddict-item]
 
 
 def _check_exportable(trained: ModelInfo) -> None:
@@ -88,8 +88,8 @@ def _check_exportable(trained: ModelInfo) -> None:
         )
 
 
-def _earlier_result(place: StoragePath, manifest: dict[str, Any], overwrite: bool) -> Any:
-    """Return the result of an identical, complete export in `place`. Refuse other content."""
+def _earlier_export(place: StoragePath, manifest: dict[str, Any], overwrite: bool) -> Any:
+    """Return the manifest of an identical, complete export in `place`. Refuse other content."""
     earlier = read_export(place)
     if earlier is None and (found := foreign_entries(place, EXPORT_MANIFEST)):
         raise UserError(
@@ -103,7 +103,7 @@ def _earlier_result(place: StoragePath, manifest: dict[str, Any], overwrite: boo
             f"{place} holds an export of another model, or with other options. Choose another "
             "--out, or pass --overwrite."
         )
-    return earlier["result"] if all((place / x).exists() for x in earlier["files"]) else None
+    return earlier if all((place / x).exists() for x in earlier["files"]) else None
 
 
 def _publish(folder: Path, place: StoragePath, manifest: dict[str, Any]) -> None:

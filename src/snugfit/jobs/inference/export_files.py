@@ -36,33 +36,34 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
     model = load_for_task(trained.folder, config, head)
     pad = config.pad_token_id if stock.ignores_padding(model.hf_model) else None
     batches = _probes(tokenizer, uneven=pad is not None)
-    probes = [(batch, _logits(model.hf_model, batch)) for batch in batches]
+    logits = np.concatenate([_logits(model.hf_model, batch) for batch in batches])
 
-    def difference(path: Path) -> float:
-        graph = Graph(path, pad)
-        return float(np.max([np.abs(graph(batch) - logits).max() for batch, logits in probes]))
+    def errors_of(path: Path) -> Any:
+        return np.abs(np.concatenate(list(map(Graph(path, pad), batches))) - logits)
 
     log.info(f"Exporting {name}")
-    largest = max(float(np.abs(logits).max()) for _, logits in probes)
+    largest, entries = float(np.abs(logits).max()), dict[str, Any](pad=pad)
     with scratch(GRAPH) as apart, writing(folder):
         folder.mkdir()
         exact = apart if int8 else folder / GRAPH
         write_graph(exact, model, tokenizer.has_segments, is_answerer=head == "qa")
-        if not (gap := difference(exact)) <= _TOLERANCE * max(largest, 1):
+        if not (gap := errors_of(exact).max()) <= _TOLERANCE * max(largest, 1):
             raise UserError(
                 f"The export of {name} gives other logits than the model, by up to {gap:.2g}, so "
                 "nothing was written. Predict with the model itself."
             )
         if int8:
             write_int8(exact, folder / GRAPH)
-            gap = difference(folder / GRAPH)
+            gap = (errors := errors_of(folder / GRAPH)).max()
+            relative = float(np.linalg.norm(errors) / (np.linalg.norm(logits) + 1e-9))
+            entries["relative_difference"] = relative
         hf_tokenizer.model_max_length = tokenizer.max_length
         hf_tokenizer.save_pretrained(folder)
         config.save_pretrained(folder)
     size = sum(entry.stat().st_size for entry in folder.iterdir())
     result = {"task": task, "int8": int8, "megabytes": round(size / 1e6, 1)}
-    result |= {"difference": gap, "largest_logit": largest}
-    return {"pad": pad, "tokenizer": BareTokenizer.attributes_of(hf_tokenizer), "result": result}
+    result |= {"difference": float(gap), "largest_logit": largest}
+    return entries | {"tokenizer": BareTokenizer.attributes_of(hf_tokenizer), "result": result}
 
 
 def _probes(tokenizer: Tokenizer, uneven: bool) -> list[Packed]:
