@@ -1,28 +1,36 @@
-"""Writing a model as an ONNX graph, and quantising that."""
+"""Writing a model as an ONNX graph, in float32 or int8."""
 
+import inspect
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
+import onnx_ir as ir
 import torch
 
 from snugfit.core.errors import UserError, first_line
 from snugfit.models.heads.classifier import Headed
+from snugfit.models.onnx.int8 import quantise
 from snugfit.models.onnx.padded import Padded
 
 _OPSET = 20  # the first with GELU
+_NORM = "LayerNormalization"
+_ONE_FILE = 1536 * 2**20  # bytes of weights; a protobuf message ends at 2 GB
 
 
 def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool) -> None:
     """Export a model with `transformers`' input and output names, for any batch size and length."""
+    # DistilBERT's tokenizer gives token types, which its model does not take.
+    has_segments &= "token_type_ids" in inspect.signature(model.hf_model.forward).parameters
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * has_segments
     example = tuple(torch.full((2, 9), value) for value in (5, 1, 0)[: len(names)])
     try:
-        with _quiet():
+        with _quiet(), torch.no_grad():
             program = torch.onnx.export(
-                Padded(model).eval(),
+                Padded(model).eval().requires_grad_(False),  # which traces sooner
                 example,
                 input_names=names,
                 output_names=["start_logits", "end_logits"] if is_answerer else ["logits"],
@@ -39,26 +47,36 @@ def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+    _keep_norms_unfused(program.model.graph)
     program.save(path)
 
 
-def quantise(source: Path, target: Path) -> None:
-    """Quantise weights to int8, with a scale for each output, and activations at run time."""
-    from onnxruntime.quantization import quantize_dynamic
+def write_int8(source: Path, target: Path) -> None:
+    """Quantise a written graph. The head, which is small and sensitive, stays in float32."""
+    model = ir.load(source)
+    head = set(takewhile(lambda node: node.op_type != _NORM, reversed(model.graph)))
+    quantise(model, keep=head if len(head) < len(model.graph) else ())
+    ir.external_data.load_to_model(model)  # what is left of a large source's file of weights
+    size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
+    ir.save(model, target, external_data=f"{target.name}.data" if size > _ONE_FILE else None)
 
-    with _quiet():
-        # Without VNNI, x86 overflows in a sum of two products unless weights keep to 7 bits.
-        quantize_dynamic(source, target, ["MatMul", "Gather"], per_channel=True, reduce_range=True)
+
+def _keep_norms_unfused(graph: ir.Graph) -> None:
+    """Write each residual `Add` before a layer norm as `Sum`, which means the same.
+
+    ONNX Runtime would fuse it with the norm, into a kernel that is several times slower on a CPU.
+    """
+    for node in graph:
+        if node.op_type == "Add" and _NORM in (x.op_type for x in node.successors()):
+            node.op_type = "Sum"
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    root = logging.getLogger()
-    before, handlers = root.manager.disable, list(root.handlers)
+    before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(before)
-        root.handlers[:] = handlers  # the quantiser sets up the root logger
