@@ -42,7 +42,7 @@ def format_export(result: ExportResult) -> str:
         lines.append(f"{'':<20}{'model':>11}{'export':>11}")
         before = result["source_metrics"]
         lines += [f"{k:<20}{figure(before[k]):>11}{figure(v):>11}" for k, v in scores.items()]
-    return "\n".join(lines)
+    return "\n".join([*lines, result["verdict"]])
 
 
 def _label_rows(counts: dict[str, int]) -> list[str]:

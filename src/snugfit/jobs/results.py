@@ -46,6 +46,8 @@ class ExportResult(TypedDict):
     largest_logit: float  # of the model's, to compare that with
     metrics: dict[str, float]  # on the `eval` data; empty without any
     source_metrics: dict[str, float]  # the model's
+    trusted: bool | None  # to stand in for the model; None if it takes more `eval` rows to tell
+    verdict: str  # why, and what to do
 
 
 class Sizes(TypedDict):
