@@ -15,47 +15,57 @@ MODEL_TYPES = ("t5", "mt5")
 Memory = tuple[Tensor, Attention]  # the encoder's final states, and the cross-attention to them
 
 
+def encode(model: Any, batch: Packed, rate: float = 0.0) -> Tensor:
+    """Return the encoder's final states, as [tokens, width], and perhaps a few spare rows."""
+    return _stack(model.encoder, batch, rate)
+
+
 def decode(model: Any, batch: PackedPair, training: bool) -> Tensor:
     """Return the output layer's input for each of the decoder's tokens, as [tokens, width]."""
-    config = model.config
-    rate = config.dropout_rate * training
-    encoded = _stack(model.encoder, batch.source, rate)
+    rate = model.config.dropout_rate * training
+    encoded = encode(model, batch.source, rate)
     memory = encoded, Attention(batch.cross_layout, encoded)
     states = _stack(model.decoder, batch.target, rate, memory)[: len(batch.target.tokens)]
+    return states if (scale := output_scale(model.config)) == 1 else states * scale
+
+
+def output_scale(config: Any) -> float:
+    """Return the factor between the decoder's final states and the output layer's input."""
     is_tied_t5 = config.model_type == "t5" and config.tie_word_embeddings
-    scaled = getattr(config, "scale_decoder_outputs", is_tied_t5)
-    return states * config.d_model**-0.5 if scaled else states
+    return config.d_model**-0.5 if getattr(config, "scale_decoder_outputs", is_tied_t5) else 1.0
 
 
 def _stack(stack: Any, batch: Packed, rate: float, source: Memory | None = None) -> Tensor:
     """Run the encoder or, given `source`, the decoder."""
-    bias = partial(_position_bias, stack.block[0].layer[0].SelfAttention, source is None)
+    bias = partial(position_bias, stack)
     hidden = round_rows(dropout(embed(batch.tokens, stack.embed_tokens), rate))
     attention = Attention(batch.layout, hidden, bias, causal=source is not None)
     for block in stack.block:
         hidden = run_layer(_block, block, hidden, attention, source, rate)
-    return dropout(_norm(hidden, stack.final_layer_norm), rate)
+    return dropout(norm(hidden, stack.final_layer_norm), rate)
 
 
 def _block(
     block: Any, hidden: Tensor, attention: Attention, source: Memory | None, rate: float
 ) -> Tensor:
     own, *others, last = block.layer
-    normed = _norm(hidden, own.layer_norm)
+    normed = norm(hidden, own.layer_norm)
     hidden = hidden + _attend(own.SelfAttention, normed, normed, attention, rate)
     if source is not None:
-        normed = _norm(hidden, others[0].layer_norm)
+        normed = norm(hidden, others[0].layer_norm)
         hidden = hidden + _attend(others[0].EncDecAttention, normed, *source, rate)
-    return hidden + _feed_forward(last.DenseReluDense, _norm(hidden, last.layer_norm), rate)
+    return hidden + feed_forward(last.DenseReluDense, norm(hidden, last.layer_norm), rate)
 
 
-def _norm(hidden: Tensor, layer: Any) -> Tensor:
+def norm(hidden: Tensor, layer: Any) -> Tensor:
     return rms_norm(hidden, layer.weight, layer.variance_epsilon)
 
 
-def _position_bias(layer: Any, both_ways: bool, distance: Tensor) -> Tensor:
+def position_bias(stack: Any, distance: Tensor) -> Tensor:
+    """Map key position minus query position, [...], to a stack's attention bias, [..., heads]."""
+    layer = stack.block[0].layer[0].SelfAttention
     sizes = layer.relative_attention_num_buckets, layer.relative_attention_max_distance
-    buckets = layer._relative_position_bucket(distance, both_ways, *sizes)
+    buckets = layer._relative_position_bucket(distance, not stack.is_decoder, *sizes)
     return layer.relative_attention_bias(buckets)
 
 
@@ -66,7 +76,7 @@ def _attend(
     return dropout(linear(attention(query, key, value, 1.0, rate).flatten(1), layer.o), rate)
 
 
-def _feed_forward(layer: Any, hidden: Tensor, rate: float) -> Tensor:
+def feed_forward(layer: Any, hidden: Tensor, rate: float = 0.0) -> Tensor:
     if not hasattr(layer, "wi"):
         inner = layer.act(linear(hidden, layer.wi_0)) * linear(hidden, layer.wi_1)
     elif isinstance(layer.act, nn.ReLU) and is_plain(layer.wi):

@@ -1,4 +1,4 @@
-"""Encoder-decoders: T5 trains packed, and any other through its `transformers` module."""
+"""Encoder-decoders: T5 trains packed and has a cached decoder; any other runs its own module."""
 
 from copy import deepcopy
 from typing import Any
@@ -8,10 +8,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import GenerationConfig
 
+from snugfit.core.examples import Indices
 from snugfit.core.packed import Packed, PackedPair
 from snugfit.models.backbones import stock
 from snugfit.models.backbones.backbone import backbone_of, is_packed
+from snugfit.models.backbones.t5_decoder import T5Decoder
 from snugfit.models.config import position_limit
+from snugfit.models.generation.cache import cpu_batches
+from snugfit.models.generation.search import search, without_ends
+from snugfit.models.generation.settings import Settings, stated_limit, unsupported
 from snugfit.models.ops import vocabulary_loss
 from snugfit.models.ops.grouped_attention import groups_of
 
@@ -65,29 +70,52 @@ class Seq2SeqModel(nn.Module):
     @property
     def stated_limit(self) -> int | None:
         """The generation config's limit on new tokens, or None if it has only the default of 20."""
-        settings = self.hf_model.generation_config
-        whole = settings.max_length or 0
-        return settings.max_new_tokens or (whole - 1 if whole > 20 else None)
+        return stated_limit(self.generation)
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        """What the generation config states."""
+        return self.hf_model.generation_config.to_diff_dict()
+
+    @property
+    def has_search(self) -> bool:
+        """Whether texts come from our search, and not from the stock `generate`."""
+        return self.is_packed and not unsupported(self.generation)
+
+    def batches_to_write(
+        self, lengths: Indices, tokens: int, most: int, beams: int | None
+    ) -> list[Indices]:
+        """Group rows for `write`. An empty list leaves it to the usual micro-batches."""
+        if not (self.has_search and self.hf_model.device.type == "cpu"):
+            return []
+        return cpu_batches(lengths, tokens, Settings.of(self.generation, most, beams))
 
     def write(self, batch: Packed, most: int, beams: int | None) -> Tensor:
-        """Generate token ids, [sequences, at most `most`], with -1 from the end token on."""
+        """Generate token ids, [sequences, `most`], with -1 from the end token on."""
+        if self.has_search:
+            settings = Settings.of(self.generation, most, beams)
+            return torch.from_numpy(search(T5Decoder(self.hf_model, batch), settings))
         most = min(most, (position_limit(self.hf_model.config) or most + 1) - 1)
+        written = self._stock_write(batch, most, beams)
+        written = functional.pad(written, (0, most - written.shape[1]), value=-1).cpu().numpy()
+        settings = self.hf_model.generation_config
+        ends = settings.eos_token_id, settings.forced_eos_token_id
+        return torch.from_numpy(without_ends(written, *ends))
+
+    def _stock_write(self, batch: Packed, most: int, beams: int | None) -> Tensor:
         settings = deepcopy(self.hf_model.generation_config)
         settings.max_new_tokens, settings.max_length, settings.do_sample = most, None, False
         settings.num_beams = beams or settings.num_beams or 1
-        settings.num_return_sequences, settings.forced_eos_token_id = 1, None
+        settings.num_return_sequences, settings.return_dict_in_generate = 1, False
         if settings.num_beams == 1:
             settings.early_stopping = settings.length_penalty = None
         rows = batch.tokens.split(batch.lengths)
         tokens = nn.utils.rnn.pad_sequence(list(rows), batch_first=True, padding_value=-1)
-        written = self.hf_model.generate(
+        return self.hf_model.generate(
             input_ids=tokens.masked_fill(tokens < 0, self._pad),
             attention_mask=(tokens >= 0).long(),
             generation_config=settings,
         )[:, 1:]
-        ends = torch.tensor(settings.eos_token_id, device=written.device)
-        written = written.masked_fill(torch.isin(written, ends).cumsum(1) > 0, -1)
-        return functional.pad(written, (0, most - written.shape[1]), value=-1)
 
     def set_generation(self, most: int | None, beams: int | None) -> None:
         """Reset the generation config, dropping the lengths and penalties of an earlier task."""

@@ -117,8 +117,17 @@ class Seq2Seq(Supervised):
         Generating does wait for the device, to see whether every text has ended.
         """
         if batch.targets is None:
-            return model.write(batch.inputs, self.max_new_tokens or _USUAL_LIMIT, self.beams)
+            return model.write(batch.inputs, self._limit, self.beams)
         return model.losses(batch.inputs, batch.targets)
+
+    def micro_batches(self, model: Any, examples: Examples, tokens: int) -> list[Indices]:
+        if "targets" in examples.columns:
+            return []
+        return model.batches_to_write(examples["tokens"].lengths, tokens, self._limit, self.beams)
+
+    @property
+    def _limit(self) -> int:
+        return self.max_new_tokens or _USUAL_LIMIT
 
     def sizes(self, examples: Examples) -> Indices:
         if "targets" in examples.columns:

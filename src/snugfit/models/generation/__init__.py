@@ -1,0 +1,1 @@
+"""Greedy and beam search in numpy, over a decoder that torch or ONNX Runtime runs."""
