@@ -1,0 +1,86 @@
+"""Writing the graphs of a model that writes text, and comparing them with the model."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from snugfit.core.errors import UserError, listed
+from snugfit.core.examples import Indices, Ragged
+from snugfit.core.packed import Packed, PackedPair, join_pair, pack
+from snugfit.core.places import scratch
+from snugfit.data.tokens.bare_target_tokenizer import BareTargetTokenizer
+from snugfit.models.generation.settings import unsupported
+from snugfit.models.onnx.int8 import quantise
+from snugfit.models.onnx.t5_graphs import decoder_graph, encoder_graph, save_graphs
+from snugfit.models.onnx.t5_runner import DECODER, ENCODER, ExportedT5
+
+_TARGET_TOKENS = 20, 2, 7  # of the probes' rows in turn, so that the cache grows and rows leave it
+_COMPARED_LOGITS = 1000  # at each target token
+
+
+def t5_entries(name: str, model: Any, hf_tokenizer: Any) -> dict[str, Any]:
+    """Return the manifest's entries, or refuse what an export would write in another way."""
+    if others := unsupported(model.generation):
+        raise UserError(
+            f"An export cannot follow the generation config of {name}, because of "
+            f"{listed(others)}. Change its generation_config.json, or use the model itself."
+        )
+    attributes = BareTargetTokenizer.attributes_of(hf_tokenizer)
+    bare = BareTargetTokenizer(hf_tokenizer.backend_tokenizer, **attributes)
+    texts = ["Well , it isn't 3.5 m ! Is it ?"]
+    ids = hf_tokenizer(text_target=texts)["input_ids"]
+    rows = [*ids, hf_tokenizer.all_special_ids]
+    decoded = [each.batch_decode(rows, skip_special_tokens=True) for each in (bare, hf_tokenizer)]
+    if decoded[0] != decoded[1] or bare(texts, verbose=False)["input_ids"] != ids:
+        raise UserError(
+            f"The tokenizer of {name} does more than its tokenizer.json says, which an export "
+            "cannot. Predict with the model itself."
+        )
+    return {"generation": model.generation, "tokenizer": attributes}
+
+
+def write_t5(
+    folder: Path,
+    model: Any,
+    sources: list[Packed],
+    int8: bool,
+    check: Callable[[float, float], None],
+) -> tuple[float, float]:
+    """Write the graphs. Return their logits' largest difference, and the model's largest logit.
+
+    Args:
+        sources: The batches to compare on.
+        check: Is given those two numbers for the float32 graphs.
+    """
+    probes = [_probe(model.hf_model, batch) for batch in sources]
+    largest = max(float(np.abs(logits).max()) for *_, logits in probes)
+
+    def write(place: Path, change: Callable[[Any], Any]) -> float:
+        builders = {ENCODER: encoder_graph, DECODER: decoder_graph}
+        place.mkdir(exist_ok=True)
+        save_graphs(
+            place, {name: change(build(model.hf_model)) for name, build in builders.items()}
+        )
+        export = ExportedT5(place, model.generation)
+        gaps = (export.forced_scores(*inputs, normalise=False) - x for *inputs, x in probes)
+        return float(np.max([np.abs(gap).max() for gap in gaps]))
+
+    with scratch("float32") as apart:
+        check(gap := write(apart if int8 else folder, lambda graph: graph), largest)
+    return write(folder, quantise) if int8 else gap, largest
+
+
+@torch.no_grad()
+def _probe(hf_model: Any, source: Packed) -> tuple[PackedPair, Indices, Any]:
+    """Add random targets, and name tokens at each. Give the stock model's logits for those."""
+    rng, size = np.random.default_rng(0), len(hf_model.lm_head.weight)
+    lengths = np.resize(_TARGET_TOKENS, len(source.lengths))
+    targets = Ragged.from_arrays([rng.integers(size, size=n) for n in lengths], np.int64)
+    named = rng.integers(size, size=(len(targets.values), _COMPARED_LOGITS))
+    rows = zip(Ragged(source.tokens, source.offsets).rows(), targets.rows(), strict=True)
+    calls = ([torch.from_numpy(ids)[None] for ids in row] for row in rows)
+    logits = torch.cat([hf_model(a, decoder_input_ids=b).logits[0] for a, b in calls])
+    return join_pair(source, pack(targets)), named, np.take_along_axis(logits.numpy(), named, 1)
