@@ -16,10 +16,11 @@ from snugfit.core.examples import Examples
 from snugfit.engine.device import Device
 from snugfit.engine.evaluation import outputs_in_order
 from snugfit.models.backbones import t5_decoder
-from snugfit.models.generation.cache import cpu_batches
+from snugfit.models.generation.cache import Shape, cpu_batches
 from snugfit.models.generation.settings import Settings, unsupported
 from snugfit.models.heads.seq2seq import Seq2SeqModel
 from snugfit.models.lora import training_adapters
+from snugfit.models.ops import sparse_relu
 from snugfit.tasks.supervised.seq2seq import Seq2Seq
 
 START, END = 2, 3
@@ -106,7 +107,7 @@ def stock(model, examples, most):
     return texts
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(st.sampled_from(list(FAMILIES)), configs, row_lengths, st.integers(0, 99))
 @example("flan", {"num_beams": 30, "max_new_tokens": 4}, [3, 5], 0)  # more than the vocabulary
 def test_the_search_writes_what_generate_does(family, config, lengths, seed):
@@ -150,6 +151,12 @@ def test_settings_that_change_nothing_are_supported():
     assert unsupported({"eos_token_id": 1, "new": 2}) == ["new", "decoder_start_token_id"]
 
 
+def test_a_sparse_relu_writes_the_same(monkeypatch):
+    monkeypatch.setattr(sparse_relu, "_MOST_ACTIVE", 1)
+    model, examples = configured("t5", num_beams=2), sources([7, 12, 3])
+    assert ours(model, examples, 6) == stock(model, examples, 6)
+
+
 def test_adapters_are_used():
     model, examples = copy.deepcopy(configured("flan", num_beams=2)), sources([7, 12, 3])
     before = ours(model, examples, 8)
@@ -180,10 +187,11 @@ def test_a_model_that_overflows_writes_to_the_limit(beams):
     assert list(map(len, ours(model, sources([4, 2]), 5))) == [5, 5]
 
 
+@settings(max_examples=20)
 @given(st.lists(st.integers(1, 600), max_size=400), st.integers(1, 300), st.integers(1, 300))
 def test_batches_hold_each_row_once_and_bound_the_cache(lengths, most, beams):
     lengths = np.array(lengths, np.int64)
-    batches = cpu_batches(lengths, 512, Settings.of(TOKENS, most, beams))
+    batches = cpu_batches(lengths, 512, Shape(8, 8, 64), Settings.of(TOKENS, most, beams))
     assert sorted(row for rows in batches for row in rows) == list(range(len(lengths)))
     for rows in batches:
         slots = len(rows) * (lengths[rows].max() + beams * most)

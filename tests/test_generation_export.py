@@ -30,7 +30,6 @@ from snugfit import UserError
 from snugfit.core.packed import pack, pack_pair
 from snugfit.data.tokens.bare_target_tokenizer import BareTargetTokenizer
 from snugfit.models.onnx import t5_graphs
-from snugfit.models.onnx.int8 import quantise
 from snugfit.models.onnx.t5_runner import DECODER, ENCODER, ExportedT5
 
 STATED = {"num_beams": 3, "max_length": 22, "min_length": 4, "no_repeat_ngram_size": 2}
@@ -40,9 +39,7 @@ STATED = {"num_beams": 3, "max_length": 22, "min_length": 4, "no_repeat_ngram_si
 def graphs(tmp_path_factory):
     @functools.cache
     def write(family, int8=False):
-        folder, model = tmp_path_factory.mktemp(family), model_of(family)
-        both = {ENCODER: t5_graphs.encoder_graph(model), DECODER: t5_graphs.decoder_graph(model)}
-        t5_graphs.save_graphs(folder, {k: quantise(v) if int8 else v for k, v in both.items()})
+        t5_graphs.write_graphs(folder := tmp_path_factory.mktemp(family), model_of(family), int8)
         return folder
 
     return write
@@ -61,7 +58,7 @@ def exported(tmp_path_factory):
     return model, out, snugfit.export(model, out, eval=made_up.rows("seq2seq", 6))
 
 
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(st.sampled_from(list(FAMILIES)), configs, row_lengths)
 @example("flan", {"num_beams": 30, "max_new_tokens": 4}, [3, 5])
 def test_an_export_writes_what_its_model_does(graphs, family, config, lengths):

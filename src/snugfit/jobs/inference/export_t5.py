@@ -13,9 +13,8 @@ from snugfit.core.packed import Packed, PackedPair, join_pair, pack
 from snugfit.core.places import scratch
 from snugfit.data.tokens.bare_target_tokenizer import BareTargetTokenizer
 from snugfit.models.generation.settings import unsupported
-from snugfit.models.onnx.int8 import quantise
-from snugfit.models.onnx.t5_graphs import decoder_graph, encoder_graph, save_graphs
-from snugfit.models.onnx.t5_runner import DECODER, ENCODER, ExportedT5
+from snugfit.models.onnx.t5_graphs import write_graphs
+from snugfit.models.onnx.t5_runner import ExportedT5
 
 _TARGET_TOKENS = 20, 2, 7  # of the probes' rows in turn, so that the cache grows and rows leave it
 _COMPARED_LOGITS = 1000  # at each target token
@@ -58,19 +57,16 @@ def write_t5(
     probes = [_probe(model.hf_model, batch) for batch in sources]
     largest = max(float(np.abs(logits).max()) for *_, logits in probes)
 
-    def write(place: Path, change: Callable[[Any], Any]) -> float:
-        builders = {ENCODER: encoder_graph, DECODER: decoder_graph}
+    def write(place: Path, int8: bool) -> float:
         place.mkdir(exist_ok=True)
-        save_graphs(
-            place, {name: change(build(model.hf_model)) for name, build in builders.items()}
-        )
+        write_graphs(place, model.hf_model, int8)
         export = ExportedT5(place, model.generation)
-        gaps = (export.forced_scores(*inputs, normalise=False) - x for *inputs, x in probes)
+        gaps = (export.forced_scores(a, b, normalise=False) - logits for a, b, logits in probes)
         return float(np.max([np.abs(gap).max() for gap in gaps]))
 
     with scratch("float32") as apart:
-        check(gap := write(apart if int8 else folder, lambda graph: graph), largest)
-    return write(folder, quantise) if int8 else gap, largest
+        check(gap := write(apart if int8 else folder, int8=False), largest)
+    return write(folder, int8) if int8 else gap, largest
 
 
 @torch.no_grad()

@@ -76,11 +76,14 @@ def _attend(
     return dropout(linear(attention(query, key, value, 1.0, rate).flatten(1), layer.o), rate)
 
 
-def feed_forward(layer: Any, hidden: Tensor, rate: float = 0.0) -> Tensor:
+def feed_forward(
+    layer: Any, hidden: Tensor, rate: float, kept: dict[Any, Tensor] | None = None
+) -> Tensor:
+    """Apply a feed-forward layer. For `kept`, see `sparse_relu.feed_forward`."""
     if not hasattr(layer, "wi"):
         inner = layer.act(linear(hidden, layer.wi_0)) * linear(hidden, layer.wi_1)
     elif isinstance(layer.act, nn.ReLU) and is_plain(layer.wi):
-        return dropout(sparse_relu.feed_forward(hidden, layer.wi, layer.wo, rate), rate)
+        return dropout(sparse_relu.feed_forward(hidden, layer.wi, layer.wo, rate, kept), rate)
     else:
         inner = layer.act(linear(hidden, layer.wi))
     return dropout(linear(dropout(inner, rate), layer.wo), rate)

@@ -12,7 +12,7 @@ from snugfit.core.examples import Indices, Ragged
 from snugfit.core.nests import map_leaves
 from snugfit.core.packed import Packed, pack
 from snugfit.models.backbones import t5
-from snugfit.models.generation.cache import Cache
+from snugfit.models.generation.cache import Cache, Shape
 from snugfit.models.generation.processors import Mask
 from snugfit.models.generation.search import Step
 from snugfit.models.ops.primitives import embed, linear, linears, round_rows, with_rows
@@ -24,13 +24,13 @@ class T5Decoder:
     """The `Decoder` of a stock T5 model, for a batch of sources. Gradients must be off."""
 
     def __init__(self, model: Any, batch: Packed) -> None:
-        self._model, config, device = model, model.config, batch.tokens.device
+        self._model, self._kept, device = model, dict[Any, Tensor](), batch.tokens.device
         half = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if half else model.dtype
         self._put = lambda array: torch.as_tensor(array, device=device)
         self.cache = Cache(
             np.array(batch.lengths),
-            (len(model.decoder.block), config.num_heads, config.d_kv),
+            cache_shape(model.config),
             lambda shape: torch.zeros(shape, dtype=dtype, device=device),
             self._put,
         )
@@ -57,7 +57,7 @@ class T5Decoder:
         stack, cache, (rows, beams) = self._model.decoder, self.cache, tokens.shape
         new = cache.extend(beams)
         distances = self._put(np.arange(new.stop) // beams - new.start // beams)
-        bias = t5.position_bias(stack, distances).t()[:, None]
+        bias = t5.position_bias(stack, distances).t().contiguous()[:, None]
         bias = torch.where(self._put(mask)[:, None], bias, -torch.inf)
         hidden = round_rows(embed(self._put(tokens.ravel()), stack.embed_tokens))
 
@@ -65,7 +65,8 @@ class T5Decoder:
             return x[: tokens.size].view(rows, beams, bias.shape[1], -1).transpose(1, 2)
 
         def attend(layer: Any, query: Tensor, cached: Tensor, mask: Tensor) -> Tensor:
-            out = functional.scaled_dot_product_attention(by_head(query), *cached, mask, scale=1.0)
+            inputs = by_head(query), cached[0], cached[1], mask
+            out = functional.scaled_dot_product_attention(*inputs, scale=1.0)
             joined = out.transpose(1, 2).reshape(tokens.size, -1)
             return linear(with_rows(joined, len(query)), layer.o)
 
@@ -77,8 +78,13 @@ class T5Decoder:
             hidden = hidden + attend(layer, query, target[..., : new.stop, :], bias)
             query = linear(t5.norm(hidden, cross.layer_norm), cross.EncDecAttention.q)
             hidden = hidden + attend(cross.EncDecAttention, query, source, cache.source_mask)
-            hidden = hidden + t5.feed_forward(last.DenseReluDense, t5.norm(hidden, last.layer_norm))
+            normed = t5.norm(hidden, last.layer_norm)
+            hidden = hidden + t5.feed_forward(last.DenseReluDense, normed, 0.0, self._kept)
         return t5.norm(hidden, stack.final_layer_norm) * t5.output_scale(self._model.config)
+
+
+def cache_shape(config: Any) -> Shape:
+    return Shape(config.num_decoder_layers, config.num_heads, config.d_kv)
 
 
 def _parts(batch: Packed) -> Iterator[tuple[int, Packed]]:

@@ -39,7 +39,8 @@ class Settings:
     def of(cls, config: Mapping[str, Any], most: int, beams: int | None) -> Self:
         """Read a generation config, in which `most` new tokens and any `beams` take precedence."""
         stated = {x.name: config[x.name] for x in fields(cls) if config.get(x.name) is not None}
-        return cls(**stated | {"max_new_tokens": most} | ({"num_beams": beams} if beams else {}))
+        stated["max_new_tokens"], stated["num_beams"] = most, beams or stated.get("num_beams", 1)
+        return cls(**stated)
 
 
 def unsupported(config: Mapping[str, Any]) -> list[str]:

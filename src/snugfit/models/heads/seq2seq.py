@@ -12,7 +12,7 @@ from snugfit.core.examples import Indices
 from snugfit.core.packed import Packed, PackedPair
 from snugfit.models.backbones import stock
 from snugfit.models.backbones.backbone import backbone_of, is_packed
-from snugfit.models.backbones.t5_decoder import T5Decoder
+from snugfit.models.backbones.t5_decoder import T5Decoder, cache_shape
 from snugfit.models.config import position_limit
 from snugfit.models.generation.cache import cpu_batches
 from snugfit.models.generation.search import search, without_ends
@@ -88,7 +88,8 @@ class Seq2SeqModel(nn.Module):
         """Group rows for `write`. An empty list leaves it to the usual micro-batches."""
         if not (self.has_search and self.hf_model.device.type == "cpu"):
             return []
-        return cpu_batches(lengths, tokens, Settings.of(self.generation, most, beams))
+        settings = Settings.of(self.generation, most, beams)
+        return cpu_batches(lengths, tokens, cache_shape(self.hf_model.config), settings)
 
     def write(self, batch: Packed, most: int, beams: int | None) -> Tensor:
         """Generate token ids, [sequences, `most`], with -1 from the end token on."""
@@ -97,10 +98,10 @@ class Seq2SeqModel(nn.Module):
             return torch.from_numpy(search(T5Decoder(self.hf_model, batch), settings))
         most = min(most, (position_limit(self.hf_model.config) or most + 1) - 1)
         written = self._stock_write(batch, most, beams)
-        written = functional.pad(written, (0, most - written.shape[1]), value=-1).cpu().numpy()
+        written = functional.pad(written, (0, most - written.shape[1]), value=-1)
         settings = self.hf_model.generation_config
         ends = settings.eos_token_id, settings.forced_eos_token_id
-        return torch.from_numpy(without_ends(written, *ends))
+        return torch.from_numpy(without_ends(written.cpu().numpy(), *ends))
 
     def _stock_write(self, batch: Packed, most: int, beams: int | None) -> Tensor:
         settings = deepcopy(self.hf_model.generation_config)

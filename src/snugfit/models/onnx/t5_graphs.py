@@ -1,6 +1,6 @@
 """T5 as two ONNX graphs: the encoder, and one step of the decoder over cached keys and values.
 
-They are built node by node, since tracing would copy the cache at every step. `docs/export.md`
+They are built node by node, so that no step copies the cache. `docs/generation.md`
 lists their inputs and outputs.
 """
 
@@ -16,6 +16,8 @@ import torch
 
 from snugfit.core.errors import UserError
 from snugfit.models.backbones import t5
+from snugfit.models.onnx.int8 import quantise
+from snugfit.models.onnx.t5_runner import DECODER, ENCODER
 
 _OPSET, _IR_VERSION = 20, 10
 _WEIGHTS = "weights.onnx_data"
@@ -25,7 +27,13 @@ _GELU = {"gelu": "none", "gelu_new": "tanh", "gelu_fast": "tanh", "gelu_pytorch_
 _HIDDEN = np.float32(-np.inf)
 
 
-def encoder_graph(model: Any) -> ir.Model:
+def write_graphs(folder: Path, model: Any, int8: bool) -> None:
+    """Write a stock T5 model's two graphs, and the file of weights that they share."""
+    graphs = {ENCODER: _encoder_graph(model), DECODER: _decoder_graph(model, balanced=int8)}
+    _save(folder, {name: quantise(graph) if int8 else graph for name, graph in graphs.items()})
+
+
+def _encoder_graph(model: Any) -> ir.Model:
     """Map rows of one length to the keys and values of every layer's cross-attention."""
     net = _Stack(model.encoder, "length")
     positions = net.op("Range", 0, net.op("Gather", net.shape, 1), 1)
@@ -38,19 +46,25 @@ def encoder_graph(model: Any) -> ir.Model:
     crossing = [block.layer[1].EncDecAttention for block in model.decoder.block]
     states = net.normed(model.encoder.final_layer_norm)
     projected = net.linear(states, *(part for layer in crossing for part in (layer.k, layer.v)))
-    net.output("key_values", net.unflatten(projected, -1), _FLOAT)
+    net.output("key_values", net.unflatten(projected, -1))
     return net.model("encoder")
 
 
-def decoder_graph(model: Any) -> ir.Model:
-    """Do the arithmetic of `Decoder.step`. The new keys and values are the caller's to store."""
+def _decoder_graph(model: Any, balanced: bool) -> ir.Model:
+    """Map one token for each beam to logits, and to keys and values for the caller to store.
+
+    Args:
+        balanced: Whether to rescale the output layer's inputs so that all have weights of one size.
+            A few of them are a hundred times the others and have tiny weights, which would
+            otherwise cause most of the error in int8.
+    """
     net, config = _Stack(model.decoder, "beams"), model.config
     op, cached = net.op, {"target": "slots", "source": "length"}
     mask = net.input("target_mask", _BOOL, "rows", 1, "beams", "slots_and_beams")
     bias = net.position_bias(net.input("distances", _INT, 1, "slots_and_beams"))
     bias = op("Where", mask, bias, _HIDDEN)
     mask = net.input("source_mask", _BOOL, "rows", 1, 1, "length")
-    source_bias, new = op("Where", mask, np.float32(0), _HIDDEN), []
+    source_bias, new = op("Where", mask, np.float32(0), _HIDDEN), list[ir.Value]()
     for depth, (own, cross, last) in enumerate(block.layer for block in model.decoder.block):
         keys, values, source_keys, source_values = (
             net.input(f"{side}_{kind}.{depth}", _FLOAT, "rows", config.num_heads, size, config.d_kv)
@@ -69,31 +83,22 @@ def decoder_graph(model: Any) -> ir.Model:
         weights = op("Softmax", op("Add", net.scores(query, source_keys), source_bias))
         net.add_attended(op("MatMul", weights, source_values), cross.EncDecAttention)
         net.add_feed_forward(last)
-    states = net.normed(model.decoder.final_layer_norm)
-    states = op("Mul", states, np.float32(t5.output_scale(config)))
-    _add_candidates(net, net.unflatten(net.linear(states, model.lm_head), -1))
+    net.output("logits", _logits(net, model, balanced))
     joined = op("Transpose", op("Concat", *new, axis=1), perm=[0, 2, 1, 3])
-    net.output("key_values", net.unflatten(joined, -1), _FLOAT)
+    net.output("key_values", net.unflatten(joined, -1))
     return net.model("decoder")
 
 
-def _add_candidates(net: "_Stack", logits: ir.Value) -> None:
-    op, named = net.op, net.input("named_tokens", _INT, "rows", "beams", "named")
-    of_named = op("GatherElements", logits, named, axis=2)
-    # The runtime's ReduceLogSumExp is far slower than its LogSoftmax.
-    both = (op("Gather", x, [0], axis=2) for x in (logits, op("LogSoftmax", logits)))
-    total = op("Sub", *both)
-    hidden = op("Expand", _HIDDEN, op("Shape", named))
-    others = op("ScatterElements", logits, named, hidden, axis=2)
-    k = op("Min", net.input("k", _INT, 1), op("Shape", logits, start=2))
-    top_logits, top_tokens = net.several("TopK", 2, others, k)
-    net.output("top_tokens", top_tokens, _INT)
-    net.output("top_logits", top_logits, _FLOAT)
-    net.output("named_logits", of_named, _FLOAT)
-    net.output("log_sum_exp", total, _FLOAT)
+def _logits(net: "_Stack", model: Any, balanced: bool) -> ir.Value:
+    weight, scale = model.lm_head.weight, np.float32(t5.output_scale(model.config))
+    if balanced:
+        sizes = weight.square().mean(0).sqrt().clamp_min(1e-12)
+        weight, scale = weight / sizes, sizes * float(scale)
+    states = net.op("Mul", net.normed(model.decoder.final_layer_norm), scale)
+    return net.unflatten(net.op("Gemm", states, weight, transB=1), -1)
 
 
-def save_graphs(folder: Path, graphs: dict[str, ir.Model]) -> None:
+def _save(folder: Path, graphs: dict[str, ir.Model]) -> None:
     """Write graphs by file name, with one file of weights that holds equal tensors only once."""
     equal = defaultdict[tuple[Any, ...], list[Any]](list)
     for value in (x for model in graphs.values() for x in model.graph.initializers.values()):
@@ -117,9 +122,9 @@ class _Stack:
     """
 
     def __init__(self, stack: Any, second_axis: str) -> None:
-        self._stack, self._numbers = stack, count()
+        self._stack, self._axes, self._numbers = stack, ("rows", second_axis), count()
         self._graph = ir.Graph([], [], nodes=[], opset_imports={"": _OPSET})
-        tokens = self.input("input_ids", _INT, "rows", second_axis)
+        tokens = self.input("input_ids", _INT, *self._axes)
         self.shape = self.op("Shape", tokens)
         self.hidden = self.op("Gather", stack.embed_tokens.weight, self.op("Reshape", tokens, [-1]))
 
@@ -182,16 +187,16 @@ class _Stack:
         return self.op("Reshape", x, self.op("Concat", self.shape, last, axis=0))
 
     def split(self, x: ir.Value, parts: int, sizes: Any, axis: int) -> list[ir.Value]:
-        return self.several("Split", parts, x, sizes, axis=axis)
+        return list(self._node("Split", (x, sizes), {"axis": axis}, parts).outputs)
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> ir.Value:
         """Add a node. Inputs that are tensors, arrays or integers become constants."""
-        return self.several(kind, 1, *inputs, **attributes)[0]
+        return self._node(kind, inputs, attributes, 1).outputs[0]
 
-    def several(self, kind: str, outputs: int, *inputs: Any, **attributes: Any) -> list[ir.Value]:
+    def _node(self, kind: str, inputs: Any, attributes: dict[str, Any], outputs: int) -> ir.Node:
         values = [x if isinstance(x, ir.Value) else self._constant(x) for x in inputs]
         self._graph.append(node := ir.node(kind, values, attributes, num_outputs=outputs))
-        return list(node.outputs)
+        return node
 
     def _constant(self, x: Any) -> ir.Value:
         array = np.asarray(x.detach() if isinstance(x, torch.Tensor) else x, order="C")
@@ -203,8 +208,8 @@ class _Stack:
         self._graph.inputs.append(value := ir.val(name, dtype, shape))
         return value
 
-    def output(self, name: str, value: ir.Value, dtype: ir.DataType) -> None:
-        value.name, value.dtype, value.shape = name, dtype, ir.Shape([None] * 3)
+    def output(self, name: str, value: ir.Value) -> None:
+        value.name, value.dtype, value.shape = name, _FLOAT, ir.Shape([*self._axes, None])
         self._graph.outputs.append(value)
 
     def model(self, name: str) -> ir.Model:
