@@ -1,9 +1,11 @@
 """Writing a model as an ONNX graph, in float32 or int8."""
 
+import inspect
 import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 import onnx_ir as ir
@@ -15,17 +17,20 @@ from snugfit.models.onnx.int8 import quantise
 from snugfit.models.onnx.padded import Padded
 
 _OPSET = 20  # the first with GELU
+_NORM = "LayerNormalization"
 _ONE_FILE = 1536 * 2**20  # bytes of weights; a protobuf message ends at 2 GB
 
 
 def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool) -> None:
     """Export a model with `transformers`' input and output names, for any batch size and length."""
+    # DistilBERT's tokenizer gives token types, which its model does not take.
+    has_segments &= "token_type_ids" in inspect.signature(model.hf_model.forward).parameters
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * has_segments
     example = tuple(torch.full((2, 9), value) for value in (5, 1, 0)[: len(names)])
     try:
-        with _quiet():
+        with _quiet(), torch.no_grad():
             program = torch.onnx.export(
-                Padded(model).eval(),
+                Padded(model).eval().requires_grad_(False),  # which traces sooner
                 example,
                 input_names=names,
                 output_names=["start_logits", "end_logits"] if is_answerer else ["logits"],
@@ -47,7 +52,11 @@ def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool
 
 
 def write_int8(source: Path, target: Path) -> None:
-    model = quantise(ir.load(source))
+    """Quantise a written graph. The head, which is small and sensitive, stays in float32."""
+    model = ir.load(source)
+    head = set(takewhile(lambda node: node.op_type != _NORM, reversed(model.graph)))
+    quantise(model, keep=head if len(head) < len(model.graph) else ())
+    ir.external_data.load_to_model(model)  # what is left of a large source's file of weights
     size = sum(x.const_value.nbytes for x in model.graph.initializers.values() if x.const_value)
     ir.save(model, target, external_data=f"{target.name}.data" if size > _ONE_FILE else None)
 
@@ -55,10 +64,10 @@ def write_int8(source: Path, target: Path) -> None:
 def _keep_norms_unfused(graph: ir.Graph) -> None:
     """Write each residual `Add` before a layer norm as `Sum`, which means the same.
 
-    ONNX Runtime fuses the first into a kernel that is six times slower on a CPU than the two nodes.
+    ONNX Runtime would fuse it with the norm, into a kernel that is several times slower on a CPU.
     """
     for node in graph:
-        if node.op_type == "Add" and "LayerNormalization" in (x.op_type for x in node.successors()):
+        if node.op_type == "Add" and _NORM in (x.op_type for x in node.successors()):
             node.op_type = "Sum"
 
 
