@@ -10,7 +10,6 @@ import torch
 from snugfit.core.errors import UserError, listed
 from snugfit.core.examples import Indices, Ragged
 from snugfit.core.packed import Packed, PackedPair, join_pair, pack
-from snugfit.core.places import scratch
 from snugfit.data.tokens.bare_target_tokenizer import BareTargetTokenizer
 from snugfit.models.generation.settings import unsupported
 from snugfit.models.onnx.t5_graphs import write_graphs
@@ -41,32 +40,24 @@ def t5_entries(name: str, model: Any, hf_tokenizer: Any) -> dict[str, Any]:
     return {"generation": model.generation, "tokenizer": attributes}
 
 
-def write_t5(
-    folder: Path,
-    model: Any,
-    sources: list[Packed],
-    int8: bool,
-    check: Callable[[float, float], None],
-) -> tuple[float, float]:
-    """Write the graphs. Return their logits' largest difference, and the model's largest logit.
+def t5_writer(model: Any, sources: list[Packed]) -> tuple[Any, Callable[[Path, Path | None], Any]]:
+    """Return the model's logits on these batches, and a function that writes the graphs.
 
-    Args:
-        sources: The batches to compare on.
-        check: Is given those two numbers for the float32 graphs.
+    That function takes a folder and, for int8, the float32 export's. It returns the graphs' logits.
     """
     probes = [_probe(model.hf_model, batch) for batch in sources]
-    largest = max(float(np.abs(logits).max()) for *_, logits in probes)
 
-    def write(place: Path, int8: bool) -> float:
-        place.mkdir(exist_ok=True)
-        write_graphs(place, model.hf_model, int8)
-        export = ExportedT5(place, model.generation)
-        gaps = (export.forced_scores(a, b, normalise=False) - logits for a, b, logits in probes)
-        return float(np.max([np.abs(gap).max() for gap in gaps]))
+    def write(folder: Path, exact: Path | None) -> Any:
+        write_graphs(folder, model.hf_model, int8=exact is not None)
+        export = ExportedT5(folder, model.generation)
+        return _centred([export.forced_scores(a, b, normalise=False) for a, b, _ in probes])
 
-    with scratch("float32") as apart:
-        check(gap := write(apart if int8 else folder, int8=False), largest)
-    return write(folder, int8) if int8 else gap, largest
+    return _centred([logits for *_, logits in probes]), write
+
+
+def _centred(parts: list[Any]) -> Any:
+    """Join logits, and take away each position's mean, whose size would hide an error's."""
+    return np.concatenate([logits - logits.mean(1, keepdims=True) for logits in parts])
 
 
 @torch.no_grad()
