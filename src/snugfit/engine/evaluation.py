@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
 from snugfit.engine.communicator import SINGLE_PROCESS, Communicator
 from snugfit.engine.device import Device
-from snugfit.engine.micro_batches import in_micro_batches
+from snugfit.engine.micro_batches import Cut, in_micro_batches
 from snugfit.tasks.task import MetricState, SelfSupervised, Supervised, Task, merged
 
 
@@ -26,7 +26,11 @@ def forward(
 
 
 def infer(
-    compute: Callable[[Any], Tensor], task: Task, examples: Examples, device: Device
+    compute: Callable[[Any], Tensor],
+    task: Task,
+    examples: Examples,
+    device: Device,
+    cut: Cut | None = None,
 ) -> list[tuple[Indices, NDArray[Any]]]:
     """Run `compute` on each micro-batch, and return its row indices and outputs."""
 
@@ -34,7 +38,7 @@ def infer(
         outputs = [forward(compute, task, examples.take(rows), device) for rows in micro_batches]
         return [(r, o.cpu().numpy()) for r, o in zip(micro_batches, outputs, strict=True)]
 
-    return in_micro_batches(examples, device, run)
+    return in_micro_batches(examples, device, run, cut)
 
 
 def outputs_in_order(
@@ -48,7 +52,8 @@ def outputs_in_order(
     if model.training:
         model.eval()
     own = comm.local_indices(examples["tokens"].lengths)
-    parts = infer(partial(task.outputs, model), task, examples.take(own), device)
+    cut = partial(task.micro_batches, model)
+    parts = infer(partial(task.outputs, model), task, examples.take(own), device, cut)
     order, values = joined(comm, [(own[rows], outputs) for rows, outputs in parts])
     return Ragged(values, offsets_of(task.sizes(examples)[order])).take(np.argsort(order))
 

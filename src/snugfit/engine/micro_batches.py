@@ -14,6 +14,7 @@ from snugfit.engine.device import Device
 from snugfit.engine.memory import empty_cache, is_out_of_memory
 
 T = TypeVar("T")
+Cut = Callable[[Examples, int], list[Indices]]  # as `Supervised.micro_batches`
 
 # All but cuDNN's, which spends a good part of a second on a plan for each new shape.
 _SDPA = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -37,14 +38,17 @@ def cut_by_tokens(lengths: Indices, limit: int) -> list[Indices]:
     return cuts
 
 
-def in_micro_batches(examples: Examples, device: Device, work: Callable[[list[Indices]], T]) -> T:
+def in_micro_batches(
+    examples: Examples, device: Device, work: Callable[[list[Indices]], T], cut: Cut | None = None
+) -> T:
     """Call `work` with each micro-batch's rows, and retry with smaller ones if memory runs out.
 
-    `work` must reset its own state on each call.
+    `work` must reset its own state on each call. `cut` may group the rows in a way of its own.
     """
     lengths = examples["tokens"].lengths
     while True:
-        cuts = cut_by_tokens(lengths, device.micro_batch_tokens)
+        limit = device.micro_batch_tokens
+        cuts = (cut and cut(examples, limit)) or cut_by_tokens(lengths, limit)
         try:
             with sdpa_kernel(_SDPA) if device.where.type == "cuda" else nullcontext():
                 return work(cuts)
@@ -62,7 +66,7 @@ def in_micro_batches(examples: Examples, device: Device, work: Callable[[list[In
                 f"{device.where}. Lower --max-length, or use a smaller model."
             )
         largest = max(int(lengths[rows].sum()) for rows in cuts if len(rows) > 1)
-        device.micro_batch_tokens = largest // 2
+        device.micro_batch_tokens = min(largest, limit) // 2
         empty_cache(device.where)
         log.warning(
             f"Out of memory; going on with micro-batches of {device.micro_batch_tokens:,} tokens. "

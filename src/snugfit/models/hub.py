@@ -119,7 +119,7 @@ def _copied(url: str, weights: bool) -> ModelFolder:
 def _needed(files: Collection[str], weights: bool) -> list[str]:
     """Select the files that loading reads."""
     small = _matching(files, ("snugfit.json", EXPORT_MANIFEST, *_SMALL))
-    kinds = (_matching(files, kind) for kind in (_SAFETENSORS, _PICKLES, [f"{GRAPH}*"]))
+    kinds = (_matching(files, kind) for kind in (_SAFETENSORS, _PICKLES, ["*.onnx*"]))
     return small + next(filter(None, kinds), []) * weights
 
 

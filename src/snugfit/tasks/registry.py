@@ -25,7 +25,7 @@ class TaskInfo:
         window: The default length, for a task that cuts long texts into windows of a fixed size.
         small_batches: Whether a row has so many targets that 16 rows make a steady batch.
         generates: Whether it writes text. It is then scored against all of an input's
-            references at once, and cannot be exported.
+            references at once.
     """
 
     kind: type[Supervised]

@@ -107,6 +107,10 @@ class Supervised(Task, Protocol):
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
         """Tokenize labelled rows into examples to train on."""
 
+    def micro_batches(self, model: Any, examples: Examples, tokens: int) -> list[Indices]:
+        """Group examples for `outputs`. An empty list asks for groups of at most `tokens`."""
+        return []
+
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]: ...
 
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState: ...

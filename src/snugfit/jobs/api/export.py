@@ -7,7 +7,15 @@ from typing import Any
 
 from snugfit.core.errors import UserError, listed
 from snugfit.core.extras import require
-from snugfit.core.files import atomic_write, locked, remove, write_json, writing
+from snugfit.core.files import (
+    atomic_write,
+    file_digest,
+    fingerprint,
+    locked,
+    remove,
+    write_json,
+    writing,
+)
 from snugfit.core.places import StoragePath, scratch
 from snugfit.data.files.finding import Data
 from snugfit.jobs.api.evaluate import evaluate
@@ -54,7 +62,7 @@ def export(
         "spellings": trained.spellings,
         "int8": settings.int8,
         "token_scales": settings.int8,
-        "source": trained.folder.fingerprint(),
+        "source": _source(trained),
     }
     _earlier_export(place, manifest, settings.overwrite)  # before the lock makes the folder
     before = None if eval is None else evaluate(model, eval, **of_model)
@@ -80,12 +88,24 @@ def _check_exportable(trained: ModelInfo) -> None:
             f"{name} classifies through a pattern, which an export cannot. Run fewshot with "
             "--unlabeled and without --no-distill, and export that model."
         )
-    tasks = [task for task, info in TASKS.items() if not info.generates]
-    if trained.task not in tasks:
+    if trained.task is None:
         raise UserError(
-            f"{name} is trained for {trained.task or 'no task'}, and export takes "
-            f"{', '.join(tasks)}. Use the folder as it is: it is a stock model."
+            f"{name} is trained for no task, and export takes {', '.join(TASKS)}. Use the folder "
+            "as it is: it is a stock model."
         )
+    kind = trained.folder.config().get("model_type")
+    if TASKS[trained.task].generates and kind not in ("t5", "mt5"):
+        raise UserError(
+            f"{name} is a {kind} model, and of those that write text, export takes T5, Flan-T5 and "
+            "mT5. Use the folder as it is: it is a stock model."
+        )
+
+
+def _source(trained: ModelInfo) -> str:
+    """Hash the model and, if it has one, its generation config."""
+    model, path = trained.folder.fingerprint(), trained.folder.path / "generation_config.json"
+    generates = TASKS[str(trained.task)].generates and path.exists()
+    return fingerprint(model, file_digest(path)) if generates else model
 
 
 def _earlier_export(place: StoragePath, manifest: dict[str, Any], overwrite: bool) -> Any:

@@ -14,6 +14,7 @@ from snugfit.core.packed import Packed, pack
 from snugfit.core.places import scratch
 from snugfit.data.tokens.bare_tokenizer import BareTokenizer
 from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.jobs.inference.export_t5 import t5_entries, t5_writer
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.models.backbones import stock
 from snugfit.models.hub import GRAPH
@@ -34,27 +35,34 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
         raise UserError(f"{name} has no tokenizer.json, which an export needs. Use another model.")
     head = TASKS[task].head
     model = load_for_task(trained.folder, config, head)
-    pad = config.pad_token_id if stock.ignores_padding(model.hf_model) else None
-    batches = _probes(tokenizer, uneven=pad is not None)
-    logits = np.concatenate([_logits(model.hf_model, batch) for batch in batches])
+    if TASKS[task].generates:
+        entries = t5_entries(name, model, hf_tokenizer)
+        logits, write = t5_writer(model, _probes(tokenizer, uneven=True))
+    else:
+        pad = config.pad_token_id if stock.ignores_padding(model.hf_model) else None
+        entries = {"pad": pad, "tokenizer": BareTokenizer.attributes_of(hf_tokenizer)}
+        batches = _probes(tokenizer, uneven=pad is not None)
+        logits = np.concatenate([_logits(model.hf_model, batch) for batch in batches])
 
-    def errors_of(path: Path) -> Any:
-        return np.abs(np.concatenate(list(map(Graph(path, pad), batches))) - logits)
+        def write(folder: Path, exact: Path | None, /) -> Any:
+            if exact is None:
+                write_graph(folder / GRAPH, model, tokenizer.has_segments, is_answerer=head == "qa")
+            else:
+                write_int8(exact / GRAPH, folder / GRAPH)
+            return np.concatenate(list(map(Graph(folder / GRAPH, pad), batches)))
 
     log.info(f"Exporting {name}")
-    largest, entries = float(np.abs(logits).max()), dict[str, Any](pad=pad)
-    with scratch(GRAPH) as apart, writing(folder):
+    largest = float(np.abs(logits).max())
+    with scratch("float32") as apart, writing(folder):
         folder.mkdir()
-        exact = apart if int8 else folder / GRAPH
-        write_graph(exact, model, tokenizer.has_segments, is_answerer=head == "qa")
-        if not (gap := errors_of(exact).max()) <= _TOLERANCE * max(largest, 1):
+        (exact := apart if int8 else folder).mkdir(exist_ok=True)
+        if not (gap := np.abs(write(exact, None) - logits).max()) <= _TOLERANCE * max(largest, 1):
             raise UserError(
                 f"The export of {name} gives other logits than the model, by up to {gap:.2g}, so "
                 "nothing was written. Predict with the model itself."
             )
         if int8:
-            write_int8(exact, folder / GRAPH)
-            gap = (errors := errors_of(folder / GRAPH)).max()
+            gap = (errors := np.abs(write(folder, exact) - logits)).max()
             relative = float(np.linalg.norm(errors) / (np.linalg.norm(logits) + 1e-9))
             entries["relative_difference"] = relative
         hf_tokenizer.model_max_length = tokenizer.max_length
@@ -63,7 +71,7 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
     size = sum(entry.stat().st_size for entry in folder.iterdir())
     result = {"task": task, "int8": int8, "megabytes": round(size / 1e6, 1)}
     result |= {"difference": float(gap), "largest_logit": largest}
-    return entries | {"tokenizer": BareTokenizer.attributes_of(hf_tokenizer), "result": result}
+    return entries | {"result": result}
 
 
 def _probes(tokenizer: Tokenizer, uneven: bool) -> list[Packed]:

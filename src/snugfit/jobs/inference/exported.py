@@ -16,6 +16,7 @@ from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.options import LoadOptions
 from snugfit.models.hub import EXPORT_MANIFEST, GRAPH
 from snugfit.models.onnx.runner import BATCH_TOKENS, INT8_BATCH_TOKENS, Graph, Int8Graph
+from snugfit.models.onnx.t5_runner import ExportedT5
 from snugfit.tasks.task import Supervised
 
 FORMAT = 1
@@ -34,10 +35,14 @@ def load_export(
             "snugfit runs an export on the CPU, in the precision that it was written in. Leave "
             "--device and --precision out, or use the model that it was made from."
         )
-    # An int8 export from before there were token scales keeps its batches, and so its results.
-    is_by_token = export.get("token_scales")
-    graph = Int8Graph(path / GRAPH) if is_by_token else Graph(path / GRAPH, export["pad"])
-    tokens = options.micro_batch_tokens or (INT8_BATCH_TOKENS if is_by_token else BATCH_TOKENS)
+    graph: Any
+    if "generation" in export:
+        graph, tokens = ExportedT5(path, export["generation"]), BATCH_TOKENS
+    elif export.get("token_scales"):
+        graph, tokens = Int8Graph(path / GRAPH), INT8_BATCH_TOKENS
+    else:  # An int8 export from before token scales keeps its batches, and so its results.
+        graph, tokens = Graph(path / GRAPH, export["pad"]), BATCH_TOKENS
+    tokens = options.micro_batch_tokens or tokens
     where = f"cpu in {'int8' if export['int8'] else 'fp32'}, with ONNX Runtime"
     return ModelRunner(task, tokenizer, partial(outputs_of, graph, task, tokens=tokens), where)
 
@@ -46,7 +51,8 @@ def outputs_of(graph: Any, task: Supervised, examples: Examples, tokens: int) ->
     def run(model: Any, rows: Indices) -> Any:
         return task.outputs(model, task.collate(examples.take(rows)))
 
-    batches = graph.batches(examples["tokens"].lengths, tokens)
+    lengths = examples["tokens"].lengths
+    batches = task.micro_batches(graph, examples, tokens) or graph.batches(lengths, tokens)
     if isinstance(graph, Int8Graph):
         parts = graph.map(run, batches)
     else:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from snugfit.core.errors import UserError
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.task_schemas import SCHEMAS
+from snugfit.data.tokens.bare_target_tokenizer import BareTargetTokenizer
 from snugfit.data.tokens.bare_tokenizer import BareTokenizer
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs import defaults
@@ -19,6 +20,7 @@ from snugfit.jobs.options import LoadOptions
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.run_folder import read_run, trained_columns
 from snugfit.models.config import fills_masks, fits_fp16, trained_labels, trained_task
+from snugfit.models.generation.settings import stated_limit
 from snugfit.models.hub import EXPORT_MANIFEST, ModelFolder, locate
 from snugfit.tasks.fewshot.cloze import Cloze
 from snugfit.tasks.registry import TASKS, new_task, refuse_foreign_options
@@ -116,8 +118,10 @@ class ModelInfo:
         if self.export is None:
             return self._load_stock(options, stated)
         config = SimpleNamespace(**self.folder.config())
-        bare = BareTokenizer.read(self.folder.path, self.export["tokenizer"])
-        task = self._task(config, options, stated)
+        kind = BareTargetTokenizer if TASKS[self.task].generates else BareTokenizer
+        bare = kind.read(self.folder.path, self.export["tokenizer"])
+        limit = {"max_new_tokens": stated_limit(self.export.get("generation", {}))}
+        task = self._task(config, options, stated | limit)
         tokenizer = self.tokenizer(bare, config, options.max_length)
         return load_export(self.folder.path, task, tokenizer, options, self.export)
 

@@ -21,16 +21,23 @@ _MOST_ACTIVE = 0.12  # of the units; at about a sixth, the dense products are as
 _FEWEST_ROWS = 128  # with fewer, turning the weights around costs more than is saved
 
 
-def feed_forward(x: Tensor, up: nn.Linear, down: nn.Linear, rate: float) -> Tensor:
-    """Compute `down(dropout(relu(up(x)), rate))`, for [tokens, width] and layers without bias."""
+def feed_forward(
+    x: Tensor, up: nn.Linear, down: nn.Linear, rate: float, kept: dict[Any, Tensor] | None = None
+) -> Tensor:
+    """Compute `down(dropout(relu(up(x)), rate))`, for [tokens, width] and layers without bias.
+
+    `kept` holds transposed weights from call to call, for a caller that changes none between them.
+    """
     inner = primitives.linear(x, up)
-    if x.is_cpu and inner.element_size() >= 4 and len(x) >= _FEWEST_ROWS:
+    if x.is_cpu and inner.element_size() >= 4 and (kept is not None or len(x) >= _FEWEST_ROWS):
         values = inner.detach().numpy().ravel()
         active = ~(values <= 0)  # so that a NaN is carried on, and noticed
         if np.count_nonzero(active) <= _MOST_ACTIVE * len(values):
             places = np.flatnonzero(active)
-            kept = torch.from_numpy(values[places])
-            return _Sparse.apply(x, up.weight, down.weight, places, kept, rate)
+            inputs, weight = torch.from_numpy(values[places]), down.weight
+            if kept is not None:
+                weight = kept[down] = kept.get(down, weight).t().contiguous().t()
+            return _Sparse.apply(x, up.weight, weight, places, inputs, rate)
     return primitives.linear(primitives.dropout(inner.relu(), rate), down)
 
 
