@@ -23,7 +23,7 @@ Run = Callable[[], None]  # runs the code of the module that is being imported
 Edit = Callable[[Any, Run], None]  # gets that module, and runs it
 
 _COMPILER, _META_KERNELS = "torch._dynamo", "torch._meta_registrations"
-_TRIED_WITHOUT_META_KERNELS = "2.13.", "2.14."  # any other torch imports them as usual
+_TRIED_WITHOUT_META_KERNELS = "2.13.", "2.14.", "2.16."  # any other torch imports them as usual
 _NEED_NO_META_KERNELS = "torch.profiler._cupti_monitor", "torch.utils._device"
 # Decorators that advise torch.compile, which snugfit does not run. Each imports the compiler.
 _COMPILER_HINTS = "allow_in_graph", "assume_constant_result", "disable"
