@@ -150,7 +150,8 @@ def check(
         model (PathLike | None = None): auto (the default), fast, best, multilingual, a hub name
             or a folder.
         lora (int | None = None): Train LoRA adapters of this rank, then merge them.
-        freeze_layers (int | None = None): Freeze the embeddings and the first N layers.
+        freeze_layers (int | None = None): Freeze the embeddings and the first N layers; 0
+            freezes nothing.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
         max_steps (int | None = None): Train this many steps, unless --epochs ends first.
@@ -568,7 +569,8 @@ def glue(
         model (PathLike | None = None): A hub name, a folder, or fast (the default), best or
             multilingual.
         lora (int | None = None): Train LoRA adapters of this rank, then merge them.
-        freeze_layers (int | None = None): Freeze the embeddings and the first N layers.
+        freeze_layers (int | None = None): Freeze the embeddings and the first N layers; 0
+            freezes nothing.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
         max_steps (int | None = None): Train this many steps, unless --epochs ends first.
@@ -1110,7 +1112,8 @@ def train(
         model (PathLike | None = None): auto (the default), fast, best, multilingual, a hub name
             or a folder.
         lora (int | None = None): Train LoRA adapters of this rank, then merge them.
-        freeze_layers (int | None = None): Freeze the embeddings and the first N layers.
+        freeze_layers (int | None = None): Freeze the embeddings and the first N layers; 0
+            freezes nothing.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
         max_steps (int | None = None): Train this many steps, unless --epochs ends first.

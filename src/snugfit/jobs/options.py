@@ -221,7 +221,7 @@ class TuneOptions(LoopOptions):
         _MODEL, "Train LoRA adapters of this rank, then merge them.", least=1
     )
     freeze_layers: int | None = _option(
-        _MODEL, "Freeze the embeddings and the first N layers.", metavar="N"
+        _MODEL, "Freeze the embeddings and the first N layers; 0 freezes nothing.", metavar="N"
     )
     new_head: bool = _option(_MODEL, "Discard a fine-tuned model's head and labels.", False)
     epochs: float | None = _option(_TRAINING, "Passes over the data; 0 stops after the warm start.")

@@ -96,6 +96,9 @@ class Race:
         planner = Planner(usual, pace, examples[winner], eval_rows, self._options)
         plan = self._stages.once("plan", lambda: asdict(planner.plan(clock.left)))
 
+        if plan["freeze_layers"] > usual.freeze_layers:
+            log.info("Time is short, so only the upper layers train. --freeze-layers 0 trains all.")
+
         def steps() -> tuple[dict[str, Any], float]:
             if not (seconds := planner.loop_seconds(clock.left)):
                 log.warning("Reading, loading and scoring alone take longer than the --budget.")
@@ -167,6 +170,8 @@ class Race:
                 f"Comparing {counted(len(left), 'start')} by two-fold cross-validation, on "
                 f"{size.rows:,} rows for {size.epochs:.1f} epochs"
             )
+        else:
+            log.info(f"Timing a trial on {counted(size.rows, 'row')}")
         scores = {0: self._try("tuned", 0, size) + _LEAD / size.rows**0.5}
         for index in left[1:]:
             if self._stages.once(f"in-time-{index}", lambda: self._clock.spent < until):

@@ -128,7 +128,7 @@ class Scorer:
         if counts["truncated"]:
             log.warning(
                 f"{counts['truncated']:,} of {counted(counts['rows'], 'text')} reached the limit "
-                "before the model had ended them. --max-new-tokens sets it."
+                "unfinished. --max-new-tokens sets it."
             )
 
 

@@ -38,7 +38,9 @@ def judge(export: dict[str, Any], scores: tuple[EvaluateResult, EvaluateResult] 
             return Verdict(False, f"Less accurate: {found}. If that matters, leave --int8 out.")
         if lost <= _POINTS and rows >= _ENOUGH_ROWS:
             return Verdict(True, f"Safe to use: {found}.")
-        doubt = f"Too few rows to be sure: {found}. Give --eval 1,000 or more."
+        doubt = f"Too few rows to be sure: {found}. It takes {_ENOUGH_ROWS} or more."
+    if TASKS[export["task"]].generates:
+        doubt = f"Many of its texts will be worded differently. {doubt}"
     if not (difference := export["relative_difference"]) <= _USUAL_DIFFERENCE:
         return Verdict(
             False,
