@@ -2,6 +2,7 @@
 
 `python tests/stored_jobs.py FOLDER` stores them in released/FOLDER. Through them, a test pins all
 that a resumed run must find unchanged: keys, stage names, hashed names and what seeds derive from.
+A FOLDER named new-models-N gets stopped runs of `pretrain --arch` instead, at that day's defaults.
 """
 
 import datetime
@@ -26,6 +27,7 @@ from snugfit.data.corpus import gatherer
 from snugfit.data.corpus.ledger import Ledger
 from snugfit.data.raw import blocks
 from snugfit.engine.learner import Learner
+from snugfit.models.architectures import describe
 
 _SAME = {"model": "base", "dropout": 0, "lr": 5e-3, "max_steps": 4, "checkpoint_every": 2}
 _SAME |= {"device": "cpu", "precision": "fp32", "batch_size": 8, "adam_epsilon": 1e-4}
@@ -52,6 +54,19 @@ JOBS = {  # each takes its folder, and stops in the step of this number
     "ipet": (partial(_fewshot, **_IPET), 13),
     "auto": (partial(_fewshot, cloze_model="base", pool_rows=40), 3),
 }
+
+
+NEW_MODELS = {"defaults": {"arch": "bert"}, "recipe": {"config": "roberta"}}
+
+
+def new_model(name, out):
+    """Pre-train a model small enough to store, whose config has no dropout."""
+    small = {"hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 32}
+    small |= {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "num_hidden_layers": 1}
+    options = {key: _SAME[key] for key in _SAME.keys() - {"model", "dropout", "lr"}}
+    options |= {"size": "tiny", "max_length": 16} | NEW_MODELS[name]
+    with patch("snugfit.jobs.pretrain.inputs.describe", lambda *args: describe(*args) | small):
+        return snugfit.pretrain(promises.RELEASED / "format-1/store", out, **options)
 
 
 def fingerprint_of(file, out):
@@ -146,6 +161,18 @@ def _store(folder):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
+def _store_new_models(folder):
+    folder.mkdir()
+    with tempfile.TemporaryDirectory() as runs:
+        metrics = {name: new_model(name, Path(runs, name))["metrics"] for name in NEW_MODELS}
+    (folder / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
+    for name in NEW_MODELS:
+        with _stopping(Learner, "step", 2), suppress(StopIteration):
+            new_model(name, folder / name)
+        (folder / name / ".lock").unlink(missing_ok=True)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as os.environ["SNUGFIT_CACHE"]:
-        _store(promises.RELEASED / sys.argv[1])
+        store = _store_new_models if sys.argv[1].startswith("new-models") else _store
+        store(promises.RELEASED / sys.argv[1])

@@ -357,7 +357,20 @@ class PretrainOptions(TextOptions, MaskOptions, LoopOptions):
     phase: tuple[str, ...] = _option(
         _TRAINING, "LENGTH:STEPS, optionally with ,batch-size=N ,lr=X ,warmup=X. Repeatable.", ()
     )
-    optimizer: Literal["adamw", "lamb"] = _option(_OPTIMIZER, "lamb is for huge batches.", "adamw")
+    budget: float | None = _option(
+        _TRAINING, "Fit the steps and the decay into this time.", above=0, metavar="MINUTES"
+    )
+    preset: Literal["paper"] | None = _option(
+        _TRAINING, "Start a new model with stock weights, dropout and AdamW, not the tuned ones."
+    )
+    optimizer: Literal["adamw", "lamb", "muon"] = _option(
+        _OPTIMIZER,
+        "A new model takes muon unless told otherwise; lamb is for huge batches.",
+        "adamw",
+    )
+    weight_decay: float | None = _option(  # type: ignore[assignment]
+        _OPTIMIZER, "Weight decay, except on biases and norms; a new model takes 0.1 or more.", 0.01
+    )
     lamb_variant: Literal["nvidia", "deepspeed"] = _option(
         _OPTIMIZER, "The implementation of LAMB to match.", "nvidia"
     )

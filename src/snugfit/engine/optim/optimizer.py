@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from snugfit.engine.communicator import SINGLE_PROCESS, Communicator
 from snugfit.engine.optim.loss_scale import LossScale
-from snugfit.engine.optim.updates import RULES, OptimizerSettings, ParamGroup, Step
+from snugfit.engine.optim.updates import RULES, OptimizerSettings, ParamGroup, Step, Update
 
 _LINE = 16  # values. Each parameter starts on a cache line, which the matrix kernels count on.
 _LONGEST_DOT = 1 << 30  # cuBLAS counts elements in 32 bits
@@ -54,23 +54,34 @@ class Optimizer:
         self._groups = list(self._groups_in(own))
 
     def _split_shards(self) -> list[slice]:
-        """Cut the buffer into equal shards; for LAMB's per-tensor norms, at the nearest tensors."""
+        """Cut the buffer into equal shards; at the nearest tensors, if a rule needs them whole."""
         lines, workers = len(self.weights) // _LINE, self.comm.size
         cuts = [rank * lines // workers * _LINE for rank in range(workers + 1)]
-        if self.settings.rule != "adamw":
+        if any(self._update_of(name).rule != "adamw" for name in self._parameters):
             cuts = [min((abs(edge - cut), edge) for edge in self._edges)[1] for cut in cuts]
         return [slice(*ends) for ends in pairwise(cuts)]
 
+    def _update_of(self, name: str) -> Update:
+        return self.settings.overrides.get(name, Update(self.settings.rule))
+
     def _groups_in(self, own: slice) -> Iterator[ParamGroup]:
-        matrices, vectors = self._edges[: self._matrices + 1], self._edges[self._matrices :]
-        for edges, is_matrices in ((matrices, True), (vectors, False)):
-            edges = sorted({min(max(edge, own.start), own.stop) for edge in edges})
-            if sizes := [stop - start for start, stop in pairwise(edges)]:
-                part = slice(edges[0], edges[-1])
-                in_shard = slice(part.start - own.start, part.stop - own.start)
-                weights, gradients = self.weights[part], self.gradients[part]
-                exp_avg, exp_avg_sq = (moment[in_shard] for moment in self._moments.values())
-                yield ParamGroup(weights, gradients, exp_avg, exp_avg_sq, sizes, is_matrices)
+        """Group the neighbouring parameters of a shard that are updated alike."""
+        edges = pairwise(min(max(edge, own.start), own.stop) for edge in self._edges)
+        parts = [
+            ((parameter.ndim >= 2, self._update_of(name)), start, stop - start, parameter.shape)
+            for (name, parameter), (start, stop) in zip(
+                self._parameters.items(), edges, strict=True
+            )
+            if start < stop
+        ]
+        for (is_matrices, update), run in groupby(parts, key=lambda part: part[0]):
+            _, starts, sizes, shapes = map(list, zip(*run, strict=True))
+            whole = slice(starts[0], starts[-1] + sizes[-1])
+            in_shard = slice(whole.start - own.start, whole.stop - own.start)
+            weights, gradients = self.weights[whole], self.gradients[whole]
+            exp_avg, exp_avg_sq = (moment[in_shard] for moment in self._moments.values())
+            buffers = weights, gradients, exp_avg, exp_avg_sq
+            yield ParamGroup(*buffers, sizes, is_matrices, shapes, update)
 
     def by_name(self, flat: Tensor) -> dict[str, Tensor]:
         """Split a buffer that is laid out like `weights` into a view for each parameter."""
@@ -103,7 +114,7 @@ class Optimizer:
         divisor = ((norm + 1e-6) / limit).clamp_min(1).float() * scale
         step = Step(lr, divisor, (~norm.isfinite()).float(), self._updates)
         for group in self._groups:
-            RULES[self.settings.rule](group, step, self.settings)
+            RULES[group.update.rule](group, step, self.settings)
         for rank, shard in enumerate(self._shards):
             self.comm.broadcast(self.weights[shard], rank)
         self._updates += 1 - step.skip

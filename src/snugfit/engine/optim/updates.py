@@ -1,12 +1,28 @@
-"""AdamW and LAMB over flat buffers. Neither synchronises with the device, even to skip a step."""
+"""AdamW, LAMB and Muon over flat buffers. None waits for the device, even to skip a step."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
+
+from snugfit.engine.optim.newton_schulz import orthogonalize
+
+
+class Update(NamedTuple):
+    """How a parameter is updated."""
+
+    rule: str = "adamw"  # a key of RULES
+    lr_scale: float = 1.0  # not for LAMB, which scales its own steps
+
+    @property
+    def decay_scale(self) -> float:
+        """The weight decay follows a lower rate, but not a higher one."""
+        return min(self.lr_scale, 1.0)
 
 
 @dataclass(frozen=True)
@@ -18,11 +34,12 @@ class OptimizerSettings:
     rule: str = "adamw"  # a key of RULES
     sharded: bool = False  # each worker keeps only a part of the moments
     scales_loss: bool = False
+    overrides: Mapping[str, Update] = field(default_factory=dict)  # by the parameter's name
 
 
 @dataclass(frozen=True)
 class ParamGroup:
-    """A flat group of parameters with one weight decay. A rule may overwrite `gradients`."""
+    """A flat group of parameters that are updated alike. A rule may overwrite `gradients`."""
 
     weights: Tensor
     gradients: Tensor
@@ -30,6 +47,8 @@ class ParamGroup:
     exp_avg_sq: Tensor
     sizes: list[int]  # of each parameter; only AdamW may be given a part of one
     is_matrices: bool  # rather than biases and norms, which are not decayed
+    shapes: list[torch.Size]
+    update: Update
 
 
 @dataclass(frozen=True)
@@ -46,6 +65,7 @@ def _adamw(group: ParamGroup, step: Step, settings: OptimizerSettings) -> None:
         if step.skip:
             return
         group.gradients.div_(step.divisor)
+    decay = settings.weight_decay * group.is_matrices * group.update.decay_scale
     adamw(
         [group.weights],
         [group.gradients],
@@ -59,8 +79,8 @@ def _adamw(group: ParamGroup, step: Step, settings: OptimizerSettings) -> None:
         amsgrad=False,
         beta1=settings.betas[0],
         beta2=settings.betas[1],
-        lr=step.lr,
-        weight_decay=settings.weight_decay * group.is_matrices,
+        lr=step.lr * group.update.lr_scale,
+        weight_decay=decay / group.update.lr_scale,
         eps=settings.epsilon,
         maximize=False,
     )
@@ -91,8 +111,30 @@ def _lamb(group: ParamGroup, step: Step, settings: OptimizerSettings, nvidia: bo
     group.weights.addcmul_(update, taken, value=-step.lr)
 
 
+def _muon(group: ParamGroup, step: Step, settings: OptimizerSettings) -> None:
+    """Apply Muon (Jordan et al. 2024): Nesterov momentum, orthogonalized for each matrix.
+
+    The step is scaled to the usual RMS of AdamW's (Liu et al. 2025), so that the two share one
+    learning rate. The momentum is beta1, and `exp_avg_sq` is unused.
+    """
+    momentum, taken = settings.betas[0], 1 - step.skip.to(group.weights.dtype)
+    gradients = group.gradients.div_(step.divisor).nan_to_num_(0, 0, 0)
+    group.exp_avg.lerp_(gradients, (1 - momentum) * taken)
+    update = gradients.lerp_(group.exp_avg, momentum)
+
+    by_shape = defaultdict(list)  # for one batch of products, since a GPU waits for each launch
+    for padded, shape in zip(update.split(group.sizes), group.shapes, strict=True):
+        by_shape[shape].append(padded[: shape.numel()].view(shape))
+    for shape, matrices in by_shape.items():
+        scale = 0.2 * max(shape) ** 0.5 * group.update.lr_scale
+        torch._foreach_copy_(matrices, orthogonalize(torch.stack(matrices)).mul_(scale).unbind())
+    update.add_(group.weights, alpha=settings.weight_decay * group.update.decay_scale)
+    group.weights.addcmul_(update, taken, value=-step.lr)
+
+
 RULES: dict[str, Callable[[ParamGroup, Step, OptimizerSettings], None]] = {
     "adamw": _adamw,
     "lamb-nvidia": partial(_lamb, nvidia=True),
     "lamb-deepspeed": partial(_lamb, nvidia=False),
+    "muon": _muon,
 }

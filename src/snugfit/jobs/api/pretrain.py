@@ -7,7 +7,7 @@ from snugfit.core.errors import UserError
 from snugfit.data.files.finding import Data
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import PretrainOptions
-from snugfit.jobs.parsing import PathLike, parse_with_eval
+from snugfit.jobs.parsing import PathLike, parse_with_eval, with_config
 from snugfit.jobs.preparation.tokenizers import check_tokenizer_options
 from snugfit.jobs.pretrain import job
 from snugfit.jobs.pretrain.phases import phase_options
@@ -40,9 +40,11 @@ def pretrain(
     Raises:
         UserError: For anything that the caller can put right.
     """
-    settings, eval = parse_with_eval(PretrainOptions, {"eval": eval, **options}, config)
+    given = with_config({"eval": eval, **options}, config)
+    settings, eval = parse_with_eval(PretrainOptions, given, None)
     _check(settings)
-    return with_launcher(settings, job.work, partial(job.run, data, eval, out, settings, on_log))
+    run = partial(job.run, data, eval, out, settings, given.keys(), on_log)
+    return with_launcher(settings, job.work, run)
 
 
 def _check(options: PretrainOptions) -> None:

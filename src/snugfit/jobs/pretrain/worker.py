@@ -1,156 +1,115 @@
-"""A worker's part in pre-training: it builds the parts, runs the loop, and saves the model."""
+"""A worker's part in pre-training: it settles the plan, runs the loop, and saves the model."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-import torch
+from dataclasses import replace
 
 from snugfit.core.console import log
 from snugfit.core.errors import counted
 from snugfit.core.examples import Examples
-from snugfit.core.seeds import derive_seed
-from snugfit.data.corpus.gatherer import SHARD_TOKENS
-from snugfit.data.tokens.plan import BatchPlan
-from snugfit.engine.communicator import Communicator
 from snugfit.engine.evaluation import evaluate
 from snugfit.engine.loop import Validation
 from snugfit.engine.optim.schedule import Phases
 from snugfit.engine.state import diverged
 from snugfit.jobs.options import PretrainOptions
-from snugfit.jobs.preparation.pretrain_data import pretrain_data_at
-from snugfit.jobs.pretrain.inputs import config_from_scratch, open_objective
-from snugfit.jobs.pretrain.phases import Phase
+from snugfit.jobs.pretrain.budget import budgeted
+from snugfit.jobs.pretrain.parts import Parts, PretrainPayload
+from snugfit.jobs.pretrain.plan import Plan
 from snugfit.jobs.report.fills import fills_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
-from snugfit.jobs.training.spec import JobSpec, from_json, model_at
+from snugfit.jobs.training.spec import JobSpec, from_json
+from snugfit.jobs.training.stages import Stages
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
-from snugfit.models.loading import load_config, load_language_model, new_language_model
 from snugfit.tasks.pretraining.denoising import Denoising
-from snugfit.tasks.pretraining.objectives import ExampleSource
-
-
-@dataclass(frozen=True)
-class PretrainPayload:
-    """The addresses of the staged inputs."""
-
-    model: Sequence[str] | None  # its name and its address; None for a new model
-    tokenizer: Sequence[str]
-    data: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class _PhaseData:
-    """A phase with its training and held-out rows."""
-
-    phase: Phase
-    train: ExampleSource
-    held_out: ExampleSource
-    seed: int
-
-    def batch(self, step: int, comm: Communicator) -> Examples:
-        """Make this worker's rows of a step, and only those: a batch may have tens of thousands.
-
-        Batches run on from one epoch into the next, and the masks change with the epoch.
-        """
-        size, run = self.phase.batch_size, SHARD_TOKENS // self.phase.max_length
-        run_blocks = -(-run // BatchPlan.block_rows)
-        plan = BatchPlan(self.train.rows, size, self.seed, run_blocks=run_blocks)
-        parts = list(plan.stretch(step * size, min((step + 1) * size, self.phase.examples)))
-        rows = np.concatenate([rows for _, rows in parts])
-        epochs = np.concatenate([np.full(len(rows), epoch) for epoch, rows in parts])
-        own = comm.local_indices(self.train.lengths(rows))
-        if not len(own):
-            return self.train.take(rows[:1], 0).take(own)
-        rows, epochs = rows[own], epochs[own]
-        seeds = {n: derive_seed(self.seed, "masks", n) for n in np.unique(epochs).tolist()}
-        return Examples.join([self.train.take(rows[epochs == n], seeds[n]) for n in seeds])
 
 
 def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
     options, settings = from_json(PretrainOptions, spec.options), spec.manifest["settings"]
-    payload, name = from_json(PretrainPayload, spec.payload), spec.manifest["task"]
-    start = model_at(*payload.model) if payload.model else None
-    config = start and load_config(start)
-    tokenizer, objective = open_objective(name, model_at(*payload.tokenizer), config, options)
-    data, stages = pretrain_data_at(payload.data), []
-    for index, phase in enumerate(Phase(**each) for each in settings["phases"]):
-        sources = data.sources(objective, phase.max_length, settings["eval_share"])
-        stages.append(_PhaseData(phase, *sources, derive_seed(options.seed, "phase", index)))
-    longest = max(stage.phase.max_length for stage in stages)
+    payload = from_json(PretrainPayload, spec.payload)
+    parts, plan, seconds = Parts.of(payload, options, settings), Plan.stored_in(settings), math.inf
+    if options.budget:
+        stages = Stages(spec, replace(options, weight_decay=plan.weight_decay), worker)
+        plan, seconds = budgeted(stages, parts, plan, payload.started)
 
-    config = config or config_from_scratch(options, tokenizer, objective, longest)
-    set_dropout(config, options.dropout, options.attention_dropout)
-    torch.manual_seed(derive_seed(options.seed, "weights"))
-    kind = config, objective.has_pairs
-    model = load_language_model(start, *kind) if start else new_language_model(*kind)
+    options = replace(options, weight_decay=plan.weight_decay)
+    model, start, tokenizer = parts.model(plan.dropout), parts.start, parts.tokenizer
     with setup.train_context(spec, options, worker, model) as context:
         path = "packed" if model.is_packed else "stock module"
         title = start.name if start else f"new {options.arch}, {options.size}"
         size = sum(parameter.numel() for parameter in model.parameters())
         log.info(f"Model {title} ({size / 1e6:.1f}M parameters, {path}), on {context.where}")
-        _announce(stages, settings)
-        task = objective.task(config)
-        metrics = _fit(context, task, stages, settings)
+        _announce(parts, plan)
+        task = parts.objective.task(parts.config)
+        metrics = _fit(context, task, parts, plan, seconds)
         if not math.isfinite(metrics.get("loss", 0)):
             raise diverged("the model's outputs are not finite")
-        shown = stages[-1].held_out if stages[-1].held_out.rows else stages[-1].train
-        is_main = context.comm.is_main
+        train, held_out = parts.splits[-1].train, parts.splits[-1].held_out
+        shown, is_main = held_out if held_out.rows else train, context.comm.is_main
         findings = fills_of(model, task, shown, tokenizer, context.scoring) if is_main else {}
+        _restore_dropout(model.hf_model.config, parts)
+        longest = max(phase.max_length for phase in plan.phases)
         return context.finish(
             tokenizer,
             # A new model has learnt no position past its longest phase.
             max(longest, tokenizer.model_max_length) if start else longest,
-            task=name,
-            rows=stages[0].train.rows,
-            eval_rows=stages[-1].held_out.rows,
+            task=parts.objective.name,
+            rows=parts.splits[0].train.rows,
+            eval_rows=held_out.rows,
             metrics=metrics,
             warnings=[],
             findings=findings,
+            settings=settings | plan.settings,
         )
 
 
 def _fit(
-    context: TrainContext, task: Denoising, stages: list[_PhaseData], settings: dict[str, Any]
+    context: TrainContext, task: Denoising, parts: Parts, plan: Plan, max_seconds: float
 ) -> dict[str, float]:
     """Run the training loop, and return the metrics of the final model."""
-    comm, phases = context.comm, [stage.phase for stage in stages]
-    schedules = [setup.schedule(context.options, p.lr, p.steps, p.warmup_steps) for p in phases]
+    comm, options = context.comm, context.options
+    schedules = [setup.schedule(options, p.lr, p.steps, p.warmup_steps) for p in plan.phases]
     schedule = Phases(tuple(schedules))
     latest: dict[int, dict[str, float]] = {}  # by step; saves scoring the final model twice
 
     def batch_at(step: int) -> Examples:
-        phase, own_step = schedule.locate(step)
-        return stages[phase].batch(own_step, comm)
+        index, own_step = schedule.locate(step)
+        return parts.batch(index, plan.phases[index], own_step, comm)
 
     def validate() -> dict[str, float]:
         """Validate at the sequence length of the phase that took the last step."""
         step = context.state.step
-        own = stages[schedule.locate(step - 1)[0]].held_out.chunks(comm.rank, comm.size)
+        own = parts.splits[schedule.locate(step - 1)[0]].held_out.chunks(comm.rank, comm.size)
         latest.clear()
         latest[step] = task.metrics(evaluate(context.model, task, own, context.scoring, comm))
         return latest[step]
 
-    validates = all(stage.held_out.rows for stage in stages)
-    rule = "adamw" if settings["optimizer"] == "adamw" else f"lamb-{settings['lamb_variant']}"
-    validation = Validation(validate, settings["eval_every"], patience=0, keeps_best=False)
-    seed = context.options.seed
-    context.fit(task, batch_at, schedules, seed, validation if validates else None, rule)
-    return (latest.get(context.state.step) or validate()) if validates else {}
+    validation = None
+    if all(split.held_out.rows for split in parts.splits):
+        validation = Validation(validate, plan.eval_every, patience=0, keeps_best=plan.keeps_best)
+    updates = parts.updates(context.model)
+    ranked = replace(task, metric="loss") if plan.keeps_best else task
+    context.fit(ranked, batch_at, schedules, options.seed, validation, updates, max_seconds)
+    kept = context.state.best_step or context.state.step
+    return (latest.get(kept) or validate()) if validation else {}
 
 
-def _announce(stages: list[_PhaseData], settings: dict[str, Any]) -> None:
-    for number, stage in enumerate(stages, 1):
-        phase, title = stage.phase, f"Phase {number}" if len(stages) > 1 else "Plan"
+def _restore_dropout(config: object, parts: Parts) -> None:
+    """Give a config its own dropout rates, for fine-tuning, except those that the user set."""
+    for name, rate in parts.config.to_dict().items():
+        if "dropout" in name:
+            setattr(config, name, rate)
+    set_dropout(config, parts.options.dropout, parts.options.attention_dropout)
+
+
+def _announce(parts: Parts, plan: Plan) -> None:
+    for number, (phase, split) in enumerate(zip(plan.phases, parts.splits, strict=True), 1):
+        title = f"Phase {number}" if len(plan.phases) > 1 else "Plan"
         log.info(
-            f"{title}: {settings['objective']}, {counted(phase.steps, 'step')} of "
+            f"{title}: {parts.objective.name}, {counted(phase.steps, 'step')} of "
             f"{phase.batch_size:,} rows of {phase.max_length} tokens "
-            f"({phase.examples / stage.train.rows:.3g} epochs of "
-            f"{stage.train.rows:,} rows, {stage.held_out.rows:,} more held out), "
-            f"{settings['optimizer']} at {phase.lr:g}"
+            f"({phase.examples / split.train.rows:.3g} epochs of "
+            f"{split.train.rows:,} rows, {split.held_out.rows:,} more held out), "
+            f"{parts.settings['optimizer']} at {phase.lr:g}"
         )

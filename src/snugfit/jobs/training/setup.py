@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from snugfit.engine.loop import Loop, Validation
 from snugfit.engine.memory import needing_memory
 from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.engine.optim.schedule import Phases, Schedule
-from snugfit.engine.optim.updates import OptimizerSettings
+from snugfit.engine.optim.updates import OptimizerSettings, Update
 from snugfit.engine.state import State
 from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.inference.scoring import Scorer
@@ -120,11 +120,11 @@ class TrainContext:
         schedules: Iterable[Schedule],
         seed: int,
         validation: Validation | None = None,
-        rule: str = "adamw",
+        updates: Mapping[str, Update] | None = None,
         max_seconds: float = math.inf,
     ) -> None:
         """Run the training loop to its end. `batch_at` gives this worker's rows of a step."""
-        learner, phases = self._learner(task, rule), Phases(tuple(schedules))
+        learner, phases = self.learner(task, updates or {}), Phases(tuple(schedules))
         recorder, state = self.recorder, self.state
         Loop(learner, batch_at, phases, seed, validation, recorder, state, max_seconds).run()
 
@@ -135,16 +135,17 @@ class TrainContext:
     def scorer(self, task: Supervised, tokenizer: Tokenizer) -> Scorer:
         return Scorer.local(ModelRunner.of(self.model, task, tokenizer, self.scoring, self.comm))
 
-    def _learner(self, task: Task, rule: str) -> Learner:
+    def learner(self, task: Task, updates: Mapping[str, Update]) -> Learner:
+        """Build the optimizer, in which a parameter that `updates` does not name gets AdamW."""
         options = self.options
         settings = OptimizerSettings(
             options.weight_decay,
             options.adam_epsilon,
             options.max_grad_norm,
             (options.adam_beta1, options.adam_beta2),
-            rule,
             sharded=options.shard_optimizer,
             scales_loss=self.device.precision == "fp16",
+            overrides=updates,
         )
         optimizer, bucket_tokens = Optimizer(self.model.hf_model, settings, self.comm), 0
         # Recomputing a layer reads the random state, which cannot be done inside a graph.

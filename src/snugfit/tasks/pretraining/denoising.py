@@ -34,7 +34,7 @@ class Denoising:
 
     vocabulary: Vocabulary
     decoder_start: int | None = None
-    metric = "token_accuracy"
+    metric: str = "token_accuracy"
 
     def collate(self, examples: Examples) -> Batch:
         tokens, targets = examples["tokens"], examples["targets"]
