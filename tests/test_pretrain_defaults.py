@@ -33,7 +33,7 @@ def read(path):
 
 
 @pytest.mark.parametrize("arch", ["bert", "roberta", "t5"])
-def test_each_head_of_a_new_model_looks_at_its_neighbour(arch):
+def test_the_first_layer_looks_at_the_neighbours_and_berts_cls_ends_up_seeing_the_whole_text(arch):
     tokenizer = texts.tokenizer()
     config = new_config(describe(arch, "tiny", tokenizer, 3, 64) | {"attn_implementation": "eager"})
     torch.manual_seed(0)
@@ -41,10 +41,9 @@ def test_each_head_of_a_new_model_looks_at_its_neighbour(arch):
     initialize(model, torch.ones(len(tokenizer)))
     encoder = model.encoder if arch == "t5" else model.base_model
     tokens = torch.randint(5, len(tokenizer), (1, 300))
-    for weights in encoder(tokens, output_attentions=True).attentions:
-        offsets = (weights[0].argmax(2) - torch.arange(300)).mode().values
-        assert offsets.tolist() == [-1, 1]
-        assert min(weights[0, 0].diagonal(-1).mean(), weights[0, 1].diagonal(1).mean()) > 0.5
+    (first,), (last,) = encoder(tokens, output_attentions=True).attentions
+    assert min(first[0].diagonal(-1).mean(), first[1].diagonal(1).mean()) > 0.5
+    assert arch == "t5" or last[:, 0, 150:].sum(1).min() > 0.4
 
 
 def test_a_new_model_starts_at_the_frequencies_and_keeps_dropout_for_fine_tuning(

@@ -55,7 +55,8 @@ def calls(base, masked_lm, store, tmp_path_factory):
             options = {"model": smooth_t5(store, folder / "smooth")}
         options |= {"objective": objective, "max_length": 24}
         options |= {"max_steps": 8, "batch_size": 11, "eval_every": 4}
-        options |= {"optimizer": "lamb" if objective == "mlm+nsp" else "adamw"}
+        options |= {"optimizer": {"mlm": "muon", "mlm+nsp": "lamb", "span": "adamw"}[objective]}
+        options |= {"budget": 600} if objective == "mlm" else {}  # timed, and then not cut short
         made[objective] = "pretrain", str(store), options | STEADY
     for part in ("train", "dev"):
         header, label, _, labels = glue_files.LAYOUTS["RTE"]

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from snugfit.models.backbones.families import FAMILIES, Encoder
 
-_OFFSETS = -1, 1, -2, 2  # where the first heads of each layer look; any others stay random
+_OFFSETS = -1, 1, -2, 2  # where the first heads of a layer look; any others stay random
 _WAVES = 16  # in the position embeddings, each a cosine and a sine
 _AMPLITUDE = 5  # of a wave, in standard deviations of the word embeddings
 _PEAK_SCORE = 10  # the attention score at a head's offset
@@ -31,14 +31,15 @@ _LR_SCALES = {
 @torch.no_grad()
 def initialize(model: Any, token_counts: Tensor) -> None:
     """Rewrite a new stock model's weights. `token_counts` is [vocabulary], from a text's sample."""
-    kind = model.config.model_type
-    if kind == "t5":
-        _initialize_t5(model)
-        return
-    frequencies = (token_counts + 1).log()
-    model.get_output_embeddings().bias.copy_(frequencies - frequencies.mean())
-    if kind in FAMILIES:  # ModernBERT's rotary positions leave nothing to set
-        _initialize_bert(FAMILIES[kind].encoder(model.base_model), model.config.initializer_range)
+    kind, frequencies = model.config.model_type, (token_counts + 1).log()
+    with model.device:
+        if kind == "t5":  # which has no output bias
+            _initialize_t5(model)
+            return
+        model.get_output_embeddings().bias.copy_(frequencies - frequencies.mean())
+        if kind in FAMILIES:  # ModernBERT's rotary positions leave nothing to set
+            encoder = FAMILIES[kind].encoder(model.base_model)
+            _initialize_bert(encoder, model.config.initializer_range)
 
 
 def lr_scale(parameter_name: str) -> float:
@@ -47,24 +48,32 @@ def lr_scale(parameter_name: str) -> float:
 
 
 def _initialize_bert(encoder: Encoder, std: float) -> None:
-    """Make the positions sinusoids, and each query a rotation of them by its head's offset."""
+    """Make the positions sinusoids, and each query a rotation of them by its head's offset.
+
+    The upper half of the layers and the first token are left to attend anywhere. Otherwise [CLS]
+    would see only the first few words, and a classifier on it would learn far less.
+    """
     positions = encoder.embeddings.position_embeddings.weight.zero_()
     encoder.embeddings.token_type_embeddings.weight.zero_()
     width, used = positions.shape[1], 2 * _WAVES
-    frequencies = 0.75 * math.pi * torch.logspace(0, -1.7, _WAVES)  # periods of 3 to 134 tokens
+    frequencies = (
+        0.75 * math.pi * 10 ** torch.linspace(0, -1.7, _WAVES)
+    )  # periods of 3 to 134 tokens
     angles = torch.arange(len(positions))[:, None] * frequencies
     positions[:, :used] = _AMPLITUDE * std * torch.cat([angles.cos(), angles.sin()], 1)
+    positions[: getattr(encoder.embeddings, "padding_idx", -1) + 2] = 0  # RoBERTa counts from there
 
     head_width = width // encoder.heads
     normed = _AMPLITUDE / math.sqrt(1 + _AMPLITUDE**2 * _WAVES / width)  # after the layer norm
     gain = math.sqrt(_PEAK_SCORE * math.sqrt(head_width) / _WAVES) / normed
-    for layer in encoder.layers:
+    for layer in encoder.layers[: len(encoder.layers) // 2]:
         for first, offset in zip(range(0, width, head_width), _OFFSETS, strict=False):
             cos, sin = (offset * frequencies).cos().diag(), (offset * frequencies).sin().diag()
             rotation = torch.cat([torch.cat([cos, -sin], 1), torch.cat([sin, cos], 1)])
             layer.query.weight[first : first + used, :used] += gain * rotation
             layer.key.weight[first : first + used, :used] += gain * torch.eye(used)
-        # The stock 0.02 suits a width of about 1,000. In a narrow model it lets little through.
+    # The stock 0.02 suits a width of about 1,000. In a narrow model it lets little through.
+    for layer in encoder.layers:
         for linear in (layer.value, layer.out_proj):
             linear.weight *= 0.68 / math.sqrt(width) / std
 

@@ -19,7 +19,7 @@ from snugfit.jobs.training.stages import Stages
 
 _TRIAL_SHARES = 0.015, 0.04  # of the budget, for the two timings
 _LONGEST_TRIAL = 30.0  # seconds
-_END_SECONDS = 2.0  # for the report and the exit
+_END_SECONDS = 2.5  # for the initial weights, the report and the exit
 _OVERTIME = 0.05  # of the budget. A run that falls so far behind its plan is stopped.
 _SCORED_ROWS = 16
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,8 +12,8 @@ from torch import nn
 from snugfit.core.examples import Examples
 from snugfit.core.seeds import derive_seed
 from snugfit.data.corpus.gatherer import SHARD_TOKENS
-from snugfit.data.tokens.plan import BatchPlan, sample_rows
-from snugfit.engine.communicator import Communicator
+from snugfit.data.tokens.plan import BatchPlan
+from snugfit.engine.communicator import SINGLE_PROCESS, Communicator
 from snugfit.engine.optim.updates import Update
 from snugfit.jobs.options import PretrainOptions
 from snugfit.jobs.preparation.pretrain_data import pretrain_data_at
@@ -24,7 +24,7 @@ from snugfit.jobs.training.spec import model_at
 from snugfit.models.config import set_dropout
 from snugfit.models.heads.language import LanguageModel
 from snugfit.models.hub import ModelFolder
-from snugfit.models.initialization import initialize, lr_scale
+from snugfit.models.initialization import lr_scale
 from snugfit.models.loading import load_config, load_language_model, new_language_model
 from snugfit.tasks.pretraining.objectives import Objective
 
@@ -84,15 +84,14 @@ class Parts:
         torch.manual_seed(derive_seed(self.options.seed, "weights"))
         if self.start:
             return load_language_model(self.start, config, pairs)
-        model = new_language_model(config, pairs)
-        if self.is_tuned:
-            initialize(model.hf_model, self._token_counts())
-        return model
+        return new_language_model(config, pairs)
 
-    def _token_counts(self) -> torch.Tensor:
-        train, is_special = self.splits[0].train, self.objective.vocabulary.is_special
-        rows = sample_rows(train.rows, _COUNTED_TOKENS // self.splits[0].length, seed=0)
-        counts = np.bincount(train.take(rows, 0)["tokens"].values, minlength=len(is_special))
+    def token_counts(self, first: Phase) -> torch.Tensor:
+        """Count the text's tokens in the run's first rows, whose shards it is about to need."""
+        rows = min(_COUNTED_TOKENS // first.max_length, self.splits[0].train.rows)
+        sample = self.batch(0, replace(first, batch_size=rows, examples=rows), 0, SINGLE_PROCESS)
+        is_special = self.objective.vocabulary.is_special
+        counts = np.bincount(sample["tokens"].values, minlength=len(is_special))
         return torch.from_numpy(counts * ~is_special)
 
     def updates(self, model: LanguageModel) -> dict[str, Update]:

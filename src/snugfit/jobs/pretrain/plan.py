@@ -40,8 +40,8 @@ class Plan:
     @classmethod
     def stored_in(cls, settings: Mapping[str, Any]) -> Self:
         phases = tuple(Phase(**phase) for phase in settings["phases"])
-        others = (settings[name] for name in ("dropout", "weight_decay", "eval_every"))
-        return cls(phases, *others, settings.get("keeps_best", False))
+        others = {name: settings[name] for name in ("dropout", "weight_decay", "eval_every")}
+        return cls(phases, **others, keeps_best=settings.get("keeps_best", False))
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from snugfit.core.console import log
 from snugfit.core.errors import counted
@@ -22,6 +23,7 @@ from snugfit.jobs.training.spec import JobSpec, from_json
 from snugfit.jobs.training.stages import Stages
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout
+from snugfit.models.initialization import initialize
 from snugfit.tasks.pretraining.denoising import Denoising
 
 
@@ -41,6 +43,8 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
         size = sum(parameter.numel() for parameter in model.parameters())
         log.info(f"Model {title} ({size / 1e6:.1f}M parameters, {path}), on {context.where}")
         _announce(parts, plan)
+        if parts.is_tuned and not context.resumed_from:
+            initialize(model.hf_model, parts.token_counts(plan.phases[0]))
         task = parts.objective.task(parts.config)
         metrics = _fit(context, task, parts, plan, seconds)
         if not math.isfinite(metrics.get("loss", 0)):
@@ -95,7 +99,7 @@ def _fit(
     return (latest.get(kept) or validate()) if validation else {}
 
 
-def _restore_dropout(config: object, parts: Parts) -> None:
+def _restore_dropout(config: Any, parts: Parts) -> None:
     """Give a config its own dropout rates, for fine-tuning, except those that the user set."""
     for name, rate in parts.config.to_dict().items():
         if "dropout" in name:
