@@ -835,6 +835,8 @@ def pretrain(
     batch_size: int | None = None,
     seed: int | None = 0,
     phase: str | Sequence[str] | None = (),
+    budget: float | None = None,
+    preset: Literal["paper"] | None = None,
     lr: float | None = None,
     warmup: float | None = 0.1,
     schedule: Literal["linear", "polynomial", "cosine", "wsd", "constant"] | None = "linear",
@@ -845,7 +847,7 @@ def pretrain(
     adam_beta2: float | None = 0.999,
     adam_epsilon: float | None = 1e-08,
     max_grad_norm: float | None = 1.0,
-    optimizer: Literal["adamw", "lamb"] | None = "adamw",
+    optimizer: Literal["adamw", "lamb", "muon"] | None = "adamw",
     lamb_variant: Literal["nvidia", "deepspeed"] | None = "nvidia",
     eval_share: float | None = None,
     eval_every: int | None = None,
@@ -911,18 +913,23 @@ def pretrain(
         seed (int | None = 0): Seeds initialization, shuffling and dropout.
         phase (str | Sequence[str] | None = ()): LENGTH:STEPS, optionally with ,batch-size=N
             ,lr=X ,warmup=X. Repeatable.
+        budget (float | None = None): Fit the steps and the decay into this time.
+        preset (Literal['paper'] | None = None): Start a new model with stock weights, dropout
+            and AdamW, not the tuned ones.
         lr (float | None = None): The peak learning rate.
         warmup (float | None = 0.1): Warm-up steps; below 1, a fraction of all steps.
         schedule (Literal['linear', 'polynomial', 'cosine', 'wsd', 'constant'] | None =
             'linear'): The learning-rate schedule; wsd is warmup-stable-decay.
         decay_power (float | None = 0.5): The power of a polynomial schedule.
         decay_share (float | None = 0.2): The fraction of steps in wsd's decay.
-        weight_decay (float | None = 0.01): Weight decay, except on biases and norms.
+        weight_decay (float | None = 0.01): Weight decay, except on biases and norms; a new
+            model takes 0.1 or more.
         adam_beta1 (float | None = 0.9): Adam's beta1: first-moment decay.
         adam_beta2 (float | None = 0.999): Adam's beta2: second-moment decay.
         adam_epsilon (float | None = 1e-08): Adam's epsilon, in the denominator.
         max_grad_norm (float | None = 1.0): The gradient clipping norm; 0 turns it off.
-        optimizer (Literal['adamw', 'lamb'] | None = 'adamw'): lamb is for huge batches.
+        optimizer (Literal['adamw', 'lamb', 'muon'] | None = 'adamw'): A new model takes muon
+            unless told otherwise; lamb is for huge batches.
         lamb_variant (Literal['nvidia', 'deepspeed'] | None = 'nvidia'): The implementation of
             LAMB to match.
         eval_share (float | None = None): The fraction held out; 0 for none.

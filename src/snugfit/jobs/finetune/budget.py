@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from snugfit.jobs.defaults import Hyperparameters, frozen_lr, warmup_steps
 from snugfit.jobs.options import TrainOptions
-from snugfit.models.hub import download_seconds
 
 FORWARD = 0.3  # the cost of reading a row, against that of training on it
 LOAD_SECONDS = 2.5  # an estimate, for loading one model
@@ -16,11 +15,6 @@ _END_SECONDS = 1.0  # for the report and the exit
 _WARM_START_SHARE, _VALIDATION_SHARE = 0.3, 0.1  # the most that they take of the final run
 _STORED_SHARE = 0.75  # the warm start's, when training reuses the outputs of its frozen layers
 _ENOUGH_EPOCHS, _ENOUGH_STEPS = 2, 1000  # with time for neither, fewer layers learn more
-
-
-def job_time() -> float:
-    """Return the time by a clock that stands still during downloads."""
-    return time.time() - download_seconds()
 
 
 @dataclass

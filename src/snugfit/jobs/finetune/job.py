@@ -4,7 +4,6 @@ from functools import partial
 from typing import cast
 
 from snugfit.data.files.finding import Data
-from snugfit.jobs.finetune.budget import job_time
 from snugfit.jobs.finetune.inputs import Inputs, check_inputs
 from snugfit.jobs.finetune.starts import has_gpu
 from snugfit.jobs.options import TrainOptions
@@ -12,6 +11,7 @@ from snugfit.jobs.out_folder import out_folder
 from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.results import FinetuneResult, TrainResult
 from snugfit.jobs.run_folder import RunFolder, read_run
+from snugfit.jobs.training.clock import job_time
 from snugfit.jobs.training.skeleton import run_job
 from snugfit.jobs.training.spec import JobSpec
 from snugfit.jobs.training.staging import InputStager

@@ -30,7 +30,7 @@ from snugfit.tasks.pretraining.objectives import Objective
 from snugfit.tasks.pretraining.vocabulary import SENTINELS, Vocabulary
 
 _MASK = re.compile(r"\[MASK\]|<mask>|\{mask\}|<extra_id_\d+>")
-_MASK_OPTIONS = "mask_rate", "whole_word", "span_length"
+_MASK_OPTIONS = "whole_word", "span_length"
 _CANDIDATES = 5
 _TOKENS_IN_A_SPAN = 12  # the most that T5 may write, on average over a text's masks
 _MOST_GENERATED = 4096  # tokens at once, each of which keeps the logits of the whole vocabulary
