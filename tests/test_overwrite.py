@@ -54,7 +54,9 @@ def commands(masked_lm, data, store, wordpiece, trained, tmp_path_factory):
         shutil.copytree(
             folder / "export", place, ignore=shutil.ignore_patterns(".*", "export.json")
         )
-        return {key: result[key] for key in ("pad", "tokenizer", "result")}
+        return {key: result[key] for key in ("pad", "tokenizer", "result")} | {
+            "relative_difference": 0
+        }
 
     patch = pytest.MonkeyPatch()
     patch.setattr("snugfit.jobs.inference.export_files.write_files", write_files)
