@@ -267,6 +267,13 @@ def test_a_short_budget_stores_the_layers_that_it_freezes(train, monkeypatch, tm
     assert (settings["freeze_layers"], settings["steps"]) == (1, result["steps"])
 
 
+def test_a_short_budget_freezes_nothing_where_layers_share_weights(train, monkeypatch, tmp_path):
+    monkeypatch.setattr(trials, "fit", lambda *_: 30.0)  # seconds for each token
+    result = train(model=tiny.save_pretrained(tmp_path / "albert", "albert"), budget=600)
+    assert 0 < result["steps"] < 12
+    assert manifest(tmp_path / "run")["settings"]["freeze_layers"] == 0
+
+
 @given(st.lists(st.tuples(st.sampled_from("abcdefgh"), st.sampled_from("xy")), min_size=2))
 def test_folds_hold_every_row_once_and_share_no_context(cells):
     rows = [Row((question, context), (), 0, n) for n, (context, question) in enumerate(cells)]

@@ -42,7 +42,8 @@ def can_store_states(model: Any) -> bool:
     """
     hf_model = model.hf_model
     is_encoder = model.is_packed and not hf_model.config.is_encoder_decoder
-    return is_encoder and hf_model.device.type == "cpu" and hf_model.config.num_hidden_layers > 1
+    has_layers = is_encoder and can_freeze(hf_model) and hf_model.config.num_hidden_layers > 1
+    return has_layers and hf_model.device.type == "cpu"
 
 
 @contextmanager
