@@ -23,7 +23,7 @@ _BIAS_INPUT = 10.0  # the constant feature that carries the bias; large, so it i
 # its large weights magnify every change in the encoder. With the logits cut to a third, which
 # changes no prediction, an epoch of Banking77 ends with a held-out loss of 0.30 instead of 0.36.
 SOFTENING = 1 / 3
-_SOFTENED_TOLERANCE = 1e-4  # halves the time of a fit that fine-tuning carries on from
+_ROUGH_TOLERANCE = 1e-4
 # The regression computes every row's logits hundreds of times, and L-BFGS keeps some 32 copies of
 # the head. Where either is more numbers than this, the head is made of class means instead.
 _MOST_NUMBERS, _HEAD_COPIES = 1 << 26, 32
@@ -40,13 +40,14 @@ def fit_head(
     weights: Tensor,
     scale: float,
     precise: bool = False,
+    rough: bool = False,
 ) -> None:
     """Make the head a logistic regression on `features`, [rows, width], from `model.features`.
 
     `classes` has each row's, or its probability of each. The logits are multiplied by `scale`.
     The quick fit ends short of the optimum, at a point that a rounding in the inputs can move by
     1e-2. Inputs that depend on the number of workers need the `precise` one, which takes up to
-    four times as long.
+    four times as long. The `rough` one takes half as long.
     """
     output = model.output
     assert output is not None
@@ -64,8 +65,8 @@ def fit_head(
         log.info(f"With {labels:,} labels, the head starts from each one's mean features.")
         fitted = _imprint(inputs, _likeliest(classes), weights, labels) * scale
     else:
-        roughly = partial(_regress_quickly, tolerance=_SOFTENED_TOLERANCE)
-        regress = _regress_precisely if precise else _regress_quickly if scale == 1 else roughly
+        roughly = partial(_regress_quickly, tolerance=_ROUGH_TOLERANCE)
+        regress = _regress_precisely if precise else roughly if rough else _regress_quickly
         penalty, start = _choose_penalty(regress, inputs, classes, weights, labels)
         fitted = regress(inputs, classes, weights, penalty, start) * scale
     with torch.no_grad():

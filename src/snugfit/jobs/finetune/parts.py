@@ -143,4 +143,5 @@ def _start_head(parts: Parts, context: TrainContext, examples: Store | Examples)
         imprint(parts.model, features, classes, start.known_labels)
     else:
         soften = parts.hparams.steps > 0
-        heads.warm_start(context, task, examples, rows, soften, precise=False)
+        rough = soften and parts.hparams.freeze_layers > 0  # where the fit rivals an epoch's time
+        heads.warm_start(context, task, examples, rows, soften, precise=False, rough=rough)

@@ -28,11 +28,12 @@ def warm_start(
     size: int,
     soften: bool,
     precise: bool,
+    rough: bool = False,
 ) -> None:
     """Fit the head on the frozen features of `size` rows.
 
     `soften` is for a head that fine-tuning continues from. `precise` is for a model that the
-    workers have already trained: see `fit_head`.
+    workers have already trained, and `rough` saves time: see `fit_head`.
     """
     model: Classifier = context.model
     if not model.can_warm_start:
@@ -40,7 +41,7 @@ def warm_start(
         return
 
     x, y, w = frozen_features(context, task, store, size)
-    fit_head(model, x, y, w, SOFTENING if soften else 1, precise)
+    fit_head(model, x, y, w, SOFTENING if soften else 1, precise, rough)
 
 
 def frozen_features(
