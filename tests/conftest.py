@@ -1,8 +1,10 @@
+import gc
 import logging
 import multiprocessing
 import os
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,15 +18,17 @@ from typer.testing import CliRunner
 
 import snugfit
 from snugfit.cli.main import app
-from snugfit.engine import gpus
+from snugfit.engine import gpus, speed
 from snugfit.engine.learner import Learner
 
 settings.register_profile("quick", max_examples=60, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 multiprocessing.set_start_method("spawn", force=True)  # as on Windows and macOS
 torch.set_num_threads(1)  # faster on tiny models
+gc.set_threshold(*gc.get_threshold()[:2], 200)  # a full collection takes a second, with torch
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+LONGEST = "cluster", "ray", "workers", "export", "real", "docs", "fewshot", "tasks", "cuda"
 
 
 def pytest_addoption(parser):
@@ -34,6 +38,12 @@ def pytest_addoption(parser):
 def pytest_itemcollected(item):
     if item.get_closest_marker("real"):
         item.add_marker("slow")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that xdist's workers end together."""
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_runtest_setup(item):
@@ -48,6 +58,19 @@ def _private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SNUGFIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("OMP_NUM_THREADS", "1")  # so that child processes add up in the same order
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _each_device_timed_once():
+    measure, speeds = speed._measure, {}
+
+    def remembered(device, graphs):
+        if (key := (str(device), graphs)) not in speeds:
+            speeds[key] = measure(device, graphs)  # which takes half a second
+        return speeds[key]
+
+    with mock.patch.object(speed, "_measure", remembered):
         yield
 
 

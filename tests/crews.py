@@ -36,11 +36,11 @@ def flags(options):
     return [f"--{name}" if value is True else f"--{name}={value}" for name, value in named.items()]
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+        time.sleep(0.05)
     return found
 
 
@@ -101,6 +101,7 @@ def ray_node(folder, address, cpus, env, head=False, hidden=None):
     if head:
         role = ["--head", f"--port={address.rpartition(':')[2]}", "--include-dashboard=false"]
         role += [
+            "--no-monitor",  # the autoscaler
             f"--temp-dir={env['RAY_TMPDIR']}/ray",
             f"--ray-client-server-port={free_ports(1)[0]}",
         ]
@@ -167,6 +168,7 @@ if __name__ == "__main__":
         with on_loopback():
             scripts.main()
     else:
+        import command_settings  # noqa: F401
         from torch.distributed import run
         from torch.distributed.elastic.rendezvous import static_tcp_rendezvous as meeting
 

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 from snugfit.cli.main import main
 from snugfit.engine import checkpoints
@@ -16,9 +17,8 @@ from snugfit.jobs.run_folder import RunFolder
 
 # A fork server imports torch and transformers once for all of them.
 _PROCESSES = multiprocessing.get_context("spawn" if os.name == "nt" else "forkserver")
-multiprocessing.set_forkserver_preload(
-    ["snugfit.jobs.finetune.worker", "transformers.models.bert.modeling_bert", "pytest"]
-)
+_IMPORTS = "snugfit.jobs.finetune.worker", "transformers.models.bert.modeling_bert", "pytest"
+multiprocessing.set_forkserver_preload(["command_settings", *_IMPORTS])
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "shutil.rmtree"}  # audit events
 
 
@@ -41,7 +41,8 @@ def _in_a_process(prepare, arguments):
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "log")
         process = _PROCESSES.Process(target=_command, args=(prepare, arguments, log))
-        process.start()
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):  # for the server
+            process.start()
         process.join()
         return process.exitcode, log.read_text()
 

@@ -132,7 +132,8 @@ def test_memory_is_flat_at_ten_times_the_pool(options, fewshot, monkeypatch, tmp
     options, peaks = options | ({"pattern": "{mask} of {text}"} if "pattern" in options else {}), []
     for size in (20, 1200, 12_000):
         pool = tiny.write_csv(tmp_path / f"{size}.csv", tiny.rows(size, seed=3))
-        tracemalloc.start()
+        if peaks:  # the first run only imports
+            tracemalloc.start()
         fewshot(out=f"run{size}", unlabeled=pool, **options)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()

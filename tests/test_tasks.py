@@ -251,6 +251,7 @@ def test_all_references_of_an_input_count_wherever_they_are(learnt):
 @pytest.mark.slow
 def test_scoring_takes_no_more_memory_for_more_rows(learnt, name, tmp_path, monkeypatch, said):
     monkeypatch.setattr("snugfit.data.dataset.source._CHUNK_ROWS", 400)
+    model = learnt(name)[0]
 
     def peak(count):
         path, rows = tmp_path / f"{count}.json", made_up.rows(name, count)
@@ -258,7 +259,7 @@ def test_scoring_takes_no_more_memory_for_more_rows(learnt, name, tmp_path, monk
             json.dumps({"data": rows}) if name == "qa" else "\n".join(map(json.dumps, rows))
         )
         tracemalloc.start()
-        assert snugfit.evaluate(learnt(name)[0], path, device="cpu")["rows"] == count
+        assert snugfit.evaluate(model, path, device="cpu")["rows"] == count
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most

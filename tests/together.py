@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import command_settings  # noqa: F401
 import torch
 import torch.distributed as dist
 

@@ -37,6 +37,7 @@ def isolated() -> Iterator[None]:
         settings = {"RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0", "RAY_worker_niceness": "0"}
         stack.enter_context(_environment(**settings))
         stack.enter_context(_replaced("node:Node.start_log_monitor", _nothing))  # which polls
+        stack.enter_context(_replaced("node:Node.start_monitor", _nothing))  # the autoscaler
         if os.name == "posix":
             # In a group of their own, Ray's processes miss a signal to ours, so the workers can
             # save first. Its leader kills it when we close its input or die: Ray's agents would
