@@ -45,6 +45,7 @@ def cluster(tmp_path_factory, private):
         for name, value in (env | {"SNUGFIT_CACHE": str(private / "cache")}).items():
             patch.setenv(name, value)
         env |= {"SNUGFIT_SHARD_CACHE_GB": "2e-5", "RAY_health_check_period_ms": "400"}
+        env |= {"RAY_worker_niceness": "0"}  # or the workers would starve beside other tests
         stack.enter_context(on_loopback())
         head = crews.ray_node(folder / "head", address, 1, env, head=True, hidden=private)
         nodes = [stack.enter_context(head)]
