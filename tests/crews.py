@@ -101,7 +101,6 @@ def ray_node(folder, address, cpus, env, head=False, hidden=None):
     if head:
         role = ["--head", f"--port={address.rpartition(':')[2]}", "--include-dashboard=false"]
         role += [
-            "--no-monitor",  # the autoscaler
             f"--temp-dir={env['RAY_TMPDIR']}/ray",
             f"--ray-client-server-port={free_ports(1)[0]}",
         ]
