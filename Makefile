@@ -35,9 +35,7 @@ gpu: $(READY)
 	$(BIN)/python -m pytest -q -m gpu
 	$(BIN)/python benchmarks/gpu.py
 
-$(BIN)/pip:
+$(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-
-$(READY): pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
