@@ -36,7 +36,7 @@ def _parameter(option: Field[Any]) -> Parameter:
     if get_origin(kind) is Literal:  # checked with the other options, and worded like them
         kind, text = str, f"{text} One of: {', '.join(get_args(kind))}."
     elif get_origin(kind) is tuple:
-        kind = list[get_args(kind)[0]]  # type: ignore[misc]
+        kind = list[str]
     elif kind is bool and option.default is not False:
         name += f"/--no-{name[2:]}"
     if option.default and kind is not bool:

@@ -51,7 +51,7 @@ _DATA_HELP = (
 _TEXT_HELP = "Text, JSON lines, CSV, Parquet or Wikipedia: files, globs, folders or URLs."
 _CONFIG_HELP = f"A TOML file of options, or one of: {', '.join(RECIPES)}."
 _INPUT_HELP = "A text. Repeatable; a pair, or a question and its context, is two."
-_PREDICTIONS_HELP = "Write .jsonl, .csv or .parquet; or SQuAD's .json."
+_PREDICTIONS_HELP = "Write .jsonl, .csv or .parquet; .npy for vectors; or SQuAD's .json."
 
 _argument = partial(typer.Argument, show_default=False)
 _file = partial(typer.Option, metavar="FILE")
@@ -95,7 +95,7 @@ def train(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Fine-tune for classes, numbers, tags, answers or texts. The same command resumes."""
+    """Fine-tune for classes, numbers, tags, answers, texts or search. The same command resumes."""
     with exit_codes(), with_stdin(data) as files:
         result = snugfit.train(files, out, eval=eval, config=config, **options)
         show_metrics(result, as_json)
@@ -196,7 +196,7 @@ def predict(
     ] = False,
     **options: Any,
 ) -> None:
-    """Label, tag, answer, write or fill each [MASK]: one JSON line for each row, in order."""
+    """Label, tag, answer, write, embed, search or fill each [MASK]: a JSON line for each row."""
     from snugfit.jobs.api.predict import is_squad_file
     from snugfit.jobs.api.predict import predict_chunks as job
     from snugfit.jobs.inference.writers import write_json_lines, write_rows, write_squad_files

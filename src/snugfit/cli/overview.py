@@ -19,7 +19,7 @@ def format_check(result: CheckResult) -> str:
     lines = {
         "Format": result["format"],
         "Task": result["task"],
-        "Columns": f"text {listed(result['text'])}; label {listed(result['label'])}",
+        "Columns": f"text {listed(result['text'])}; label {listed(result['label']) or 'none'}",
         "Rows": f"{result['rows']:,}, with {result['eval_rows']:,} to validate on",
         "Model": result["model"],
         "Tokens": f"{tokens}; {result['max_length']} at a time, {result['cut_share']:.1%} cut",

@@ -64,7 +64,7 @@ def local_copy(folder: StoragePath, wanted: Callable[[list[str]], list[str]] = s
     """Return a local folder as it is, or a cached copy of a remote one's `wanted` files."""
     if not is_remote(folder):
         return folder
-    files = listing(folder)
+    files = listing(folder, nested="[1-9]_*")  # a sentence-transformers model's modules
     names = wanted(list(files))
     return cached(
         f"copies/{fingerprint(str(folder), {name: version(files[name]) for name in names})}",

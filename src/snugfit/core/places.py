@@ -1,5 +1,6 @@
 """Local and remote storage paths. A remote one is a `UPath`, which is read just as a `Path` is."""
 
+import fnmatch
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -51,11 +52,15 @@ def storage_errors(place: object) -> Iterator[None]:
         ) from error
 
 
-def listing(folder: Any) -> dict[str, dict[str, Any]]:
-    """Fetch the metadata of each file in a remote folder, by name, in one request."""
+def listing(folder: Any, nested: str = "") -> dict[str, dict[str, Any]]:
+    """Fetch the metadata of each file in a remote folder, and in subfolders that match `nested`."""
     with storage_errors(folder):
         entries = folder.fs.ls(folder.path, detail=True) if folder.exists() else []
-    return {entry["name"].rpartition("/")[2]: entry for entry in entries if entry["type"] == "file"}
+    named = {entry["name"].rstrip("/").rpartition("/")[2]: entry for entry in entries}
+    files = {name: entry for name, entry in named.items() if entry["type"] == "file"}
+    for name in fnmatch.filter(named.keys() - files.keys(), nested):
+        files |= {f"{name}/{inner}": entry for inner, entry in listing(folder / name).items()}
+    return files
 
 
 def file_sizes(folder: StoragePath) -> dict[str, int]:
@@ -95,6 +100,7 @@ def download(place: Any, target: Path) -> None:
 def download_files(folder: StoragePath, names: Iterable[str], target: Path) -> None:
     target.mkdir()
     for name in names:
+        (target / name).parent.mkdir(exist_ok=True)
         download(folder / name, target / name)
 
 

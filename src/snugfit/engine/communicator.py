@@ -6,19 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import safetensors.numpy
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
 from snugfit.core.errors import LostWorker, first_line
 from snugfit.core.examples import Indices
-
-Arrays: TypeAlias = dict[str, NDArray[Any]]
+from snugfit.tasks.task import Arrays
 
 TIMEOUT = timedelta(minutes=30)  # rank 0 may be uploading a checkpoint
 

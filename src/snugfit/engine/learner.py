@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from snugfit.core.examples import Examples, Indices
 from snugfit.engine.device import Device
+from snugfit.engine.gradient_cache import cached_backward
 from snugfit.engine.micro_batches import in_micro_batches
 from snugfit.engine.optim.optimizer import Optimizer
 from snugfit.engine.reducer import GradientReducer
-from snugfit.tasks.task import Task
+from snugfit.tasks.task import Contrastive, Task
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,15 @@ class Learner:
 
     def backward(self, examples: Examples, seed: int) -> Tensor:
         """Leave the gradient of the global batch's loss in the optimizer, and return that loss."""
+        if not self.model.training:
+            self.model.train()
+        if isinstance(self.task, Contrastive):
+            return cached_backward(self, self.task, examples, seed)
         comm, scale = self.optimizer.comm, self.optimizer.loss_scale
         # Each term is a mean over the whole batch, however that is cut up.
         own = self.task.counts(examples)
         counts = dict(zip(own, comm.all_reduce_sum(list(own.values())), strict=True))
         reducer = GradientReducer(self.optimizer)
-        if not self.model.training:
-            self.model.train()
 
         def backward(part: Examples, is_last: bool) -> Tensor:
             batch = self.device.put(self.task.collate(part), part.tokens <= self.bucket_tokens)

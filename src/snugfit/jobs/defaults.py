@@ -11,11 +11,14 @@ import numpy as np
 from snugfit.core.errors import UserError
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.schema.rows import Row, as_pair
+from snugfit.data.schema.task_schemas import SEARCH_TASKS
 from snugfit.jobs.options import TrainOptions
 from snugfit.models.config import position_limit
 from snugfit.tasks.registry import TASKS
 
 _USUAL_LENGTH = 512
+_SEARCH_STEPS = 50  # a model that can search already takes one epoch, or as many as give these
+_SEARCH_RATES = {"embed": 0.5, "rank": 0.2}
 
 
 @dataclass(frozen=True)
@@ -44,13 +47,18 @@ def eval_share(rows: int) -> float:
 
 
 def max_length(
-    given: int | None, config: Any, tokenizer: Any, texts: int, rows: Iterable[Row] | None = None
+    given: int | None,
+    config: Any,
+    tokenizer: Any,
+    texts: int,
+    rows: Iterable[Row] | None = None,
+    own: int | None = None,
 ) -> int:
     """Check or choose the token limit for rows of `texts` texts each.
 
     Only long rows pay for a high limit, so the default is all that the model allows. Given
     training `rows`, a model that allows over 512 tokens gets only what 99% of them need, so that
-    a rare giant does not set the memory peak.
+    a rare giant does not set the memory peak. An embedding model's `own` limit overrides both.
     """
     limit = position_limit(config)
     if given is not None:
@@ -62,7 +70,7 @@ def max_length(
                 "tokens. Choose a length in that range, or leave the option out."
             )
         return given
-    stated = tokenizer.model_max_length if tokenizer.model_max_length < 1e6 else None
+    stated = own or (tokenizer.model_max_length if tokenizer.model_max_length < 1e6 else None)
     limit = min(filter(None, (limit, stated)), default=_USUAL_LENGTH)
     if rows is None or limit <= _USUAL_LENGTH:
         return limit
@@ -70,8 +78,13 @@ def max_length(
     return min(limit, max(_USUAL_LENGTH, 1 << math.ceil(math.log2(np.quantile(lengths, 0.99)))))
 
 
-def training_length(options: TrainOptions, config: Any, tokenizer: Any, rows: Labelled) -> int:
+def training_length(
+    options: TrainOptions, config: Any, tokenizer: Any, rows: Labelled, own: int | None = None
+) -> int:
     """Return the token limit for fine-tuning, which defaults to at most the task's window."""
+    if rows.source.task in SEARCH_TASKS:
+        texts = len(rows.source.schema.inputs)
+        return max_length(options.max_length, config, tokenizer, texts, own=own)
     texts, window = len(rows.source.columns.text), TASKS[rows.source.task].window
     length = max_length(options.max_length, config, tokenizer, texts, None if window else rows)
     return min(length, window) if window and not options.max_length else length
@@ -116,6 +129,8 @@ def choose_hyperparameters(
     open_ended = options.epochs is None and options.max_steps is None
     least_steps = 75 if data.knows_task else 150 if warm_start else 300
     epochs = _epochs(data.rows, steps_per_epoch, least_steps) if open_ended else options.epochs
+    if open_ended and data.task in SEARCH_TASKS and data.knows_task:
+        epochs = min(math.ceil(_SEARCH_STEPS / steps_per_epoch), 10)
     if open_ended and data.lacks_classes:  # which fine-tuning would make the model forget
         epochs = 0
     limits = [] if epochs is None else [math.ceil(round(epochs * steps_per_epoch, 6))]
@@ -127,18 +142,20 @@ def choose_hyperparameters(
         batch_size=batch_size,
         epochs=round(steps / steps_per_epoch, 3),
         steps=steps,
-        lr=_lr(options, config) if options.lr is None else options.lr,
+        lr=_lr(options, config, data) if options.lr is None else options.lr,
         warmup_steps=warmup_steps(options.warmup, steps),
         eval_every=options.eval_every or _eval_every(options, data, steps, steps_per_epoch),
         # A length that the user chose is not cut short unless they ask.
         patience=(3 if open_ended else 0) if options.patience is None else options.patience,
         warm_start_rows=min(data.rows, sample) if warm_start else 0,
-        freeze_layers=_freeze_layers(options, config),
+        freeze_layers=_freeze_layers(options, config, data),
     )
 
 
-def _freeze_layers(options: TrainOptions, config: Any) -> int:
+def _freeze_layers(options: TrainOptions, config: Any, data: DataSizes) -> int:
     count, depth = options.freeze_layers or 0, getattr(config, "num_hidden_layers", math.inf)
+    if count == depth and data.task == "embed":
+        raise UserError(f"--freeze-layers {count} leaves nothing to train. Choose fewer.")
     if count > depth:
         raise UserError(
             f"--freeze-layers {count} does not suit this model, whose encoder has {depth} layers. "
@@ -147,9 +164,11 @@ def _freeze_layers(options: TrainOptions, config: Any) -> int:
     return count
 
 
-def _lr(options: TrainOptions, config: Any) -> float:
+def _lr(options: TrainOptions, config: Any, data: DataSizes) -> float:
     """Choose the learning rate. T5's weights are far larger than BERT's, and LoRA starts at 0."""
     rate = 3e-4 if config.model_type in ("t5", "mt5", "umt5") else fine_tuning_lr(config)
+    if data.task in SEARCH_TASKS and data.knows_task:  # so that it forgets little
+        rate = float(f"{rate * _SEARCH_RATES[data.task]:.2g}")
     if options.freeze_layers and not config.is_encoder_decoder:
         rate = frozen_lr(rate, options.freeze_layers, getattr(config, "num_hidden_layers", 12))
     return float(f"{min(10 * rate, 1e-3):.2g}") if options.lora else rate

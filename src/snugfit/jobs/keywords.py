@@ -12,7 +12,8 @@ from snugfit.jobs.parsing import value_type
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Options that are text on the command line, and that Python may also give in another form.
-_PATHS = "model", "tokenizer", "cloze_model", "nli_model", "student", "classes"
+_PATHS: tuple[str, ...] = "model", "tokenizer", "cloze_model", "nli_model", "student", "classes"
+_PATHS += "corpus", "rerank"
 _NUMBERS = "workers", "label"
 _MAPPINGS = "labels", "label_map", "verbalizer"
 

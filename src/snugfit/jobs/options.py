@@ -47,6 +47,7 @@ GROUPS = (
     _OPTIMIZER := "Optimizer",
     _VALIDATION := "Validation",
     _TASK := "Tags, answers and written text",
+    _SEARCH := "Search",
     _RUN := "Running",
     _WORKERS := "Several workers",
 )
@@ -121,6 +122,9 @@ class TaskOptions(Options):
     prefix: str | None = _option(_TASK, 'Prepended to each seq2seq input, as in "summarize: ".')
     beams: int | None = _option(_TASK, "The beam width; 1 is greedy decoding.", least=1)
     max_new_tokens: int | None = _option(_TASK, "The most tokens to generate.", least=1)
+    dimensions: tuple[int, ...] = _option(
+        _SEARCH, "Cut vectors to this width; train them for several.", (), least=1, metavar="A,B"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,8 +138,17 @@ class ScoringOptions(TableOptions, LoadOptions, WorkerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(ScoringOptions):
+class CorpusOptions(ScoringOptions):
+    corpus: str | None = _option(_SEARCH, "The passages to search.", metavar="FILE")
+    corpus_text: str | None = _option(_SEARCH, "The text column of --corpus.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictOptions(CorpusOptions):
     keep: tuple[str, ...] = _option(_DATA, "Copy this column into the output. Repeatable.", ())
+    prompt: str | None = _option(_SEARCH, "The model's prompt to embed with, such as query.")
+    top_k: int | None = _option(_SEARCH, "The number of hits; by default, 10.", least=1)
+    rerank: str | None = _option(_SEARCH, "Reorder the hits with this model.", metavar="MODEL")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,7 +168,7 @@ class ConvertOptions(LabelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvaluateOptions(LabelOptions, ScoringOptions):
+class EvaluateOptions(LabelOptions, CorpusOptions):
     pass
 
 
@@ -163,7 +176,10 @@ class EvaluateOptions(LabelOptions, ScoringOptions):
 class ExportOptions(Options):
     int8: bool = _option(_MODEL, "Quantise: smaller, faster and a little less accurate.", False)
     task: str = _option(
-        _MODEL, "multilabel, for a checkpoint that does not say so.", "auto", choices=SCHEMAS
+        _MODEL,
+        "For a checkpoint that does not say: multilabel, embed or rank.",
+        "auto",
+        choices=SCHEMAS,
     )
     allow_pickle: bool = _option(_MODEL, _PICKLE_HELP, False)
     overwrite: bool = _option(_RUN, "Replace the export that is in --out.", False)
@@ -237,7 +253,7 @@ class TuneOptions(LoopOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(EvaluateOptions, TuneOptions):
+class TrainOptions(LabelOptions, ScoringOptions, TuneOptions):
     model: str | None = _option(
         _MODEL, "auto (the default), fast, best, multilingual, a hub name or a folder."
     )
@@ -245,6 +261,7 @@ class TrainOptions(EvaluateOptions, TuneOptions):
         _TRAINING, "Compare starts, and train the best that fits.", above=0, metavar="MINUTES"
     )
     metric: str | None = _option(_VALIDATION, "The metric that picks the best model.")
+    hard_negatives: int | None = _option(_SEARCH, "Mine this many for each relevant passage.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -110,6 +110,9 @@ def _check(option: Field[Any], kind: Any, value: Any) -> Any:
         if isinstance(value, Mapping):
             value = [f"{key}={_with_commas(each)}" for key, each in value.items()]
         values = value if isinstance(value, list | tuple) else [value]
+        if get_args(kind)[0] is int:  # as in "64,128"
+            parts = [part.strip() for part in _with_commas(values).split(",") if values]
+            values = [int(part) if part.removeprefix("-").isdecimal() else part for part in parts]
         return tuple(_check(option, get_args(kind)[0], each) for each in values)
     if kind is bool:
         if not isinstance(value, bool):

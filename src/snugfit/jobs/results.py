@@ -1,6 +1,6 @@
 """The results that the commands return, and that `--json` prints."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class Candidate(TypedDict):
@@ -30,6 +30,9 @@ class TrainResult(TypedDict):
 class FinetuneResult(TrainResult):
     model: str  # the start
     candidates: list[Candidate]  # empty without a budget
+    loss: NotRequired[str]  # of embed and rank: the one that the data led to
+    baselines: NotRequired[dict[str, dict[str, float]]]  # the metrics of their "start" and "bm25"
+    kept_start: NotRequired[bool]  # whether training did harm, so that the start was saved
 
 
 class EvaluateResult(TypedDict):

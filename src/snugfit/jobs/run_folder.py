@@ -190,6 +190,8 @@ class RunFolder:
             self.update(**entries, files=names)
             with writing(self.path):
                 for name in names:
+                    if (staging / name).is_dir():  # which cannot replace another
+                        remove(self.path / name)
                     (upload if remote else Path.replace)(staging / name, self.path / name)
                 remove(staging)
 

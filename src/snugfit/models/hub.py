@@ -21,12 +21,15 @@ PRESETS = {
 }
 TOKENIZER_FOLDER = "tokenizer"  # where a token store, or a folder of shards, keeps its own
 GRAPH, EXPORT_MANIFEST = "model.onnx", "export.json"
+MODULES = "modules.json"  # marks a model that sentence-transformers saved
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
 _FOREIGN = {"TensorFlow": ("*.h5", "*.ckpt*", "saved_model.pb"), "Flax": ("*.msgpack",)}
 _VOCABULARIES = ("tokenizer.json", "vocab.*", "*.model", "*.spm")
 _TOKENIZER = (*_VOCABULARIES, "tokenizer_config.json", "*tokens*.json", "merges.txt", "bpe.codes")
-_SMALL = ("config.json", "generation_config.json", *_TOKENIZER)
+_SENTENCE = ("sentence_bert_config.json", "config_sentence_transformers.json", MODULES)
+_IN_MODULES = ("[1-9]_*/config.json", "[1-9]_*/model.safetensors")
+_SMALL = ("config.json", "generation_config.json", *_SENTENCE, *_TOKENIZER)
 
 
 _downloads: list[float] = []  # the seconds of each, in this process
@@ -58,7 +61,9 @@ class ModelFolder:
         return bool(_matching(self.files(), _VOCABULARIES))
 
     def needed(self, weights: bool = True) -> list[str]:
-        return _needed(self.files(), weights)
+        nested = (path for pattern in _IN_MODULES for path in sorted(self.path.glob(pattern)))
+        names = [path.relative_to(self.path).as_posix() for path in nested]
+        return _needed(self.files() + names, weights)
 
     def fingerprint(self, weights: bool = True) -> str:
         """Hash the tokenizer's files and, with `weights`, the model's."""
@@ -98,6 +103,17 @@ def locate(
     return folder
 
 
+def with_modules(folder: ModelFolder) -> ModelFolder:
+    """Fetch the files of sentence-transformers, if a cached model was downloaded without them."""
+    if folder.revision and MODULES not in folder.files():
+        try:
+            _download(folder.name, folder.revision, False, False)
+        except UserError as error:
+            cause = first_line(error.__cause__ or error)
+            log.warning(f"Cannot ask the hub how {folder.name} pools ({cause}). Using the mean.")
+    return folder
+
+
 def is_cached(repo: str) -> bool:
     return _in_cache(repo, None, True) is not None
 
@@ -118,7 +134,7 @@ def _copied(url: str, weights: bool) -> ModelFolder:
 
 def _needed(files: Collection[str], weights: bool) -> list[str]:
     """Select the files that loading reads."""
-    small = _matching(files, ("snugfit.json", EXPORT_MANIFEST, *_SMALL))
+    small = _matching(files, ("snugfit.json", EXPORT_MANIFEST, *_SMALL, *_IN_MODULES))
     kinds = (_matching(files, kind) for kind in (_SAFETENSORS, _PICKLES, ["*.onnx*"]))
     return small + next(filter(None, kinds), []) * weights
 
@@ -194,13 +210,16 @@ def _download(repo: str, revision: str | None, weights: bool, allow_pickle: bool
     began = time.monotonic()
     try:
         info = hub.model_info(repo, revision=revision, timeout=30)
-        files = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+        names = [file.rfilename for file in info.siblings or ()]
+        files = [name for name in names if "/" not in name]
         large = _choose_weights(repo, files, allow_pickle) if weights else []
         last = _matching(files, _VOCABULARIES) + large  # these mark a cached copy as whole
         wanted = [name for name in _matching(files, _SMALL) if name not in last] + last
         if not wanted:
             raise UserError(f"{repo} holds neither a model nor a tokenizer. Check the name.")
         log.info(f"Downloading {repo}")
+        for name in _matching(names, _IN_MODULES):
+            hub.hf_hub_download(repo, name, revision=revision)
         for name in wanted:  # `snapshot_download` would draw its bar in a log too
             path = Path(hub.hf_hub_download(repo, name, revision=revision)).parent
             revision = path.name

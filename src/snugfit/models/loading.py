@@ -18,10 +18,12 @@ from snugfit.core.errors import UserError, first_line, listed
 from snugfit.core.imports import import_meta_kernels
 from snugfit.models.config import trained_task
 from snugfit.models.heads.classifier import wrap_classifier
+from snugfit.models.heads.embedder import Embedder
 from snugfit.models.heads.language import LanguageModel
 from snugfit.models.heads.seq2seq import Seq2SeqModel
 from snugfit.models.heads.tagger import Tagger
 from snugfit.models.hub import ModelFolder
+from snugfit.models.sentence_modules import SentenceModules
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
 _SEQUENCE = "AutoModelForSequenceClassification", wrap_classifier
@@ -106,9 +108,12 @@ def load_for_task(
     folder: ModelFolder, config: Any, head: str, new_labels: Sequence[str] | None = None
 ) -> Any:
     """Load a model in float32: with a fresh head for `new_labels`, or with its trained one."""
+    if head == "embed":
+        return _load_embedder(folder, config)
     kind, wrap, problem = HEADS[head]
     if new_labels is not None and wrap is not Seq2SeqModel:
-        config.id2label = dict(enumerate(new_labels or ("LABEL_0", "LABEL_1")))
+        unnamed = ("LABEL_0",) if problem == "regression" else ("LABEL_0", "LABEL_1")
+        config.id2label = dict(enumerate(new_labels or unnamed))
         config.label2id = {label: index for index, label in config.id2label.items()}
         config.problem_type = problem
     with _loading(folder, "weights"):
@@ -120,6 +125,17 @@ def load_for_task(
     if not is_whole and trained_task(folder.config()) and wrapped.output:
         wrapped.output.reset_parameters()
     return wrapped
+
+
+def _load_embedder(folder: ModelFolder, config: Any) -> Embedder:
+    """Load an encoder, which of T5 is only a half, and the modules that pool its states."""
+    modules, is_t5 = SentenceModules.read(folder), "t5" in config.model_type
+    kind = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
+    with _loading(folder, "weights"):
+        model, fresh = _load(kind, folder, config)
+        embedder = Embedder(model, modules).eval()
+    _refuse_random(folder, {name for name in fresh if "pooler" not in name})
+    return embedder
 
 
 def new_language_model(config: Any, pairs: bool) -> LanguageModel:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 SIMILARITY, INFERENCE, QUESTIONS = "similarity", "inference", "questions"
-MASKED_LM, TEXT_TO_TEXT = "masked words", "text to text"
+MASKED_LM, TEXT_TO_TEXT, RELEVANCE = "masked words", "text to text", "relevance"
 
 
 class Start(NamedTuple):
@@ -45,6 +45,8 @@ STARTS = (
     Start("FacebookAI/xlm-roberta-base", MASKED_LM, True, True, 12, 768, 1116, "MIT"),
     Start("google-t5/t5-small", TEXT_TO_TEXT, False, True, 6, 512, 242, _APACHE),
     Start("google/flan-t5-base", TEXT_TO_TEXT, False, True, 12, 768, 990, _APACHE),
+    Start("cross-encoder/ms-marco-MiniLM-L6-v2", RELEVANCE, False, False, 6, 384, 91, _APACHE),
+    Start("cross-encoder/mmarco-mMiniLMv2-L12-H384-v1", RELEVANCE, True, True, 12, 384, 471, _APACHE),  # noqa: E501
 )
 # fmt: on
 

@@ -6,8 +6,10 @@ from typing import Any
 
 from snugfit.core.errors import UserError, flag
 from snugfit.tasks.supervised.classify import Classify
+from snugfit.tasks.supervised.embed import Embed
 from snugfit.tasks.supervised.multilabel import Multilabel
 from snugfit.tasks.supervised.qa import QuestionAnswering
+from snugfit.tasks.supervised.rank import Rank
 from snugfit.tasks.supervised.regress import Regress
 from snugfit.tasks.supervised.seq2seq import Seq2Seq
 from snugfit.tasks.supervised.tag import Tag
@@ -56,6 +58,13 @@ TASKS = {
         small_batches=True,
         generates=True,
     ),
+    "embed": TaskInfo(
+        Embed,
+        "embed",
+        "Embedding texts for search",
+        ("hard_negatives", "corpus", "corpus_text", "top_k", "rerank"),
+    ),
+    "rank": TaskInfo(Rank, "regress", "Scoring passages for queries", ("hard_negatives",)),
 }
 
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 MetricState: TypeAlias = dict[str, Any]
 # Runs the model, and gives each example's part of `Task.outputs`, in order.
 Run: TypeAlias = Callable[[Examples], Ragged]
+Arrays: TypeAlias = dict[str, NDArray[Any]]
 Prediction: TypeAlias = dict[str, Any]
 CUT_WARNING = "Cut {rows} to {length:,} tokens."
 
@@ -62,6 +63,36 @@ class SelfSupervised(Task, Protocol):
     """A task whose examples hold all that is needed to score them."""
 
     def metric_state(self, outputs: NDArray[Any], examples: Examples) -> MetricState: ...
+
+
+class Contrastive(Task):
+    """A task whose one loss compares vectors from all over the global batch.
+
+    The engine then calls these methods and `outputs`, instead of `counts` and `losses`.
+
+    Attributes:
+        width: That of the vectors, of which `outputs` gives one for each text.
+    """
+
+    width: int
+
+    def split(self, examples: Examples) -> tuple[Examples, Arrays]:
+        """Return each text as an example, and labels that workers can concatenate."""
+        raise NotImplementedError
+
+    def targets(self, labels: Arrays) -> Any:
+        """Build what `loss` needs from the labels of all workers, as `collate` builds a batch."""
+        raise NotImplementedError
+
+    def loss(self, vectors: Tensor, targets: Any) -> Tensor:
+        """Compute the loss of the global batch from its vectors, [texts, width] in float32."""
+        raise NotImplementedError
+
+    def counts(self, examples: Examples) -> dict[str, float]:
+        raise NotImplementedError
+
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        raise NotImplementedError
 
 
 class Supervised(Task, Protocol):

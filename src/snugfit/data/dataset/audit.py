@@ -1,6 +1,5 @@
 """Checks across rows: duplicates, conflicting labels, leakage, and an unexpected language."""
 
-import hashlib
 import sqlite3
 from collections import Counter
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from snugfit.core.console import Advance, log, progress
 from snugfit.core.errors import counted, listed, quoted
 from snugfit.core.files import fingerprint, read_manifest
 from snugfit.core.pool import in_background
+from snugfit.data.dataset.judgements import text_key
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.language import is_foreign, words_of
 from snugfit.data.files.file_table import FileTable
@@ -94,7 +94,7 @@ def _warn(rows: Labelled, held_out: Labelled, is_english: bool) -> None:
 def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
     """Count each fault. The rows' hashes are sorted on disk, so that memory stays bounded."""
     words, stride = Counter[str](), len(rows) // 2000 + 1
-    hash_label = lru_cache(1024)(_hash)
+    hash_label = lru_cache(1024)(text_key)
     apart = () if held_out.is_held_out else ((row, True) for row in held_out)
 
     def entries(advance: Advance) -> Iterator[tuple[int, int, int, int]]:
@@ -105,19 +105,15 @@ def _examine(rows: Labelled, held_out: Labelled) -> dict[str, Any]:
             text = " ".join(" \0 ".join(row.texts).casefold().split())
             place = row.table * _TABLE + row.number
             # sqlite3 looks for an adapter for every bool, which takes longer than the insertion.
-            yield _hash(text), hash_label(f"{row.label}{row.offsets}"), place, int(is_held)
+            yield text_key(text), hash_label(f"{row.label}{row.offsets}"), place, int(is_held)
 
     with closing(sqlite3.connect("")) as scratch, progress("Comparing", None, "rows") as advance:
         scratch.execute("CREATE TABLE rows (text, label, place, held)")
         scratch.executemany("INSERT INTO rows VALUES (?, ?, ?, ?)", entries(advance))
         scratch.execute(_ALIKE)
-        total = {"total": _hash("total") if rows.source.schema.label == "number" else None}
+        total = {"total": text_key("total") if rows.source.schema.label == "number" else None}
         found = {fault: scratch.execute(sql, total).fetchone() for fault, sql in _QUERIES.items()}
     return found | {"is_foreign": is_foreign(words)}
-
-
-def _hash(text: str) -> int:
-    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
 def _warn_of_skew(rows: Labelled) -> None:

@@ -23,7 +23,7 @@ from snugfit.data.schema.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.schema.label_kinds import has_decimal_commas
 from snugfit.data.schema.rows import Row, missing_mark
 from snugfit.data.schema.task_columns import choose_task
-from snugfit.data.schema.task_schemas import SCHEMAS, Schema
+from snugfit.data.schema.task_schemas import SCHEMAS, SEARCH_TASKS, Schema
 
 _DEEPEST = 100
 _UPLOADS = "/data/upload/", "/data/local-files/"
@@ -199,7 +199,7 @@ def open_source(
             given = tables[0][1]
             _check_alike(tables[0][0], table)
         task, columns = choose_task(sample, task, given, earlier, labelled)
-        if columns.label and SCHEMAS[task].label == "number":
+        if columns.label and (SCHEMAS[task].label == "number" or task in SEARCH_TASKS):
             has_commas = has_decimal_commas(sample.values(columns.label))
             has_commas = hints.decimal == "comma" if hints.decimal else has_commas
             columns = replace(columns, separator="," * has_commas)

@@ -25,6 +25,7 @@ SHOWN_PLACES = 5
 _WARNINGS = {
     "unlabelled": "Left out {rows} with no label; the first is {place}.",
     "empty": "{name} has {rows} with an empty text; the first is {place}.",
+    "empty side": "Left out {rows} with an empty text on one side: {places}.",
     "moved": "In {rows} the answer is not at its answer_start, so the nearest place that holds it "
     "is used; the first is {place}.",
     "cancelled": "Left out {rows} that the annotator cancelled or skipped: {places}.",
@@ -79,7 +80,7 @@ class DatasetStats:
 
 def bucket(row: Row, schema: Schema) -> int:
     """Hash a row, so that rows which must stay on one side of a split get the same number."""
-    return zlib.crc32("\t".join(row.texts[schema.split_by :]).encode()) % BUCKETS
+    return zlib.crc32("\t".join(row.texts[slice(*schema.split_by)]).encode()) % BUCKETS
 
 
 def survey(source: Source) -> DatasetStats:
@@ -91,6 +92,8 @@ def survey(source: Source) -> DatasetStats:
     found = DatasetStats(**stored["survey"])
     if not found.rows:
         report(source, found)
+        if "empty side" in found.notes:
+            raise UserError(f"{source.name}: every row lacks a text. Check --text and --label.")
         raise UserError(
             f"{source.name}: the column {quoted(source.columns.label)} is empty in every row. "
             "Fill it in, or choose another with --label."

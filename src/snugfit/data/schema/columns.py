@@ -9,7 +9,7 @@ from typing import Any
 
 from snugfit.core.errors import UserError, did_you_mean, listed, quoted
 
-_PAIR_NAMES = (
+PAIR_NAMES = (
     ("sentence1", "sentence2"),
     ("premise", "hypothesis"),
     ("question1", "question2"),
@@ -99,7 +99,8 @@ def plain_name(name: str) -> str:
 
 def known_names(expected: Iterable[str]) -> set[str]:
     """Return the normalized names that mark a line as a header: the usual, and `expected`."""
-    groups = *_PAIR_NAMES, *_TEXT_NAMES, *LABEL_NAMES, TARGET_NAMES, ("context", "tokens", "tags")
+    others = "context", "tokens", "tags", "anchor", "qtext"
+    groups = *PAIR_NAMES, *_TEXT_NAMES, *LABEL_NAMES, TARGET_NAMES, others
     usual = {name for names in groups for name in names}
     return usual | {plain_name(name) for name in expected if not name.isdecimal()}
 
@@ -180,7 +181,7 @@ def choose_columns(
     elif labelled:
         label = next(iter(reused(sample, [earlier.label] if earlier.label else [])), None)
         others = [name for name in sample.columns if name not in text]
-        numbers = [name for name in others if numeric and _numbers(sample.values(name))]
+        numbers = [name for name in others if numeric and numbers_in(sample.values(name))]
         label = label or _infer_label(sample, numbers or others)
     if label in text:
         raise UserError(f"{quoted(label)} cannot be both text and label. Check --text and --label.")
@@ -209,7 +210,9 @@ def _infer_label(sample: Sample, columns: list[str]) -> str:
         columns = [c for c in columns if not _is_id(sample, c) and plain_name(c) not in never]
         values = {name: sample.values(name) for name in columns if sample.values(name)}
         values = {c: x for c, x in values.items() if not _are_dates(x)} or values
-        found = [c for c in values if repeats(values[c]) or any(n % 1 for n in _numbers(values[c]))]
+        found = [
+            c for c in values if repeats(values[c]) or any(n % 1 for n in numbers_in(values[c]))
+        ]
         found = found or [name for name in values if not is_prose(values[name])]
     if len(found) != 1:
         problem = f"the label could be any of {listed(found)}" if found else "found no label column"
@@ -220,7 +223,7 @@ def _infer_label(sample: Sample, columns: list[str]) -> str:
 def _infer_text(sample: Sample, columns: list[str], label: str | None) -> tuple[str, ...]:
     by_name = {plain_name(column): column for column in columns}
     annotated = [name for name in columns if name == sample.about.get(label)]
-    for first, second in _PAIR_NAMES:
+    for first, second in PAIR_NAMES:
         pair = tuple(by_name[name] for name in (first, second) if name in by_name)
         if len(pair) == 2 and set(annotated) <= set(pair):
             return pair
@@ -234,7 +237,7 @@ def _infer_text(sample: Sample, columns: list[str], label: str | None) -> tuple[
         # Beside a question, a "source" or "document" may as well be what the answer came from.
         found = list(dict.fromkeys([*prose, *found]))
     found = found or [name for name in columns if not _is_id(sample, name)]
-    found = [name for name in found if not _numbers(sample.values(name))] or found
+    found = [name for name in found if not numbers_in(sample.values(name))] or found
     found = list(filter(set(filled).__contains__, found)) or found
     if len(found) != 1:
         problem = f"the text could be any of {listed(found)}" if found else "found no text column"
@@ -244,7 +247,7 @@ def _infer_text(sample: Sample, columns: list[str], label: str | None) -> tuple[
 
 def likely_texts(sample: Sample) -> list[str]:
     """Return every column that may be an input, as opposed to a class, an id or a rare comment."""
-    usual = {name for pair in _PAIR_NAMES for name in pair}
+    usual = {name for pair in PAIR_NAMES for name in pair}
     cells = {c: [x for x in sample.values(c) if isinstance(x, str)] for c in sample.columns}
     full = {c: x for c, x in cells.items() if len(x) > len(sample.records) / 2}
     varied = {c: len(set(x)) for c, x in full.items() if not _is_id(sample, c)}
@@ -255,7 +258,7 @@ def likely_texts(sample: Sample) -> list[str]:
 
 def _is_id(sample: Sample, name: str) -> bool:
     """Whether a column holds ids: by its name, or as an unnamed pandas index of unique integers."""
-    numbers = _numbers(sample.values(name)) if name == "1" and len(sample.columns) > 2 else []
+    numbers = numbers_in(sample.values(name)) if name == "1" and len(sample.columns) > 2 else []
     is_unique = len(numbers) > 2 and len(set(numbers)) == len(numbers)
     return (is_unique and not any(n % 1 for n in numbers)) or bool(_ID_NAME.search(name))
 
@@ -264,7 +267,7 @@ def _are_dates(values: list[Any]) -> bool:
     return all(_DATE.fullmatch(str(value).strip()) for value in values)
 
 
-def _numbers(values: list[Any]) -> list[float]:
+def numbers_in(values: list[Any]) -> list[float]:
     """Parse the values that are numbers. Return [] unless most of them are."""
     texts = (str(value).replace(",", ".") for value in values)
     numbers = [number for text in texts if (number := as_number(text)) is not None]

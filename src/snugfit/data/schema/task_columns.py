@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from snugfit.core.errors import listed, quoted
+from snugfit.core.errors import UserError, listed, quoted
 from snugfit.data.schema import glue, superglue
 from snugfit.data.schema.cells import structured
 from snugfit.data.schema.columns import (
@@ -20,9 +20,10 @@ from snugfit.data.schema.columns import (
     reused,
 )
 from snugfit.data.schema.label_kinds import FORMATTED, are_flags, kind_of_labels, separator_of
+from snugfit.data.schema.search_columns import search_columns, search_task
 from snugfit.data.schema.spans import STARTS
 from snugfit.data.schema.tag_columns import find_spans, find_tags, find_words
-from snugfit.data.schema.task_schemas import SCHEMAS
+from snugfit.data.schema.task_schemas import SCHEMAS, SEARCH_TASKS
 
 _QUESTION_NAMES = ({"question"}, {"query"})
 _CONTEXT_NAMES = ({"context"}, {"passage", "paragraph", "document", "text"})
@@ -32,12 +33,40 @@ _ANSWER_NAMES = ({"answers", "answer", "answertext"},)
 def choose_task(
     sample: Sample, task: str, given: Columns, earlier: Columns, labelled: bool
 ) -> tuple[str, Columns]:
-    """Infer the task if it is "auto", and choose its columns. See `choose_columns` for the rest."""
+    """Infer the task if it is "auto", and choose its columns. See `choose_columns` for the rest.
+
+    A search task is inferred only from telling names, and only if no other task fits.
+    """
+    told = search_task(sample) if task == "auto" and labelled and not given.names else None
+    try:
+        found, columns = _choose_task(sample, task, given, earlier, labelled)
+    except UserError:
+        if told is None:
+            raise
+    else:
+        if told is None or found != "classify" or not _is_refused_later(sample, columns):
+            return found, columns
+    return told, search_columns(sample, told, given, earlier, labelled)
+
+
+def _is_refused_later(sample: Sample, columns: Columns) -> bool:
+    """Whether the classes are nearly all different, as short queries that pass for them are."""
+    values = sample.values(columns.labels[0])
+    return len(set(map(str, values))) > max(20, 0.9 * len(values))
+
+
+def _choose_task(
+    sample: Sample, task: str, given: Columns, earlier: Columns, labelled: bool
+) -> tuple[str, Columns]:
     if given.label and "," in given.label and sample.find(given.label) is None:
         first, *more = (sample.require(name.strip()) for name in given.label.split(","))
         given = replace(given, label=first, more=tuple(more))
-    if (known := glue.recognise(sample)) and not given.names:
+    is_one_text = task == "embed" and not labelled
+    if (known := glue.recognise(sample)) and not (given.names or is_one_text):
         given, task = known.columns, known.task if task == "auto" else task
+    if task in SEARCH_TASKS:
+        sample, given = _with_annotated(sample, task, given, earlier, labelled)
+        return task, search_columns(sample, task, given, earlier, labelled)
     given = replace(given, text=given.text or superglue.text_columns(sample.columns))
     if not given.text and _is_laid_out_as(sample, earlier):
         given = replace(given, text=earlier.text)

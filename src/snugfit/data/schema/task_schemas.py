@@ -1,11 +1,11 @@
 """The table of how each task's rows are read, checked, split and written."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from snugfit.data.files.file_table import Record
-from snugfit.data.schema import answers, cells, rows
+from snugfit.data.schema import answers, cells, rows, search_rows
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.rows import Row, write_texts
 
@@ -20,7 +20,7 @@ class Schema:
         read_label: Returns a record's label, or None if it has none. Raises ValueError if bad.
         write: Returns the records that `convert` writes for a row, which read back the same.
         inputs: The names of a row's texts, if the task fixes their number.
-        split_by: Rows stay on one side of a split if their texts from this one on are equal.
+        split_by: Rows stay on one side of a split if their texts in this range are equal.
         notes: Returns what is unusual about a labelled row, to be counted.
     """
 
@@ -29,7 +29,7 @@ class Schema:
     write: Callable[[Row], list[dict[str, Any]]] = lambda r: [write_texts(r) | {"label": r.label}]
     read_row: Callable[[Record, Columns, Any, int, int], Row] = rows.read_texts
     inputs: tuple[str, ...] = ()
-    split_by: int = 0
+    split_by: tuple[int, int | None] = (0, None)
     notes: Callable[[Row], list[str]] = lambda _: []
 
     @property
@@ -41,6 +41,14 @@ class Schema:
         return self.label == "tags"
 
 
+_SEARCH = Schema(
+    "text",
+    search_rows.read_grade_or_class,
+    search_rows.write_query,
+    search_rows.read_query,
+    split_by=(0, 1),
+)
+SEARCH_TASKS = "embed", "rank"
 SCHEMAS = {
     "classify": Schema("class", cells.read_class),
     "multilabel": Schema(
@@ -61,7 +69,7 @@ SCHEMAS = {
         rows.write_question,
         rows.read_question,
         inputs=("question", "context"),
-        split_by=1,
+        split_by=(1, None),
         notes=rows.question_notes,
     ),
     "seq2seq": Schema(
@@ -69,4 +77,6 @@ SCHEMAS = {
         cells.read_references,
         lambda r: [write_texts(r) | {"reference": text} for text in r.label],
     ),
+    "embed": replace(_SEARCH, inputs=("text",)),
+    "rank": replace(_SEARCH, inputs=("query", "passage")),
 }

@@ -15,6 +15,7 @@ from snugfit.data.schema.tags import are_entity_tags, entities
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs import defaults
 from snugfit.jobs.finetune.inputs import Inputs, check_inputs
+from snugfit.jobs.finetune.search_rows import search_rows
 from snugfit.jobs.finetune.starts import has_gpu
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import TrainOptions
@@ -76,14 +77,19 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
 
     rows, config = inputs.rows, load_config(inputs.model)
     hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
-    length = defaults.training_length(options, config, hf_tokenizer, rows)
-    size = len(first_rows(rows, _SAMPLE_ROWS))
-    sample = list(spread_sample(rows, len(rows), size, seed=0))
-    task = new_task(inputs.task, rows.labels, config).with_settings(vars(options))
-    task = task.with_overlap(defaults.overlap(options))
+    length = defaults.training_length(options, config, hf_tokenizer, rows, inputs.own_length)
+    trained = search_rows(rows, options, None) or rows  # BM25 mines as many negatives, and sooner
+    size = len(first_rows(trained, _SAMPLE_ROWS))
+    sample = list(spread_sample(trained, len(trained), size, seed=0))
+    task = new_task(inputs.task, rows.labels, config)
+    if trained is not rows and inputs.continued:
+        task = task.with_settings(inputs.continued.decoding)
+    task = task.with_settings(vars(options)).with_overlap(defaults.overlap(options))
     tokenizer = Tokenizer(hf_tokenizer, length)
     examples = task.encode(sample, tokenizer)
-    whole = Tokenizer(hf_tokenizer, 1 << 20).encode([row.texts for row in sample])["tokens"].lengths
+    texts = [row.texts for row in sample]
+    texts = [(text,) for row in texts for text in row] if inputs.task == "embed" else texts
+    whole = Tokenizer(hf_tokenizer, 1 << 20).encode(texts)["tokens"].lengths
     none = np.zeros(len(examples), np.uint8)
     cut, cut_targets = (
         examples[name].values if name in examples.columns else none
@@ -93,10 +99,11 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     report_misfits(rows, inputs.eval_rows, tokenizer)
     task.fitted(rows.found, [examples])  # for its warnings
 
-    count = round(len(rows) * len(examples) / len(sample))
+    count = round(len(trained) * len(examples) / len(sample))
     hparams = defaults.choose_hyperparameters(options, config, length, inputs.sizes(count))
     written = len(examples["targets"].values) if "targets" in examples.columns else 0
-    sequences = len(examples["windows"].values) if "windows" in examples.columns else len(examples)
+    parts = examples.columns.get("windows") or examples.columns.get("lengths")
+    sequences = len(parts.values if parts else examples)
     cost = Cost.of(config, (examples.tokens + written) / sequences, training_speed(options))
     cost = cost._replace(row=cost.row * sequences / len(examples))
     seconds = cost.training(hparams.steps, min(hparams.batch_size, count), written / len(examples))

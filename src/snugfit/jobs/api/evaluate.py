@@ -3,19 +3,25 @@
 from typing import Any
 
 from snugfit.core.console import log
-from snugfit.core.errors import UserError
+from snugfit.core.errors import UserError, counted
 from snugfit.core.files import atomic_write
 from snugfit.core.places import place_of
+from snugfit.data.dataset.judgements import grouped
+from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.schema.columns import Columns
+from snugfit.data.schema.task_schemas import SEARCH_TASKS
 from snugfit.jobs.finetune.rows import checked_rows
+from snugfit.jobs.inference.corpus_search import open_corpus, passages_of
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
+from snugfit.jobs.inference.search_scores import MINED_CANDIDATES, bm25_state
 from snugfit.jobs.inference.spread import scorer_for
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import EvaluateOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
+from snugfit.jobs.report.comparison import comparison
 from snugfit.jobs.report.findings import Findings, findings_of
 from snugfit.jobs.report.page import write_page
 from snugfit.jobs.results import EvaluateResult
@@ -68,6 +74,8 @@ def _score(
     whose = "the model's labels"
     rows = checked_rows(source, trained.labels, settings, whose, advice, trained)
 
+    if trained.task in SEARCH_TASKS:
+        return _score_search(trained, rows, settings, is_reported)
     with scorer_for(trained, settings, may_abstain="unanswerable" in rows.found.notes) as scorer:
         task, metric_states = scorer.info.task, scorer.score(rows, len(rows), source.halves)
         findings = findings_of(scorer, metric_states.total, rows) if is_reported else {}
@@ -77,3 +85,29 @@ def _score(
         log.warning(collapse)
     metrics = metric_states.metrics(task)
     return EvaluateResult(task=trained.task, rows=len(rows), metrics=metrics), findings
+
+
+def _score_search(
+    trained: ModelInfo, rows: Labelled, settings: EvaluateOptions, is_reported: bool
+) -> tuple[EvaluateResult, Findings]:
+    name, findings = rows.source.name, {}
+    with grouped(rows) as data:
+        summary = data.summary
+        if summary.unanswered == summary.queries:
+            raise UserError(f"No query of {name} has a relevant passage. Check --text and --label.")
+        if settings.corpus and summary.has_classes:
+            raise UserError(f"{name} has classes, so its texts are searched. Leave --corpus out.")
+        if settings.corpus:
+            passages = passages_of(open_corpus(settings, trained.columns))
+            if lacking := data.use_corpus(row.texts[0] for row in passages):
+                log.warning(
+                    f"{settings.corpus} lacks {counted(lacking, 'relevant passage')} of {name}, "
+                    "which count as missed. Passages are matched by their exact text."
+                )
+        if trained.task == "rank" and not summary.has_negatives:
+            log.info(f"Every passage is relevant, so BM25 adds {MINED_CANDIDATES} to each query's.")
+        with scorer_for(trained, settings) as scorer:
+            task, state = scorer.info.task, scorer.score_search(data).total
+        if is_reported:
+            findings = comparison(task, {"model": state, "bm25": bm25_state(task, data)})
+    return EvaluateResult(task=task.name, rows=len(rows), metrics=task.metrics(state)), findings

@@ -8,8 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from snugfit.core.console import progress
-from snugfit.core.errors import UserError, counted, listed, quoted
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.core.console import log, progress
+from snugfit.core.errors import UserError, counted, flag, listed, quoted
 from snugfit.data.dataset.source import Source, open_source
 from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
@@ -17,7 +20,10 @@ from snugfit.data.files.hints import Hints
 from snugfit.data.schema.cells import cell_text, is_missing
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.rows import MISSING, Row
+from snugfit.data.schema.search_columns import QUERY_NAMES
+from snugfit.jobs.inference.corpus_search import open_corpus, search_corpus
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
+from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.inference.scoring import Scorer
 from snugfit.jobs.inference.spread import scorer_for
 from snugfit.jobs.keywords import takes
@@ -35,11 +41,14 @@ class Predictor:
     Attributes:
         task: What it is trained for; None if it only fills masks.
         labels: Its labels, in the order of its logits, if it has any.
+        prompts: An embedding model's prompts, by name.
     """
 
     def __init__(self, trained: ModelInfo, options: LoadOptions) -> None:
         self.task, self.labels = trained.task, trained.labels
-        self._trained, self._predict = trained, Scorer.local(trained.load(options)).predict
+        self.prompts: dict[str, str] = trained.decoding.get("prompts", {})
+        self._trained, self._model = trained, trained.load(options)
+        self._scorer = Scorer.local(self._model)
 
     def predict(self, texts: str | Iterable[Text]) -> list[Any]:
         """Return a dict for each input, in order; docs/tasks.md lists the keys.
@@ -56,7 +65,58 @@ class Predictor:
             )
         else:
             rows = _rows([texts] if isinstance(texts, str) else texts, self._trained)
-        return [prediction for chunk in self._predict(rows) for prediction in chunk]
+        return [prediction for chunk in self._scorer.predict(rows) for prediction in chunk]
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+    ) -> NDArray[np.float32]:
+        """Return an embedding model's vectors, [texts, width].
+
+        Args:
+            prompt: The name of one of `prompts`; by default, the model's default one.
+            dimensions: Cut the vectors to this width.
+            normalize: True gives them unit length, after cutting. By default that is done if the
+                model does it. False adds nothing to what the model does.
+        """
+        task = self._task_for("embed").replace(prompt=prompt)
+        task = task if dimensions is None else task.replace(dimensions=(dimensions,))
+        return task.finished(self._outputs(self._encodable(texts, prompt), task.width), normalize)
+
+    def score(self, pairs: Iterable[Text], *, raw: bool = False) -> NDArray[np.float32]:
+        """Return a reranker's score for each (query, passage) pair or, if `raw`, its logit."""
+        task, logits = self._task_for("rank"), self._outputs(self._encodable(pairs))
+        return logits if raw else task.activated(logits)
+
+    def count_tokens(self, texts: str | Iterable[Text], *, prompt: str | None = None) -> list[int]:
+        """Count each input's tokens, with the special ones and the prompt, up to the limit."""
+        if not isinstance(self._model, ModelRunner):
+            raise UserError(f"{self._trained.folder.name} is trained for no task.")
+        rows = [row.texts for row in self._encodable(texts, prompt)]
+        return self._model.tokenizer.encode(rows)["tokens"].lengths.tolist()
+
+    def _task_for(self, name: str) -> Any:
+        if self.task != name:
+            raise UserError(
+                f"{self._trained.folder.name} is loaded for {self.task or 'no task'}. This takes "
+                f'a model for {name}; load a stock one with task="{name}".'
+            )
+        return self._scorer.info.task
+
+    def _encodable(self, texts: str | Iterable[Text], prompt: str | None = None) -> Iterator[Row]:
+        rows = _rows([texts] if isinstance(texts, str) else texts, self._trained)
+        if self.task != "embed":
+            return rows
+        task = self._scorer.info.task.replace(prompt=prompt)
+        return (row._replace(texts=task.prompted(row.texts[0], task.prefix)) for row in rows)
+
+    def _outputs(self, rows: Iterable[Row], *shape: int) -> NDArray[np.float32]:
+        chunks = (outputs for _, outputs in self._scorer.outputs(rows, "texts"))
+        return np.concatenate([np.zeros((0, *shape), np.float32), *chunks])
 
 
 @takes(LoadOptions)
@@ -102,6 +162,7 @@ def predict_chunks(
         if not (trained.task and hasattr(TASKS[trained.task].kind, "with_candidates")):
             raise UserError(f"--out {out}: only answers are written as .json. Use .jsonl.")
         extra["with_candidates"] = True
+    _check_search(trained, options, out)
     rows: Iterable[Row]
     kept: Iterator[dict[str, Any]] | None = None
     if options.keep and (data is None or is_squad_file(out)):
@@ -114,13 +175,38 @@ def predict_chunks(
         size = trained.texts
         groups = [inputs[at : at + size] for at in range(0, len(inputs), size)] if size > 1 else ()
         rows = list(_rows(groups or inputs, trained))
+    corpus = open_corpus(options, trained.columns) if options.corpus else None
+    reranker = _reranker(options) if options.rerank else None
     with (
         scorer_for(trained, options, **extra) as scorer,
         progress("Predicting", None, "rows") as advance,
     ):
-        for chunk in scorer.predict(rows):
+        chunks = scorer.predict(rows)
+        if corpus:
+            chunks = search_corpus(scorer, rows, corpus, options.top_k, reranker)
+        for chunk in chunks:
             yield chunk if kept is None else [_with_cells(next(kept), each) for each in chunk]
             advance(len(chunk))
+
+
+def _check_search(trained: ModelInfo, options: PredictOptions, out: Path | None) -> None:
+    for name in ("top_k", "rerank", "corpus_text"):
+        if getattr(options, name) and not options.corpus:
+            raise UserError(f"{flag(name)} is for searching. Name the passages with --corpus FILE.")
+    if len(options.dimensions) > 1:
+        raise UserError("A vector is cut to one width. Give --dimensions a single number.")
+    has_only_vectors = trained.task == "embed" and not (options.corpus or options.keep)
+    if out and out.suffix.lower() == ".npy" and not has_only_vectors:
+        raise UserError(f"--out {out}: .npy holds only embeddings. Use .jsonl, .csv or .parquet.")
+    prompts = [name for name, text in trained.decoding.get("prompts", {}).items() if text]
+    if prompts and not (options.prompt or options.corpus or trained.decoding["default_prompt"]):
+        log.warning(f"Embedding with no prompt. Choose one with --prompt: {listed(prompts)}.")
+
+
+def _reranker(options: PredictOptions) -> Scorer:
+    """Load --rerank in this process, since any workers hold the embedding model."""
+    own = LoadOptions(task="rank", device=options.device, allow_pickle=options.allow_pickle)
+    return Scorer.local(find_trained(str(options.rerank), own).load(own))
 
 
 def _open(
@@ -128,9 +214,10 @@ def _open(
 ) -> Source:
     _refuse_a_text(data)
     data, task = scoring_split(data, "test", "dev"), trained.task or "classify"
-    source = open_source(
-        data, given, trained.columns, task=task, hints=hints, labelled=False, kept=kept
-    )
+    earlier = trained.columns
+    if task == "embed":  # of a file of pairs, the queries
+        earlier = Columns((*earlier.text[:1], "text", *QUERY_NAMES, *earlier.text[1:2]))
+    source = open_source(data, given, earlier, task=task, hints=hints, labelled=False, kept=kept)
     return replace(source, marks_missing=True)
 
 

@@ -50,8 +50,12 @@ def _kept_head(model: ModelFolder, task: str, options: TrainOptions) -> ModelInf
 def kept_by_auto(model: ModelFolder, rows: Labelled, options: TrainOptions) -> ModelInfo | None:
     """Return a start's details if its head fits the rows as it is, as one for answers does."""
     _check_decoder(model, rows.source.task)
-    trained = ModelInfo.read(model)
-    fits = trained.task == rows.source.task and rows.labels in ((), trained.labels)
+    trained, task = ModelInfo.read(model), rows.source.task
+    if task == "embed":  # which has no head to replace
+        return trained.for_search(task)
+    if (trained.task, task) == ("regress", "rank"):
+        trained = trained.for_search(task)
+    fits = trained.task == task and rows.labels in ((), trained.labels)
     return trained if fits and not options.new_head else None
 
 

@@ -14,6 +14,7 @@ from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split, training_split
 from snugfit.data.files.finding import Data
 from snugfit.data.schema.columns import Columns
+from snugfit.data.schema.task_schemas import SEARCH_TASKS
 from snugfit.jobs import defaults
 from snugfit.jobs.finetune.continuing import kept_by_auto, rows_for
 from snugfit.jobs.finetune.rows import checked_rows, open_training_data
@@ -21,7 +22,7 @@ from snugfit.jobs.finetune.starts import Need, choose_start, need_of
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.run_folder import RunFolder
-from snugfit.models.hub import PRESETS, ModelFolder, locate
+from snugfit.models.hub import MODULES, PRESETS, ModelFolder, locate
 from snugfit.models.starts import INFERENCE, QUESTIONS, Start, start_named
 from snugfit.tasks.registry import TASKS, refuse_foreign_options
 
@@ -68,6 +69,11 @@ class Inputs:
         """Of a model that gains classes, the old ones that have no row to train on."""
         return [n for n, count in enumerate(self.rows.counts) if self.adds_classes and not count]
 
+    @property
+    def own_length(self) -> int | None:
+        """An embedding model's own token limit."""
+        return self.continued.decoding.get("max_length") if self.continued else None
+
     def starting_from(self, model: ModelFolder, options: TrainOptions) -> Self:
         """Return the same data with another of the starts that auto chooses from."""
         continued = kept_by_auto(model, self.rows, options)
@@ -76,6 +82,7 @@ class Inputs:
     def sizes(self, examples: int) -> defaults.DataSizes:
         """Return the facts that the defaults depend on, if the rows make so many examples."""
         trained_on = self.start and self.start.trained_on
+        searches = self.task == "rank" or (self.task == "embed" and MODULES in self.model.files())
         return defaults.DataSizes(
             rows=examples,
             labels=len(self.rows.labels),
@@ -85,7 +92,7 @@ class Inputs:
             new_head=not self.continued,
             adds_classes=self.adds_classes,
             lacks_classes=bool(self.absent_classes),
-            knows_task=bool(self.continued) and trained_on in (INFERENCE, QUESTIONS),
+            knows_task=bool(self.continued) and (searches or trained_on in (INFERENCE, QUESTIONS)),
         )
 
     def audited(self) -> AbstractContextManager[None]:
@@ -114,7 +121,7 @@ def check_inputs(
         name = _EARLIER_DEFAULTS[TASKS[source.task].generates]
     is_auto = earlier.get("auto", False) if earlier else name is None
     # These bring no labels of their own, so bad data need not wait for a download.
-    if is_plain := name is None or is_auto or name in PRESETS:
+    if is_plain := name is None or is_auto or name in PRESETS or source.task in SEARCH_TASKS:
         rows, eval_rows, share = _split(checked_rows(source, None, options), eval, options, earlier)
 
     need = None

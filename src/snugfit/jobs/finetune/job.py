@@ -38,7 +38,7 @@ def run(
     result = run_job(launcher, out, options, on_log, check_inputs=check, make_spec=build, work=work)
     if "model" not in result:  # which an earlier version stored
         start = (read_run(out_folder(out)) or {})["settings"]["model"]
-        return {**result, "model": start, "candidates": []}
+        return cast(FinetuneResult, {**result, "model": start, "candidates": []})
     return cast(FinetuneResult, result)
 
 

@@ -13,9 +13,10 @@ from snugfit.jobs import defaults
 from snugfit.jobs.defaults import Hyperparameters
 from snugfit.jobs.finetune.inputs import Inputs
 from snugfit.jobs.finetune.parts import StartPayload
+from snugfit.jobs.finetune.search_rows import SearchRows
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.preparation.misfits import report_misfits
-from snugfit.jobs.preparation.stores import tokenize_rows
+from snugfit.jobs.preparation.stores import tokenize_cached, tokenize_rows
 from snugfit.jobs.training.spec import from_json, to_json
 from snugfit.jobs.training.staging import InputStager
 from snugfit.models.loading import load_config, load_tokenizer
@@ -36,6 +37,7 @@ class Prepared:
     task: Supervised
     hparams: Hyperparameters
     pools_mean: bool
+    search: SearchRows | None  # the rows that are in the store, if not the inputs' own
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -61,20 +63,26 @@ class Prepared:
         )
 
 
-def prepare(inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | None) -> Prepared:
+def prepare(
+    inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | None, search: SearchRows | None
+) -> Prepared:
     """Tokenize the rows, and resolve the defaults unless a resumed run has `earlier` settings."""
     config, rows = load_config(inputs.model), inputs.rows
     hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
     if earlier:
         length, overlap = earlier["max_length"], earlier.get("overlap")
     else:
-        length = defaults.training_length(options, config, hf_tokenizer, rows)
+        length = defaults.training_length(options, config, hf_tokenizer, rows, inputs.own_length)
         overlap = defaults.overlap(options)
 
     task = _choose_task(inputs, options, config).with_overlap(overlap)
     tokenizer = WordTokenizer(hf_tokenizer, length)
     report_misfits(rows, inputs.eval_rows, tokenizer)
-    store = tokenize_rows(rows, task, tokenizer)
+    if search:
+        task = search.suited(task, options)
+        store = tokenize_cached(search, len(search), search.fingerprint, task, tokenizer)
+    else:
+        store = tokenize_rows(rows, task, tokenizer)
     if earlier:
         hparams, pools_mean = from_json(Hyperparameters, earlier), bool(earlier.get("pooling"))
     else:
@@ -82,7 +90,7 @@ def prepare(inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | Non
         pools_mean = _pools_mean(inputs, options, store)
     sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))
     task = task.fitted(rows.found, sample).with_settings(vars(options))
-    return Prepared(inputs, config, store, task, hparams, pools_mean)
+    return Prepared(inputs, config, store, task, hparams, pools_mean, search)
 
 
 def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervised:

@@ -18,6 +18,7 @@ from snugfit.jobs.finetune.budget import FORWARD
 from snugfit.jobs.finetune.inputs import Inputs
 from snugfit.jobs.finetune.preparing import Prepared, prepare
 from snugfit.jobs.finetune.race import RACE_SHARE, RacePayload
+from snugfit.jobs.finetune.search_rows import search_rows
 from snugfit.jobs.finetune.starts import obtainable
 from snugfit.jobs.finetune.worker import FinetunePayload
 from snugfit.jobs.options import TrainOptions
@@ -43,11 +44,12 @@ def make_spec(
     rows, held_out, earlier = inputs.rows, inputs.eval_rows, folder.earlier
     raced = (earlier or {}).get("starts", [])
     settings = raced[0]["settings"] if raced else earlier and earlier["settings"]
-    starts, race = [prepare(inputs, options, settings)], None
+    search = search_rows(rows, options, inputs.continued)
+    starts, race = [prepare(inputs, options, settings, search)], None
     if options.budget:
         speed = stager.launcher.run_on_one(partial(training_speed, options))
         if earlier:
-            starts += [_same_rival(inputs, options, **each) for each in raced[1:]]
+            starts += [_same_rival(starts[0], options, **each) for each in raced[1:]]
         else:
             starts += _rivals(starts[0], options, speed)
         race = RacePayload(
@@ -62,7 +64,8 @@ def make_spec(
         rows=len(rows),
         eval_rows=len(held_out),
         halves=held_out.source.halves,
-        sample=[] if held_out else _sample(rows, starts[0].task.check_rows),
+        sample=[] if held_out or search else _sample(rows, starts[0].task.check_rows),
+        loss=search.loss if search else None,
     )
     manifest = earlier or _manifest(starts, options)
     return JobSpec(address(folder.path), to_json(options), manifest, to_json(payload))
@@ -82,17 +85,19 @@ def _rivals(first: Prepared, options: TrainOptions, speed: Speed) -> list[Prepar
     ]
     for start, folder in islice(obtainable(affordable), _MOST_RIVALS):
         try:
-            rivals.append(prepare(inputs.starting_from(folder, options), options, None))
+            rivals.append(
+                prepare(inputs.starting_from(folder, options), options, None, first.search)
+            )
         except UserError as error:  # such as a --max-length that it does not allow
             log.warning(f"Leaving out {start.name}: {first_line(error)}.")
     return rivals
 
 
 def _same_rival(
-    inputs: Inputs, options: TrainOptions, model: str, revision: str, settings: dict[str, Any]
+    first: Prepared, options: TrainOptions, model: str, revision: str, settings: dict[str, Any]
 ) -> Prepared:
     folder = locate(model, revision=revision)
-    return prepare(inputs.starting_from(folder, options), options, settings)
+    return prepare(first.inputs.starting_from(folder, options), options, settings, first.search)
 
 
 def _row_seconds(config: Any, like: Prepared, speed: Speed) -> float:
@@ -104,7 +109,7 @@ def _row_seconds(config: Any, like: Prepared, speed: Speed) -> float:
 
 
 def _trial_rows(start: Prepared, options: TrainOptions) -> Path:
-    rows = start.inputs.rows
+    rows = start.search or start.inputs.rows
     size = min(_TRIAL_ROWS, max(_TRIAL_TOKENS * len(rows) // start.store.tokens, 2))
     key = fingerprint(rows.fingerprint, size, options.seed)
     return cache_rows(key, spread_sample(rows, len(rows), size, options.seed)).folder

@@ -17,6 +17,7 @@ from snugfit.models.starts import (
     INFERENCE,
     MASKED_LM,
     QUESTIONS,
+    RELEVANCE,
     SIMILARITY,
     TEXT_TO_TEXT,
     Start,
@@ -32,8 +33,11 @@ _WANTED = {
     "tags": (MASKED_LM, INFERENCE, SIMILARITY),
     "answers": (QUESTIONS, MASKED_LM, SIMILARITY),
     "written text": (TEXT_TO_TEXT,),
+    "embeddings": (SIMILARITY,),
+    "reranking": (RELEVANCE, SIMILARITY),
 }
 _KINDS = {"tag": "tags", "qa": "answers", "seq2seq": "written text"}  # by head
+_SEARCH_KINDS = {"embed": "embeddings", "rank": "reranking"}  # by task
 _MANY_PAIRS = 100_000
 _MOST_ROWS_FOR_LARGE = 2_000_000
 _LANGUAGE_ROWS, _LANGUAGE_REACH = 1000, 100_000  # a sample of so many, among the first so many
@@ -76,7 +80,7 @@ def _is_cuda(device: str) -> bool:
 
 def need_of(rows: Labelled, has_gpu: bool) -> Need:
     kind = "pairs" if len(rows.source.columns.text) > 1 else "single texts"
-    kind = _KINDS.get(TASKS[rows.source.task].head, kind)
+    kind = _SEARCH_KINDS.get(rows.source.task) or _KINDS.get(TASKS[rows.source.task].head, kind)
     if kind == "pairs" and len(rows) > _MANY_PAIRS and not has_gpu:
         kind = "very many pairs"
     reach = min(len(rows), _LANGUAGE_REACH)

@@ -13,11 +13,12 @@ from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.store import Store
 from snugfit.engine.loop import Validation
 from snugfit.jobs.defaults import Hyperparameters
+from snugfit.jobs.finetune.baselines import against_start
 from snugfit.jobs.finetune.parts import Parts, StartPayload, fit, head_started, load_parts
 from snugfit.jobs.finetune.race import Plan, Race, RacePayload
 from snugfit.jobs.inference.scoring import MetricStates, check_scores
 from snugfit.jobs.options import TrainOptions
-from snugfit.jobs.report.findings import findings_of
+from snugfit.jobs.report.findings import Findings, findings_of
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
@@ -40,6 +41,7 @@ class FinetunePayload:
     eval_rows: int
     halves: Sequence[str]
     sample: Sequence[Any]  # training rows to check for a collapse, if none are held out
+    loss: str | None = None  # of a search task, in words
 
 
 def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
@@ -70,20 +72,26 @@ def _train(
         if not plan.steps:
             _announce_plan(parts, payload)
         with head_started(parts, context, parts.store):
-            max_seconds = inf
+            before, max_seconds = _score_start(parts, payload, context), inf
             if plan.steps:
                 hparams, max_seconds = plan.steps()
                 parts = replace(parts, hparams=from_json(Hyperparameters, hparams))
                 _announce_plan(parts, payload)
             scored = _fit_and_score(parts, payload, context, max_seconds)
+        findings: Findings = {}
+        more: dict[str, Any] = {"loss": payload.loss, "kept_start": False} if payload.loss else {}
+        warnings: list[str] = []
+        if before and payload.held_out:
+            rows = CachedRows.at(payload.held_out)
+            scored, compared, findings, warnings = against_start(parts, rows, before, scored)
+            more |= compared
         settings = plan.start.hparams | asdict(parts.hparams) | {"model": name}
         task = parts.tuned(scored) if payload.held_out else parts.task
         task = task.after_training(parts.model)
         _announce_tuning(task, is_tuned=bool(payload.held_out))
-        findings = {}
         if payload.held_out:
             scored, scorer = _calibrated(parts, scored), context.scorer(task, parts.tokenizer)
-            findings = findings_of(scorer, scored.total, CachedRows.at(payload.held_out))
+            findings |= findings_of(scorer, scored.total, CachedRows.at(payload.held_out))
         weights = " or --class-weights balanced" if isinstance(task, Classify) else ""
         advice = f"If the labels are right, try another --lr or more --epochs{weights}."
         return context.finish(
@@ -92,13 +100,23 @@ def _train(
             task=task.name,
             rows=payload.rows,
             eval_rows=payload.eval_rows,
-            warnings=check_scores(task, scored, advice),
+            warnings=warnings + check_scores(task, scored, advice),
             metrics=scored.metrics(task) if payload.held_out else {},
             findings=findings,
-            more={"model": name, "candidates": plan.candidates},
+            more={"model": name, "candidates": plan.candidates} | more,
             decoding=task.settings,
             settings=spec.manifest["settings"] | settings,
         )
+
+
+def _score_start(
+    parts: Parts, payload: FinetunePayload, context: TrainContext
+) -> MetricStates | None:
+    """Score a search model before it trains. A resumed run has not yet restored its weights."""
+    if not (payload.loss and payload.held_out):
+        return None
+    scorer = context.scorer(parts.task, parts.tokenizer)
+    return scorer.score(CachedRows.at(payload.held_out), payload.eval_rows, quiet=True)
 
 
 def _fit_and_score(

@@ -17,6 +17,7 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs.inference.export_t5 import t5_entries, t5_writer
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.models.backbones import stock
+from snugfit.models.heads.embedder import Embedder
 from snugfit.models.hub import GRAPH
 from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 from snugfit.models.onnx.runner import Graph
@@ -42,11 +43,11 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
         pad = config.pad_token_id if stock.ignores_padding(model.hf_model) else None
         entries = {"pad": pad, "tokenizer": BareTokenizer.attributes_of(hf_tokenizer)}
         batches = _probes(tokenizer, uneven=pad is not None)
-        logits = np.concatenate([_logits(model.hf_model, batch) for batch in batches])
+        logits = np.concatenate([_logits(model, batch) for batch in batches])
 
         def write(folder: Path, exact: Path | None, /) -> Any:
             if exact is None:
-                write_graph(folder / GRAPH, model, tokenizer.has_segments, is_answerer=head == "qa")
+                write_graph(folder / GRAPH, model, tokenizer.has_segments, head)
             else:
                 write_int8(exact / GRAPH, folder / GRAPH)
             return np.concatenate(list(map(Graph(folder / GRAPH, pad), batches)))
@@ -93,8 +94,11 @@ def _probes(tokenizer: Tokenizer, uneven: bool) -> list[Packed]:
 
 @torch.no_grad()
 def _logits(model: Any, batch: Packed) -> Any:
-    """Compute the Hugging Face model's logits, one row at a time."""
+    """Compute the Hugging Face model's logits or vectors, one row at a time."""
     named = {"input_ids": batch.tokens, "token_type_ids": batch.segments}
     rows = {k: torch.from_numpy(v).split(batch.lengths) for k, v in named.items() if v is not None}
     calls = ({k: v[row][None] for k, v in rows.items()} for row in range(len(batch.lengths)))
-    return torch.cat([stock.logits_of(model(**call)).flatten(0, -2) for call in calls]).numpy()
+    outputs = [stock.logits_of(model.hf_model(**call)) for call in calls]
+    if isinstance(model, Embedder):
+        outputs = [model.project(model.pool(x, x.new_ones(x.shape[:2]))) for x in outputs]
+    return torch.cat([output.flatten(0, -2) for output in outputs]).numpy()

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from snugfit.core.errors import UserError
 from snugfit.data.schema.columns import Columns
-from snugfit.data.schema.task_schemas import SCHEMAS
+from snugfit.data.schema.task_schemas import SCHEMAS, SEARCH_TASKS
 from snugfit.data.tokens.bare_target_tokenizer import BareTargetTokenizer
 from snugfit.data.tokens.bare_tokenizer import BareTokenizer
 from snugfit.data.tokens.tokenizer import Tokenizer
@@ -21,7 +21,8 @@ from snugfit.jobs.parsing import PathLike
 from snugfit.jobs.run_folder import read_run, trained_columns
 from snugfit.models.config import fills_masks, fits_fp16, trained_labels, trained_task
 from snugfit.models.generation.settings import stated_limit
-from snugfit.models.hub import EXPORT_MANIFEST, ModelFolder, locate
+from snugfit.models.hub import EXPORT_MANIFEST, MODULES, ModelFolder, locate, with_modules
+from snugfit.models.sentence_modules import SentenceModules, activation_of
 from snugfit.tasks.fewshot.cloze import Cloze
 from snugfit.tasks.registry import TASKS, new_task, refuse_foreign_options
 from snugfit.tasks.task import Supervised
@@ -39,7 +40,8 @@ class ModelInfo:
 
     Attributes:
         task: None if the model is only pre-trained.
-        columns, decoding: Empty unless snugfit trained it.
+        columns, decoding: Empty unless snugfit trained it. A search model's own files give the
+            latter.
         spellings: Likewise. The training data's names for the labels, where those differed.
         export: The export's manifest, if the folder is an export.
     """
@@ -65,7 +67,17 @@ class ModelInfo:
             )
         task = _task_of(config, run)
         kept = run.get("decoding", {}), run.get("spellings", {})
-        return cls(folder, task, _labels(task, config), trained_columns(folder.path), *kept)
+        info = cls(folder, task, _labels(task, config), trained_columns(folder.path), *kept)
+        return info.for_search(task) if task in SEARCH_TASKS else info
+
+    def for_search(self, task: str) -> ModelInfo:
+        """Take the model as sentence-transformers would: as an embedder, or a cross-encoder."""
+        if task == "embed":
+            decoding = SentenceModules.read(with_modules(self.folder)).settings
+        else:
+            decoding = {"activation": activation_of(self.folder)}
+        columns = self.columns if self.task == task else Columns()
+        return replace(self, task=task, labels=(), columns=columns, decoding=decoding)
 
     @classmethod
     def _read_export(cls, folder: ModelFolder) -> ModelInfo:
@@ -126,7 +138,8 @@ class ModelInfo:
         return load_export(self.folder.path, task, tokenizer, options, self.export)
 
     def tokenizer(self, hf_tokenizer: Any, config: Any, max_length: int | None = None) -> Tokenizer:
-        length = defaults.max_length(max_length, config, hf_tokenizer, self.texts or 1)
+        own = self.decoding.get("max_length")
+        length = defaults.max_length(max_length, config, hf_tokenizer, self.texts or 1, own=own)
         if self.task and not (max_length or self.decoding):
             length = min(length, TASKS[self.task].window or length)
         return Tokenizer(hf_tokenizer, length)
@@ -168,7 +181,7 @@ def _task_of(config: dict[str, Any], run: dict[str, Any]) -> str | None:
         return None
     head, stated = trained_task(config), TASKS.get(run.get("task", ""))
     is_cloze = "pattern" in run.get("decoding", {})
-    return run["task"] if stated and (is_cloze or stated.head == head) else head
+    return run["task"] if stated and (is_cloze or stated.head == (head or "embed")) else head
 
 
 def _labels(task: str | None, config: dict[str, Any]) -> tuple[str, ...]:
@@ -182,11 +195,14 @@ def find_trained(name: PathLike, options: LoadOptions, allow_mlm: bool = False) 
         raise UserError(f"Give the model as a folder or a hub name, not as a {kind}.")
     folder = locate(os.fspath(name), allow_pickle=options.allow_pickle, allow_export=True)
     trained = ModelInfo.read(folder)
+    wanted = "embed" if options.task == "auto" and MODULES in folder.files() else options.task
+    if not trained.export and (trained.task, wanted) in ((None, "embed"), ("regress", "rank")):
+        trained = trained.for_search(wanted)
     is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
     if trained.task is None and not (is_pretrained or (allow_mlm and fills_masks(folder.config()))):
         raise UserError(
             f"{folder.name} has no trained head. Train one first: "
-            f"snugfit train DATA --model {name} --out FOLDER"
+            f"snugfit train DATA --model {name} --out FOLDER\nFor its vectors, pass --task embed."
         )
     # Older checkpoints do not say that their logits are independent.
     if options.task == "multilabel" and trained.task in ("classify", "regress"):

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs.inference.scoring import Chunk, RunnerInfo
+from snugfit.tasks.supervised.search import Search
+from snugfit.tasks.supervised.sequence import Pooled
 from snugfit.tasks.task import Run, Supervised
 
 if TYPE_CHECKING:
@@ -48,7 +50,10 @@ class ModelRunner:
                 counts["cut"] += int(examples["cut"].values.sum())
             return self.run(examples)
 
-        if chunk.to_score:
+        if chunk.wanted == "outputs":
+            assert isinstance(self.task, Search | Pooled)
+            return self.task.read(chunk.rows, self.tokenizer, run), counts
+        if chunk.wanted == "metrics":
             state = self.task.metric_state(chunk.rows, self.tokenizer, run)
             return state, counts + Counter(truncated=state.get("truncated", 0))
         predictions = self.task.predict(chunk.rows, self.tokenizer, run)

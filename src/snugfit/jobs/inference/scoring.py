@@ -5,17 +5,22 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import groupby
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self
+
+from numpy.typing import NDArray
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import counted
+from snugfit.data.dataset import judgements
+from snugfit.data.dataset.judgements import Judgements
 from snugfit.data.dataset.labelled import with_all_references
 from snugfit.data.dataset.source import in_chunks
 from snugfit.data.schema.rows import MISSING, Row
-from snugfit.data.schema.task_schemas import SCHEMAS
+from snugfit.data.schema.task_schemas import SCHEMAS, SEARCH_TASKS
 from snugfit.engine.state import diverged
+from snugfit.jobs.inference.search_scores import model_state
 from snugfit.tasks.registry import TASKS
 from snugfit.tasks.task import MetricState, Prediction, Supervised, merged
 
@@ -39,7 +44,7 @@ class MetricStates:
 class Chunk(NamedTuple):
     rows: list[Row]
     before: int  # rows in the chunks before it
-    to_score: bool = False  # False to predict
+    wanted: Literal["predictions", "metrics", "outputs"] = "predictions"
 
 
 class RunnerInfo(NamedTuple):
@@ -53,7 +58,7 @@ class Model(Protocol):
     def info(self) -> RunnerInfo: ...
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
-        """Return a metric state or predictions, and the counts of "cut" and "truncated" rows."""
+        """Return what the chunk asks for, and the counts of "cut" and "truncated" rows."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,7 @@ class Scorer:
     def predict(self, rows: Iterable[Row]) -> Iterator[list[Prediction]]:
         """Yield one prediction for each row, in order, a chunk at a time."""
         counts: Counter[str] = Counter()
-        for chunk, (predictions, chunk_counts) in self.each(self._chunks(rows, to_score=False)):
+        for chunk, (predictions, chunk_counts) in self.each(self._chunks(rows, "predictions")):
             counts.update(chunk_counts, rows=len(chunk.rows))
             for index in (n for n, row in enumerate(chunk.rows) if row.label == MISSING):
                 counts["missing"] += 1
@@ -82,10 +87,41 @@ class Scorer:
             yield predictions
         self._report(counts)
 
+    def outputs(
+        self, rows: Iterable[Row], noun: str = "rows", quiet: bool = False
+    ) -> Iterator[tuple[list[Row], NDArray[Any]]]:
+        """Yield each chunk of rows with what the task's `read` gives: vectors, or logits."""
+        counts: Counter[str] = Counter()
+        with progress("Encoding", None, noun) as advance:
+            for chunk, (outputs, chunk_counts) in self.each(self._chunks(rows, "outputs")):
+                counts.update(chunk_counts, rows=len(chunk.rows))
+                advance(len(chunk.rows))
+                yield chunk.rows, outputs
+        if not quiet:
+            self._report(counts, noun)
+
+    def score_search(self, data: Judgements, quiet: bool = False) -> MetricStates:
+        """Score a search model by query."""
+        state = model_state(self.info.task, partial(self.outputs, quiet=quiet), data)
+        if not quiet:
+            count, none = state["queries"], state["unanswered"]
+            if none and not data.summary.is_fractional:
+                lack = (
+                    "other text in their class" if data.summary.has_classes else "relevant passage"
+                )
+                log.warning(f"Left out {none:,} of {count + none:,} queries, which have no {lack}.")
+            log.info(
+                f"Scored {count:,} {'query' if count == 1 else 'queries'} on {self.info.where}"
+            )
+        return MetricStates(state, {})
+
     def score(
         self, rows: Iterable[Row], count: int, halves: Sequence[str] = (), quiet: bool = False
     ) -> MetricStates:
         """Score `count` labelled rows. `halves` names each of their tables, to score them apart."""
+        if self.info.task.name in SEARCH_TASKS:
+            with judgements.grouped(rows) as data:
+                return self.score_search(data, quiet)
         counts: Counter[str] = Counter()
         halves = halves if SCHEMAS[self.info.task.name].label == "class" else ()
         grouped, started = TASKS[self.info.task.name].generates, time.perf_counter()
@@ -94,7 +130,7 @@ class Scorer:
         def half_of(row: Row) -> str:
             return halves[row.table] if halves else ""
 
-        chunks = (c for _, part in groupby(rows, half_of) for c in self._chunks(part, True))
+        chunks = (c for _, part in groupby(rows, half_of) for c in self._chunks(part, "metrics"))
         metric_states: dict[str, MetricState] = {}
         with progress("Scoring", None if grouped else count, "rows") as advance:
             for chunk, (state, chunk_counts) in self.each(chunks):
@@ -109,20 +145,20 @@ class Scorer:
             log.info(f"Scored {counted(count, 'row')}{inputs} on {self.info.where}, {speed}")
         return MetricStates(reduce(merged, metric_states.values()), metric_states if halves else {})
 
-    def _chunks(self, rows: Iterable[Row], to_score: bool) -> Iterator[Chunk]:
+    def _chunks(self, rows: Iterable[Row], wanted: Any) -> Iterator[Chunk]:
         task, share, before = self.info.task, _CHUNK_SHARE, 0
         if labels := len(getattr(task, "labels", ())):
             usual = _USUAL_TAGS if SCHEMAS[task.name].is_per_word else _USUAL_LABELS
             share *= min(usual / labels, 1)
         for chunk in in_chunks(rows, share):
-            yield Chunk(chunk, before, to_score)
+            yield Chunk(chunk, before, wanted)
             before += len(chunk)
 
-    def _report(self, counts: Counter[str]) -> None:
+    def _report(self, counts: Counter[str], noun: str = "rows") -> None:
         if counts["cut"]:
             from snugfit.jobs.preparation.stores import report_cut  # and with it, pyarrow
 
-            report_cut(counts["cut"], counts["rows"], self.info.max_length, task=self.info.task)
+            report_cut(counts["cut"], counts["rows"], self.info.max_length, noun, self.info.task)
         if counts["missing"]:
             log.warning(f"Predicted null for {counted(counts['missing'], 'row')} with no text.")
         if counts["truncated"]:

@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
+import numpy as np
+
 from snugfit.core.console import log
 from snugfit.core.errors import UserError
 from snugfit.core.files import atomic_write
@@ -63,13 +65,40 @@ def _parquet(path: Path, chunks: Chunks) -> None:
     entity |= {"score": 0.0} if "words" in first[0] else {}  # predicted, not converted
     items = {"labels": [""], "words": [""], "tags": [""], "entities": [entity]}
     example = {name: items.get(name, x) if x == [] else x for name, x in first[0].items()}
+    example |= {"hits": [{"row": 0, "text": "", "score": 0.0}]} if "hits" in example else {}
     schema = pa.Table.from_pylist([example, *first]).schema
+    if (place := schema.get_field_index("embedding")) >= 0:
+        schema = schema.set(place, pa.field("embedding", pa.list_(pa.float32())))
     with parquet.ParquetWriter(path, schema) as writer:
         for chunk in chain([first], chunks):
             writer.write_table(pa.Table.from_pylist(chunk, schema))
 
 
-_WRITERS = {".jsonl": _jsonl, ".csv": _csv, ".parquet": _parquet}
+def _npy(path: Path, chunks: Chunks) -> None:
+    """Write embeddings as one matrix, with NaN for a row that has none."""
+    rows = written = width = 0
+    with path.open("wb") as file:
+
+        def write_header() -> None:  # numpy leaves room in it for the number of rows to grow
+            header = {"descr": "<f4", "fortran_order": False, "shape": (rows, width)}
+            np.lib.format.write_array_header_1_0(file, header)
+
+        write_header()
+        for row in chain.from_iterable(chunks):
+            if "embedding" not in row:
+                raise UserError(".npy holds only embeddings. Write .jsonl, .csv or .parquet.")
+            rows += 1
+            if (vector := row["embedding"]) is not None:
+                width = len(vector)
+                gap = [np.nan] * width * (rows - written - 1)
+                written = rows
+                file.write(np.array(gap + vector, "<f4").tobytes())
+        file.write(np.full((rows - written, width), np.nan, "<f4").tobytes())
+        file.seek(0)
+        write_header()
+
+
+_WRITERS = {".jsonl": _jsonl, ".csv": _csv, ".parquet": _parquet, ".npy": _npy}
 
 
 def write_rows(path: Path, chunks: Chunks, overwrite: bool) -> int:

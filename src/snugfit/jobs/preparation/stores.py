@@ -25,6 +25,16 @@ def tokenize_rows(rows: Labelled, task: Supervised, tokenizer: Tokenizer) -> Sto
     return store
 
 
+def tokenize_cached(
+    rows: Iterable[Row], count: int, key: str, task: Supervised, tokenizer: Tokenizer
+) -> Store:
+    """Tokenize training rows that are in the cache, and that `key` identifies."""
+    key = fingerprint(key, task.name, task.settings, tokenizer.fingerprint)
+    store = encoded(key, rows, count, partial(task.encode, tokenizer=tokenizer))
+    report_cut(store.cut_rows, count, tokenizer.max_length, "training rows", task)
+    return store
+
+
 def encoded(
     key: str,
     rows: Iterable[Row],

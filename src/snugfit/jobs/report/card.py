@@ -15,7 +15,9 @@ _PIPELINES = {  # by head, or by pre-training objective
     **dict.fromkeys(("seq2seq", "span"), "text-generation"),
     "tag": "token-classification",
     "qa": "question-answering",
+    "embed": "sentence-similarity",
 }
+_SEARCH_CLASSES = {"embed": "SentenceTransformer", "rank": "CrossEncoder"}  # by task
 _CLASSES = {
     "text-classification": "AutoModelForSequenceClassification",
     "text-generation": "AutoModelForSeq2SeqLM",
@@ -29,7 +31,9 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
     is_cloze = "pattern" in manifest.get("decoding", {})
     head = TASKS[result["task"]].head if result["task"] in TASKS else result["task"]
     pipeline = "fill-mask" if is_cloze else _PIPELINES.get(head, "fill-mask")
-    facts = {"library_name": "transformers", "pipeline_tag": pipeline, "tags": ["snugfit"]}
+    pipeline = "text-ranking" if result["task"] == "rank" else pipeline
+    library = "sentence-transformers" if result["task"] in _SEARCH_CLASSES else "transformers"
+    facts = {"library_name": library, "pipeline_tag": pipeline, "tags": ["snugfit"]}
     if base := _base_model(manifest):
         facts["base_model"] = base
     scores = [f"| {name} | {figure(value)} |" for name, value in result["metrics"].items()]
@@ -48,14 +52,22 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
         "",
         *scores,
         "```python",
-        f"from transformers import {_CLASSES[pipeline]}, AutoTokenizer",
-        "",
-        f'model = {_CLASSES[pipeline]}.from_pretrained("THIS_FOLDER")',
-        'tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")',
+        *_loading(result["task"], pipeline),
         "```",
         *_long_texts(manifest, result["task"]),
     ]
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _loading(task: str, pipeline: str) -> list[str]:
+    if kind := _SEARCH_CLASSES.get(task):
+        return [f"from sentence_transformers import {kind}", "", f'model = {kind}("THIS_FOLDER")']
+    return [
+        f"from transformers import {_CLASSES[pipeline]}, AutoTokenizer",
+        "",
+        f'model = {_CLASSES[pipeline]}.from_pretrained("THIS_FOLDER")',
+        'tokenizer = AutoTokenizer.from_pretrained("THIS_FOLDER")',
+    ]
 
 
 def _long_texts(manifest: Mapping[str, Any], task: str) -> list[str]:

@@ -38,6 +38,7 @@ from snugfit.jobs.run_log import LOG, RunLog
 from snugfit.jobs.training.spec import JobSpec
 from snugfit.launch.launcher import OnLog, WorkerContext
 from snugfit.models.config import fits_fp16
+from snugfit.models.heads.embedder import Embedder
 from snugfit.models.loading import save_model
 from snugfit.models.ops.cuda.graphs import use_graphs
 from snugfit.models.ops.recompute import recomputing
@@ -196,6 +197,8 @@ class TrainContext:
             recorder.log.flush()
             with recorder.folder.model_files(**entries) as place:
                 save_model(place, self.model.hf_model, tokenizer, max_length)
+                if isinstance(self.model, Embedder):
+                    self.model.save_modules(place, max_length)
                 _describe(place, recorder.folder, entries, result, findings)
             recorder.folder.update(result=result)
             recorder.checkpoints.prune(keep=1)

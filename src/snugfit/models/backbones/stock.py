@@ -109,7 +109,7 @@ def _probe(model: Any, padding: int = 0) -> Tensor:
 
 
 def logits_of(output: Any) -> Tensor:
-    """Return an output's logits. A QA model's start and end logits are stacked on the last axis."""
+    """Return an output's logits, or a bare encoder's states. A QA model's two are stacked."""
     if "start_logits" in output:
         return torch.stack([output.start_logits, output.end_logits], -1)
-    return output.logits
+    return output.logits if "logits" in output else output.last_hidden_state

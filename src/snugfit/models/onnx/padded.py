@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from snugfit.models.backbones import deberta
 from snugfit.models.backbones.families import FAMILIES, Encoder, Layer, apply_head
 from snugfit.models.heads.classifier import Headed, PackedClassifier
+from snugfit.models.heads.embedder import Embedder
 
 # From a layer, its queries and its keys, [rows, heads, length, head width], to their scores.
 _Score = Callable[[Layer, Tensor, Tensor], Tensor]
@@ -39,6 +40,8 @@ class Padded(nn.Module):
             ids["token_type_ids"] = token_type_ids
         if not (model.is_packed and hf_model.config.model_type in FAMILIES):
             output = hf_model(**ids, attention_mask=attention_mask)
+            if isinstance(model, Embedder):
+                return (model.project(model.pool(output.last_hidden_state, attention_mask)),)
             return tuple(value for name, value in output.items() if name.endswith("logits"))
         encoder = FAMILIES[hf_model.config.model_type].encoder(hf_model.base_model)
         encode = partial(_encode, encoder)
@@ -47,6 +50,10 @@ class Padded(nn.Module):
         if isinstance(model, PackedClassifier):
             first = encode(ids, attention_mask, slice(1))[:, 0]
             return (apply_head(model.head, first, training=False),)
+        if isinstance(model, Embedder):
+            reads = slice(1 if model.parts.pooling == ("cls",) else None)
+            states = encode(ids, attention_mask, reads)
+            return (model.project(model.pool(states, attention_mask[:, reads])),)
         states = encode(ids, attention_mask, slice(None))
         if hasattr(hf_model, "qa_outputs"):
             return hf_model.qa_outputs(states).unbind(-1)

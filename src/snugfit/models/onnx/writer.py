@@ -18,10 +18,11 @@ from snugfit.models.onnx.padded import Padded
 
 _OPSET = 20  # the first with GELU
 _NORM = "LayerNormalization"
+_OUTPUTS = {"qa": ["start_logits", "end_logits"], "embed": ["sentence_embedding"]}  # by head
 _ONE_FILE = 1536 * 2**20  # bytes of weights; a protobuf message ends at 2 GB
 
 
-def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool) -> None:
+def write_graph(path: Path, model: Headed, has_segments: bool, head: str) -> None:
     """Export a model with `transformers`' input and output names, for any batch size and length."""
     # DistilBERT's tokenizer gives token types, which its model does not take.
     has_segments &= "token_type_ids" in inspect.signature(model.hf_model.forward).parameters
@@ -33,7 +34,7 @@ def write_graph(path: Path, model: Headed, has_segments: bool, is_answerer: bool
                 Padded(model).eval().requires_grad_(False),  # which traces sooner
                 example,
                 input_names=names,
-                output_names=["start_logits", "end_logits"] if is_answerer else ["logits"],
+                output_names=_OUTPUTS.get(head, ["logits"]),
                 dynamic_shapes=[{0: "rows", 1: "length"}] * len(names),
                 opset_version=_OPSET,
                 verbose=False,

@@ -41,6 +41,12 @@ class Pairs:
         kept = np.argpartition(keys, _MOST_PAIRS)[:_MOST_PAIRS]
         return Pairs(values[kept], keys[kept])
 
+    def correlations(self) -> dict[str, float]:
+        """Compute Pearson's and Spearman's. A correlation with a constant is 0."""
+        true, predicted = self.values.T
+        ranks = _ranks(true), _ranks(predicted)
+        return {"pearson": _correlation(true, predicted), "spearman": _correlation(*ranks)}
+
 
 @dataclass(frozen=True)
 class Regress(Pooled):
@@ -132,13 +138,11 @@ class Regress(Pooled):
         }
 
     def metrics(self, state: MetricState) -> dict[str, float]:
-        """Compute the metrics. "loss" is the MSE, and a correlation with a constant is 0."""
-        true, predicted = state["pairs"].values.T
+        """Compute the metrics. "loss" is the MSE."""
         return {
             "loss": float(state["loss"] / state["rows"]),
             "mae": float(state["error"] / state["rows"]),
-            "pearson": _correlation(true, predicted),
-            "spearman": _correlation(_ranks(true), _ranks(predicted)),
+            **state["pairs"].correlations(),
         }
 
     def collapse(self, state: MetricState) -> str | None:
@@ -155,4 +159,4 @@ def _ranks(values: NDArray[Any]) -> NDArray[Any]:
 
 
 def _correlation(x: NDArray[Any], y: NDArray[Any]) -> float:
-    return float(np.corrcoef(x, y)[0, 1]) if np.ptp(x) > 0 and np.ptp(y) > 0 else 0.0
+    return float(np.corrcoef(x, y)[0, 1]) if len(x) and np.ptp(x) > 0 and np.ptp(y) > 0 else 0.0

@@ -1,0 +1,142 @@
+"""The metric state of a search model, or of BM25, on judged data.
+
+An embedding model searches all the passages. A reranker orders each query's own.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import islice, tee
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.core.seeds import row_keys
+from snugfit.data.dataset.judgements import Judged, Judgements, Summary, text_key
+from snugfit.data.dataset.source import in_chunks
+from snugfit.data.schema.rows import Row
+from snugfit.jobs.inference import retrieval
+from snugfit.jobs.inference.mining import with_negatives
+from snugfit.jobs.inference.retrieval import Hits, Outputs
+from snugfit.tasks.metrics.ranking import DEPTH, ranking_loss, ranking_scores
+from snugfit.tasks.supervised.embed import Embed
+from snugfit.tasks.supervised.regress import Pairs
+from snugfit.tasks.supervised.search import Search
+from snugfit.tasks.task import MetricState, merged
+
+MINED_CANDIDATES = 10  # for each query of a reranker, if the data has only relevant passages
+_KEPT_QUERIES = 2000  # whose own scores are kept, to compare two rankers by
+
+
+class _Tally:
+    """A metric state as it is added up."""
+
+    def __init__(self, task: Search, summary: Summary) -> None:
+        self.correlates = summary.is_scored or task.metric == "spearman"
+        self.state: MetricState = {"queries": 0, "loss": 0.0, "sums": Counter(), "each": []}
+        self.state["unanswered"], self._pairs = 0, 0
+
+    def add(self, query: str, found: NDArray[Any], judged: NDArray[Any], logits: Any) -> None:
+        """Count a query, given the gains of its hits and of all its judged passages."""
+        state = self.state
+        if not judged.any():
+            state["unanswered"] += 1
+            return
+        scores = ranking_scores(found, judged)
+        state["sums"].update(scores)
+        state["queries"] += 1
+        state["loss"] += ranking_loss(found, logits) if len(found) else 0
+        if len(state["each"]) < _KEPT_QUERIES:
+            state["each"].append((query[:300], scores))
+
+    def add_pairs(self, grades: NDArray[Any], scores: NDArray[Any]) -> None:
+        keys = row_keys(0, self._pairs + np.arange(len(grades)))
+        self.state = merged(self.state, {"pairs": Pairs(np.c_[grades, scores], keys)})
+        self._pairs += len(grades)
+
+
+def model_state(task: Search, outputs: Outputs, data: Judgements) -> MetricState:
+    if isinstance(task, Embed):
+        return _of_vectors(task, outputs, data)
+    tally = _Tally(task, data.summary)
+    return _of_candidates(tally, data, retrieval.pair_logits(outputs, _candidates(tally, data)))
+
+
+def bm25_state(task: Search, data: Judgements) -> MetricState:
+    """Score BM25 on the same queries and passages as `model_state` gives the model."""
+    tally = _Tally(task, data.summary)
+    if not isinstance(task, Embed):
+        return _of_candidates(tally, data, _bm25_logits(_candidates(tally, data)))
+    queries, ahead = tee(data.judged())
+    found = retrieval.bm25_search(data.passages, map(_as_row, ahead), DEPTH + 1)
+    for query, hits in zip(queries, found, strict=True):
+        tally.add(query.text, *_gains(query, hits, data.summary))
+    return tally.state
+
+
+def _of_vectors(task: Embed, outputs: Outputs, data: Judgements) -> MetricState:
+    tally, (width, *shorter) = _Tally(task, data.summary), task.widths
+    queries, ahead = tee(data.judged())
+    with retrieval.embedded(task, outputs, data.passages()) as corpus:
+        for _, vectors in corpus.embed_queries(map(_as_row, ahead)):
+            chunk = list(islice(queries, len(vectors)))
+            for query, hits in zip(chunk, corpus.nearest(vectors, DEPTH + 1, width), strict=True):
+                found, judged, scores = _gains(query, hits, data.summary)
+                tally.add(query.text, found, judged, task.scale * scores)
+            for size in shorter:
+                for query, hits in zip(chunk, corpus.nearest(vectors, 11, size), strict=True):
+                    found, judged, _ = _gains(query, hits, data.summary)
+                    score = ranking_scores(found, judged)["ndcg_10"] if judged.any() else 0.0
+                    tally.state["sums"][f"ndcg_10_at_{size}"] += score
+            if tally.correlates:
+                keys, grades = (np.concatenate([query[n] for query in chunk]) for n in (1, 2))
+                repeated = vectors.repeat([len(query.keys) for query in chunk], 0)
+                scores = corpus.similarities(repeated, keys, width)
+                tally.add_pairs(grades[~np.isnan(scores)], scores[~np.isnan(scores)])
+    return tally.state
+
+
+def _as_row(query: Judged) -> Row:
+    return Row((query.text,), None, 0, 0)
+
+
+def _gains(query: Judged, hits: Hits, summary: Summary) -> tuple[NDArray[Any], ...]:
+    """Return the gains of a query's hits and of its judged passages, and the hits' scores."""
+    numbers, scores = (values[hits.numbers != query.itself][:DEPTH] for values in hits)
+    gains = summary.gains(query.grades) * (query.keys != query.itself)
+    places = np.searchsorted(query.keys, numbers).clip(max=len(gains) - 1)
+    return gains[places] * (query.keys[places] == numbers), gains, scores
+
+
+def _candidates(tally: _Tally, data: Judgements) -> Iterator[Row]:
+    rows = data.queries()
+    if not data.summary.has_negatives:
+        rows = with_negatives(rows, lambda _: MINED_CANDIDATES)
+    for row in rows:
+        if tally.correlates or max(row.label) > 0:
+            yield row
+        else:
+            tally.state["unanswered"] += 1
+
+
+def _bm25_logits(rows: Iterable[Row]) -> Iterator[tuple[Row, NDArray[Any]]]:
+    for block in in_chunks(rows, retrieval.BLOCK):
+        places = {x: n for n, x in enumerate(dict.fromkeys(t for r in block for t in r.texts[1:]))}
+        scores = retrieval.bm25(list(places))
+        for row in block:
+            yield row, scores(row.texts[0])[[places[text] for text in row.texts[1:]]]
+
+
+def _of_candidates(
+    tally: _Tally, data: Judgements, scored: Iterator[tuple[Row, NDArray[Any]]]
+) -> MetricState:
+    while chunk := list(islice(scored, 1024)):
+        for row, logits in chunk:
+            # Ties go by key, since a file's order may well put the relevant passages first.
+            keys = np.array([text_key(text) for text in row.texts[1:]])
+            order, gains = np.lexsort((keys, -logits)), data.summary.gains(row.label)
+            tally.add(row.texts[0], gains[order], gains, logits[order])
+        if tally.correlates:
+            grades = np.concatenate([row.label for row, _ in chunk])
+            tally.add_pairs(grades, np.concatenate([logits for _, logits in chunk]))
+    return tally.state
