@@ -56,7 +56,8 @@ def interface():
 
 def _functions():
     yield from ((name, getattr(snugfit, name)) for name in snugfit.__all__ if name.islower())
-    yield "Predictor.predict", get_type_hints(snugfit.load)["return"].predict
+    for name in ("predict", "embed", "score", "count_tokens"):
+        yield f"Predictor.{name}", getattr(get_type_hints(snugfit.load)["return"], name)
 
 
 def _facts_of(name, function):

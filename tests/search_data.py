@@ -28,7 +28,9 @@ def rows(form, count, seed=0):
             "pairs": [{"query": query, "passage": right}],
             "triplets": [{"anchor": query, "positive": right, "negative": wrong}],
             "judged": [{"query": query, "passage": x, "label": y} for x, y in both],
-            "scored": [{"sentence1": query, "sentence2": x, "score": y} for x, y in both][index % 2 :][:1],
+            "scored": [{"sentence1": query, "sentence2": x, "score": y} for x, y in both][
+                index % 2 :
+            ][:1],
             "classes": [{"text": rng.choice([query, right]), "label": NAMES[topic]}],
         }[form]
     return made

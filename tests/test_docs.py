@@ -16,6 +16,7 @@ import glue_files
 import made_up
 import pandas
 import pytest
+import search_data
 import texts
 import tiny
 import transformers
@@ -66,6 +67,9 @@ def write_files():
             subprocess.run(["sh", "-ec", script], check=True)
     pandas.DataFrame(tiny.rows(30)).to_excel("tickets.xlsx", index=False)
     tiny.write_csv(Path("summaries.csv"), made_up.rows("seq2seq", 20))
+    for name in ("pairs.csv", "test-pairs.csv", "queries.csv", "passages.csv"):
+        tiny.write_csv(Path(name), search_data.rows("pairs", 20))
+    tiny.write_csv(Path("judged.csv"), search_data.rows("judged", 20))
     ratings = [row | {"label": n / 2} for n, row in enumerate(tiny.rows(20))]
     tiny.write_csv(Path("ratings.csv"), ratings)
     emotions, questions = made_up.rows("multilabel", 20), made_up.rows("qa", 20)

@@ -11,6 +11,7 @@ import glue_files
 import made_up
 import numpy as np
 import pytest
+import search_data
 import tiny
 import torch
 from hypothesis import given
@@ -26,6 +27,7 @@ STEADY = {"dropout": 0, "adam_epsilon": 1e-4, "device": "cpu", "precision": "fp3
 OBJECTIVES = "mlm", "mlm+nsp", "span"
 SHARDED = "classify", "mlm+nsp", "span"
 NAMES = {2: (*made_up.TASKS, *OBJECTIVES, "ipet", "auto"), 3: ("classify", "qa", *OBJECTIVES)}
+NAMES[3] += ("embed",)
 
 
 def smooth_t5(store, folder):
@@ -48,6 +50,8 @@ def calls(base, masked_lm, store, tmp_path_factory):
         options = {"model": str(model), "eval": made_up.rows(task, 101, seed=1), "task": task}
         options |= {"epochs": 2, "batch_size": 16, "micro_batch_tokens": 50}
         made[task] = "train", made_up.rows(task, 65), options | STEADY
+    search = made["classify"][2] | {"task": "embed", "eval": search_data.rows("pairs", 24, seed=1)}
+    made["embed"] = "train", search_data.rows("triplets", 33), search | {"epochs": 1}
     made["classify"][2]["class_weights"] = "balanced"
     for objective in OBJECTIVES:
         options = {"arch": "bert", "size": "tiny"}

@@ -50,7 +50,9 @@ def check(
     *,
     eval: Data | None = None,
     config: PathLike | None = None,
-    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    task: Literal[
+        "auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq", "embed", "rank"
+    ]
     | None = "auto",
     text: str | Sequence[str] | None = (),
     header: bool | None = None,
@@ -101,6 +103,8 @@ def check(
     prefix: str | None = None,
     beams: int | None = None,
     max_new_tokens: int | None = None,
+    dimensions: int | Sequence[int] | None = (),
+    hard_negatives: int | None = None,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -124,8 +128,8 @@ def check(
         UserError: For whatever would stop `train` before its first step.
 
     Keyword Args:
-        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): auto infers it from the data or the model.
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
+            'embed', 'rank'] | None = 'auto'): auto infers it from the data or the model.
         text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
         label (str | int | None = None): The label column, or several separated by commas.
@@ -185,6 +189,9 @@ def check(
         prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
         beams (int | None = None): The beam width; 1 is greedy decoding.
         max_new_tokens (int | None = None): The most tokens to generate.
+        dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
+            several.
+        hard_negatives (int | None = None): Mine this many for each relevant passage.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -210,7 +217,9 @@ def evaluate(
     *,
     report: PathLike | None = None,
     config: PathLike | None = None,
-    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    task: Literal[
+        "auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq", "embed", "rank"
+    ]
     | None = "auto",
     text: str | Sequence[str] | None = (),
     header: bool | None = None,
@@ -233,6 +242,9 @@ def evaluate(
     prefix: str | None = None,
     beams: int | None = None,
     max_new_tokens: int | None = None,
+    dimensions: int | Sequence[int] | None = (),
+    corpus: PathLike | None = None,
+    corpus_text: str | None = None,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -250,8 +262,8 @@ def evaluate(
         options: The flags of `snugfit evaluate`.
 
     Keyword Args:
-        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): auto infers it from the data or the model.
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
+            'embed', 'rank'] | None = 'auto'): auto infers it from the data or the model.
         text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
         label (str | int | None = None): The label column, or several separated by commas.
@@ -277,6 +289,10 @@ def evaluate(
         prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
         beams (int | None = None): The beam width; 1 is greedy decoding.
         max_new_tokens (int | None = None): The most tokens to generate.
+        dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
+            several.
+        corpus (PathLike | None = None): The passages to search.
+        corpus_text (str | None = None): The text column of --corpus.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -295,7 +311,9 @@ def export(
     eval: Data | None = None,
     config: PathLike | None = None,
     int8: bool | None = False,
-    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    task: Literal[
+        "auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq", "embed", "rank"
+    ]
     | None = "auto",
     allow_pickle: bool | None = False,
     overwrite: bool | None = False,
@@ -311,8 +329,9 @@ def export(
 
     Keyword Args:
         int8 (bool | None = False): Quantise: smaller, faster and a little less accurate.
-        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): multilabel, for a checkpoint that does not say so.
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
+            'embed', 'rank'] | None = 'auto'): For a checkpoint that does not say: multilabel,
+            embed or rank.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
         overwrite (bool | None = False): Replace the export that is in --out.
@@ -617,7 +636,9 @@ def glue(
 def load(
     path: PathLike,
     *,
-    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    task: Literal[
+        "auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq", "embed", "rank"
+    ]
     | None = "auto",
     max_length: int | None = None,
     allow_pickle: bool | None = False,
@@ -627,6 +648,7 @@ def load(
     prefix: str | None = None,
     beams: int | None = None,
     max_new_tokens: int | None = None,
+    dimensions: int | Sequence[int] | None = (),
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -638,8 +660,8 @@ def load(
             `max_length` or `beams`.
 
     Keyword Args:
-        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): auto infers it from the data or the model.
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
+            'embed', 'rank'] | None = 'auto'): auto infers it from the data or the model.
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
@@ -650,6 +672,8 @@ def load(
         prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
         beams (int | None = None): The beam width; 1 is greedy decoding.
         max_new_tokens (int | None = None): The most tokens to generate.
+        dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
+            several.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -662,7 +686,9 @@ def predict(
     data: Data,
     *,
     config: PathLike | None = None,
-    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    task: Literal[
+        "auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq", "embed", "rank"
+    ]
     | None = "auto",
     text: str | Sequence[str] | None = (),
     header: bool | None = None,
@@ -681,6 +707,12 @@ def predict(
     prefix: str | None = None,
     beams: int | None = None,
     max_new_tokens: int | None = None,
+    dimensions: int | Sequence[int] | None = (),
+    corpus: PathLike | None = None,
+    corpus_text: str | None = None,
+    prompt: str | None = None,
+    top_k: int | None = None,
+    rerank: PathLike | None = None,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -696,8 +728,8 @@ def predict(
         options: The flags of `snugfit predict`, such as `keep="id"`.
 
     Keyword Args:
-        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): auto infers it from the data or the model.
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
+            'embed', 'rank'] | None = 'auto'): auto infers it from the data or the model.
         text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
         keep (str | Sequence[str] | None = ()): Copy this column into the output. Repeatable.
@@ -718,6 +750,13 @@ def predict(
         prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
         beams (int | None = None): The beam width; 1 is greedy decoding.
         max_new_tokens (int | None = None): The most tokens to generate.
+        dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
+            several.
+        corpus (PathLike | None = None): The passages to search.
+        corpus_text (str | None = None): The text column of --corpus.
+        prompt (str | None = None): The model's prompt to embed with, such as query.
+        top_k (int | None = None): The number of hits; by default, 10.
+        rerank (PathLike | None = None): Reorder the hits with this model.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -1010,7 +1049,9 @@ def train(
     eval: Data | None = None,
     config: PathLike | None = None,
     on_log: OnLog | None = None,
-    task: Literal["auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq"]
+    task: Literal[
+        "auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq", "embed", "rank"
+    ]
     | None = "auto",
     text: str | Sequence[str] | None = (),
     header: bool | None = None,
@@ -1061,6 +1102,8 @@ def train(
     prefix: str | None = None,
     beams: int | None = None,
     max_new_tokens: int | None = None,
+    dimensions: int | Sequence[int] | None = (),
+    hard_negatives: int | None = None,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -1093,8 +1136,8 @@ def train(
         UserError: For anything that the caller can put right.
 
     Keyword Args:
-        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq'] |
-            None = 'auto'): auto infers it from the data or the model.
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
+            'embed', 'rank'] | None = 'auto'): auto infers it from the data or the model.
         text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
         label (str | int | None = None): The label column, or several separated by commas.
@@ -1154,6 +1197,9 @@ def train(
         prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
         beams (int | None = None): The beam width; 1 is greedy decoding.
         max_new_tokens (int | None = None): The most tokens to generate.
+        dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
+            several.
+        hard_negatives (int | None = None): Mine this many for each relevant passage.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.

@@ -30,7 +30,7 @@ def read_grade_or_class(record: Record, columns: Columns) -> float | str | None:
         return cell
     if cell.lower() in _GRADES:
         return float(_GRADES[cell.lower()])
-    if not any(map(str.isdigit, cell)):
+    if cell[0].isalpha():
         raise ValueError(
             f"{quoted(cell)} does not say how relevant the passage is. Write 1 or 0, or a score; "
             "or choose another column with --label."

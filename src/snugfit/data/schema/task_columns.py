@@ -44,15 +44,18 @@ def choose_task(
         if told is None:
             raise
     else:
-        if told is None or found != "classify" or not _is_refused_later(sample, columns):
+        if told is None or not _is_refused_later(sample, found, columns):
             return found, columns
     return told, search_columns(sample, told, given, earlier, labelled)
 
 
-def _is_refused_later(sample: Sample, columns: Columns) -> bool:
-    """Whether the classes are nearly all different, as short queries that pass for them are."""
-    values = sample.values(columns.labels[0])
-    return len(set(map(str, values))) > max(20, 0.9 * len(values))
+def _is_refused_later(sample: Sample, task: str, columns: Columns) -> bool:
+    """Whether the labels are none: short queries may pass for classes, and "pos" for tags."""
+    try:
+        labels = [SCHEMAS[task].read_label(dict(record), columns) for record in sample.records]
+    except (KeyError, ValueError):
+        return True
+    return task == "classify" and len(set(labels)) > max(20, 0.9 * len(labels))
 
 
 def _choose_task(

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 from snugfit.core.console import log
@@ -75,7 +75,7 @@ def search_rows(
     count = options.hard_negatives
     if count is None:
         count = _RANK_NEGATIVES * (is_rank and not summary.has_negatives)
-    _check(rows, summary, count)
+    _check(rows, summary, count, options)
     miner = start if count and not is_rank else None
 
     def made() -> Iterator[Row]:
@@ -96,7 +96,7 @@ def search_rows(
     return SearchRows(cache_rows(key, made()), summary, loss)
 
 
-def _check(rows: Labelled, summary: Summary, negatives: int) -> None:
+def _check(rows: Labelled, summary: Summary, negatives: int, options: TrainOptions) -> None:
     name, is_rank = rows.source.name, rows.source.task == "rank"
     if summary.is_scored and negatives:
         raise UserError(
@@ -109,6 +109,11 @@ def _check(rows: Labelled, summary: Summary, negatives: int) -> None:
             f"{name} has only relevant passages, and a reranker needs others too. Leave "
             "--hard-negatives out, or add pairs labelled 0."
         )
+    has_own = is_rank or negatives or (summary.has_negatives and not summary.is_scored)
+    if options.batch_size == 1 and not has_own:
+        raise UserError("The loss compares the rows of a batch. Raise --batch-size.")
+    if options.metric == "spearman" and not summary.has_negatives:
+        raise UserError(f"--metric spearman needs scores, and {name} has none. Leave it out.")
     if summary.is_scored:
         return
     lack = "only one text" if summary.has_classes else "no relevant passage"
@@ -139,7 +144,8 @@ def _describe_loss(summary: Summary, is_rank: bool, mined: int, is_nested: bool)
 
 
 def _by_model(start: ModelInfo, options: TrainOptions) -> Retrieve:
-    load = cache(partial(start.load, options))
+    here = replace(options, device="auto") if options.ray_address else options
+    load = cache(partial(start.load, here))
 
     def retrieve(passages: list[Row], queries: list[Row], count: int) -> Iterable[Hits]:
         scorer = Scorer.local(load())

@@ -196,7 +196,7 @@ def find_trained(name: PathLike, options: LoadOptions, allow_mlm: bool = False) 
     folder = locate(os.fspath(name), allow_pickle=options.allow_pickle, allow_export=True)
     trained = ModelInfo.read(folder)
     wanted = "embed" if options.task == "auto" and MODULES in folder.files() else options.task
-    if not trained.export and (trained.task, wanted) in ((None, "embed"), ("regress", "rank")):
+    if (trained.task, wanted) in ((None, "embed"), ("regress", "rank")):
         trained = trained.for_search(wanted)
     is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
     if trained.task is None and not (is_pretrained or (allow_mlm and fills_masks(folder.config()))):

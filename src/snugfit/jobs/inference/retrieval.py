@@ -11,13 +11,14 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.core.examples import Indices
+from snugfit.core.console import progress
+from snugfit.core.examples import Indices, Ragged
 from snugfit.data.dataset.source import in_chunks
 from snugfit.data.schema.rows import Row
 from snugfit.tasks.supervised.embed import Embed
 
-# Runs a model on rows, which a message calls by the given noun. Yields chunks with their outputs.
-Outputs = Callable[[Iterable[Row], str], Iterator[tuple[list[Row], NDArray[Any]]]]
+Chunks = Iterator[tuple[list[Row], NDArray[Any]]]  # rows, with a model's outputs for them
+Outputs = Callable[[Iterable[Row], str], Chunks]  # as `Scorer.outputs`
 
 BLOCK = 8  # times a chunk of rows: up to 32,768 passages, or 16 million characters
 # A character of a script without spaces, or else a word.
@@ -53,6 +54,13 @@ def _best_of_blocks(
     return found
 
 
+def _with_progress(outputs: Outputs, rows: Iterable[Row], noun: str) -> Chunks:
+    with progress("Encoding", None, noun) as advance:
+        for chunk, values in outputs(rows, noun):
+            advance(len(chunk))
+            yield chunk, values
+
+
 class Vectors:
     """A corpus's vectors in a temporary file, which each chunk of queries reads through."""
 
@@ -65,16 +73,16 @@ class Vectors:
             np.save(file, vectors)
             self._blocks += 1
 
-    def _embed(self, rows: Iterable[Row], prefix: str, noun: str) -> Any:
+    def _embed(self, rows: Iterable[Row], prefix: str, noun: str) -> Chunks:
         prompted = (row._replace(texts=self._task.prompted(row.texts[0], prefix)) for row in rows)
-        return self._outputs(prompted, noun)
+        return _with_progress(self._outputs, prompted, noun)
 
     def _read(self, width: int) -> Iterator[tuple[Indices, NDArray[Any]]]:
         self._file.seek(0)
         for _ in range(self._blocks):
             yield np.load(self._file), self._task.comparable(np.load(self._file), width)
 
-    def embed_queries(self, rows: Iterable[Row]) -> Iterator[tuple[list[Row], NDArray[Any]]]:
+    def embed_queries(self, rows: Iterable[Row]) -> Chunks:
         return self._embed(rows, self._task.query_prefix, "queries")
 
     def nearest(self, queries: NDArray[Any], count: int, width: int) -> list[Hits]:
@@ -82,13 +90,14 @@ class Vectors:
         blocks = ((numbers, queries @ vectors.T) for numbers, vectors in self._read(width))
         return _best_of_blocks(len(queries), blocks, count)
 
-    def similarities(self, queries: NDArray[Any], numbers: Indices, width: int) -> NDArray[Any]:
-        """Compare each query with the passage of its own number; NaN if there is none."""
-        queries, found = self._task.comparable(queries, width), np.full(len(queries), np.nan)
+    def similarities(self, queries: NDArray[Any], wanted: Ragged, width: int) -> NDArray[Any]:
+        """Compare each query with the passages of its `wanted` numbers; NaN where there is none."""
+        queries, numbers = self._task.comparable(queries, width), wanted.values
+        owners, found = np.arange(len(wanted)).repeat(wanted.lengths), np.full(len(numbers), np.nan)
         for block, vectors in self._read(width):
             here, order = np.flatnonzero(np.isin(numbers, block)), np.argsort(block)
             places = order[np.searchsorted(block, numbers[here], sorter=order)]
-            found[here] = (queries[here] * vectors[places]).sum(1)
+            found[here] = (queries @ vectors.T)[owners[here], places]
         return found
 
     def search(self, queries: Iterable[Row], count: int) -> Iterator[Hits]:
@@ -134,7 +143,9 @@ def pair_logits(outputs: Outputs, rows: Iterable[Row]) -> Iterator[tuple[Row, ND
     """Yield each query's row with a cross-encoder's logit for each of its passages."""
     rows, ahead = tee(rows)
     pairs = (Row((row.texts[0], text), None, 0, 0) for row in ahead for text in row.texts[1:])
-    logits = (logit for _, chunk in outputs(pairs, "pairs") for logit in chunk.tolist())
+    logits = (
+        logit for _, chunk in _with_progress(outputs, pairs, "pairs") for logit in chunk.tolist()
+    )
     for row in rows:
         yield row, np.array(list(islice(logits, len(row.texts) - 1)))
     next(logits, None)  # at whose end the cut texts are reported

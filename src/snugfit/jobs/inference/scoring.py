@@ -92,11 +92,9 @@ class Scorer:
     ) -> Iterator[tuple[list[Row], NDArray[Any]]]:
         """Yield each chunk of rows with what the task's `read` gives: vectors, or logits."""
         counts: Counter[str] = Counter()
-        with progress("Encoding", None, noun) as advance:
-            for chunk, (outputs, chunk_counts) in self.each(self._chunks(rows, "outputs")):
-                counts.update(chunk_counts, rows=len(chunk.rows))
-                advance(len(chunk.rows))
-                yield chunk.rows, outputs
+        for chunk, (outputs, chunk_counts) in self.each(self._chunks(rows, "outputs")):
+            counts.update(chunk_counts, rows=len(chunk.rows))
+            yield chunk.rows, outputs
         if not quiet:
             self._report(counts, noun)
 

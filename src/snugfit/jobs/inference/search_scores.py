@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.core.examples import Ragged
 from snugfit.core.seeds import row_keys
 from snugfit.data.dataset.judgements import Judged, Judgements, Summary, text_key
 from snugfit.data.dataset.source import in_chunks
@@ -89,9 +90,9 @@ def _of_vectors(task: Embed, outputs: Outputs, data: Judgements) -> MetricState:
                     score = ranking_scores(found, judged)["ndcg_10"] if judged.any() else 0.0
                     tally.state["sums"][f"ndcg_10_at_{size}"] += score
             if tally.correlates:
-                keys, grades = (np.concatenate([query[n] for query in chunk]) for n in (1, 2))
-                repeated = vectors.repeat([len(query.keys) for query in chunk], 0)
-                scores = corpus.similarities(repeated, keys, width)
+                keys = Ragged.from_arrays([query.keys for query in chunk], np.int64)
+                scores = corpus.similarities(vectors, keys, width)
+                grades = np.concatenate([query.grades for query in chunk])
                 tally.add_pairs(grades[~np.isnan(scores)], scores[~np.isnan(scores)])
     return tally.state
 
