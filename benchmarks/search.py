@@ -36,19 +36,17 @@ def scores(model: object, task: str, file: Path) -> list[str]:
     return [f"{metrics.result['metrics'][name]:.4f}" for name in ("ndcg_10", "map")]
 
 
-def epoch(name: str, data: Path, folder: Path) -> None:
+def epoch(side: str, name: str, data: Path, folder: Path) -> None:
     task, model, lr = SETS[name]
     file, same = data / name / "train.csv", ("--model", model, "--lr", lr, "--out")
     own = "--task", task, "--epochs=1", "--batch-size=32", "--eval-share=0", *ON_CPU
-    sides = {
-        "snugfit": partial(snugfit, "train", file, *own, *same),
-        "sentence-transformers": partial(script, "search_peer.py", task, file, *same),
-    }
+    if side == "peer":
+        run = script("search_peer.py", task, file, *same, folder / side)
+    else:
+        run = snugfit("train", file, *own, *same, folder / side)
     table(f"One epoch of {name}", "Seconds", "Peak memory, MB", "ndcg_10", "map")
-    for side, train in sides.items():
-        run, test = train(folder / side), data / name / "test.csv"
-        figures = f"{run.seconds:.0f}", f"{run.peak_megabytes:,.0f}"
-        line(side, *figures, *scores(folder / side, task, test))
+    figures = f"{run.seconds:.0f}", f"{run.peak_megabytes:,.0f}"
+    line(side, *figures, *scores(folder / side, task, data / name / "test.csv"))
 
 
 def no_flags(name: str, data: Path, folder: Path) -> None:
@@ -111,7 +109,8 @@ def memory(data: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    parts = {f"{x.__name__}:{name}": partial(x, name) for x in (epoch, no_flags) for name in SETS}
+    parts = {f"{name}:{x}": partial(epoch, x, name) for name in SETS for x in ("snugfit", "peer")}
+    parts |= {f"{name}:no-flags": partial(no_flags, name) for name in SETS}
     parts |= {"embedding": partial(embedding), "memory": partial(memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA)

@@ -30,7 +30,7 @@ from snugfit.tasks.pretraining.vocabulary import SENTINELS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
-DOWNLOADS = {"glue:stsb": "glue_data/STS-B", "squad": "dev-v2.0.json"}
+DOWNLOADS = {"glue:stsb": "glue_data/STS-B", "squad": "dev-v2.0.json", "64,128": "8,16"}
 BRIEF = ["--max-steps=1", "--batch-size=2", "--precision=fp32"]
 SMALLER = {  # the flags that follow a command with this word in it
     **dict.fromkeys(["train", "pretrain", "fewshot"], BRIEF),
@@ -119,6 +119,7 @@ def _workplace(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("docs"))
         write_files()
         patch.setattr(hub, "_in_cache", stand_ins())
+        patch.setattr(hub, "_download", lambda *_: None)  # which would look for their pooling
         yield
 
 

@@ -79,7 +79,7 @@ def test_both_passes_draw_the_same_dropout(dtype, tokenizer, monkeypatch):
     ours, examples = learner(encoder(0.3).to(dtype), TASK, 30), TASK.encode(TRIPLETS, tokenizer)
     loss, cached = ours.backward(examples, 1), ours.optimizer.gradients.clone()
     assert ours.backward(examples, 2) != loss
-    monkeypatch.setattr(gradient_cache, "_KEPT_ON_CPU", 99)  # so that nothing runs twice
+    monkeypatch.setattr(gradient_cache, "_KEPT_MICRO_BATCHES", 99)  # so that nothing runs twice
     assert ours.backward(examples, 1) == loss
     assert torch.equal(ours.optimizer.gradients, cached)
 

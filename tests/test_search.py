@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -168,7 +169,7 @@ def test_a_stock_cross_encoder_keeps_its_activation_and_its_head(train, tmp_path
 def test_the_start_is_kept_if_training_does_harm(train, tmp_path):
     good, test = rows("pairs", 144), rows("pairs", 36, seed=1)
     train(good, "good", task="embed", epochs=4, eval_share=0, dropout=0)
-    shifted = [a | {"passage": b["passage"]} for a, b in zip(good, good[1:], strict=False)]
+    shifted = [a | {"passage": b["passage"]} for a, b in pairwise(good)]
     result = train(shifted, task="embed", model=tmp_path / "good", eval=test)
     assert result["kept_start"]
     assert result["metrics"] == result["baselines"]["start"]

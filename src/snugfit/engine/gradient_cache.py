@@ -21,9 +21,9 @@ from snugfit.tasks.task import Contrastive
 if TYPE_CHECKING:
     from snugfit.engine.learner import Learner
 
-# A CPU's micro-batches are sized for its caches, not its memory. So a batch of up to this many
-# keeps all its activations and runs once. CUDA graphs let only one pass await its backward.
-_KEPT_ON_CPU = 4
+# A CPU's micro-batches are sized for its caches, not its memory. So a batch within both these
+# limits keeps all its activations and runs once. CUDA graphs let only one pass await its backward.
+_KEPT_MICRO_BATCHES, _KEPT_TOKENS = 4, 8192
 
 
 def cached_backward(learner: Learner, task: Contrastive, examples: Examples, seed: int) -> Tensor:
@@ -58,11 +58,13 @@ def cached_backward(learner: Learner, task: Contrastive, examples: Examples, see
         reducer.stash_reduced()
         optimizer.gradients.zero_()
         count = len(micro_batches)
-        keeps_all = device.where.type == "cpu" and count <= _KEPT_ON_CPU
+        room = min(_KEPT_MICRO_BATCHES * device.micro_batch_tokens, _KEPT_TOKENS)
+        keeps_all = device.where.type == "cpu" and texts.tokens <= room
         parts = [embed(micro_batches, n).detach() for n in range(0 if keeps_all else count - 1)]
         parts += [embed(micro_batches, n) for n in range(len(parts), count)]
 
-        places = device.put(first + np.concatenate([np.zeros(0, np.int64), *micro_batches]))
+        none = torch.zeros(0, dtype=torch.int64, device=device.where)
+        places = device.put(first + np.concatenate(micro_batches)) if count else none
         vectors = all_vectors(parts, places).detach().requires_grad_()
         loss = task.loss(vectors, targets)
         scaled = loss * optimizer.loss_scale.factor if optimizer.loss_scale else loss

@@ -25,6 +25,7 @@ _TELLING = {*QUERY_NAMES[:3], *PASSAGE_NAMES[:3]}  # which no other task's data 
 _GRADE_NAMES = (
     LABEL_NAMES[0],
     {"score", "relevance", "relevant", "isrelevant", "grade", "similarity", "isduplicate"},
+    {"rating"},
 )
 
 

@@ -1,5 +1,6 @@
 """Task inference: which task a table poses, and which of its columns that task reads."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -51,9 +52,11 @@ def choose_task(
 
 def _is_refused_later(sample: Sample, task: str, columns: Columns) -> bool:
     """Whether the labels are none: short queries may pass for classes, and "pos" for tags."""
-    try:
-        labels = [SCHEMAS[task].read_label(dict(record), columns) for record in sample.records]
-    except (KeyError, ValueError):
+    labels = []
+    for record in sample.records:
+        with suppress(KeyError, ValueError):
+            labels.append(SCHEMAS[task].read_label(dict(record), columns))
+    if len(labels) < len(sample.records) / 2:
         return True
     return task == "classify" and len(set(labels)) > max(20, 0.9 * len(labels))
 

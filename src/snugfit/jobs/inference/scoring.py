@@ -84,6 +84,7 @@ class Scorer:
             for index in (n for n, row in enumerate(chunk.rows) if row.label == MISSING):
                 counts["missing"] += 1
                 predictions[index] = dict.fromkeys(predictions[index])
+            counts["empty"] += sum("empty side" in row.notes for row in chunk.rows)
             yield predictions
         self._report(counts)
 
@@ -159,6 +160,8 @@ class Scorer:
             report_cut(counts["cut"], counts["rows"], self.info.max_length, noun, self.info.task)
         if counts["missing"]:
             log.warning(f"Predicted null for {counted(counts['missing'], 'row')} with no text.")
+        if counts["empty"]:
+            log.warning(f"Predicted for {counted(counts['empty'], 'row')} with an empty text.")
         if counts["truncated"]:
             log.warning(
                 f"{counts['truncated']:,} of {counted(counts['rows'], 'text')} reached the limit "
