@@ -96,16 +96,13 @@ def embedding(data: Path, folder: Path) -> None:
 
 
 def memory(data: Path, folder: Path) -> None:
-    """Short texts are the harder case: 32 of them need less than one micro-batch."""
-    files = {"Banking77": data / "banking77/test.csv", "MedQuAD": data / "medquad/train.csv"}
-    table("Peak memory, MB", "Batch of 32", "Batch of 1,024")
-    for name, file in files.items():
-        train = partial(snugfit, "train", file, "--task=embed", "--eval-share=0", *ON_CPU)
-        runs = [
-            train(f"--batch-size={size}", f"--max-steps={steps}", "--out", folder / f"{name}{size}")
-            for size, steps in ((32, 3), (1024, 1))
-        ]
-        line(name, *(f"{run.peak_megabytes:,.0f}" for run in runs))
+    """Short texts are the hard case, since a batch of 32 then needs so little."""
+    file = data / "banking77/test.csv"
+    train = partial(snugfit, "train", file, "--task=embed", "--eval-share=0", *ON_CPU)
+    table("Batch", "Peak memory, MB")
+    for size, steps in (32, 3), (1024, 1):
+        run = train(f"--batch-size={size}", f"--max-steps={steps}", "--out", folder / str(size))
+        line(size, f"{run.peak_megabytes:,.0f}")
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from snugfit.core.examples import Examples, Indices
 from snugfit.core.seeds import derive_seed
-from snugfit.engine.micro_batches import in_micro_batches
+from snugfit.engine.micro_batches import cut_by_tokens, in_micro_batches
 from snugfit.engine.reducer import GradientReducer
 from snugfit.tasks.task import Contrastive
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 # A CPU's micro-batches are sized for its caches, not its memory. So a batch within both these
 # limits keeps all its activations and runs once. CUDA graphs let only one pass await its backward.
 _KEPT_MICRO_BATCHES, _KEPT_TOKENS = 4, 8192
+_REPEATED_TOKENS = 1024  # in a larger batch's micro-batches: about as many as 32 short pairs have
 
 
 def cached_backward(learner: Learner, task: Contrastive, examples: Examples, seed: int) -> Tensor:
@@ -35,6 +36,15 @@ def cached_backward(learner: Learner, task: Contrastive, examples: Examples, see
     total = sum(len(share["texts"]) for share in shares)
     targets = device.put(task.targets({k: np.concatenate([x[k] for x in shares]) for k in labels}))
     reducer, shared = GradientReducer(optimizer), list[Tensor]()
+    is_cpu = device.where.type == "cpu"
+
+    def keeps_all() -> bool:
+        room = min(_KEPT_MICRO_BATCHES * device.micro_batch_tokens, _KEPT_TOKENS)
+        return is_cpu and texts.tokens <= room
+
+    def cut(texts: Examples, limit: int) -> list[Indices]:
+        limit = min(limit, _REPEATED_TOKENS) if is_cpu and not keeps_all() else limit
+        return cut_by_tokens(texts["tokens"].lengths, limit)
 
     def embed(micro_batches: list[Indices], index: int) -> Tensor:
         """Both passes record gradients, so that they run the same kernels and draw alike."""
@@ -58,9 +68,7 @@ def cached_backward(learner: Learner, task: Contrastive, examples: Examples, see
         reducer.stash_reduced()
         optimizer.gradients.zero_()
         count = len(micro_batches)
-        room = min(_KEPT_MICRO_BATCHES * device.micro_batch_tokens, _KEPT_TOKENS)
-        keeps_all = device.where.type == "cpu" and texts.tokens <= room
-        parts = [embed(micro_batches, n).detach() for n in range(0 if keeps_all else count - 1)]
+        parts = [embed(micro_batches, n).detach() for n in range(0 if keeps_all() else count - 1)]
         parts += [embed(micro_batches, n) for n in range(len(parts), count)]
 
         none = torch.zeros(0, dtype=torch.int64, device=device.where)
@@ -77,6 +85,6 @@ def cached_backward(learner: Learner, task: Contrastive, examples: Examples, see
             del part  # no autograd graph may be alive when a CUDA graph is recorded
         return loss.detach()
 
-    loss = in_micro_batches(texts, device, accumulate)
+    loss = in_micro_batches(texts, device, accumulate, cut)
     reducer.finish()
     return loss
