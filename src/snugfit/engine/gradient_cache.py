@@ -6,7 +6,7 @@ again to pass that gradient on. So only vectors are held for the whole batch, an
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -72,7 +72,7 @@ def cached_backward(learner: Learner, task: Contrastive, examples: Examples, see
         parts += [embed(micro_batches, n) for n in range(len(parts), count)]
 
         none = torch.zeros(0, dtype=torch.int64, device=device.where)
-        places = device.put(first + np.concatenate(micro_batches)) if count else none
+        places: Any = device.put(first + np.concatenate(micro_batches)) if count else none
         vectors = all_vectors(parts, places).detach().requires_grad_()
         loss = task.loss(vectors, targets)
         scaled = loss * optimizer.loss_scale.factor if optimizer.loss_scale else loss
