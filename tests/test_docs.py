@@ -16,6 +16,7 @@ import glue_files
 import made_up
 import pandas
 import pytest
+import search_data
 import texts
 import tiny
 import transformers
@@ -29,7 +30,7 @@ from snugfit.tasks.pretraining.vocabulary import SENTINELS
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
-DOWNLOADS = {"glue:stsb": "glue_data/STS-B", "squad": "dev-v2.0.json"}
+DOWNLOADS = {"glue:stsb": "glue_data/STS-B", "squad": "dev-v2.0.json", "64,128": "8,16"}
 BRIEF = ["--max-steps=1", "--batch-size=2", "--precision=fp32"]
 SMALLER = {  # the flags that follow a command with this word in it
     **dict.fromkeys(["train", "pretrain", "fewshot"], BRIEF),
@@ -66,6 +67,9 @@ def write_files():
             subprocess.run(["sh", "-ec", script], check=True)
     pandas.DataFrame(tiny.rows(30)).to_excel("tickets.xlsx", index=False)
     tiny.write_csv(Path("summaries.csv"), made_up.rows("seq2seq", 20))
+    for name in ("pairs.csv", "test-pairs.csv", "queries.csv", "passages.csv"):
+        tiny.write_csv(Path(name), search_data.rows("pairs", 20))
+    tiny.write_csv(Path("judged.csv"), search_data.rows("judged", 20))
     ratings = [row | {"label": n / 2} for n, row in enumerate(tiny.rows(20))]
     tiny.write_csv(Path("ratings.csv"), ratings)
     emotions, questions = made_up.rows("multilabel", 20), made_up.rows("qa", 20)
@@ -115,6 +119,7 @@ def _workplace(tmp_path_factory):
         patch.chdir(tmp_path_factory.mktemp("docs"))
         write_files()
         patch.setattr(hub, "_in_cache", stand_ins())
+        patch.setattr(hub, "_download", lambda *_: None)  # which would look for their pooling
         yield
 
 
