@@ -16,7 +16,7 @@ from snugfit.jobs.keywords import accepted_type, options_of
 ROOT = Path(__file__).parents[1]
 FUNCTIONS = {name: getattr(snugfit, name) for name in snugfit.__all__ if name.islower()}
 _STUB_IMPORTS = """
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from snugfit.data.files.finding import Data

@@ -26,6 +26,7 @@ _HOMES = {
     "prepare": "jobs.api.prepare",
     "pretrain": "jobs.api.pretrain",
     "read_table": "data.readers.tables",
+    "serve": "jobs.api.serve",
     "shards": "jobs.api.shards",
     "train": "jobs.api.train",
 }

@@ -1,6 +1,6 @@
 # Written by docs/generate.py.
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from snugfit.core.errors import UserError
@@ -40,6 +40,7 @@ __all__ = [
     "prepare",
     "pretrain",
     "read_table",
+    "serve",
     "shards",
     "train",
 ]
@@ -997,6 +998,76 @@ def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any
 
     `header` says whether the first line holds column names; None decides from the data.
     Columns without a name are called "1", "2" and so on.
+    """
+
+def serve(
+    model: PathLike,
+    *,
+    config: PathLike | None = None,
+    on_ready: Callable[[str], None] | None = None,
+    host: str | None = "127.0.0.1",
+    port: int | None = 8000,
+    api_key_file: PathLike | None = None,
+    no_auth: bool | None = False,
+    max_body_bytes: int | None = 2000000,
+    max_inputs: int | None = 32,
+    max_request_tokens: int | None = 131072,
+    max_requests: int | None = 512,
+    max_batch_tokens: int | None = 16384,
+    task: Literal[
+        "auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq", "embed", "rank"
+    ]
+    | None = "auto",
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    overlap: int | None = None,
+    max_answer_tokens: int | None = None,
+    no_answer_threshold: float | None = None,
+    prefix: str | None = None,
+    beams: int | None = None,
+    max_new_tokens: int | None = None,
+    dimensions: int | Sequence[int] | None = (),
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+) -> None:
+    """Serve a model over HTTP, until SIGTERM or Ctrl-C. docs/serving.md lists the routes.
+
+    Args:
+        model: A run's folder, an export, or any stock fine-tuned model or masked LM.
+        on_ready: Gets the server's URL, once it takes requests.
+        options: The flags of `snugfit serve`, such as `port=8000`.
+
+    Keyword Args:
+        host (str | None = '127.0.0.1'): Any but loopback needs an API key, or --no-auth.
+        port (int | None = 8000): 0 picks a free one.
+        api_key_file (PathLike | None = None): Read the API key from here, not from
+            SNUGFIT_API_KEY.
+        no_auth (bool | None = False): Answer anyone who can reach --host.
+        max_body_bytes (int | None = 2000000): A larger request gets 413.
+        max_inputs (int | None = 32): A request with more gets 422.
+        max_request_tokens (int | None = 131072): A request with more gets 422.
+        max_requests (int | None = 512): With so many under way, others get 429.
+        max_batch_tokens (int | None = 16384): Pack requests up to this size.
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
+            'embed', 'rank'] | None = 'auto'): auto infers it from the data or the model.
+        max_length (int | None = None): Truncate texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        overlap (int | None = None): Read long texts in windows that share this many tokens.
+        max_answer_tokens (int | None = None): The longest answer span, in tokens.
+        no_answer_threshold (float | None = None): Abstain if the null score beats the best span
+            by more than this.
+        prefix (str | None = None): Prepended to each seq2seq input, as in "summarize: ".
+        beams (int | None = None): The beam width; 1 is greedy decoding.
+        max_new_tokens (int | None = None): The most tokens to generate.
+        dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
+            several.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
     """
 
 def shards(

@@ -28,6 +28,7 @@ from snugfit.jobs.options import (
     PredictOptions,
     PrepareOptions,
     PretrainOptions,
+    ServeOptions,
     ShardsOptions,
     TrainOptions,
 )
@@ -231,6 +232,23 @@ def export(
         result = snugfit.export(model, out, eval=eval, config=config, **options)
         print(json.dumps(result) if as_json else format_export(result))
         log.info(f"The export is in {out}. Try: snugfit predict {shlex.quote(out)} FILE")
+
+
+@_command(example="serve runs/tickets --port 8000")
+@with_flags(ServeOptions)
+def serve(
+    model: Model,
+    config: Config = None,
+    as_json: Annotated[bool, _switch("--json", help="Once ready, print the URL as JSON.")] = False,
+    **options: Any,
+) -> None:
+    """Answer over HTTP, in the shapes of TEI, Hugging Face, OpenAI and Label Studio."""
+
+    def show(url: str) -> None:
+        print(json.dumps({"url": url}), flush=True)
+
+    with exit_codes():
+        snugfit.serve(model, config=config, on_ready=show if as_json else None, **options)
 
 
 @_command(example="glue glue_data --tasks cola,rte --out runs/glue")

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import typer
@@ -43,6 +44,15 @@ def exit_codes() -> Iterator[None]:
         sys.stdout.flush()
     except UserError as error:
         print(f"Error: {escaped(str(error))}", file=sys.stderr)
+        raise typer.Exit(2) from None
+    except ModuleNotFoundError as error:
+        if find_spec("torch"):
+            raise
+        print(
+            f"Error: This needs {error.name}, but the slim install only runs exports. Give it one "
+            "from `snugfit export`, or install the whole of snugfit.",
+            file=sys.stderr,
+        )
         raise typer.Exit(2) from None
     except LostWorker as error:  # whose own message says why
         print(f"Error: {error}", file=sys.stderr)

@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Options that are text on the command line, and that Python may also give in another form.
 _PATHS: tuple[str, ...] = "model", "tokenizer", "cloze_model", "nli_model", "student", "classes"
-_PATHS += "corpus", "rerank"
+_PATHS += "corpus", "rerank", "api_key_file"
 _NUMBERS = "workers", "label"
 _MAPPINGS = "labels", "label_map", "verbalizer"
 

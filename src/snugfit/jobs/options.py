@@ -36,6 +36,7 @@ def _option(
 
 
 GROUPS = (
+    _SERVER := "Server",
     _DATA := "Data",
     _FILES := "How the files are written",
     _TOKENIZER := "Tokenizer",
@@ -183,6 +184,21 @@ class ExportOptions(Options):
     )
     allow_pickle: bool = _option(_MODEL, _PICKLE_HELP, False)
     overwrite: bool = _option(_RUN, "Replace the export that is in --out.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeOptions(LoadOptions):
+    host: str = _option(_SERVER, "Any but loopback needs an API key, or --no-auth.", "127.0.0.1")
+    port: int = _option(_SERVER, "0 picks a free one.", 8000, below=1 << 16)
+    api_key_file: str | None = _option(
+        _SERVER, "Read the API key from here, not from SNUGFIT_API_KEY.", metavar="FILE"
+    )
+    no_auth: bool = _option(_SERVER, "Answer anyone who can reach --host.", False)
+    max_body_bytes: int = _option(_SERVER, "A larger request gets 413.", 2_000_000, least=1)
+    max_inputs: int = _option(_SERVER, "A request with more gets 422.", 32, least=1)
+    max_request_tokens: int = _option(_SERVER, "A request with more gets 422.", 131_072, least=1)
+    max_requests: int = _option(_SERVER, "With so many under way, others get 429.", 512, least=1)
+    max_batch_tokens: int = _option(_SERVER, "Pack requests up to this size.", 16_384, least=1)
 
 
 @dataclass(frozen=True, kw_only=True)

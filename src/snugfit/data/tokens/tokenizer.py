@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,10 @@ from snugfit.core.errors import UserError
 from snugfit.core.examples import Examples, Ragged
 from snugfit.core.files import fingerprint
 from snugfit.data.schema.rows import as_pair
+
+# `tokenizers` pairs each overflowing piece of one text with each of the other's: 1.7 GB for two
+# texts of 20,000 tokens. Pairs whose lengths, in limits, multiply to more than this are cut here.
+_LONG_PAIR = 100
 
 
 def raw_tokenizer(serialized: str, split_special_tokens: bool) -> Any:
@@ -45,7 +50,8 @@ class Template(NamedTuple):
 class Tokenizer:
     """A `transformers` tokenizer with a length limit. Safe to share between threads."""
 
-    def __init__(self, hf_tokenizer: Any, max_length: int) -> None:
+    def __init__(self, hf_tokenizer: Any, max_length: int, side: str | None = None) -> None:
+        self.side = side or hf_tokenizer.truncation_side  # where a long text is cut
         self.hf_tokenizer = hf_tokenizer
         self.max_length = max_length
         self.has_segments = "token_type_ids" in hf_tokenizer.model_input_names
@@ -54,7 +60,7 @@ class Tokenizer:
             # Our own copy, since the wrapper changes its settings on every call.
             serialized = hf_tokenizer.backend_tokenizer.to_str()
             self._rust = raw_tokenizer(serialized, hf_tokenizer.split_special_tokens)
-            self._rust.enable_truncation(max_length, direction=hf_tokenizer.truncation_side)
+            self._rust.enable_truncation(max_length, direction=self.side)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -64,14 +70,19 @@ class Tokenizer:
         else:
             options = {k: v for k, v in hf.init_kwargs.items() if isinstance(v, bool)}
             rules = fingerprint(type(hf).__name__, hf.get_vocab(), options)
-        sides = hf.truncation_side, hf.split_special_tokens
+        sides = self.side, hf.split_special_tokens
         return fingerprint(rules, self.max_length, self.has_segments, sides)
 
     def encode(self, rows: Sequence[tuple[str, ...]]) -> Examples:
         """Encode single texts or pairs as "tokens", "cut" (1 if too long) and maybe "segments"."""
         rows = list(map(as_pair, rows))
         if self._rust is not None:
-            encoded = self._rust.encode_batch_fast([row if row[1:] else row[0] for row in rows])
+            most = _LONG_PAIR * self.max_length**2
+            long = {n for n, row in enumerate(rows) if row[1:] and len(row[0]) * len(row[1]) > most}
+            texts = ["" if n in long else row if row[1:] else row[0] for n, row in enumerate(rows)]
+            encoded = self._rust.encode_batch_fast(texts)
+            for n in long:
+                encoded[n] = self._encode_long_pair(rows[n])
             tokens = [encoding.ids for encoding in encoded]
             segments = [encoding.type_ids for encoding in encoded] if self.has_segments else []
             cut = [bool(encoding.overflowing) for encoding in encoded]
@@ -91,6 +102,18 @@ class Tokenizer:
         if self.has_segments:
             columns["segments"] = Ragged.from_rows(segments, np.uint8)
         return Examples(columns)
+
+    def _encode_long_pair(self, pair: tuple[str, ...]) -> SimpleNamespace:
+        """Truncate the longer text first, as `tokenizers` does, and return a like encoding."""
+        ids, room = self._bare(list(pair)), self.max_length - self.pair_template.size
+        short = min(*map(len, ids), room // 2)
+        sizes = (room - short, short) if len(ids[0]) > len(ids[1]) else (short, room - short)
+        kept = [
+            x[:size] if self.side == "right" else x[max(len(x) - size, 0) :]
+            for x, size in zip(ids, sizes, strict=True)
+        ]
+        tokens, segments = self.pair_template.fill(kept)
+        return SimpleNamespace(ids=tokens, type_ids=segments, overflowing=kept != ids)
 
     def encode_targets(self, texts: Sequence[str]) -> tuple[Ragged, list[bool]]:
         """Encode decoder targets, each with the end token, and say which were truncated."""

@@ -44,7 +44,7 @@ def load_export(
         graph, tokens = Graph(path / GRAPH, export["pad"]), BATCH_TOKENS
     tokens = options.micro_batch_tokens or tokens
     where = f"cpu in {'int8' if export['int8'] else 'fp32'}, with ONNX Runtime"
-    return ModelRunner(task, tokenizer, partial(outputs_of, graph, task, tokens=tokens), where)
+    return ModelRunner(task, tokenizer, partial(outputs_of, graph, tokens=tokens), where)
 
 
 def outputs_of(graph: Any, task: Supervised, examples: Examples, tokens: int) -> Ragged:

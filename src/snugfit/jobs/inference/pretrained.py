@@ -29,7 +29,7 @@ from snugfit.models.loading import load_config, load_language_model
 from snugfit.tasks.pretraining.objectives import Objective
 from snugfit.tasks.pretraining.vocabulary import SENTINELS, Vocabulary
 
-_MASK = re.compile(r"\[MASK\]|<mask>|\{mask\}|<extra_id_\d+>")
+MASK = re.compile(r"\[MASK\]|<mask>|\{mask\}|<extra_id_\d+>")
 _MASK_OPTIONS = "whole_word", "span_length"
 _CANDIDATES = 5
 _TOKENS_IN_A_SPAN = 12  # the most that T5 may write, on average over a text's masks
@@ -43,7 +43,7 @@ class Pretrained:
         config = load_config(folder)
         hf_tokenizer = open_tokenizer(folder, config)
         length = defaults.max_length(options.max_length, config, hf_tokenizer, 1)
-        self._tokenizer = Tokenizer(hf_tokenizer, length)
+        self.tokenizer = Tokenizer(hf_tokenizer, length)
         self._settings = (read_run(folder.path) or {}).get("settings", {})
         name = self._settings.get("objective", "mlm")
         amounts = {key: value for key, value in self._settings.items() if key in _MASK_OPTIONS}
@@ -55,7 +55,7 @@ class Pretrained:
     def evaluate(self, data: Data, options: EvaluateOptions) -> EvaluateResult:
         """Score a whole store or raw text as the run's validation did, with fixed masks."""
         reading = TextOptions(text=options.text, header=options.header)
-        corpus = as_corpus(find_text(data), reading, self._tokenizer.hf_tokenizer, self._folder)
+        corpus = as_corpus(find_text(data), reading, self.tokenizer.hf_tokenizer, self._folder)
         length = options.max_length or self._settings["phases"][-1]["max_length"]
         source, _ = Text(corpus).sources(self._objective, max(length, 8), eval_share=0)
 
@@ -74,12 +74,12 @@ class Pretrained:
 
     @property
     def info(self) -> RunnerInfo:
-        return RunnerInfo(None, self._tokenizer.max_length, str(self._device))
+        return RunnerInfo(None, self.tokenizer.max_length, str(self._device))
 
     def __call__(self, chunk: Chunk) -> tuple[list[Filled], Counter[str]]:
         """Fill each row's masks."""
-        pieces = [_MASK.split(" ".join(row.texts)) for row in chunk.rows]
-        examples = self._tokenizer.encode([(self._with_masks(texts),) for texts in pieces])
+        pieces = [MASK.split(" ".join(row.texts)) for row in chunk.rows]
+        examples = self.tokenizer.encode([(self._with_masks(texts),) for texts in pieces])
         positions = self._find_masks(examples["tokens"], pieces, chunk.before)
         if self._objective.name == "span":
             fills = self._generate_spans(examples["tokens"], positions.lengths)
@@ -91,7 +91,7 @@ class Pretrained:
     def _with_masks(self, pieces: Sequence[str]) -> str:
         """Join the pieces with masks. Each absorbs the space before it, as a real token does."""
         span = self._objective.name == "span"
-        masks = SENTINELS if span else [self._tokenizer.hf_tokenizer.mask_token] * len(pieces)
+        masks = SENTINELS if span else [self.tokenizer.hf_tokenizer.mask_token] * len(pieces)
         masked = zip(pieces[:-1], masks, strict=False)
         return "".join(text.rstrip(" ") + mask for text, mask in masked) + pieces[-1]
 
@@ -112,12 +112,12 @@ class Pretrained:
             if count != len(texts) - 1:
                 raise UserError(
                     f"Row {number} has a mask past the model's limit of "
-                    f"{self._tokenizer.max_length} tokens. Shorten it, or raise --max-length."
+                    f"{self.tokenizer.max_length} tokens. Shorten it, or raise --max-length."
                 )
         return found
 
     def _choose_tokens(self, examples: Examples, positions: Ragged) -> list[list[Fill]]:
-        tokenizer, model = self._tokenizer.hf_tokenizer, self._model
+        tokenizer, model = self.tokenizer.hf_tokenizer, self._model
         examples = Examples(examples.columns | {"positions": positions, "targets": positions})
 
         def compute(batch: Any) -> torch.Tensor:
@@ -131,7 +131,7 @@ class Pretrained:
         return [fills[row] for row in range(len(examples))]
 
     def _fill(self, ids: list[float], scores: list[float]) -> Fill:
-        tokens = [self._tokenizer.hf_tokenizer.decode([int(id)]).strip() for id in ids]
+        tokens = [self.tokenizer.hf_tokenizer.decode([int(id)]).strip() for id in ids]
         candidates = zip(tokens, scores, strict=True)
         best, *others = ({"token": token, "score": round(p, 7)} for token, p in candidates)
         return Fill(token=best["token"], score=best["score"], others=others)
@@ -162,7 +162,7 @@ class Pretrained:
         return [self._span(spans.get(sentinel, [])) for sentinel in sentinels[:count]]
 
     def _span(self, tokens: list[tuple[int, float]]) -> Fill:
-        text = self._tokenizer.hf_tokenizer.decode([id for id, _ in tokens]).strip()
+        text = self.tokenizer.hf_tokenizer.decode([id for id, _ in tokens]).strip()
         score = float(np.prod([score for _, score in tokens])) if tokens else 0.0
         return Fill(token=text, score=round(score, 7), others=[])
 

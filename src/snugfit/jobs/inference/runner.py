@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from snugfit.core.examples import Examples, Ragged
@@ -12,7 +12,7 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs.inference.scoring import Chunk, RunnerInfo
 from snugfit.tasks.supervised.search import Search
 from snugfit.tasks.supervised.sequence import Pooled
-from snugfit.tasks.task import Run, Supervised
+from snugfit.tasks.task import Supervised
 
 if TYPE_CHECKING:
     from snugfit.engine.communicator import Communicator
@@ -25,7 +25,7 @@ class ModelRunner:
 
     task: Supervised
     tokenizer: Tokenizer
-    run: Run
+    forward: Callable[[Supervised, Examples], Ragged]
     where: str
 
     @classmethod
@@ -35,8 +35,14 @@ class ModelRunner:
         """Wrap a torch model. The workers split each chunk between them."""
         from snugfit.engine.evaluation import outputs_in_order
 
-        run = partial(outputs_in_order, model, task, device, comm=comm)
-        return cls(task, tokenizer, run, str(device) + f" by {comm.size} workers" * (comm.size > 1))
+        def forward(task: Supervised, examples: Examples) -> Ragged:
+            return outputs_in_order(model, task, device, examples, comm)
+
+        where = str(device) + f" by {comm.size} workers" * (comm.size > 1)
+        return cls(task, tokenizer, forward, where)
+
+    def run(self, examples: Examples) -> Ragged:
+        return self.forward(self.task, examples)
 
     @property
     def info(self) -> RunnerInfo:

@@ -215,6 +215,8 @@ class QuestionAnswering(Supervised):
                 "probability": rounded(scores[n]),
                 "start_logit": kept[n].start_logit,
                 "end_logit": kept[n].end_logit,
+                "start": kept[n].start,
+                "end": kept[n].end,
             }
             for n in np.argsort(-logits, kind="stable")
         ]

@@ -1,0 +1,166 @@
+"""The loaded model behind its batchers, and one request's use of it."""
+
+import asyncio
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+from snugfit.core.files import fingerprint
+from snugfit.data.schema.rows import Row, as_pair
+from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.jobs.inference.model_info import ModelInfo
+from snugfit.jobs.inference.scoring import Chunk
+from snugfit.jobs.options import ServeOptions
+from snugfit.jobs.serving.batcher import Batcher
+from snugfit.jobs.serving.bodies import Truncation
+from snugfit.jobs.serving.errors import Refusal, too_many
+from snugfit.jobs.serving.metrics import Metrics
+
+# Maps what `ModelInfo.load` gives, and the rows of several requests, to a result for each row.
+Compute = Callable[[Any, list[Row]], Any]
+
+
+def predictions(runner: Any, rows: list[Row]) -> Any:
+    """Compute what `predict` gives."""
+    return runner(Chunk(rows, 0))[0]
+
+
+def outputs(runner: Any, rows: list[Row]) -> Any:
+    """Compute vectors or logits."""
+    return runner(Chunk(rows, 0, "outputs"))[0]
+
+
+class ServedModel:
+    """A model, loaded as `predict` loads it.
+
+    Attributes:
+        task: The task's name; "fill-mask" for a model that is only pre-trained.
+        labels: Its labels; for a single score, the name that `transformers` gives it.
+        version: Changes when the model's files do.
+        reads_whole: Whether it reads a long text in windows, and so cuts none.
+    """
+
+    def __init__(self, trained: ModelInfo, options: ServeOptions) -> None:
+        self.trained, self.options, self.metrics = trained, options, Metrics()
+        self.runner = cast(Any, trained.load(options))  # a ModelRunner, or a Pretrained
+        self.name, self.task = trained.folder.name, trained.task or "fill-mask"
+        self.labels = trained.labels or ("LABEL_0",) * (self.task in ("regress", "rank"))
+        self.tokenizer: Tokenizer = self.runner.tokenizer
+        task, _, self.where = self.runner.info
+        self.reads_whole = self.task in ("tag", "qa") or getattr(task, "overlap", None) is not None
+        stats = [(trained.folder.path / name).stat() for name in trained.folder.files()]
+        self.version = fingerprint([(each.st_size, each.st_mtime_ns) for each in stats])[:8]
+        # Long requests have a thread of their own, so that none holds up the short ones.
+        self._short, self._long = (
+            Batcher(options.max_batch_tokens, self.metrics.observe_batch) for _ in range(2)
+        )
+
+    def warm_up(self) -> None:
+        """Do now what only a first batch does: compiling kernels and opening sessions."""
+        first = "" if self.trained.task else "[MASK]"
+        texts = [(first + " a" * words,) * (self.trained.texts or 1) for words in (20, 30)]
+        predictions(self.runner, [Row(each, None, 0, 1) for each in texts])
+
+    def batcher_for(self, characters: int) -> Batcher:
+        return self._long if characters > self.options.max_batch_tokens else self._short
+
+    @cached_property
+    def from_other_side(self) -> Tokenizer:
+        """The tokenizer that cuts a long text at the other end."""
+        usual = self.tokenizer
+        if not usual.hf_tokenizer.is_fast:
+            raise Refusal(422, f"This model's tokenizer truncates only on the {usual.side}.")
+        side = "left" if usual.side == "right" else "right"
+        return Tokenizer(usual.hf_tokenizer, usual.max_length, side)
+
+
+@dataclass
+class Job:
+    """A request's rows, with all that decides how they are run.
+
+    Attributes:
+        settings: The fields of the task that the request overrides.
+    """
+
+    model: ServedModel
+    compute: Compute
+    rows: list[Row]
+    truncation: Truncation
+    settings: dict[str, Any]
+
+    @property
+    def kind(self) -> Hashable:
+        return self.compute, self._is_from_other_side, *self.settings.items()
+
+    @property
+    def _is_from_other_side(self) -> bool:
+        side = self.truncation.truncation_direction or self.model.tokenizer.side
+        return side.lower() != self.model.tokenizer.side
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        """The tokens of each row, before any are cut."""
+        tokenizer, lengths = self.model.tokenizer, []
+        prefix = self.model.runner.task.prefix if self.model.task == "seq2seq" else ""
+        for first, *rest in (as_pair(row.texts) for row in self.rows):
+            ids = tokenizer.encode_phrases([prefix + first, *rest], after_space=False)
+            template = tokenizer.pair_template if rest else tokenizer.template
+            lengths.append(sum(map(len, ids)) + template.size)
+        return lengths
+
+    @property
+    def truncated(self) -> int:
+        """The number of rows that are cut."""
+        limit = self.model.tokenizer.max_length
+        return 0 if self.model.reads_whole else sum(length > limit for length in self._lengths)
+
+    def count_tokens(self) -> int:
+        """Count the tokens that the model reads, and refuse a request that is past a limit."""
+        length, most = self.model.tokenizer.max_length, self.model.options.max_request_tokens
+        if self.truncation.truncate is False and self.truncated:
+            raise Refusal(
+                422,
+                f"An input has {max(self._lengths):,} tokens, but the model takes {length:,}. "
+                "Shorten it, or set `truncate` to true.",
+            )
+        tokens = sum(n if self.model.reads_whole else min(n, length) for n in self._lengths)
+        if tokens > most:
+            raise too_many(tokens, "tokens", most, "--max-request-tokens")
+        return tokens
+
+    def run(self, rows: list[Row]) -> Sequence[Any]:
+        runner = self.model.runner
+        if self.settings:
+            runner = replace(runner, task=runner.task.replace(**self.settings))
+        if self._is_from_other_side:
+            runner = replace(runner, tokenizer=self.model.from_other_side)
+        return self.compute(runner, rows)
+
+
+@dataclass
+class Call:
+    """One request's access to the model, and what it has used."""
+
+    model: ServedModel
+    tokens: int = 0
+    truncated: int = 0
+
+    async def run(
+        self,
+        compute: Compute,
+        rows: list[Row],
+        truncation: Truncation | None = None,
+        **settings: Any,
+    ) -> Any:
+        """Return `compute`'s results for these rows, which may share a batch with others'."""
+        # A query is read once with each passage, so there may be more to read than was sent.
+        characters = sum(len(text) for row in rows for text in row.texts)
+        if characters > (most := self.model.options.max_body_bytes):
+            raise too_many(characters, "characters", most, "--max-body-bytes")
+        given = {name: value for name, value in settings.items() if value is not None}
+        job = Job(self.model, compute, rows, truncation or Truncation(), given)
+        results = await asyncio.wrap_future(self.model.batcher_for(characters).submit(job))
+        self.tokens += job.count_tokens()
+        self.truncated += job.truncated
+        return results
