@@ -64,8 +64,10 @@ def speed(args: argparse.Namespace, bodies: Path) -> None:
         args.int8 = bodies.with_name("int8")
         snugfit("export", args.model, "--out", args.int8, "--int8")
     with ExitStack() as stack:
-        peer = stack.enter_context(started(HERE / "serve_peer.py", args.model)).url
-        sides = {"The pipeline, `def`": f"{peer}/threads", "The same, `async def`": f"{peer}/loop"}
+        sides = {}  # a process for each, since idle threads of one would slow OpenMP in the other
+        for name, path in ("The pipeline, `def`", "threads"), ("The same, `async def`", "loop"):
+            peer = stack.enter_context(started(HERE / "serve_peer.py", args.model))
+            sides[name] = f"{peer.url}/{path}"
         for name, model in ("`serve`", args.model), ("`serve`, int8 export", args.int8):
             sides[name] = f"{stack.enter_context(served(model)).url}/predict"
         for url in sides.values():

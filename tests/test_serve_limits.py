@@ -28,6 +28,15 @@ ROOT = Path(__file__).parents[1]
 EXPORT, RUN = RELEASED / "format-1/export", RELEASED / "format-1/train-finished"
 BODY = json.dumps({"inputs": TEXTS[0]}).encode()
 SECRET = "unloggable"
+SLIM = """
+from importlib.machinery import PathFinder
+
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *rest: None if name in {absent} else find(name, *rest)
+from snugfit.cli.main import main
+
+main()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -232,9 +241,8 @@ def slim_command():
     kept = _with_dependencies(project["dependencies"]) | {"snugfit"}
     owners = packages_distributions().items()
     absent = [name for name, own in owners if not kept & set(map(canonicalize_name, own))]
-    hide = f"import sys; sys.modules.update(dict.fromkeys({absent}))"
     assert "torch" in absent
-    return [sys.executable, "-c", f"{hide}; from snugfit.cli.main import main; main()"]
+    return [sys.executable, "-c", SLIM.format(absent=absent)]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")

@@ -70,7 +70,8 @@ class _App:
                 response = Response(status_code=_HUNG_UP)
             except Exception as error:
                 refusal = Refusal.of(error)
-                status = refusal.status
+                # Or it and its frames, which hold the body, would keep each other alive.
+                status, error.__traceback__ = refusal.status, None
                 response = _Refused(refusal.body(is_openai), status, HEADERS.get(status))
             metrics.requests.labels(path, response.status_code).inc()
             metrics.seconds.labels(path).observe(time.perf_counter() - started)

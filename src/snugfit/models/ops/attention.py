@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from snugfit.core.packed import Layout
 from snugfit.models.ops.cuda.varlen import Varlen
@@ -47,6 +48,7 @@ class Attention:
         causal: bool = False,
     ) -> None:
         self._layout, self._bias, self._window, self._causal = layout, bias, window, causal
+        self._plain = bias is None and window is None and not causal
         self._native = layout.keys.consecutive and gate.suits(states)
         self._varlen = Varlen.of(layout, window, causal) if bias is None else None
         if self._varlen is None:
@@ -68,16 +70,27 @@ class Attention:
             attended = self._varlen.attend(query, key, value, scale, dropout_rate)
             if attended is not None:
                 return attended
+        if self._plain and not dropout_rate and self._is_lone(query, key):
+            query, key, value = (x.transpose(0, 1)[None] for x in (query, key, value))
+            key, value = (x.expand(-1, query.shape[1], -1, -1) for x in (key, value))
+            seen = functional.scaled_dot_product_attention(query, key, value, scale=scale)
+            return seen[0].transpose(0, 1)
         return self._general(query, key, value, scale, dropout_rate)
+
+    def _is_lone(self, query: Tensor, key: Tensor) -> bool:
+        """Whether it is one short sequence to predict, of whose time the groups would take 15%."""
+        shapes = self._layout.queries.shapes + self._layout.keys.shapes
+        is_lone = shapes == ((1, len(query)), (1, len(key))) and not self._native
+        is_fp32 = query.dtype == key.dtype == torch.float32
+        return is_lone and is_fp32 and query.is_cpu and not torch.is_grad_enabled()
 
     @cached_property
     def _general(self) -> Callable[..., Tensor]:
-        plain = self._bias is None and self._window is None and not self._causal
         if self._native:
             from snugfit.models.ops.native.attention import Native
 
-            return Native.of(self._layout, None if plain else self._added).__call__
-        return Grouped(self._layout, None if plain else self._added)
+            return Native.of(self._layout, None if self._plain else self._added).__call__
+        return Grouped(self._layout, None if self._plain else self._added)
 
     def _added(self, distance: Tensor) -> Tensor:
         added = torch.zeros_like(distance[..., None], dtype=torch.float32)
