@@ -68,6 +68,16 @@ def test_every_kind_equals_plain_attention(lengths, cross, biased, window, causa
     torch.testing.assert_close(*gradients, rtol=1e-9, atol=1e-10)
 
 
+@pytest.mark.parametrize(("queries", "key_heads"), [(5, HEADS), (1, 1)])
+@torch.no_grad()
+def test_a_lone_sequence_to_predict_equals_plain_attention_without_groups(queries, key_heads):
+    q, (k, v) = torch.randn(queries, HEADS, WIDTH), torch.randn(2, 5, key_heads, WIDTH)
+    attention = Attention(CPU.put(attention_layout(positions([queries]), positions([5]))), k)
+    reference = plain(q, *(x.expand(-1, HEADS, -1) for x in (k, v)), None, None, False)
+    torch.testing.assert_close(attention(q, k, v, 0.7), reference)
+    assert "_general" not in vars(attention)
+
+
 @pytest.mark.parametrize("key_heads", [HEADS, 1])
 def test_the_gradient_through_dropout_is_that_of_the_output(key_heads):
     layout = CPU.put(attention_layout(positions([3, 2]), positions([4, 2])))

@@ -135,7 +135,7 @@ def test_every_documented_command_runs(cli, monkeypatch):
             Path("few.csv"), [r | {"label": classes[n % len(classes)]} for n, r in shots]
         )
         for words, spread, shown in commands(page):
-            if spread:  # test_ray.py, test_cluster.py and test_workers.py run such commands
+            if spread or words[0] == "serve":  # which have tests of their own
                 COMMANDS[words[0]].make_context(words[0], words[1:])
                 continue
             if "--out" in words:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.core.errors import UserError
-from snugfit.core.examples import Examples, Indices, Ragged, offsets_of
+from snugfit.core.examples import Examples, Ragged, offsets_of
 from snugfit.core.extras import require
 from snugfit.core.files import read_manifest
 from snugfit.core.places import StoragePath
@@ -39,7 +39,8 @@ def load_export(
     if "generation" in export:
         graph, tokens = ExportedT5(path, export["generation"]), BATCH_TOKENS
     elif export.get("token_scales"):
-        graph, tokens = Int8Graph(path / GRAPH), INT8_BATCH_TOKENS
+        tokens = options.micro_batch_tokens or INT8_BATCH_TOKENS
+        graph = Int8Graph(path / GRAPH, tokens)
     else:  # An int8 export from before token scales keeps its batches, and so its results.
         graph, tokens = Graph(path / GRAPH, export["pad"]), BATCH_TOKENS
     tokens = options.micro_batch_tokens or tokens
@@ -48,15 +49,9 @@ def load_export(
 
 
 def outputs_of(graph: Any, task: Supervised, examples: Examples, tokens: int) -> Ragged:
-    def run(model: Any, rows: Indices) -> Any:
-        return task.outputs(model, task.collate(examples.take(rows)))
-
     lengths = examples["tokens"].lengths
     batches = task.micro_batches(graph, examples, tokens) or graph.batches(lengths, tokens)
-    if isinstance(graph, Int8Graph):
-        parts = graph.map(run, batches)
-    else:
-        parts = [run(graph, rows) for rows in batches]
+    parts = [task.outputs(graph, task.collate(examples.take(rows))) for rows in batches]
     order = np.concatenate(batches)
     outputs = Ragged(np.concatenate(parts), offsets_of(task.sizes(examples)[order]))
     return outputs.take(np.argsort(order))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import prometheus_client
+import pydantic_core
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -95,7 +96,7 @@ class _App:
             self._active -= 1
         self._model.metrics.truncated.inc(call.truncated)
         used = {"x-compute-tokens": str(call.tokens), "x-truncated-inputs": str(call.truncated)}
-        return JSONResponse(reply, route.status, used)
+        return _Reply(reply, route.status, used)
 
     async def page(self, _: Request) -> Response:
         return HTMLResponse(self._page)
@@ -138,6 +139,13 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, Any]) -> 
     finally:
         for task in tasks:
             task.cancel()
+
+
+class _Reply(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        """Write floats several times as fast as `json`, which is left to refuse NaN."""
+        text = pydantic_core.to_json(content)
+        return super().render(content) if b"NaN" in text or b"Infinity" in text else text
 
 
 class _Refused(JSONResponse):

@@ -38,6 +38,10 @@ class Batcher:
         self._waiting: dict[Results, Job] = {}  # in the order of arrival
         self._thread = ThreadPoolExecutor(1, "snugfit-batcher")
 
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function on the batcher's thread, and wait for its result."""
+        return self._thread.submit(function, *arguments).result()
+
     def submit(self, job: Job) -> Results:
         """Queue a job. If its future is cancelled before its turn, it is never run."""
         future: Results = Future()

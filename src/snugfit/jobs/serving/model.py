@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from snugfit.core.files import fingerprint
 from snugfit.data.schema.rows import Row, as_pair
@@ -35,7 +35,8 @@ class ServedModel:
     """A model, loaded as `predict` loads it.
 
     Attributes:
-        task: The task's name; "fill-mask" for a model that is only pre-trained.
+        runner: A `ModelRunner`; or for a model that is only pre-trained, a `Pretrained`.
+        task: The task's name; "fill-mask" for the latter.
         labels: Its labels; for a single score, the name that `transformers` gives it.
         version: Changes when the model's files do.
         reads_whole: Whether it reads a long text in windows, and so cuts none.
@@ -43,7 +44,13 @@ class ServedModel:
 
     def __init__(self, trained: ModelInfo, options: ServeOptions) -> None:
         self.trained, self.options, self.metrics = trained, options, Metrics()
-        self.runner = cast(Any, trained.load(options))  # a ModelRunner, or a Pretrained
+        # Long requests have a thread of their own, so that none holds up the short ones.
+        self._short, self._long = (
+            Batcher(options.max_batch_tokens, self.metrics.observe_batch) for _ in range(2)
+        )
+        # Each thread that calls torch gets OpenMP threads of its own, and with more of those than
+        # cores they sleep between operations. So the main thread never does.
+        self.runner = self._short.call(trained.load, options)
         self.name, self.task = trained.folder.name, trained.task or "fill-mask"
         self.labels = trained.labels or ("LABEL_0",) * (self.task in ("regress", "rank"))
         self.tokenizer: Tokenizer = self.runner.tokenizer
@@ -51,16 +58,12 @@ class ServedModel:
         self.reads_whole = self.task in ("tag", "qa") or getattr(task, "overlap", None) is not None
         stats = [(trained.folder.path / name).stat() for name in trained.folder.files()]
         self.version = fingerprint([(each.st_size, each.st_mtime_ns) for each in stats])[:8]
-        # Long requests have a thread of their own, so that none holds up the short ones.
-        self._short, self._long = (
-            Batcher(options.max_batch_tokens, self.metrics.observe_batch) for _ in range(2)
-        )
 
     def warm_up(self) -> None:
         """Do now what only a first batch does: compiling kernels and opening sessions."""
         first = "" if self.trained.task else "[MASK]"
         texts = [(first + " a" * words,) * (self.trained.texts or 1) for words in (20, 30)]
-        predictions(self.runner, [Row(each, None, 0, 1) for each in texts])
+        self._short.call(predictions, self.runner, [Row(each, None, 0, 1) for each in texts])
 
     def batcher_for(self, characters: int) -> Batcher:
         return self._long if characters > self.options.max_batch_tokens else self._short

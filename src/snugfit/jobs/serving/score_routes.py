@@ -13,7 +13,6 @@ from snugfit.jobs.serving.inputs import one_or_each, rows_of
 from snugfit.jobs.serving.model import Call, outputs, predictions
 from snugfit.tasks.fewshot.ensemble import softmax
 from snugfit.tasks.supervised.classify import Classify
-from snugfit.tasks.task import rounded
 
 _FUNCTIONS = {
     "softmax": softmax,
@@ -73,9 +72,9 @@ async def rerank(call: Call, body: Reranking) -> list[Ranked]:
 def _best_first(
     labels: tuple[str, ...], scores: NDArray[Any], most: int | None
 ) -> list[LabelScore]:
-    order, values = np.argsort(-scores, kind="stable").tolist()[:most], scores.tolist()
-    digits = rounded if len(labels) > 1 else float  # a number may be in any unit
-    return [{"label": labels[n], "score": digits(values[n])} for n in order]
+    values = (scores.round(7) if len(labels) > 1 else scores).tolist()  # one may be in any unit
+    order = np.argsort(-scores, kind="stable").tolist()[:most]
+    return [{"label": labels[n], "score": values[n]} for n in order]
 
 
 def _scores(runner: Any, rows: list[Row]) -> NDArray[Any]:

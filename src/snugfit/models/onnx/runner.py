@@ -1,7 +1,6 @@
 """Running an exported graph with ONNX Runtime, and without torch."""
 
 import os
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from pathlib import Path
@@ -50,29 +49,51 @@ class Graph:
         ids, mask = np.full(real.shape, self._pad or 0, np.int64), real.astype(np.int64)
         segments = np.zeros(real.shape, np.int64)
         ids[real], segments[real] = batch.tokens, 0 if batch.segments is None else batch.segments
+        logits = self.run(ids, mask, segments)
+        return logits if logits.ndim == 2 else logits[real][batch.reads]
+
+    def run(self, ids: Indices, mask: Indices, segments: Indices) -> NDArray[Any]:
         known = {"input_ids": ids, "attention_mask": mask, "token_type_ids": segments}
         outputs = self._session.run(None, {name: known[name] for name in self._inputs})
-        logits = np.stack(outputs, -1) if outputs[1:] else outputs[0]
-        return logits if logits.ndim == 2 else logits[real][batch.reads]
+        return np.stack(outputs, -1) if outputs[1:] else outputs[0]
 
 
 class Int8Graph(Graph):
     """A graph with a scale for each token, run so that a row's logits are the same in any batch.
 
     Rows are never padded: that may change the last bit of a sum, and so how a value is rounded.
-    The graph's many small nodes split badly between threads, so each core takes whole batches.
+    The graph's many small nodes split badly between threads, so each core takes whole runs.
+
+    Args:
+        tokens: The most in one run of the graph.
     """
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._stamp = path, _stamp(path)
+    def __init__(self, path: Path, tokens: int) -> None:
+        self._path, self._stamp, self._tokens = path, _stamp(path), tokens
         super().__init__(path, pad=None)
 
-    def map(self, work: Callable[[Graph, Indices], Any], batches: Sequence[Indices]) -> list[Any]:
-        """Return `work(graph, rows)` for each batch, side by side if most cores get one."""
-        if len(batches) == 1 or not 1 < self._cores < 2 * len(batches):
-            return [work(self, rows) for rows in batches]
-        with ThreadPoolExecutor(self._cores) as pool:
-            return list(pool.map(partial(work, self._on_one_thread), batches))
+    def batches(self, lengths: Indices, tokens: int) -> list[Indices]:
+        """Take all rows at once, since packing for each run would add a tenth to a short one."""
+        return [np.argsort(-lengths, kind="stable")]
+
+    def __call__(self, batch: Packed) -> NDArray[Any]:
+        """Run the rows of each length together, side by side if most cores get some."""
+        runs = super().batches(np.array(batch.lengths), self._tokens)
+        places = [batch.offsets[rows, None] + np.arange(batch.lengths[rows[0]]) for rows in runs]
+        segments = np.zeros_like(batch.tokens) if batch.segments is None else batch.segments
+
+        def run(graph: Graph, at: Indices) -> NDArray[Any]:
+            return graph.run(batch.tokens[at], np.ones_like(at), segments[at])
+
+        if len(runs) == 1 or not 1 < self._cores < 2 * len(runs):
+            parts = [run(self, at) for at in places]
+        else:
+            with ThreadPoolExecutor(self._cores) as pool:
+                parts = list(pool.map(partial(run, self._on_one_thread), places))
+        if parts[0].ndim == 2:
+            return np.concatenate(parts)[np.argsort(np.concatenate(runs))]
+        order = np.argsort(np.concatenate(places, None))
+        return np.concatenate([x.reshape(-1, x.shape[2]) for x in parts])[order[batch.reads]]
 
     @cached_property
     def _cores(self) -> int:

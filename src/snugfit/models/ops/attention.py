@@ -51,7 +51,7 @@ class Attention:
         self._plain = bias is None and window is None and not causal
         self._native = layout.keys.consecutive and gate.suits(states)
         self._varlen = Varlen.of(layout, window, causal) if bias is None else None
-        if self._varlen is None:
+        if self._varlen is None and torch.is_grad_enabled():
             self._general  # noqa: B018 (a bias must not join the graph of a recomputed layer)
 
     def __call__(
