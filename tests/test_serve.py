@@ -285,7 +285,7 @@ _TRY = """(async texts => {
     bars: all(".score", row => [row.firstChild.textContent, parseFloat(row.querySelector(".bar").style.width)]),
     marks: all("mark", mark => mark.textContent),
     text: all(".text", node => node.textContent),
-    wrong: all("img, .error", node => node.outerHTML),
+    wrong: all("img, .error, #key", node => node.checkVisibility() && node.outerHTML).filter(Boolean),
     fetched: performance.getEntriesByType("resource").map(each => each.name),
   };
 })"""  # noqa: E501

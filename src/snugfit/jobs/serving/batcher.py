@@ -45,8 +45,8 @@ class Batcher:
     def submit(self, job: Job) -> Results:
         """Queue a job. If its future is cancelled before its turn, it is never run."""
         future: Results = Future()
+        future.add_done_callback(lambda done: self._waiting.pop(done, None))
         self._waiting[future] = job
-        future.add_done_callback(self._waiting.pop)
         self._thread.submit(self._run_next)  # which does nothing if an earlier turn took the job
         return future
 
@@ -57,18 +57,23 @@ class Batcher:
             try:
                 tokens = job.count_tokens()
             except BaseException as error:  # as a panic in `tokenizers` is
-                if future.set_running_or_notify_cancel():
+                if self._take(future):
                     future.set_exception(error)
                 continue
             if by_kind and total + tokens > self._max_tokens:
                 break
-            if future.set_running_or_notify_cancel():
+            if self._take(future):
                 by_kind[job.kind][future] = job
                 total += tokens
         if by_kind:
             self._on_batch(sum(map(len, by_kind.values())), total)
         for batch in by_kind.values():
             _run(batch)
+
+    def _take(self, future: Results) -> bool:
+        """Remove a job from the queue, and return whether it is still wanted."""
+        self._waiting.pop(future, None)
+        return future.set_running_or_notify_cancel()
 
 
 def _run(batch: dict[Results, Job]) -> None:

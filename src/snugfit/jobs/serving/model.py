@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -91,6 +91,8 @@ class Job:
     rows: list[Row]
     truncation: Truncation
     settings: dict[str, Any]
+    # Not a `cached_property`, whose one lock in Python 3.11 would have short jobs wait for long.
+    _lengths: list[int] = field(default_factory=list)  # in tokens, before any are cut
 
     @property
     def kind(self) -> Hashable:
@@ -101,9 +103,7 @@ class Job:
         side = self.truncation.truncation_direction or self.model.tokenizer.side
         return side.lower() != self.model.tokenizer.side
 
-    @cached_property
-    def _lengths(self) -> list[int]:
-        """The tokens of each row, before any are cut."""
+    def _measure(self) -> list[int]:
         tokenizer, lengths = self.model.tokenizer, []
         prefix = self.model.runner.task.prefix if self.model.task == "seq2seq" else ""
         for first, *rest in (as_pair(row.texts) for row in self.rows):
@@ -120,6 +120,7 @@ class Job:
 
     def count_tokens(self) -> int:
         """Count the tokens that the model reads, and refuse a request that is past a limit."""
+        self._lengths = self._lengths or self._measure()
         length, most = self.model.tokenizer.max_length, self.model.options.max_request_tokens
         if self.truncation.truncate is False and self.truncated:
             raise Refusal(
