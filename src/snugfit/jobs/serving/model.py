@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from snugfit.core.files import fingerprint
@@ -139,7 +141,9 @@ class Job:
             runner = replace(runner, task=runner.task.replace(**self.settings))
         if self._is_from_other_side:
             runner = replace(runner, tokenizer=self.model.from_other_side)
-        return self.compute(runner, rows)
+        is_export = self.model.trained.export is not None
+        with nullcontext() if is_export else import_module("torch").inference_mode():
+            return self.compute(runner, rows)
 
 
 @dataclass

@@ -24,6 +24,8 @@ from snugfit.models.ops.primitives import (
 )
 from snugfit.models.ops.recompute import run_layer
 
+_SHORT_TEXT = 32  # tokens: alone, fewer are projected sooner than `_attend_few` copies its weights
+
 
 def encode(encoder: Encoder, batch: Packed, training: bool, part: Layers = ALL) -> Tensor:
     """Return the final states of the tokens in `batch.reads`, as [outputs, width]."""
@@ -46,7 +48,8 @@ def encode(encoder: Encoder, batch: Packed, training: bool, part: Layers = ALL) 
     attention = Attention(batch.read_layout, hidden, encoder.bias)
     read = round_rows(hidden.index_select(0, batch.reads))
     few = hidden.is_cpu and len(batch.reads) <= len(batch.lengths) and is_plain(last.key)
-    attend = partial(_attend_few if few else _attend, attention, heads)
+    is_short = not training and len(batch.lengths) == 1 and len(hidden) < _SHORT_TEXT
+    attend = partial(_attend_few if few and not is_short else _attend, attention, heads)
     # The last layer's backward pass comes at once, so checkpointing it would save no memory.
     states = apply_layer(attend, last, read, hidden, training)
     return states[: len(batch.reads)] if states.is_cpu else states.to(last.up.weight.dtype)
