@@ -1,4 +1,4 @@
-"""Servers on loopback, in a thread of the test's own process, and tiny models to put behind them."""
+"""Servers on loopback, in a thread of the test's own process, and tiny models for them."""
 
 import json
 import socket

@@ -224,7 +224,8 @@ def test_label_studio_gets_choices_under_the_projects_own_names(server, loaded, 
         region = {"from_name": "c", "to_name": "t", "type": "choices", "value": value}
         assert (found["result"], found["score"]) == ([region | {"score": score}], score)
     several = server("multilabel").post("/label-studio/predict", tasks=tasks, label_config=CHOICES)
-    for found, expected in zip(several["results"][1:], loaded("multilabel").predict(texts)):  # noqa: B905
+    predicted = loaded("multilabel").predict(texts)
+    for found, expected in zip(several["results"][1:], predicted, strict=True):
         chosen = [label for x in found["result"] for label in x["value"]["choices"]]
         assert chosen == [names[label] for label in expected["labels"]]
 

@@ -101,6 +101,12 @@ def test_a_request_that_breaks_the_model_fails_alone_and_is_not_logged(client, h
     assert SECRET not in said() + replies[2].result().text + client.get("/metrics").text
 
 
+def test_scores_that_are_no_numbers_give_424(client, monkeypatch):
+    monkeypatch.setattr(Job, "run", lambda job, rows: [{"label": rows[0].texts[0], "score": score}])
+    for score, status in (0.5, 200), (float("nan"), 424):  # noqa: B007
+        assert client.send("/predictions", {"inputs": ["NaN"]}).status_code == status
+
+
 def test_a_full_queue_gives_429_and_a_client_that_hangs_up_leaves_it(held):
     with serving(RUN, max_requests=2) as client:
         (first,) = held.queue(client, "hold")

@@ -56,9 +56,9 @@ class Batcher:
         for future, job in self._waiting.copy().items():
             try:
                 tokens = job.count_tokens()
-            except BaseException as error:  # as a panic in `tokenizers` is
+            except BaseException as error:
                 if self._take(future):
-                    future.set_exception(error)
+                    _fail(future, error)
                 continue
             if by_kind and total + tokens > self._max_tokens:
                 break
@@ -81,9 +81,9 @@ def _run(batch: dict[Results, Job]) -> None:
     futures, jobs = list(batch), list(batch.values())
     try:
         results = jobs[0].run([row for job in jobs for row in job.rows])
-    except BaseException as error:  # as a panic in `tokenizers` is
+    except BaseException as error:
         if len(batch) == 1:
-            futures[0].set_exception(error)
+            _fail(futures[0], error)
             return
     else:
         ends = accumulate(len(job.rows) for job in jobs)
@@ -92,3 +92,8 @@ def _run(batch: dict[Results, Job]) -> None:
         return
     for half in futures[::2], futures[1::2]:
         _run({future: batch[future] for future in half})
+
+
+def _fail(future: Results, error: BaseException) -> None:
+    """Pass an error on. A panic in `tokenizers` is no `Exception`, so no handler would catch it."""
+    future.set_exception(error if isinstance(error, Exception) else RuntimeError("a panic"))

@@ -41,7 +41,7 @@ async def tokenize(call: Call, body: Tokenization) -> list[list[Token]]:
     if sum(len(row.texts[0]) for row in rows) > _MOST_TO_TOKENIZE:
         raise Refusal(422, f"/tokenize takes {_MOST_TO_TOKENIZE:,} characters at most. Send fewer.")
     found = await call.run(_tokens, rows)
-    call.truncated = 0
+    call.truncated = 0  # whatever the model would cut, this does not
     return [[x for x in tokens if body.add_special_tokens or not x["special"]] for tokens in found]
 
 
