@@ -153,17 +153,38 @@ def test_a_reranker_gives_the_stock_scores(reranker):
     assert {name: metrics[name] for name in MEASURES} == pytest.approx(trec_eval(judged, scores))
 
 
-def test_a_stock_cross_encoder_keeps_its_activation_and_its_head(train, tmp_path):
+def test_a_stock_cross_encoder_keeps_its_activation_and_its_head(train, tmp_path, said):
     plain = {"num_labels": 1, "sbert_ce_default_activation_function": "torch.nn.Identity"}
     start = tiny.save_pretrained(tmp_path / "s", kind="AutoModelForSequenceClassification", **plain)
     pairs = list(zip(QUERIES, PASSAGES, strict=True))
     logits = stock(start, "CrossEncoder").predict(pairs)
     np.testing.assert_allclose(snugfit.load(start, task="rank").score(pairs), logits, atol=1e-5)
+    assert "--task rank" not in said()
+    assert snugfit.load(start).task == "regress"
+    assert "To use it as a reranker, pass --task rank" in said()
     result = train(PAIRS, task="rank", model=start, lr=0, epochs=1)
     assert "3 mined negatives" in result["loss"]
     assert result["steps"] == 9  # 36 queries, each with 4 passages
     scores = stock(tmp_path / "run", "CrossEncoder").predict(pairs)
     np.testing.assert_allclose(scores, 1 / (1 + np.exp(-logits)), atol=1e-5)
+
+
+def test_a_reranker_of_lone_pairs_goes_by_correlation(train, tmp_path, said):
+    data = [row | {"label": n % 2} for n, row in enumerate(PAIRS)]
+    result = train(data, task="rank", max_steps=1, eval=data)
+    assert "Validation spearman" in said()
+    assert "20 of 20 queries have only one passage to rank" in said()
+    metrics = snugfit.evaluate(tmp_path / "run", data)["metrics"]
+    assert metrics["spearman"] == pytest.approx(result["metrics"]["spearman"])
+
+
+def test_a_search_model_starts_a_classifier(reranker, data):
+    assert snugfit.check(data, model=reranker)["task"] == "classify"
+
+
+def test_one_passage_for_all_queries_is_refused(train):
+    with pytest.raises(snugfit.UserError, match="every row has the same passage"):
+        train([row | {"passage": "a fig"} for row in PAIRS])
 
 
 def test_the_start_is_kept_if_training_does_harm(train, tmp_path):
@@ -228,6 +249,23 @@ def test_a_corpus_is_searched_in_blocks_and_reranked(prompted, reranker, tmp_pat
         if query == QUERIES[0]:
             own = snugfit.load(reranker).score([(query, hit["text"]) for hit in hits])
             assert [x["score"] for x in second["hits"]] == pytest.approx(sorted(own)[::-1])
+
+
+def test_a_corpus_gives_the_same_hits_in_each_form(prompted, cli, save):
+    texts, asked = ["a fig", "tin", "old é nile"], [{"query": "nile"}]
+    wanted = snugfit.predict(prompted, asked, corpus=texts)
+    assert {hit["row"]: hit["text"] for hit in wanted[0]["hits"]} == dict(enumerate(texts, 1))
+    beir = [
+        {"title": "a", "text": "fig"},
+        {"title": None, "text": "tin"},
+        {"title": "old é", "text": "nile"},
+    ]
+    assert snugfit.predict(prompted, asked, corpus=beir, corpus_text="title,text") == wanted
+    corpus = save("\n".join(["# notes", "text", *texts]).encode("cp850"))
+    flags = "--corpus", corpus, "--encoding=cp850", "--skip-lines=1"
+    assert search_data.read_lines(cli("predict", prompted, "--input=nile", *flags).stdout) == wanted
+    judged = [asked[0] | {"passage": wanted[0]["hits"][1]["text"]}]
+    assert snugfit.evaluate(prompted, judged, corpus=texts)["metrics"]["mrr_10"] == 0.5
 
 
 @pytest.mark.slow

@@ -23,10 +23,13 @@ def read(data, **options):
 
 
 def table(header, count=30):
-    """A CSV file. Each column is NAME:KIND, for query, keyword, passage, grade, class or id."""
+    """A CSV file. Each column is NAME:KIND, with a kind's first letter.
+
+    Those are query, keyword, passage, grade, fraction, class and id.
+    """
     names, kinds = zip(*(column.split(":") for column in header.split(",")), strict=True)
     cells = {"q": "what is thing {0}", "k": "thing{0}", "p": "it is number {0}, place {1} of all"}
-    cells |= {"g": "{2}", "c": "kind{2}", "i": "{0}"}
+    cells |= {"g": "{2}", "c": "kind{2}", "i": "{0}", "f": "{0}.5"}
     rows = [[cells[k].format(n, at, n % 2) for at, k in enumerate(kinds)] for n in range(count)]
     lines = [names] * any(names) + rows
     return "\n".join(",".join(f'"{cell}"' for cell in line) for line in lines)
@@ -45,6 +48,22 @@ def table(header, count=30):
             None,
         ),
         ("qtext:q,label:g,atext:p", {}, "rank", "qtext atext", "label"),
+        (
+            "query:q,positive_passage:p,hard_neg:p",
+            {},
+            "embed",
+            "query positive_passage hard_neg",
+            None,
+        ),
+        ("anchor:q,pos:p,neg:p,score:f", {"task": "embed"}, "embed", "anchor pos neg", None),
+        ("anchor:q,pos:p,neg:p,label:g", {"task": "embed"}, "embed", "anchor pos neg", "label"),
+        (
+            "premise:q,hypothesis:p,y:g",
+            {"task": "rank", "label": "y"},
+            "rank",
+            "premise hypothesis",
+            "y",
+        ),
         # Files that another task takes are left to it.
         ("query:q,passage:p,label:g", {}, "classify", "query passage", "label"),
         ("question:q,answer:p", {}, "seq2seq", "question", "answer"),
@@ -67,6 +86,7 @@ def test_columns_are_found(header, options, task, text, label, save):
     [
         ("sentence1:q,sentence2:p", "auto", "found no label column"),
         ("a:q,b:p,c:p", "embed", "could be any of"),
+        ("premise:q,hypothesis:p,label:g", "embed", "0 usually means entailment"),
         ("text:p", "embed", "needs a query and a passage"),
         ("text:p,label:c", "rank", "needs a query and a passage"),
         ("query:q,passage:p,label:c", "rank", 'line 2: "kind0" does not say how relevant'),
@@ -75,6 +95,43 @@ def test_columns_are_found(header, options, task, text, label, save):
 def test_unclear_columns_are_refused(header, task, message, save):
     with pytest.raises(snugfit.UserError, match=message):
         read(save(table(header)), task=task)
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"pos": ["A b's", "[1]"], "neg": ["c"]},
+        {"pos": """["A b's" '[1]']""", "neg": "['c']"},  # as numpy and pandas write lists to CSV
+        {
+            "positive_ctxs": [{"title": "A", "text": "b's"}, "[1]"],
+            "negative_ctxs": [{"text": "c"}],
+        },
+        {"docs": ["A b's", "", "[1]", "c"], "labels": [1, 0, True, 0]},
+        {"passages": ["A b's", "[1]", "c"], "label": ["entailment", "Duplicate", "not duplicate"]},
+    ],
+    ids=str,
+)
+def test_lists_of_passages_are_read_in_each_usual_layout(cells):
+    (row,) = read([{"query": "q"} | cells], task="rank")
+    assert row[:2] == (("q", "A b's", "[1]", "c"), (1, 1, 0))
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ({"docs": ["a", "b"], "labels": [1]}, "row 1: there are 2 passages and 1 grades"),
+        ({"pos": [{"body": "a"}]}, 'row 1: a passage has only "body"'),
+    ],
+)
+def test_a_faulty_list_is_refused(cells, message):
+    with pytest.raises(snugfit.UserError, match=message):
+        read([{"query": "q"} | cells], task="rank")
+
+
+def test_a_passage_in_brackets_is_no_list():
+    texts = ["[1]", "[citation needed]", '{"text": "a"}']
+    rows = read([{"query": "q", "passage": text} for text in texts], task="embed")
+    assert [row.texts[1] for row in rows] == texts
 
 
 def test_lists_are_read_and_faults_are_counted(base, said):

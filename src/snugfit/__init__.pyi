@@ -243,7 +243,7 @@ def evaluate(
     beams: int | None = None,
     max_new_tokens: int | None = None,
     dimensions: int | Sequence[int] | None = (),
-    corpus: PathLike | None = None,
+    corpus: Data | None = None,
     corpus_text: str | None = None,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
@@ -291,8 +291,8 @@ def evaluate(
         max_new_tokens (int | None = None): The most tokens to generate.
         dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
             several.
-        corpus (PathLike | None = None): The passages to search.
-        corpus_text (str | None = None): The text column of --corpus.
+        corpus (Data | None = None): The passages to search.
+        corpus_text (str | None = None): The column of --corpus, or several to join: title,text.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -708,7 +708,7 @@ def predict(
     beams: int | None = None,
     max_new_tokens: int | None = None,
     dimensions: int | Sequence[int] | None = (),
-    corpus: PathLike | None = None,
+    corpus: Data | None = None,
     corpus_text: str | None = None,
     prompt: str | None = None,
     top_k: int | None = None,
@@ -752,8 +752,8 @@ def predict(
         max_new_tokens (int | None = None): The most tokens to generate.
         dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
             several.
-        corpus (PathLike | None = None): The passages to search.
-        corpus_text (str | None = None): The text column of --corpus.
+        corpus (Data | None = None): The passages to search.
+        corpus_text (str | None = None): The column of --corpus, or several to join: title,text.
         prompt (str | None = None): The model's prompt to embed with, such as query.
         top_k (int | None = None): The number of hits; by default, 10.
         rerank (PathLike | None = None): Reorder the hits with this model.

@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Options that are text on the command line, and that Python may also give in another form.
 _PATHS: tuple[str, ...] = "model", "tokenizer", "cloze_model", "nli_model", "student", "classes"
-_PATHS += "corpus", "rerank"
+_PATHS += ("rerank",)
 _NUMBERS = "workers", "label"
 _MAPPINGS = "labels", "label_map", "verbalizer"
 
@@ -48,6 +48,8 @@ def accepted_type(option: Field[Any]) -> str:
         name = "{0} | Sequence[{0}]".format(get_args(kind)[0].__name__)
     else:
         name = "PathLike" if option.name in _PATHS else kind.__name__
+    if option.name == "corpus":
+        name = "Data"
     if kind is str and option.name in _NUMBERS:
         name += " | int"
     return name + " | Mapping[Any, Any]" * (option.name in _MAPPINGS) + " | None"

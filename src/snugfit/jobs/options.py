@@ -140,7 +140,9 @@ class ScoringOptions(TableOptions, LoadOptions, WorkerOptions):
 @dataclass(frozen=True, kw_only=True)
 class CorpusOptions(ScoringOptions):
     corpus: str | None = _option(_SEARCH, "The passages to search.", metavar="FILE")
-    corpus_text: str | None = _option(_SEARCH, "The text column of --corpus.")
+    corpus_text: str | None = _option(
+        _SEARCH, "The column of --corpus, or several to join: title,text."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -141,15 +141,19 @@ def read_json(path: Path, missing: Any = None) -> Any:
         ) from error
 
 
-def activation_of(folder: ModelFolder) -> str:
-    """Name the module that a `CrossEncoder` applies to this model's logit."""
+def stated_activation(folder: ModelFolder) -> str | None:
     config = folder.config()
     stated = (
         read_json(folder.path / _MODEL_CONFIG, {}).get("activation_fn"),
         (config.get("sentence_transformers") or {}).get("activation_fn"),
         config.get(_OLD_ACTIVATION),
     )
-    name = next(filter(None, stated), SIGMOID).rpartition(".")[2]
+    return next(filter(None, stated), None)
+
+
+def activation_of(folder: ModelFolder) -> str:
+    """Name the module that a `CrossEncoder` applies to this model's logit."""
+    name = (stated_activation(folder) or SIGMOID).rpartition(".")[2]
     if name not in (SIGMOID, "Identity", "Tanh"):
         raise UserError(f"{folder.name} ends in {name}, which snugfit lacks. Use another model.")
     return str(name)

@@ -19,7 +19,7 @@ from snugfit.data.schema.search_rows import has_classes
 _TABLE = "CREATE TABLE pairs (query_key, passage_key, query, passage, grade)"
 _SUMMARY = """
 SELECT count(*), total(size), min(low), max(high), max(scored), max(fractional), total(high <= 0),
-    total(size = 1)
+    total(size = 1), (SELECT min(passage_key) = max(passage_key) FROM pairs)
 FROM (SELECT count(*) size, min(grade) low, max(grade) high, max(grade NOT IN (-1, 0, 1)) scored,
     max(grade != round(grade)) fractional FROM pairs GROUP BY query_key)
 """
@@ -56,10 +56,16 @@ class Summary(NamedTuple):
     is_scored: bool
     is_fractional: bool
     unanswered: int
+    has_one_passage: bool
 
     @property
     def has_negatives(self) -> bool:
         return self.low <= 0 or self.is_scored
+
+    def wants_correlation(self, task: str) -> bool:
+        """Whether queries have too few passages to be judged by their order: STS-B, or QQP."""
+        is_graded = self.has_negatives if task == "rank" else self.is_scored
+        return is_graded and self.pairs < 2 * self.queries
 
     def gains(self, grades: ArrayLike) -> NDArray[np.float64]:
         """Return what finding each passage is worth. Of similarities, the upper half counts."""
@@ -94,10 +100,13 @@ class Judgements:
         self._execute, self._has_classes, self._corpus = scratch.execute, False, "pairs"
         scratch.execute(_TABLE)
         scratch.executemany("INSERT INTO pairs VALUES (?, ?, ?, ?, ?)", self._pairs(rows))
-        queries, pairs, low, high, scored, fractional, none, lone = next(self._execute(_SUMMARY))
+        queries, pairs, *grades, none, lone, same = next(self._execute(_SUMMARY))
+        low, high, scored, fractional = grades
         kind = low or 0.0, high or 0.0, bool(scored), bool(fractional)
         unanswered = int(lone if self._has_classes else none)
-        self.summary = Summary(self._has_classes, queries, int(pairs), *kind, unanswered)
+        self.summary = Summary(
+            self._has_classes, queries, int(pairs), *kind, unanswered, bool(same)
+        )
 
     def _pairs(self, rows: Iterable[Row]) -> Iterator[tuple[int, int, str, str, float]]:
         for row in rows:

@@ -1,8 +1,10 @@
 """Choosing the columns of the search tasks: a query, its passage, negatives and a grade."""
 
 from dataclasses import replace
+from typing import Any
 
-from snugfit.core.errors import listed
+from snugfit.core.errors import UserError, listed, quoted
+from snugfit.data.schema.cells import structured
 from snugfit.data.schema.columns import (
     LABEL_NAMES,
     PAIR_NAMES,
@@ -20,12 +22,14 @@ from snugfit.data.schema.search_rows import is_negative
 
 # The likeliest first.
 QUERY_NAMES = "query", "anchor", "qtext", "question"
-PASSAGE_NAMES = "positive", "positives", "pos", "passage", "document", "atext", "context", "answer"
-_TELLING = {*QUERY_NAMES[:3], *PASSAGE_NAMES[:3]}  # which no other task's data has
+_POSITIVES = "positive", "positives", "pos", "positivepassage", "positivepassages", "positivectxs"
+_LISTS = "passages", "documents", "docs"
+PASSAGE_NAMES = *_POSITIVES, "passage", "document", "atext", *_LISTS, "context", "answer"
+_TELLING = {*QUERY_NAMES[:3], *_POSITIVES}  # which no other task's data has
 _GRADE_NAMES = (
     LABEL_NAMES[0],
     {"score", "relevance", "relevant", "isrelevant", "grade", "similarity", "isduplicate"},
-    {"rating"},
+    {"rating", "scores"},
 )
 
 
@@ -54,7 +58,8 @@ def search_columns(
         text = tuple(name for name in _pair(sample, earlier) if name != label)
         text += tuple(filter(is_negative, sample.columns)) if len(text) == 2 else ()
     if len(text) >= 2:
-        label = label or _grade_column(sample, text, earlier.label)
+        if not label and (label := _grade_column(sample, text, earlier.label)):
+            _refuse_numbered_inference(sample, text, label)
         return Columns(tuple(dict.fromkeys(text)), label)
     if task == "embed" and (label or len(sample.columns) > 1):
         kept = earlier if len(earlier.text) == 1 else Columns()
@@ -112,6 +117,24 @@ def _grade_column(sample: Sample, text: tuple[str, ...], earlier: str | None = N
     if not found:  # such as the third column of a file without a header
         numbers = {name: numbers_in(sample.values(name)) for name in others}
         found = [n for n, x in numbers.items() if set(x) == {0, 1} or any(y % 1 for y in x)]
+    if len(text) > 2 or any(map(is_negative, others)):
+        found = [name for name in found if not _are_teacher_scores(sample.values(name))]
     if len(found) > 1:
         raise sample.error(f"the grade could be any of {listed(found)}", "--label")
     return next(iter(found), None)
+
+
+def _are_teacher_scores(values: list[Any]) -> bool:
+    """Beside negatives, fractions and lists are a teacher's margins or scores, and no grades."""
+    are_lists = any(isinstance(structured(value), list) for value in values)
+    return are_lists or any(number % 1 for number in numbers_in(values))
+
+
+def _refuse_numbered_inference(sample: Sample, text: tuple[str, ...], label: str) -> None:
+    is_inference = tuple(map(plain_name, text)) == ("premise", "hypothesis")
+    if is_inference and 0 in numbers_in(sample.values(label)):
+        raise UserError(
+            f"{sample.name}: beside a premise, a {quoted(label)} of 0 usually means entailment, "
+            "but for search it means not relevant.\nWrite entailment, neutral or contradiction "
+            f"instead or, if higher numbers do mean more relevant, pass --label {label}."
+        )

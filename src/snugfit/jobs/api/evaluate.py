@@ -14,13 +14,13 @@ from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.task_schemas import SEARCH_TASKS
 from snugfit.jobs.finetune.rows import checked_rows
-from snugfit.jobs.inference.corpus_search import open_corpus, passages_of
+from snugfit.jobs.inference.corpus_search import open_corpus, parse_with_corpus
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.search_scores import MINED_CANDIDATES, bm25_state
 from snugfit.jobs.inference.spread import scorer_for
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import EvaluateOptions
-from snugfit.jobs.parsing import PathLike, parse, with_config
+from snugfit.jobs.parsing import PathLike, with_config
 from snugfit.jobs.report.comparison import comparison
 from snugfit.jobs.report.findings import Findings, findings_of
 from snugfit.jobs.report.page import write_page
@@ -49,10 +49,11 @@ def evaluate(
     """
     values = with_config({"report": report, **options}, config)
     page = place_of(name) if (name := values.pop("report", None)) else None
-    settings = parse(EvaluateOptions, values)
+    settings, corpus = parse_with_corpus(EvaluateOptions, values)
     if page and (page.suffix.lower() not in (".html", ".htm") or page.is_dir()):
         raise UserError(f"--report {page} must name a file that ends in .html.")
-    result, findings = _score(find_trained(model, settings), data, settings, page is not None)
+    trained = find_trained(model, settings)
+    result, findings = _score(trained, data, corpus, settings, page is not None)
     if page:
         shown = {"model": str(model), "data": as_paths(data)} | defining(settings)
         with atomic_write(page) as aside:
@@ -62,7 +63,11 @@ def evaluate(
 
 
 def _score(
-    trained: ModelInfo, data: Data, settings: EvaluateOptions, is_reported: bool
+    trained: ModelInfo,
+    data: Data,
+    corpus: Data | None,
+    settings: EvaluateOptions,
+    is_reported: bool,
 ) -> tuple[EvaluateResult, Findings]:
     if trained.task is None:
         if ray_scaling(settings):
@@ -75,7 +80,7 @@ def _score(
     rows = checked_rows(source, trained.labels, settings, whose, advice, trained)
 
     if trained.task in SEARCH_TASKS:
-        return _score_search(trained, rows, settings, is_reported)
+        return _score_search(trained, rows, corpus, settings, is_reported)
     with scorer_for(trained, settings, may_abstain="unanswerable" in rows.found.notes) as scorer:
         task, metric_states = scorer.info.task, scorer.score(rows, len(rows), source.halves)
         findings = findings_of(scorer, metric_states.total, rows) if is_reported else {}
@@ -88,7 +93,11 @@ def _score(
 
 
 def _score_search(
-    trained: ModelInfo, rows: Labelled, settings: EvaluateOptions, is_reported: bool
+    trained: ModelInfo,
+    rows: Labelled,
+    corpus: Data | None,
+    settings: EvaluateOptions,
+    is_reported: bool,
 ) -> tuple[EvaluateResult, Findings]:
     name, findings = rows.source.name, {}
     with grouped(rows) as data:
@@ -98,7 +107,7 @@ def _score_search(
         if settings.corpus and summary.has_classes:
             raise UserError(f"{name} has classes, so its texts are searched. Leave --corpus out.")
         if settings.corpus:
-            passages = passages_of(open_corpus(settings, trained.columns))
+            passages = open_corpus(settings, trained.columns, corpus)
             if lacking := data.use_corpus(row.texts[0] for row in passages):
                 log.warning(
                     f"{settings.corpus} lacks {counted(lacking, 'relevant passage')} of {name}, "

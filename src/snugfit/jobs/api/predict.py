@@ -21,7 +21,7 @@ from snugfit.data.schema.cells import cell_text, is_missing
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.rows import MISSING, Row
 from snugfit.data.schema.search_columns import QUERY_NAMES
-from snugfit.jobs.inference.corpus_search import open_corpus, search_corpus
+from snugfit.jobs.inference.corpus_search import open_corpus, parse_with_corpus, search_corpus
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.inference.scoring import Scorer
@@ -142,8 +142,9 @@ def predict(
         data: As for `train`. It needs no labels.
         options: The flags of `snugfit predict`, such as `keep="id"`.
     """
-    settings = parse(PredictOptions, with_config(options, config))
-    return [row for chunk in predict_chunks(model, data, (), settings) for row in chunk]
+    settings, corpus = parse_with_corpus(PredictOptions, with_config(options, config))
+    chunks = predict_chunks(model, data, (), settings, corpus_rows=corpus)
+    return [row for chunk in chunks for row in chunk]
 
 
 def predict_chunks(
@@ -152,10 +153,11 @@ def predict_chunks(
     inputs: Sequence[str],
     options: PredictOptions,
     out: Path | None = None,
+    corpus_rows: Data | None = None,
 ) -> Iterator[list[Any]]:
     """Stream predictions for the rows of `data`, or else for texts from the command line.
 
-    `out` is the file that they are for, if any.
+    `out` is the file that they are for, if any. `corpus_rows` is a corpus that is in memory.
     """
     trained, extra = find_trained(model, options, allow_mlm=True), {}
     if is_squad_file(out):
@@ -175,7 +177,7 @@ def predict_chunks(
         size = trained.texts
         groups = [inputs[at : at + size] for at in range(0, len(inputs), size)] if size > 1 else ()
         rows = list(_rows(groups or inputs, trained))
-    corpus = open_corpus(options, trained.columns) if options.corpus else None
+    corpus = options.corpus and open_corpus(options, trained.columns, corpus_rows, data is None)
     reranker = _reranker(options) if options.rerank else None
     with (
         scorer_for(trained, options, **extra) as scorer,

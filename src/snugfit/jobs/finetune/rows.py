@@ -16,6 +16,7 @@ from snugfit.data.dataset.survey import DatasetStats, report, survey
 from snugfit.data.files.finding import Data
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.label_kinds import kind_of_labels
+from snugfit.data.schema.task_schemas import SEARCH_TASKS
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.options import ConvertOptions, LabelOptions, TrainOptions
 from snugfit.jobs.run_folder import read_run, trained_columns
@@ -67,6 +68,8 @@ def open_training_data(
     if start:
         path = place_of(start)
         earlier, earlier_task = trained_columns(path), (read_run(path) or {}).get("task")
+    if earlier_task in SEARCH_TASKS and task != earlier_task:  # its head is not kept
+        earlier = Columns()
     source = open_source(data, given, earlier, task=task, hints=options.hints)
     if task != "auto" or source.task != "classify":
         return source

@@ -21,7 +21,7 @@ from snugfit.jobs.inference.scoring import Scorer
 from snugfit.jobs.options import TrainOptions
 from snugfit.tasks.task import Supervised
 
-_FORMAT = 1
+_FORMAT = 2
 _RANK_NEGATIVES = 3  # for each relevant passage, if the data has none
 _ROW_NEGATIVES = 16  # a query with more has its relevant passages repeated
 
@@ -39,12 +39,10 @@ class SearchRows:
         return self.rows.folder.name
 
     def suited(self, task: Supervised, options: TrainOptions) -> Supervised:
-        """Set a task's loss and metric. Scores are correlated, unless queries have many each."""
-        is_scored, has_few = self.summary.is_scored, self.summary.pairs < 2 * self.summary.queries
-        metric = options.metric or ("spearman" if is_scored and has_few else "ndcg_10")
-        return task.replace(
-            metric=metric, **{"is_scored": is_scored} if task.name == "embed" else {}
-        )
+        """Set a task's loss and metric."""
+        usual = "spearman" if self.summary.wants_correlation(task.name) else "ndcg_10"
+        loss = {"is_scored": self.summary.is_scored} if task.name == "embed" else {}
+        return task.replace(metric=options.metric or usual, **loss)
 
     @cached_property
     def _count(self) -> int:
@@ -122,7 +120,12 @@ def _check(rows: Labelled, summary: Summary, negatives: int, options: TrainOptio
     if not answered:
         raise UserError(f"{name}: all the {units} have {lack}. Check --text and --label.")
     if answered < 2 and not summary.has_negatives:
-        raise UserError(f"{name}: it takes two {units} or more to train, for want of negatives.")
+        raise UserError(
+            f"{name}: it takes two {units} or more to train on, besides any held out, since each "
+            "gives the others their negatives. Add rows."
+        )
+    if summary.has_one_passage:
+        raise UserError(f"{name}: every row has the same passage. Check --text.")
     if summary.unanswered:
         fate = "Their passages serve as negatives" if is_rank else "They are left out"
         count = f"{summary.unanswered:,} of the {summary.queries:,} {units}"

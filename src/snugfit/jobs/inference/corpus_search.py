@@ -1,45 +1,87 @@
 """`predict --corpus`: each query's nearest passages, which a cross-encoder may then reorder."""
 
+import os
+import re
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing
-from typing import Any
+from contextlib import closing, contextmanager
+from itertools import repeat
+from typing import Any, TypeVar
 
 import numpy as np
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted
 from snugfit.data.dataset.source import Source, open_source
+from snugfit.data.files.finding import Data
+from snugfit.data.files.hints import Hints
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.rows import Row
 from snugfit.data.schema.search_columns import PASSAGE_NAMES
+from snugfit.data.schema.search_rows import joined
 from snugfit.jobs.inference.retrieval import embedded, pair_logits
 from snugfit.jobs.inference.scoring import Scorer
 from snugfit.jobs.options import CorpusOptions
+from snugfit.jobs.parsing import parse
 from snugfit.tasks.task import Prediction, rounded
 
 _TOP_K = 10
+_TEXT_FLAGS = re.compile(r"--text( \(twice for a pair\)| and --label(, or another --task)?)?")
+_FILE_FLAGS = re.compile(r"--(header|no-header|separator|quote|skip-lines|sheet|layout)")
+
+Kind = TypeVar("Kind", bound=CorpusOptions)
 
 
-def open_corpus(options: CorpusOptions, trained: Columns) -> Source:
-    """Open --corpus. Its text is the column of the model's passages, or one named like it."""
-    given = Columns((options.corpus_text,) if options.corpus_text else ())
-    preferred = Columns((*trained.text[1:2], *PASSAGE_NAMES))
+def parse_with_corpus(kind: type[Kind], values: dict[str, Any]) -> tuple[Kind, Data | None]:
+    """Parse the options, and return them with the corpus if that is in memory and not a path."""
+    corpus = values.get("corpus")
+    if corpus is None or isinstance(corpus, str | os.PathLike):
+        return parse(kind, values), None
+    if hasattr(corpus, "tolist") or isinstance(corpus, list | tuple):  # perhaps of plain texts
+        corpus = [x if hasattr(x, "keys") else {"text": x} for x in corpus]
+    return parse(kind, values | {"corpus": "the corpus"}), corpus
+
+
+def open_corpus(
+    options: CorpusOptions, trained: Columns, rows: Data | None, is_only_file: bool = False
+) -> Iterator[Row]:
+    """Open --corpus, or `rows` in its place, and return its passages.
+
+    Their column is that of the model's passages, or one named like it. Unless `is_only_file`, the
+    flags on how a file is written describe the queries, and only the encoding holds for both.
+    """
+    *titles, text = map(str.strip, (options.corpus_text or "").split(","))
+    given, preferred = Columns((text,) * bool(text)), Columns((*trained.text[1:2], *PASSAGE_NAMES))
+    hints = options.hints if is_only_file else Hints(encoding=options.encoding)
+    data = str(options.corpus) if rows is None else rows
+    with _in_terms_of_a_corpus(is_only_file):
+        source = open_source(
+            data, given, preferred, task="embed", hints=hints, labelled=False, kept=titles
+        )
+    return _passages(source, titles, is_only_file)
+
+
+@contextmanager
+def _in_terms_of_a_corpus(is_only_file: bool) -> Iterator[None]:
     try:
-        return open_source(str(options.corpus), given, preferred, task="embed", labelled=False)
+        yield
     except UserError as error:
-        message = str(error).replace("--text (twice for a pair)", "--corpus-text")
-        raise UserError(message.replace("--text and --label", "--corpus-text")) from error
+        message = _TEXT_FLAGS.sub("--corpus-text", str(error))
+        if not is_only_file and (found := _FILE_FLAGS.search(message)):
+            message += f"\nHere {found[0]} is for DATA, so save the corpus as a plain CSV file."
+        raise UserError(message) from error
 
 
-def passages_of(corpus: Source) -> Iterator[Row]:
+def _passages(corpus: Source, titles: list[str], is_only_file: bool) -> Iterator[Row]:
     """Yield the rows that have a text, numbered from 1 among all the rows."""
     number = empty = 0
-    for number, row in enumerate(corpus.rows(), 1):
-        if row.texts[0].strip():
-            yield Row(row.texts, None, 0, number)
-        else:
-            empty += 1
+    with _in_terms_of_a_corpus(is_only_file):
+        cells = corpus.cells(titles) if titles else repeat({})
+        for number, (row, before) in enumerate(zip(corpus.rows(), cells, strict=False), 1):
+            if (text := joined([*before.values(), row.texts[0]])).strip():
+                yield Row((text,), None, 0, number)
+            else:
+                empty += 1
     if empty == number:
         raise UserError(f"{corpus.name} has no text. Add some, or check --corpus-text.")
     if empty:
@@ -49,7 +91,7 @@ def passages_of(corpus: Source) -> Iterator[Row]:
 def search_corpus(
     scorer: Scorer,
     queries: Iterable[Row],
-    corpus: Source,
+    passages: Iterable[Row],
     top_k: int | None,
     reranker: Scorer | None,
 ) -> Iterator[list[Prediction]]:
@@ -66,7 +108,7 @@ def search_corpus(
             (text,) = next(texts.execute("SELECT text FROM texts WHERE number = ?", [number]))
             return {"row": number, "text": text, "score": rounded(score)}
 
-        with embedded(task, scorer.outputs, map(kept, passages_of(corpus))) as vectors:
+        with embedded(task, scorer.outputs, map(kept, passages)) as vectors:
             # The label carries a query's own text past the prompt.
             asked = (row._replace(label=row.texts[0]) for row in queries)
             for rows, embeddings in vectors.embed_queries(asked):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from snugfit.core.console import log
 from snugfit.core.errors import UserError
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.task_schemas import SCHEMAS, SEARCH_TASKS
@@ -22,7 +23,7 @@ from snugfit.jobs.run_folder import read_run, trained_columns
 from snugfit.models.config import fills_masks, fits_fp16, trained_labels, trained_task
 from snugfit.models.generation.settings import stated_limit
 from snugfit.models.hub import EXPORT_MANIFEST, MODULES, ModelFolder, locate, with_modules
-from snugfit.models.sentence_modules import SentenceModules, activation_of
+from snugfit.models.sentence_modules import SentenceModules, activation_of, stated_activation
 from snugfit.tasks.fewshot.cloze import Cloze
 from snugfit.tasks.registry import TASKS, new_task, refuse_foreign_options
 from snugfit.tasks.task import Supervised
@@ -188,6 +189,11 @@ def _labels(task: str | None, config: dict[str, Any]) -> tuple[str, ...]:
     return () if task is None or SCHEMAS[task].label == "text" else trained_labels(config)
 
 
+def _may_rerank(model: ModelInfo) -> bool:
+    """Whether sentence-transformers saved this model as a cross-encoder, and snugfit did not."""
+    return not model.columns.text and bool(stated_activation(model.folder))
+
+
 def find_trained(name: PathLike, options: LoadOptions, allow_mlm: bool = False) -> ModelInfo:
     """Locate a fine-tuned model or a `pretrain` run; with `allow_mlm`, also any masked LM."""
     if not isinstance(name, str | os.PathLike):
@@ -198,6 +204,8 @@ def find_trained(name: PathLike, options: LoadOptions, allow_mlm: bool = False) 
     wanted = "embed" if options.task == "auto" and MODULES in folder.files() else options.task
     if (trained.task, wanted) in ((None, "embed"), ("regress", "rank")):
         trained = trained.for_search(wanted)
+    if options.task == "auto" and trained.task == "regress" and _may_rerank(trained):
+        log.warning(f"Taking {folder.name} for regress. To use it as a reranker, pass --task rank.")
     is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
     if trained.task is None and not (is_pretrained or (allow_mlm and fills_masks(folder.config()))):
         raise UserError(

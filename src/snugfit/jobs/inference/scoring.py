@@ -109,6 +109,12 @@ class Scorer:
                     "other text in their class" if data.summary.has_classes else "relevant passage"
                 )
                 log.warning(f"Left out {none:,} of {count + none:,} queries, which have no {lack}.")
+            if (alone := state["unrivalled"]) > count / 2:
+                advice = "Go by spearman" if "pairs" in state else "Score on more passages"
+                log.warning(
+                    f"{alone:,} of {count:,} queries have only one passage to rank, so any model "
+                    f"gets a high ndcg_10. {advice}."
+                )
             log.info(
                 f"Scored {count:,} {'query' if count == 1 else 'queries'} on {self.info.where}"
             )

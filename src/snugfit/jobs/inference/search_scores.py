@@ -33,9 +33,10 @@ class _Tally:
     """A metric state as it is added up."""
 
     def __init__(self, task: Search, summary: Summary) -> None:
-        self.correlates = summary.is_scored or task.metric == "spearman"
+        is_wanted = task.metric == "spearman" or summary.wants_correlation(task.name)
+        self.correlates = summary.is_scored or is_wanted
         self.state: MetricState = {"queries": 0, "loss": 0.0, "sums": Counter(), "each": []}
-        self.state["unanswered"], self._pairs = 0, 0
+        self.state["unanswered"] = self.state["unrivalled"] = self._pairs = 0
 
     def add(self, query: str, found: NDArray[Any], judged: NDArray[Any], logits: Any) -> None:
         """Count a query, given the gains of its hits and of all its judged passages."""
@@ -46,6 +47,7 @@ class _Tally:
         scores = ranking_scores(found, judged)
         state["sums"].update(scores)
         state["queries"] += 1
+        state["unrivalled"] += len(found) == 1
         state["loss"] += ranking_loss(found, logits) if len(found) else 0
         if len(state["each"]) < _KEPT_QUERIES:
             state["each"].append((query[:300], scores))
