@@ -1,6 +1,6 @@
 import numpy as np
 import tiny
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from snugfit.core.bucketing import bucket, round_width
@@ -27,6 +27,7 @@ def assert_filled(plain, bucketed):
 
 
 @given(ROWS, st.booleans())
+@example([(1, 1)], True)
 def test_bucketing_keeps_the_sequences(rows, is_pair):
     tokens, others = (tiny.examples(lengths)["tokens"] for lengths in zip(*rows, strict=True))
     if is_pair:

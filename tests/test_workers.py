@@ -27,7 +27,8 @@ STEADY = {"dropout": 0, "adam_epsilon": 1e-4, "device": "cpu", "precision": "fp3
 OBJECTIVES = "mlm", "mlm+nsp", "span"
 SHARDED = "classify", "mlm+nsp", "span"
 NAMES = {2: (*made_up.TASKS, *OBJECTIVES, "ipet", "auto"), 3: ("classify", "qa", *OBJECTIVES)}
-NAMES[3] += ("embed",)
+NAMES[3] += ("embed", "embed student")
+NAMES[2] += ("student",)
 
 
 def smooth_t5(store, folder):
@@ -41,7 +42,7 @@ def smooth_t5(store, folder):
 
 
 @pytest.fixture(scope="module")
-def calls(base, masked_lm, store, tmp_path_factory):
+def calls(base, trained, masked_lm, store, tmp_path_factory):
     """By name: the function, its data and its options. Each epoch's last batch has one row."""
     folder = tmp_path_factory.mktemp("inputs")
     made = {}
@@ -52,6 +53,10 @@ def calls(base, masked_lm, store, tmp_path_factory):
         made[task] = "train", made_up.rows(task, 65), options | STEADY
     search = made["classify"][2] | {"task": "embed", "eval": search_data.rows("pairs", 24, seed=1)}
     made["embed"] = "train", search_data.rows("triplets", 33), search | {"epochs": 1}
+    pool = {"unlabeled": tiny.rows(40, seed=2), "epochs": 1}
+    made["student"] = "train", tiny.rows(11), made["classify"][2] | pool | {"teacher": str(trained)}
+    cut = {"teacher": str(base), "model": None, "keep_layers": 1}
+    made["embed student"] = "train", search_data.rows("triplets", 11), search | pool | cut
     made["classify"][2]["class_weights"] = "balanced"
     for objective in OBJECTIVES:
         options = {"arch": "bert", "size": "tiny"}

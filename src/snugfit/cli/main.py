@@ -62,6 +62,7 @@ _switch = partial(typer.Option, metavar="")
 Data = Annotated[list[str], _argument(help=_DATA_HELP)]
 Model = Annotated[str, _argument(help="A run's folder, or any trained model.")]
 Config = Annotated[Path | None, _file(help="A TOML file of options. Flags win over it.")]
+Unlabeled = Annotated[str | None, _file(help="More texts, for --teacher to label.")]
 Out = Annotated[str, _folder(help="Where the model goes.")]
 Json = Annotated[bool, _switch("--json", help="Print the result as one JSON object.")]
 Overwrite = Annotated[bool, _switch("--overwrite", help="Replace that file.")]
@@ -92,13 +93,14 @@ def train(
     data: Data,
     out: Out,
     eval: Annotated[str | None, _file(help="Validate on this file or glob.")] = None,
+    unlabeled: Unlabeled = None,
     config: Config = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Fine-tune for classes, numbers, tags, answers, texts or search. The same command resumes."""
     with exit_codes(), with_stdin(data) as files:
-        result = snugfit.train(files, out, eval=eval, config=config, **options)
+        result = snugfit.train(files, out, eval=eval, unlabeled=unlabeled, config=config, **options)
         show_metrics(result, as_json)
         suggest_predict(out, result["task"])
 
@@ -131,13 +133,14 @@ def fewshot(
 def check(
     data: Data,
     eval: Annotated[str | None, _file(help="Also check this validation data.")] = None,
+    unlabeled: Unlabeled = None,
     config: Config = None,
     as_json: Json = False,
     **options: Any,
 ) -> None:
     """Show what train would make of this data and these flags, and what is wrong with it."""
     with exit_codes(), with_stdin(data) as files:
-        result = snugfit.check(files, eval=eval, config=config, **options)
+        result = snugfit.check(files, eval=eval, unlabeled=unlabeled, config=config, **options)
         print(json.dumps(result) if as_json else escaped(format_check(result)))
 
 

@@ -45,6 +45,17 @@ def format_export(result: ExportResult) -> str:
     return "\n".join([*lines, result["verdict"]])
 
 
+def _format_sides(result: Mapping[str, Any]) -> str:
+    sides = result["teacher"], result["student"]
+    lines = {"": ["teacher", "student"]}
+    shared = (name for name in result["metrics"] if name in sides[0]["metrics"])
+    lines |= {name: [figure(side["metrics"][name]) for side in sides] for name in shared}
+    lines["agreement"] = ["", figure(result["agreement"])]
+    lines["megabytes"] = [f"{side['megabytes']:,g}" for side in sides]
+    lines["rows a second"] = [f"{side['rows_per_second']:,g}" for side in sides]
+    return "\n".join(f"{name:<20}{one:>11}{other:>11}" for name, (one, other) in lines.items())
+
+
 def _label_rows(counts: dict[str, int]) -> list[str]:
     total = sum(counts.values())
     ranked = sorted(counts.items(), key=lambda entry: -entry[1])
@@ -69,6 +80,9 @@ def suggest_predict(out: str, task: str) -> None:
 def show_metrics(result: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(result))
+        return
+    if "teacher" in result:
+        print(_format_sides(result))
         return
     width = max(map(len, result["metrics"]), default=0)
     for name, value in result["metrics"].items():

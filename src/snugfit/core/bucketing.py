@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -55,7 +55,8 @@ def _packed(
 ) -> Packed | PackedPair:
     """Invert `_sides`, whose result may since have gained filler rows."""
     if isinstance(like, PackedPair):
-        source, target = (pack(side, grouping=grouping) for side in sides)
+        halves = zip((like.source, like.target), sides, strict=True)
+        source, target = (cast(Packed, _packed(half, [side], grouping)) for half, side in halves)
         return join_pair(source, target, grouping)
     tokens, *reads = sides
     extend = partial(_extended, size=len(tokens.values))

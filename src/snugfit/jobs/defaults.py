@@ -18,6 +18,7 @@ from snugfit.tasks.registry import TASKS
 
 _USUAL_LENGTH = 512
 _SEARCH_STEPS = 50  # a model that can search already takes one epoch, or as many as give these
+_STUDENT_STEPS = 1000  # soft labels are hard to overfit
 _SEARCH_RATES = {"embed": 0.5, "rank": 0.2}
 
 
@@ -75,7 +76,8 @@ def max_length(
     if rows is None or limit <= _USUAL_LENGTH:
         return limit
     lengths = [len(tokenizer.encode(*as_pair(r.texts), verbose=False)) for r in islice(rows, 2000)]
-    return min(limit, max(_USUAL_LENGTH, 1 << math.ceil(math.log2(np.quantile(lengths, 0.99)))))
+    needed = np.quantile(lengths or [1], 0.99)
+    return min(limit, max(_USUAL_LENGTH, 1 << math.ceil(math.log2(needed))))
 
 
 def training_length(
@@ -112,6 +114,7 @@ class DataSizes:
     knows_task: bool = False  # whether the start was trained on this kind of task
     adds_classes: bool = False  # to a trained head
     lacks_classes: bool = False  # whether it does, and has no row of some of the old ones
+    has_teacher: bool = False
 
 
 def choose_hyperparameters(
@@ -128,6 +131,7 @@ def choose_hyperparameters(
     steps_per_epoch = -(-data.rows // batch_size)
     open_ended = options.epochs is None and options.max_steps is None
     least_steps = 75 if data.knows_task else 150 if warm_start else 300
+    least_steps = _STUDENT_STEPS if data.has_teacher else least_steps
     epochs = _epochs(data.rows, steps_per_epoch, least_steps) if open_ended else options.epochs
     if open_ended and data.task in SEARCH_TASKS and data.knows_task:
         epochs = min(math.ceil(_SEARCH_STEPS / steps_per_epoch), 10)

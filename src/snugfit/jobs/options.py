@@ -278,6 +278,12 @@ class TrainOptions(LabelOptions, ScoringOptions, TuneOptions):
     budget: float | None = _option(
         _TRAINING, "Compare starts, and train the best that fits.", above=0, metavar="MINUTES"
     )
+    teacher: str | None = _option(
+        _MODEL, "Distil this trained model; --model is then the student.", metavar="MODEL"
+    )
+    keep_layers: int | None = _option(
+        _MODEL, "Make the student from the teacher's first N layers.", least=1
+    )
     metric: str | None = _option(_VALIDATION, "The metric that picks the best model.")
     hard_negatives: int | None = _option(_SEARCH, "Mine this many for each relevant passage.")
 

@@ -11,7 +11,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from snugfit.core.errors import UserError, did_you_mean, first_line, flag
-from snugfit.jobs.options import Options
+from snugfit.jobs.options import Options, TrainOptions
 
 Kind = TypeVar("Kind", bound=Options)
 PathLike = str | os.PathLike[str]
@@ -94,6 +94,19 @@ def parse_with_eval(
     if data is not None and values.get("eval_share"):
         raise UserError("--eval and --eval-share both say what to validate on. Pass only one.")
     return parse(kind, values), data
+
+
+def parse_training(
+    given: Mapping[str, Any], config: PathLike | None
+) -> tuple[TrainOptions, Any, Any]:
+    """Parse the options of `train`, and return them with the "unlabeled" and "eval" data."""
+    values = with_config(given, config)
+    unlabeled = values.pop("unlabeled", None)
+    options, eval = parse_with_eval(TrainOptions, values, None)
+    if options.teacher is None and (unlabeled is not None or options.keep_layers):
+        name = "--keep-layers" if options.keep_layers else "--unlabeled"
+        raise UserError(f"{name} is for a student. Add --teacher MODEL, or leave it out.")
+    return options, unlabeled, eval
 
 
 def _with_commas(value: Any) -> str:

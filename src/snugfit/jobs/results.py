@@ -27,12 +27,25 @@ class TrainResult(TypedDict):
     warnings: list[str]
 
 
+class Side(TypedDict):
+    """A teacher or its student."""
+
+    model: str
+    metrics: dict[str, float]  # on the validation rows
+    megabytes: float  # of its weights
+    rows_per_second: float  # predicted, by all the workers
+
+
 class FinetuneResult(TrainResult):
     model: str  # the start
     candidates: list[Candidate]  # empty without a budget
-    loss: NotRequired[str]  # of embed and rank: the one that the data led to
+    loss: NotRequired[str]  # of embed, rank and a student, in words
     baselines: NotRequired[dict[str, dict[str, float]]]  # the metrics of their "start" and "bm25"
     kept_start: NotRequired[bool]  # whether training did harm, so that the start was saved
+    teacher: NotRequired[Side]
+    student: NotRequired[Side]
+    agreement: NotRequired[float]  # the student's score, with the teacher's answers as the labels
+    unlabeled_rows: NotRequired[int]  # of `rows`
 
 
 class EvaluateResult(TypedDict):

@@ -97,12 +97,16 @@ class RunFolder:
         kept = (any(self.checkpoints.glob(f"{name}/*")) for name in ("step-*[0-9]", f"{STAGE}*"))
         return self.manifest if not self.overwrite and (self.has_finished or any(kept)) else None
 
-    def starting_model(self, name: str, options: LoopOptions, option: str = "model") -> ModelFolder:
+    def starting_model(
+        self, name: str, options: LoopOptions, option: str = "model", allow_export: bool = False
+    ) -> ModelFolder:
         """Locate a starting model. A resumed run stays on the hub commit that it began with."""
         earlier = self.earlier
         same = earlier is not None and earlier["options"].get(option) == name
         pinned = earlier[f"{option}_revision"] if earlier and same else None
-        model = locate(name, allow_pickle=options.allow_pickle, revision=pinned)
+        model = locate(
+            name, allow_pickle=options.allow_pickle, allow_export=allow_export, revision=pinned
+        )
         if model.path.resolve() == self.out.resolve() or name.rstrip("/") == str(self.out):
             raise UserError(
                 f"{flag(option)} and --out are both {self.out}. Give the new run a folder of its "

@@ -50,6 +50,14 @@ def trained_labels(config: dict[str, Any]) -> tuple[str, ...]:
     return tuple(str(names[index]) for index in sorted(names, key=int))
 
 
+def depth_and_width(config: dict[str, Any]) -> tuple[int, int]:
+    """Return an encoder's number of layers and their width, whatever its family calls them."""
+    depths = ("num_hidden_layers", "n_layers", "num_layers", "encoder_layers", "n_layer")
+    widths = ("hidden_size", "dim", "d_model", "emb_dim", "n_embd")
+    depth, width = (next(filter(None, map(config.get, names)), 0) for names in (depths, widths))
+    return depth or 12, width or 768
+
+
 def position_limit(config: Any) -> int | None:
     """Return the longest sequence that the model can take, or None if it has no limit."""
     positions = getattr(config, "max_position_embeddings", None)

@@ -26,6 +26,7 @@ from snugfit.models.hub import ModelFolder
 from snugfit.models.sentence_modules import SentenceModules
 
 _LOCAL: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+_PER_LAYER = {"layer_types", "attention_window"}  # in the configs of ModernBERT and Longformer
 _SEQUENCE = "AutoModelForSequenceClassification", wrap_classifier
 # The stock class, what wraps it, and the config's problem_type. A head is named after the task that
 # a stock model with it is taken for; other tasks may have it too.
@@ -65,9 +66,16 @@ def _loading(folder: ModelFolder, what: str) -> Iterator[None]:
         ) from error
 
 
-def load_config(folder: ModelFolder) -> Any:
+def load_config(folder: ModelFolder, layers: int | None = None) -> Any:
+    """Load a config. With `layers`, a model that is loaded by it has only its first so many."""
     with _loading(folder, "config"):
-        return transformers.AutoConfig.from_pretrained(folder.path, **_LOCAL)
+        config = transformers.AutoConfig.from_pretrained(folder.path, **_LOCAL)
+        if layers:
+            config.num_hidden_layers = layers
+            for name in _PER_LAYER & vars(config).keys():
+                if isinstance(values := getattr(config, name), list):
+                    setattr(config, name, values[:layers])
+        return config
 
 
 def new_config(arguments: dict[str, Any]) -> Any:

@@ -23,6 +23,11 @@ class Start(NamedTuple):
         return f"{self.name} ({', '.join([*traits, f'trained on {self.trained_on}'])})"
 
     @property
+    def cost(self) -> int:
+        """In proportion to the arithmetic for one token."""
+        return self.num_hidden_layers * self.hidden_size**2
+
+    @property
     def is_large(self) -> bool:
         return self.num_hidden_layers >= 12 and self.hidden_size >= 768
 

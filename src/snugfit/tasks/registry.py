@@ -6,6 +6,9 @@ from typing import Any
 
 from snugfit.core.errors import UserError, flag
 from snugfit.tasks.supervised.classify import Classify
+from snugfit.tasks.supervised.distil import Distil, DistilLabels, DistilRank, DistilValues, Student
+from snugfit.tasks.supervised.distil_tags import DistilTags
+from snugfit.tasks.supervised.distil_vectors import DistilVectors
 from snugfit.tasks.supervised.embed import Embed
 from snugfit.tasks.supervised.multilabel import Multilabel
 from snugfit.tasks.supervised.qa import QuestionAnswering
@@ -65,6 +68,10 @@ TASKS = {
         ("hard_negatives", "corpus", "corpus_text", "top_k", "rerank"),
     ),
     "rank": TaskInfo(Rank, "regress", "Scoring passages for queries", ("hard_negatives",)),
+}
+STUDENTS: dict[str, type[Student]] = {
+    kind.name: kind
+    for kind in (Distil, DistilLabels, DistilValues, DistilTags, DistilVectors, DistilRank)
 }
 
 

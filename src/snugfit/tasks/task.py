@@ -195,6 +195,10 @@ def log_softmax(logits: Any) -> Tensor:
     return upcast(logits).log_softmax(-1)
 
 
+def sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
 def amax(logits: Any) -> Tensor:
     """Take the maximum over the first axis, of a tensor or of a numpy array."""
     return logits.max(0) if isinstance(logits, np.ndarray) else logits.amax(0)

@@ -24,6 +24,10 @@ class CachedRows:
     def at(cls, address: str) -> Self:
         return cls(local_copy(place_of(address)))
 
+    def count(self) -> int:
+        with (self.folder / "rows.jsonl").open("rb") as lines:
+            return sum(1 for _ in lines)
+
     def __iter__(self) -> Iterator[Row]:
         with (self.folder / "rows.jsonl").open(encoding="utf-8") as file:
             for line in file:

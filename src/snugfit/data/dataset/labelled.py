@@ -135,7 +135,7 @@ def _whole_groups(counts: Sequence[int], share: float) -> list[int]:
     for count in counts:
         held_out.append(count if count <= room else 0)
         room -= held_out[-1]
-    least = min(filter(None, counts))
+    least = min(filter(None, counts), default=0)
     if room == wanted and least <= min(2 * wanted, total - 1):
         held_out[counts.index(least)] = least
     return held_out

@@ -1,5 +1,6 @@
 """Unlabelled rows: counted once, and then sampled as they stream by."""
 
+import os
 import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,10 +10,14 @@ import tokenizers
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted
-from snugfit.core.places import StoragePath, local_file
-from snugfit.data.corpus.store import Corpus
+from snugfit.core.places import StoragePath, local_file, place_of
+from snugfit.data.corpus.store import Corpus, read_corpus_manifest
 from snugfit.data.dataset.cached_rows import row_from_json
-from snugfit.data.dataset.source import Source, in_chunks
+from snugfit.data.dataset.source import Source, in_chunks, open_source
+from snugfit.data.dataset.survey import report_bad_rows
+from snugfit.data.files.finding import Data, as_paths
+from snugfit.data.files.hints import Hints
+from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.rows import Row
 
 _FORMAT = 1
@@ -37,15 +42,16 @@ class Pool:
     check: Callable[[], None] = lambda: None
 
     @classmethod
-    def of(cls, source: Source) -> Self:
+    def of(cls, source: Source, may_be_empty: bool = False) -> Self:
+        """Make a pool of a source's rows; if it has a label column, of those with no label."""
         entry = f"pools/{_FORMAT}-{source.fingerprint}"
         found = source.cached_json(entry, "pool.json", _FORMAT, lambda: _count(source))
-        if not found["rows"]:
+        if not (found["rows"] or may_be_empty):
             raise UserError(f"{source.name} has no text. Add some, or leave --unlabeled out.")
         if found["empty"]:
             log.warning(f"Left out {counted(found['empty'], 'empty row')} of {source.name}.")
         return cls(
-            lambda places: _picked(filter(_has_text, source.rows()), places),
+            lambda places: _picked(filter(_has_text, _unlabelled(source)), places),
             found["rows"],
             source.fingerprint,
             list(map(row_from_json, found["glimpse"])),
@@ -74,6 +80,42 @@ class Pool:
     def sample(self, size: int, seed: int) -> Iterator[Row]:
         yield from self.pick(_places(self.count, size, seed))
         self.check()
+
+
+def open_pool(
+    data: Data, given: Columns, trained: Columns, task: str, hints: Hints
+) -> tuple[Pool, tuple[str, ...]]:
+    """Open tables or a token store, and name the text columns. `trained` are a model's columns."""
+    if store := store_at(data):
+        if len(trained.text) > 1:
+            raise UserError(
+                f"The token store {store} holds single texts, but the labelled rows have "
+                f"{trained}. Give --unlabeled a table with those columns."
+            )
+        return Pool.of_store(place_of(store)), ("text",)
+    source = open_source(data, given, trained, task=task, hints=hints, labelled=False)
+    report_bad_rows(source)
+    return Pool.of(source), source.columns.text
+
+
+def store_at(data: Data) -> str | None:
+    paths = as_paths(data) or []
+    is_folder = len(paths) == 1 and place_of(paths[0]).is_dir()
+    return paths[0] if is_folder and read_corpus_manifest(place_of(paths[0])) else None
+
+
+def as_table(pool: Any) -> Data:
+    """Wrap an in-memory pool of bare texts as rows. A list of paths is returned unchanged."""
+    items = pool.tolist() if getattr(pool, "ndim", None) == 1 else pool
+    if not isinstance(items, list | tuple) or not items or not isinstance(items[0], str):
+        return pool
+    if items is pool and (os.path.exists(items[0]) or not any(map(_is_wordy, items))):  # noqa: PTH110
+        return pool
+    return [{"text": text if isinstance(text, str) else None} for text in items]
+
+
+def _is_wordy(text: Any) -> bool:
+    return isinstance(text, str) and (" " in text or not text.isascii()) and "://" not in text[:12]
 
 
 def spread_sample(rows: Iterable[Row], count: int, size: int, seed: int) -> Iterator[Row]:
@@ -109,6 +151,14 @@ def fragments(rows: list[Row], count: int, seed: int) -> Iterator[Row]:
         yield Row(texts if number < len(rows) else tuple(map(stretch, texts)), None, 0, number)
 
 
+def _unlabelled(source: Source) -> Iterator[Row]:
+    """Leave out the labelled rows, and those that a note explains, as when they were cancelled."""
+    has_labels = source.columns.label is not None
+    return (
+        row for row in source.rows() if not (has_labels and (row.label, row.notes) != (None, ()))
+    )
+
+
 def _has_text(row: Row) -> bool:
     return any(map(str.strip, row.texts))
 
@@ -116,7 +166,7 @@ def _has_text(row: Row) -> bool:
 def _count(source: Source) -> dict[str, Any]:
     rng, rows, empty, preview = random.Random(0), 0, 0, list[Row]()
     with progress("Reading", None, "rows") as advance:
-        for chunk in in_chunks(source.rows()):
+        for chunk in in_chunks(_unlabelled(source)):
             filled = list(filter(_has_text, chunk))
             empty += len(chunk) - len(filled)
             for row in filled:

@@ -14,12 +14,13 @@ from snugfit.data.files.finding import Data
 from snugfit.data.schema.tags import are_entity_tags, entities
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs import defaults
+from snugfit.jobs.distil import inputs as distil
 from snugfit.jobs.finetune.inputs import Inputs, check_inputs
 from snugfit.jobs.finetune.search_rows import search_rows
 from snugfit.jobs.finetune.starts import has_gpu
 from snugfit.jobs.keywords import takes
 from snugfit.jobs.options import TrainOptions
-from snugfit.jobs.parsing import PathLike, parse_with_eval
+from snugfit.jobs.parsing import PathLike, parse_training
 from snugfit.jobs.preparation.misfits import report_misfits
 from snugfit.jobs.preparation.stores import report_cut
 from snugfit.jobs.results import CheckResult, Sizes
@@ -31,7 +32,12 @@ _SAMPLE_ROWS = 2000
 
 @takes(TrainOptions)
 def check(
-    data: Data, *, eval: Data | None = None, config: PathLike | None = None, **options: Any
+    data: Data,
+    *,
+    eval: Data | None = None,
+    unlabeled: Data | None = None,
+    config: PathLike | None = None,
+    **options: Any,
 ) -> CheckResult:
     """Read data as `train` would, and say what was understood and what is wrong with it.
 
@@ -40,10 +46,14 @@ def check(
     Raises:
         UserError: For whatever would stop `train` before its first step.
     """
-    settings, eval = parse_with_eval(TrainOptions, {"eval": eval, **options}, config)
+    given = {"eval": eval, "unlabeled": unlabeled, **options}
+    settings, unlabeled, eval = parse_training(given, config)
     on_gpu = partial(has_gpu, settings, LocalLauncher(settings.device))
     with noting_warnings() as warnings:
-        inputs = check_inputs(data, eval, settings, on_gpu, None)
+        if settings.teacher is None:
+            inputs = check_inputs(data, eval, settings, on_gpu, None)
+        else:
+            inputs = distil.check_inputs(data, unlabeled, eval, settings, None)
         with inputs.audited():
             sizes = _sizes(inputs, settings)
     source, found = inputs.rows.source, inputs.rows.found
@@ -72,19 +82,27 @@ def _entities(rows: Labelled) -> dict[str, int]:
 
 def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     """Estimate the token lengths and the training time from a sample of the rows."""
+    from snugfit.jobs.distil.rows import row_seconds, student_rows
     from snugfit.jobs.training.costs import Cost, training_speed
     from snugfit.models.loading import load_config, load_tokenizer
 
-    rows, config = inputs.rows, load_config(inputs.model)
+    rows, config = inputs.rows, load_config(inputs.model, options.keep_layers)
     hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
     length = defaults.training_length(options, config, hf_tokenizer, rows, inputs.own_length)
-    trained = search_rows(rows, options, None) or rows  # BM25 mines as many negatives, and sooner
+    trained: Any
+    speed, teaching = training_speed(options), 0.0
+    if isinstance(inputs, distil.DistilInputs):
+        trained = student_rows(inputs, options, sum(pool.count for pool in inputs.pools))
+        teaching = len(trained) * row_seconds(inputs, options, speed)[0]
+    else:  # BM25 mines as many negatives as a model, and sooner
+        trained = search_rows(rows, options, None) or rows
     size = len(first_rows(trained, _SAMPLE_ROWS))
     sample = list(spread_sample(trained, len(trained), size, seed=0))
     task = new_task(inputs.task, rows.labels, config)
     if trained is not rows and inputs.continued:
         task = task.with_settings(inputs.continued.decoding)
     task = task.with_settings(vars(options)).with_overlap(defaults.overlap(options))
+    task = task if trained is rows else trained.suited(task, options)
     tokenizer = Tokenizer(hf_tokenizer, length)
     examples = task.encode(sample, tokenizer)
     texts = [row.texts for row in sample]
@@ -104,10 +122,10 @@ def _sizes(inputs: Inputs, options: TrainOptions) -> Sizes:
     written = len(examples["targets"].values) if "targets" in examples.columns else 0
     parts = examples.columns.get("windows") or examples.columns.get("lengths")
     sequences = len(parts.values if parts else examples)
-    cost = Cost.of(config, (examples.tokens + written) / sequences, training_speed(options))
+    cost = Cost.of(config, (examples.tokens + written) / sequences, speed)
     cost = cost._replace(row=cost.row * sequences / len(examples))
     seconds = cost.training(hparams.steps, min(hparams.batch_size, count), written / len(examples))
-    minutes = (seconds + hparams.warm_start_rows * cost.row) / 60
+    minutes = (teaching + seconds + hparams.warm_start_rows * cost.row) / 60
     shown = {"median": 0.5, "p95": 0.95, "longest": 1}
     return {
         "tokens": {name: round(float(np.quantile(whole, q))) for name, q in shown.items()},

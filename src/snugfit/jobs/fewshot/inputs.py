@@ -8,7 +8,7 @@ from snugfit.core.errors import UserError, counted, flag, listed
 from snugfit.core.files import fingerprint
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.language import is_english
-from snugfit.data.dataset.pool import Pool
+from snugfit.data.dataset.pool import Pool, as_table
 from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split, training_split
 from snugfit.data.files.finding import Data
@@ -73,7 +73,7 @@ def check_inputs(
 ) -> Inputs:
     method = _method(options, data is not None, unlabeled is not None)
     data = None if data is None else training_split(data)[0]
-    unlabeled = None if unlabeled is None else reading.as_table(unlabeled)
+    unlabeled = None if unlabeled is None else as_table(unlabeled)
     first = unlabeled if data is None else data
     assert first is not None
     sample = reading.first_rows(first, options, data is not None)
@@ -89,7 +89,7 @@ def check_inputs(
     pool = None
     if unlabeled is not None:
         like = sample if source else None
-        pool, text = reading.open_pool(unlabeled, given, like, columns, options)
+        pool, text = reading.open_like(unlabeled, given, like, columns, options)
         columns = columns if source else Columns(text, given.label)
 
     eval_rows = None

@@ -1,16 +1,10 @@
 """Opening a few-shot run's files, whose text columns a pattern may name."""
 
-import os
 from dataclasses import replace
-from typing import Any
 
-from snugfit.core.errors import UserError
-from snugfit.core.places import place_of
-from snugfit.data.corpus.store import read_corpus_manifest
-from snugfit.data.dataset.pool import Pool
-from snugfit.data.dataset.source import open_source, sample_of
-from snugfit.data.dataset.survey import report_bad_rows
-from snugfit.data.files.finding import Data, as_paths
+from snugfit.data.dataset.pool import Pool, open_pool, store_at
+from snugfit.data.dataset.source import sample_of
+from snugfit.data.files.finding import Data
 from snugfit.data.readers.in_memory import InMemory
 from snugfit.data.readers.tables import open_tables
 from snugfit.data.schema.columns import Columns, Sample
@@ -19,26 +13,10 @@ from snugfit.jobs.fewshot.prompts import Builtin
 from snugfit.jobs.options import FewshotOptions
 from snugfit.tasks.fewshot.patterns import is_alias, text_fields, unknown_field
 
-_ONE_TEXT = ("text",)
-
-
-def as_table(pool: Any) -> Data:
-    """Wrap an in-memory pool of bare texts as rows. A list of paths is returned unchanged."""
-    items = pool.tolist() if getattr(pool, "ndim", None) == 1 else pool
-    if not isinstance(items, list | tuple) or not items or not isinstance(items[0], str):
-        return pool
-    if items is pool and (os.path.exists(items[0]) or not any(map(_is_wordy, items))):  # noqa: PTH110
-        return pool
-    return [{"text": text if isinstance(text, str) else None} for text in items]
-
-
-def _is_wordy(text: Any) -> bool:
-    return isinstance(text, str) and (" " in text or not text.isascii()) and "://" not in text[:12]
-
 
 def first_rows(data: Data, options: FewshotOptions, labelled: bool) -> Sample:
-    if not labelled and _store_at(data):
-        return sample_of(InMemory(lambda: [dict.fromkeys(_ONE_TEXT, "")]))
+    if not labelled and store_at(data):
+        return sample_of(InMemory(lambda: [{"text": ""}]))
     fields = (field.name for pattern in options.pattern for field in text_fields(pattern))
     expected = (*options.text, *filter(None, [options.label]), *fields)
     tables = open_tables(data, options.hints, expected, not labelled, "classify")
@@ -72,27 +50,12 @@ def wanted_columns(
     return replace(given, text=tuple(sorted(named, key=sample.columns.index)))
 
 
-def open_pool(
+def open_like(
     data: Data, given: Columns, like: Sample | None, trained: Columns, options: FewshotOptions
 ) -> tuple[Pool, tuple[str, ...]]:
     """Open the pool, and name its text columns. `like` and `trained` describe any labelled rows."""
-    if store := _store_at(data):
-        if len(trained.text) > 1:
-            raise UserError(
-                f"The token store {store} holds single texts, but the labelled rows have "
-                f"{trained}. Give --unlabeled a table with those columns."
-            )
-        return Pool.of_store(place_of(store)), _ONE_TEXT
     if like is not None:
         # A column's number says nothing of a file that is laid out otherwise.
         is_alike = first_rows(data, options, labelled=False).columns == like.columns
         given = Columns(trained.text if is_alike and not trained.about else ())
-    source = open_source(data, given, trained, task="classify", hints=options.hints, labelled=False)
-    report_bad_rows(source)
-    return Pool.of(source), source.columns.text
-
-
-def _store_at(data: Data) -> str | None:
-    paths = as_paths(data) or []
-    is_folder = len(paths) == 1 and place_of(paths[0]).is_dir()
-    return paths[0] if is_folder and read_corpus_manifest(place_of(paths[0])) else None
+    return open_pool(data, given, trained, "classify", options.hints)

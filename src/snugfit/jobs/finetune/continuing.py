@@ -55,7 +55,7 @@ def kept_by_auto(model: ModelFolder, rows: Labelled, options: TrainOptions) -> M
         return trained.for_search(task)
     if (trained.task, task) == ("regress", "rank"):
         trained = trained.for_search(task)
-    fits = trained.task == task and rows.labels in ((), trained.labels)
+    fits = trained.task == task and rows.labels in ((), trained.labels) and not trained.is_cloze
     return trained if fits and not options.new_head else None
 
 

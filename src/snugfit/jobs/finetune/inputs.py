@@ -108,13 +108,9 @@ def check_inputs(
     folder: RunFolder | None,
 ) -> Inputs:
     """Read and check the data, and locate the model. `folder` is None for `snugfit check`."""
-    data, dev = training_split(data)
-    if eval is not None:
-        eval = scoring_split(eval, "dev", "test")
-    elif options.eval_share is None:
-        eval = dev
+    data, eval = with_validation(data, eval, options)
     earlier = folder.earlier if folder else None
-    name = _named_model(options, earlier)
+    name = named_model(options, earlier)
     source = open_training_data(data, options, None if options.new_head else name)
     refuse_foreign_options(source.task, vars(options))
     if name is None and options.tokenizer:  # which would not fit whatever auto chose
@@ -122,7 +118,7 @@ def check_inputs(
     is_auto = earlier.get("auto", False) if earlier else name is None
     # These bring no labels of their own, so bad data need not wait for a download.
     if is_plain := name is None or is_auto or name in PRESETS or source.task in SEARCH_TASKS:
-        rows, eval_rows, share = _split(checked_rows(source, None, options), eval, options, earlier)
+        rows, eval_rows, share = split(checked_rows(source, None, options), eval, options, earlier)
 
     need = None
     if name is None:
@@ -137,7 +133,7 @@ def check_inputs(
         continued = kept_by_auto(model, rows, options)
     else:
         continued, rows = rows_for(model, source, options, earlier)
-        rows, eval_rows, share = _split(rows, eval, options, earlier, continued)
+        rows, eval_rows, share = split(rows, eval, options, earlier, continued)
 
     labels = f"{len(rows.labels)} labels ({listed(rows.labels, 4)})"
     log.info(
@@ -156,7 +152,17 @@ def check_inputs(
     return Inputs(*models, rows, eval_rows, share, fingerprints)
 
 
-def _named_model(options: TrainOptions, earlier: dict[str, Any] | None) -> str | None:
+def with_validation(
+    data: Data, eval: Data | None, options: TrainOptions
+) -> tuple[Data, Data | None]:
+    """Return the training data, and the validation data: the given one, or a folder's own."""
+    data, dev = training_split(data)
+    if eval is not None:
+        return data, scoring_split(eval, "dev", "test")
+    return data, dev if options.eval_share is None else None
+
+
+def named_model(options: TrainOptions, earlier: dict[str, Any] | None) -> str | None:
     """Return the model that the user named or the run began with; None if auto is to choose."""
     if options.model not in (None, "auto"):
         return options.model
@@ -165,7 +171,7 @@ def _named_model(options: TrainOptions, earlier: dict[str, Any] | None) -> str |
     return None
 
 
-def _split(
+def split(
     rows: Labelled,
     eval: Data | None,
     options: TrainOptions,

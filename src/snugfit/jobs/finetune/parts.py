@@ -29,7 +29,7 @@ from snugfit.models.heads.pooling import mean_pooled
 from snugfit.models.loading import load_config, load_for_task, load_tokenizer
 from snugfit.models.lora import training_adapters
 from snugfit.tasks.new_classes import imprint, widen_head
-from snugfit.tasks.registry import TASKS
+from snugfit.tasks.registry import STUDENTS, TASKS
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.task import Supervised
 
@@ -68,7 +68,7 @@ class Parts:
 def load_parts(start: StartPayload, options: TrainOptions) -> Parts:
     info, hparams = TASKS[start.task_name], from_json(Hyperparameters, start.hparams)
     store, folder = Store.at(place_of(start.store)), model_at(*start.model)
-    config = load_config(folder)
+    config = load_config(folder, options.keep_layers)
     set_dropout(config, options.dropout, options.attention_dropout)
     is_per_word = SCHEMAS[start.task_name].is_per_word
     hf_tokenizer = load_tokenizer(model_at(*start.tokenizer), config, is_per_word)
@@ -80,7 +80,8 @@ def load_parts(start: StartPayload, options: TrainOptions) -> Parts:
     model = mean_pooled(model).eval() if start.hparams["pooling"] else model
     if hparams.freeze_layers:
         freeze_layers(model.hf_model, hparams.freeze_layers)
-    task = from_json(info.kind, start.task).before_training(model, start.keeps_head)
+    kind: type[Supervised] = STUDENTS[start.task_name] if options.teacher else info.kind
+    task = from_json(kind, start.task).before_training(model, start.keeps_head)
     tokenizer = Tokenizer(hf_tokenizer, hparams.max_length)
     return Parts(start, options, hparams, tokenizer, store, task, model)
 

@@ -1,11 +1,13 @@
 """One start's preparation: its tokens, its task and its hyperparameters."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from snugfit.core.console import log
+from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.plan import sample_rows
 from snugfit.data.tokens.store import Store
 from snugfit.data.tokens.word_tokenizer import WordTokenizer
@@ -13,7 +15,6 @@ from snugfit.jobs import defaults
 from snugfit.jobs.defaults import Hyperparameters
 from snugfit.jobs.finetune.inputs import Inputs
 from snugfit.jobs.finetune.parts import StartPayload
-from snugfit.jobs.finetune.search_rows import SearchRows
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.preparation.misfits import report_misfits
 from snugfit.jobs.preparation.stores import tokenize_cached, tokenize_rows
@@ -29,6 +30,20 @@ _LONG_TOKENS, _FEW_ROWS = 256, 2000
 _FITTED_ROWS = 1_000_000  # the most that a length limit is drawn from
 
 
+class DerivedRows(Protocol):
+    """Rows to train on in place of the inputs' own: `SearchRows`, or a student's."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def suited(self, task: Supervised, options: TrainOptions) -> Supervised:
+        """Return the task as it must be to train on these rows."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
+
+
 @dataclass(frozen=True)
 class Prepared:
     inputs: Inputs
@@ -37,7 +52,7 @@ class Prepared:
     task: Supervised
     hparams: Hyperparameters
     pools_mean: bool
-    search: SearchRows | None  # the rows that are in the store, if not the inputs' own
+    derived: DerivedRows | None
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -64,10 +79,13 @@ class Prepared:
 
 
 def prepare(
-    inputs: Inputs, options: TrainOptions, earlier: dict[str, Any] | None, search: SearchRows | None
+    inputs: Inputs,
+    options: TrainOptions,
+    earlier: dict[str, Any] | None,
+    derived: DerivedRows | None,
 ) -> Prepared:
     """Tokenize the rows, and resolve the defaults unless a resumed run has `earlier` settings."""
-    config, rows = load_config(inputs.model), inputs.rows
+    config, rows = load_config(inputs.model, options.keep_layers), inputs.rows
     hf_tokenizer = load_tokenizer(inputs.tokenizer, config, rows.source.schema.is_per_word)
     if earlier:
         length, overlap = earlier["max_length"], earlier.get("overlap")
@@ -78,9 +96,9 @@ def prepare(
     task = _choose_task(inputs, options, config).with_overlap(overlap)
     tokenizer = WordTokenizer(hf_tokenizer, length)
     report_misfits(rows, inputs.eval_rows, tokenizer)
-    if search:
-        task = search.suited(task, options)
-        store = tokenize_cached(search, len(search), search.fingerprint, task, tokenizer)
+    if derived:
+        task = derived.suited(task, options)
+        store = tokenize_cached(derived, len(derived), derived.fingerprint, task, tokenizer)
     else:
         store = tokenize_rows(rows, task, tokenizer)
     if earlier:
@@ -90,7 +108,7 @@ def prepare(
         pools_mean = _pools_mean(inputs, options, store)
     sample = store.chunks(sample_rows(len(store), _FITTED_ROWS, seed=0))
     task = task.fitted(rows.found, sample).with_settings(vars(options))
-    return Prepared(inputs, config, store, task, hparams, pools_mean, search)
+    return Prepared(inputs, config, store, task, hparams, pools_mean, derived)
 
 
 def _choose_task(inputs: Inputs, options: TrainOptions, config: Any) -> Supervised:

@@ -66,6 +66,32 @@ class Plan(NamedTuple):
     steps: Callable[[], tuple[dict[str, Any], float]] | None = None
 
 
+def planned(
+    stages: Stages,
+    start: StartPayload,
+    pace: Pace,
+    clock: Clock,
+    examples: int,
+    eval_rows: int,
+    options: TrainOptions,
+) -> Plan:
+    """Fit a start's run into what is left of the budget."""
+    usual = from_json(Hyperparameters, start.hparams)
+    planner = Planner(usual, pace, examples, eval_rows, options)
+    plan = stages.once("plan", lambda: asdict(planner.plan(clock.left)))
+    if plan["freeze_layers"] > usual.freeze_layers:
+        log.info("Time is short, so only the upper layers train. --freeze-layers 0 trains all.")
+
+    def steps() -> tuple[dict[str, Any], float]:
+        if not (seconds := planner.loop_seconds(clock.left)):
+            log.warning("Reading, loading and scoring alone take longer than the --budget.")
+        fitted = planner.with_fitting_steps(from_json(Hyperparameters, plan), clock.left)
+        return asdict(fitted), seconds + _OVERTIME * clock.budget
+
+    start = replace(start, hparams=start.hparams | plan)
+    return Plan(start, [], lambda: stages.once("steps", steps))
+
+
 class Race:
     def __init__(
         self,
@@ -92,21 +118,9 @@ class Race:
         self._choose_rate(winner)
 
         start, pace = self._starts[winner], Pace(*self._latest[winner][0].pace)
-        usual, clock = from_json(Hyperparameters, start.hparams), self._clock
-        planner = Planner(usual, pace, examples[winner], eval_rows, self._options)
-        plan = self._stages.once("plan", lambda: asdict(planner.plan(clock.left)))
-
-        if plan["freeze_layers"] > usual.freeze_layers:
-            log.info("Time is short, so only the upper layers train. --freeze-layers 0 trains all.")
-
-        def steps() -> tuple[dict[str, Any], float]:
-            if not (seconds := planner.loop_seconds(clock.left)):
-                log.warning("Reading, loading and scoring alone take longer than the --budget.")
-            fitted = planner.with_fitting_steps(from_json(Hyperparameters, plan), clock.left)
-            return asdict(fitted), seconds + _OVERTIME * clock.budget
-
-        start = replace(start, hparams=start.hparams | plan)
-        return Plan(start, self._candidates(), lambda: self._stages.once("steps", steps))
+        sizes = examples[winner], eval_rows
+        plan = planned(self._stages, start, pace, self._clock, *sizes, self._options)
+        return plan._replace(candidates=self._candidates())
 
     def _deadline(self) -> float:
         """Return how much of the budget may be spent when the comparison of starts ends."""

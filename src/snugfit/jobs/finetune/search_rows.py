@@ -46,8 +46,7 @@ class SearchRows:
 
     @cached_property
     def _count(self) -> int:
-        with (self.rows.folder / "rows.jsonl").open("rb") as lines:
-            return sum(1 for _ in lines)
+        return self.rows.count()
 
     def __len__(self) -> int:
         return self._count
@@ -90,7 +89,6 @@ def search_rows(
     mined_by = miner and (miner.folder.fingerprint(), miner.decoding, options.max_length)
     key = fingerprint(_FORMAT, rows.fingerprint, count, mined_by)
     loss = _describe_loss(summary, is_rank, count, bool(options.dimensions))
-    log.info(f"Loss: {loss}")
     return SearchRows(cache_rows(key, made()), summary, loss)
 
 

@@ -13,6 +13,7 @@ from snugfit.core.places import address
 from snugfit.data.dataset.cached_rows import cache_rows, keep
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.pool import spread_sample
+from snugfit.data.schema.task_schemas import SEARCH_TASKS
 from snugfit.engine.speed import Speed
 from snugfit.jobs.finetune.budget import FORWARD
 from snugfit.jobs.finetune.inputs import Inputs
@@ -41,10 +42,12 @@ def make_spec(
 ) -> JobSpec:
     """Build the workers' spec. `began` is when the job did, by `job_time`."""
     setup.check_device(options)
-    rows, held_out, earlier = inputs.rows, inputs.eval_rows, folder.earlier
+    earlier = folder.earlier
     raced = (earlier or {}).get("starts", [])
     settings = raced[0]["settings"] if raced else earlier and earlier["settings"]
-    search = search_rows(rows, options, inputs.continued)
+    search = search_rows(inputs.rows, options, inputs.continued)
+    if search:
+        log.info(f"Loss: {search.loss}")
     starts, race = [prepare(inputs, options, settings, search)], None
     if options.budget:
         speed = stager.launcher.run_on_one(partial(training_speed, options))
@@ -57,18 +60,25 @@ def make_spec(
             row_seconds=[_row_seconds(start.config, start, speed) for start in starts],
             started=began + download_seconds(),
         )
-    payload = FinetunePayload(
+    payload = payload_of(starts, stager, race, search.loss if search else None)
+    manifest = earlier or manifest_of(starts, options)
+    return JobSpec(address(folder.path), to_json(options), manifest, to_json(payload))
+
+
+def payload_of(
+    starts: list[Prepared], stager: InputStager, race: RacePayload | None, loss: str | None
+) -> FinetunePayload:
+    rows, held_out, task = starts[0].inputs.rows, starts[0].inputs.eval_rows, starts[0].task
+    return FinetunePayload(
         starts=[to_json(start.staged(stager)) for start in starts],
         race=to_json(race) if race else None,
         held_out=stager.cached(keep(held_out).folder) if held_out else None,
         rows=len(rows),
         eval_rows=len(held_out),
         halves=held_out.source.halves,
-        sample=[] if held_out or search else _sample(rows, starts[0].task.check_rows),
-        loss=search.loss if search else None,
+        sample=[] if held_out or task.name in SEARCH_TASKS else _sample(rows, task.check_rows),
+        loss=loss,
     )
-    manifest = earlier or _manifest(starts, options)
-    return JobSpec(address(folder.path), to_json(options), manifest, to_json(payload))
 
 
 def _rivals(first: Prepared, options: TrainOptions, speed: Speed) -> list[Prepared]:
@@ -86,7 +96,7 @@ def _rivals(first: Prepared, options: TrainOptions, speed: Speed) -> list[Prepar
     for start, folder in islice(obtainable(affordable), _MOST_RIVALS):
         try:
             rivals.append(
-                prepare(inputs.starting_from(folder, options), options, None, first.search)
+                prepare(inputs.starting_from(folder, options), options, None, first.derived)
             )
         except UserError as error:  # such as a --max-length that it does not allow
             log.warning(f"Leaving out {start.name}: {first_line(error)}.")
@@ -97,7 +107,7 @@ def _same_rival(
     first: Prepared, options: TrainOptions, model: str, revision: str, settings: dict[str, Any]
 ) -> Prepared:
     folder = locate(model, revision=revision)
-    return prepare(first.inputs.starting_from(folder, options), options, settings, first.search)
+    return prepare(first.inputs.starting_from(folder, options), options, settings, first.derived)
 
 
 def _row_seconds(config: Any, like: Prepared, speed: Speed) -> float:
@@ -109,7 +119,7 @@ def _row_seconds(config: Any, like: Prepared, speed: Speed) -> float:
 
 
 def _trial_rows(start: Prepared, options: TrainOptions) -> Path:
-    rows = start.search or start.inputs.rows
+    rows = start.derived or start.inputs.rows
     size = min(_TRIAL_ROWS, max(_TRIAL_TOKENS * len(rows) // start.store.tokens, 2))
     key = fingerprint(rows.fingerprint, size, options.seed)
     return cache_rows(key, spread_sample(rows, len(rows), size, options.seed)).folder
@@ -121,7 +131,7 @@ def _sample(rows: Labelled, count: int) -> list[Any]:
     return list(islice(rows, 0, stride * count, stride))
 
 
-def _manifest(starts: list[Prepared], options: TrainOptions) -> dict[str, Any]:
+def manifest_of(starts: list[Prepared], options: TrainOptions) -> dict[str, Any]:
     inputs = starts[0].inputs
     given = defining(replace(options, model=inputs.model_name))
     choices = asdict(inputs.rows.source.columns) | {"eval_share": inputs.eval_share}

@@ -50,11 +50,17 @@ class Need(NamedTuple):
     is_english: bool
     rows: int
     has_gpu: bool
+    most_cost: float | None = None  # of a student; see `Start.cost`
 
     @property
     def ranking(self) -> list[Start]:
         is_large = self.has_gpu and self.rows <= _MOST_ROWS_FOR_LARGE
-        return ranked(_WANTED[self.kind], self.is_english, is_large)
+        starts, most = ranked(_WANTED[self.kind], self.is_english, is_large), self.most_cost
+        if most is None:
+            return starts
+        return sorted(
+            starts, key=lambda x: (x.is_multilingual == self.is_english, max(x.cost, most))
+        )
 
     def rivals(self, chosen: str) -> list[Start]:
         """List the other starts for this language. The large come first: they may be far better."""
@@ -63,8 +69,8 @@ class Need(NamedTuple):
 
     def __str__(self) -> str:
         language = "English" if self.is_english else "not only English"
-        device = "GPU" if self.has_gpu else "CPU"
-        return f"{self.kind} ({self.rows:,} rows, {language}) on a {device}"
+        use = "in a student" if self.most_cost else "on a GPU" if self.has_gpu else "on a CPU"
+        return f"{self.kind} ({self.rows:,} rows, {language}) {use}"
 
 
 def has_gpu(options: TrainOptions, launcher: Launcher) -> bool:

@@ -1,6 +1,6 @@
 """A worker's part in fine-tuning: any trials, then the run itself, and saving the model."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from math import inf
 from typing import Any
@@ -16,7 +16,7 @@ from snugfit.jobs.defaults import Hyperparameters
 from snugfit.jobs.finetune.baselines import against_start
 from snugfit.jobs.finetune.parts import Parts, StartPayload, fit, head_started, load_parts
 from snugfit.jobs.finetune.race import Plan, Race, RacePayload
-from snugfit.jobs.inference.scoring import MetricStates, check_scores
+from snugfit.jobs.inference.scoring import MetricStates, Scorer, check_scores
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.report.findings import Findings, findings_of
 from snugfit.jobs.results import TrainResult
@@ -27,6 +27,7 @@ from snugfit.jobs.training.stages import Stages
 from snugfit.launch.launcher import Json, WorkerContext
 from snugfit.tasks.metrics import calibration
 from snugfit.tasks.supervised.classify import Classify
+from snugfit.tasks.supervised.search import Search
 from snugfit.tasks.task import Supervised
 
 
@@ -41,7 +42,7 @@ class FinetunePayload:
     eval_rows: int
     halves: Sequence[str]
     sample: Sequence[Any]  # training rows to check for a collapse, if none are held out
-    loss: str | None = None  # of a search task, in words
+    loss: str | None = None  # of a search task or a student, in words
 
 
 def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
@@ -49,23 +50,25 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
     options = from_json(TrainOptions, spec.options)
     starts = [from_json(StartPayload, start) for start in payload.starts]
     if payload.race is None:
-        return _train(spec, payload, options, worker, Plan(starts[0], []))
+        return train(spec, payload, options, worker, Plan(starts[0], []))
     # Trials stay out of the user's tracker, as they do out of metrics.jsonl.
     stages = Stages(spec, options, replace(worker, on_log=lambda _: None))
     race = Race(stages, options, starts, from_json(RacePayload, payload.race), payload.rows)
     plan = race.run([len(Store.at(place_of(start.store))) for start in starts], payload.eval_rows)
-    result = _train(spec, payload, options, worker, plan)
+    result = train(spec, payload, options, worker, plan)
     stages.clear()
     return result
 
 
-def _train(
+def train(
     spec: JobSpec,
     payload: FinetunePayload,
     options: TrainOptions,
     worker: WorkerContext,
     plan: Plan,
+    describe: Callable[[Scorer, Any, dict[str, float]], dict[str, Any]] = lambda *_: {},
 ) -> TrainResult:
+    """Train, score and save. `describe(scorer, model, metrics)` gives more keys for the result."""
     parts, name = load_parts(plan.start, options), plan.start.model[0]
     with setup.train_context(spec, options, worker, parts.model) as context:
         _announce_model(parts, context)
@@ -79,7 +82,8 @@ def _train(
                 _announce_plan(parts, payload)
             scored = _fit_and_score(parts, payload, context, max_seconds)
         findings: Findings = {}
-        more: dict[str, Any] = {"loss": payload.loss, "kept_start": False} if payload.loss else {}
+        more: dict[str, Any] = {"loss": payload.loss} if payload.loss else {}
+        more |= {"kept_start": False} if isinstance(parts.task, Search) else {}
         warnings: list[str] = []
         if before and payload.held_out:
             rows = CachedRows.at(payload.held_out)
@@ -89,19 +93,23 @@ def _train(
         task = parts.tuned(scored) if payload.held_out else parts.task
         task = task.after_training(parts.model)
         _announce_tuning(task, is_tuned=bool(payload.held_out))
+        scorer, metrics = context.scorer(task, parts.tokenizer), {}
         if payload.held_out:
-            scored, scorer = _calibrated(parts, scored), context.scorer(task, parts.tokenizer)
+            scored = _calibrated(parts, scored)
             findings |= findings_of(scorer, scored.total, CachedRows.at(payload.held_out))
+            metrics = scored.metrics(task)
         weights = " or --class-weights balanced" if isinstance(task, Classify) else ""
         advice = f"If the labels are right, try another --lr or more --epochs{weights}."
+        warnings += check_scores(task, scored, advice) if scored.total else []
+        more |= describe(scorer, parts.model, metrics)
         return context.finish(
             parts.tokenizer.hf_tokenizer,
             parts.hparams.max_length,
             task=task.name,
             rows=payload.rows,
             eval_rows=payload.eval_rows,
-            warnings=warnings + check_scores(task, scored, advice),
-            metrics=scored.metrics(task) if payload.held_out else {},
+            warnings=warnings,
+            metrics=metrics,
             findings=findings,
             more={"model": name, "candidates": plan.candidates} | more,
             decoding=task.settings,
@@ -113,7 +121,7 @@ def _score_start(
     parts: Parts, payload: FinetunePayload, context: TrainContext
 ) -> MetricStates | None:
     """Score a search model before it trains. A resumed run has not yet restored its weights."""
-    if not (payload.loss and payload.held_out):
+    if not (isinstance(parts.task, Search) and payload.held_out):
         return None
     scorer = context.scorer(parts.task, parts.tokenizer)
     return scorer.score(CachedRows.at(payload.held_out), payload.eval_rows, quiet=True)
@@ -142,6 +150,8 @@ def _fit_and_score(
     fit(parts, context, parts.store, validation, max_seconds)
     if held_out:
         return latest.get(state.best_step or state.step) or score()
+    if not payload.sample:
+        return MetricStates({}, {})
     return scorer.score(map(row_from_json, payload.sample), len(payload.sample), quiet=True)
 
 
@@ -166,6 +176,8 @@ def _announce_model(parts: Parts, context: TrainContext) -> None:
     frozen = f", with {counted(hparams.freeze_layers, 'layer')} frozen" * bool(
         hparams.freeze_layers
     )
+    layers = parts.options.keep_layers
+    head += f", cut to {counted(layers, 'layer')}" if layers else ""
     log.info(f"Model {start.model[0]} ({path}){head}{frozen}{lora}, on {context.where}")
 
 

@@ -118,18 +118,21 @@ class ModelInfo:
 
         return Pretrained(self.folder, options)
 
-    def load(self, options: LoadOptions, may_abstain: bool = False, **fields: Any) -> Model:
+    def load(
+        self, options: LoadOptions, may_abstain: bool = False, comm: Any = None, **fields: Any
+    ) -> Model:
         """Load the weights, or the export, to predict or score with.
 
         Args:
             may_abstain: Whether the data has questions without an answer.
+            comm: The workers that share out a stock model's rows, if any.
             fields: Fields to set on the task.
         """
         if self.task is None:
             return self.load_pretrained(options)
         stated = fields | {"no_answer_threshold": 0.0 if may_abstain else None}
         if self.export is None:
-            return self._load_stock(options, stated)
+            return self._load_stock(options, stated, comm)
         config = SimpleNamespace(**self.folder.config())
         kind = BareTargetTokenizer if TASKS[self.task].generates else BareTokenizer
         bare = kind.read(self.folder.path, self.export["tokenizer"])
@@ -154,7 +157,7 @@ class ModelInfo:
             task = task.with_overlap(None)
         return task.with_settings(vars(options))
 
-    def _load_stock(self, options: LoadOptions, stated: dict[str, Any]) -> ModelRunner:
+    def _load_stock(self, options: LoadOptions, stated: dict[str, Any], comm: Any) -> ModelRunner:
         from snugfit.engine.communicator import SINGLE_PROCESS
         from snugfit.engine.device import choose_device
         from snugfit.models import loading
@@ -173,7 +176,7 @@ class ModelInfo:
             limit = {"max_new_tokens": getattr(model, "stated_limit", None)}
             task = self._task(config, options, stated | limit)
         device.place(model)
-        return ModelRunner.of(model, task, tokenizer, device, SINGLE_PROCESS)
+        return ModelRunner.of(model, task, tokenizer, device, comm or SINGLE_PROCESS)
 
 
 def _task_of(config: dict[str, Any], run: dict[str, Any]) -> str | None:
@@ -200,6 +203,11 @@ def find_trained(name: PathLike, options: LoadOptions, allow_mlm: bool = False) 
         kind = type(name).__name__
         raise UserError(f"Give the model as a folder or a hub name, not as a {kind}.")
     folder = locate(os.fspath(name), allow_pickle=options.allow_pickle, allow_export=True)
+    return trained_in(folder, options, allow_mlm)
+
+
+def trained_in(folder: ModelFolder, options: LoadOptions, allow_mlm: bool = False) -> ModelInfo:
+    """Do what `find_trained` does, for a model that is already located."""
     trained = ModelInfo.read(folder)
     wanted = "embed" if options.task == "auto" and MODULES in folder.files() else options.task
     if (trained.task, wanted) in ((None, "embed"), ("regress", "rank")):
@@ -209,8 +217,8 @@ def find_trained(name: PathLike, options: LoadOptions, allow_mlm: bool = False) 
     is_pretrained = "objective" in (read_run(folder.path) or {}).get("settings", {})
     if trained.task is None and not (is_pretrained or (allow_mlm and fills_masks(folder.config()))):
         raise UserError(
-            f"{folder.name} has no trained head. Train one first: "
-            f"snugfit train DATA --model {name} --out FOLDER\nFor its vectors, pass --task embed."
+            f"{folder.name} has no trained head. Train one first: snugfit train DATA --model "
+            f"{folder.name} --out FOLDER\nFor its vectors, pass --task embed."
         )
     # Older checkpoints do not say that their logits are independent.
     if options.task == "multilabel" and trained.task in ("classify", "regress"):

@@ -40,6 +40,12 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
     if scores:
         caption = f"On {result['eval_rows']:,} validation rows:"
         scores = [caption, "", "| Metric | Value |", "|---|---|", *scores, ""]
+    teacher = manifest["options"].get("teacher")
+    taught = (
+        f" labelled by {teacher if manifest['teacher_revision'] else 'a teacher'}"
+        if teacher
+        else ""
+    )
     lines = [
         "---",
         *(f"{key}: {json.dumps(value)}" for key, value in facts.items()),  # JSON is YAML
@@ -48,7 +54,7 @@ def write_card(path: Path, manifest: Mapping[str, Any], result: Mapping[str, Any
         f"# A model for `{result['task']}`",
         "",
         f"Trained {f'from {base} ' if base else ''}with snugfit {manifest['versions']['snugfit']}: "
-        f"{result['steps']:,} steps, on {result['rows']:,} rows.",
+        f"{result['steps']:,} steps, on {result['rows']:,} rows{taught}.",
         "",
         *scores,
         "```python",

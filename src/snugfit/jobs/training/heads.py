@@ -15,6 +15,7 @@ from snugfit.engine.evaluation import infer, joined
 from snugfit.jobs.training.setup import TrainContext
 from snugfit.models.heads.classifier import Classifier
 from snugfit.tasks.supervised.classify import Classify
+from snugfit.tasks.supervised.distil import Distil
 from snugfit.tasks.supervised.sequence import Batch
 from snugfit.tasks.warm_start import SOFTENING, fit_head
 
@@ -41,7 +42,8 @@ def warm_start(
         return
 
     x, y, w = frozen_features(context, task, store, size)
-    fit_head(model, x, y, w, SOFTENING if soften else 1, precise, rough)
+    scale = task.temperature if isinstance(task, Distil) else SOFTENING if soften else 1
+    fit_head(model, x, y, w, scale, precise, rough)
 
 
 def frozen_features(
@@ -62,7 +64,7 @@ def frozen_features(
     with progress("Warm start", len(sample), "rows") as advance:
         for start in range(comm.rank * _CHUNK_ROWS, len(sample), comm.size * _CHUNK_ROWS):
             chunk = store.take(sample[start : start + _CHUNK_ROWS])
-            classes, weights = chunk["class"].values.astype(np.int64), task.weights(chunk)
+            classes, weights = task.head_targets(chunk), task.weights(chunk)
             for rows, states in infer(features_of, task, chunk, context.device):
                 parts.append((start + rows, states, classes[rows], weights[rows]))
             advance(min(comm.size * _CHUNK_ROWS, len(sample) - start))

@@ -56,6 +56,10 @@ class Classify(Pooled):
             return np.ones(len(examples), np.float32)
         return np.asarray(self.class_weights, np.float32)[examples["class"].values]
 
+    def head_targets(self, examples: Examples) -> NDArray[Any]:
+        """Return what the warm start fits: each example's class, or its probability of each."""
+        return examples["class"].values.astype(np.int64)
+
     def collate(self, examples: Examples) -> Batch:
         if "class" not in examples.columns:
             return Batch.of(examples)

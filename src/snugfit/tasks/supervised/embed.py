@@ -108,6 +108,11 @@ class Embed(Search, Contrastive):
         """Return a text as the tokenizer is to get it."""
         return ((prefix + text).lower() if self.lowercase else prefix + text,)
 
+    def prompted_rows(self, rows: Sequence[Row]) -> list[tuple[str]]:
+        """Return all the rows' texts: each one's first as a query, and the others as passages."""
+        prefixes = self.query_prefix, self.passage_prefix
+        return [self.prompted(x, prefixes[n > 0]) for row in rows for n, x in enumerate(row.texts)]
+
     def comparable(self, vectors: Array, width: int) -> Array:
         """Cut vectors, tensors or arrays, so that their dot product is the model's similarity."""
         return vectors[:, :width] if self.is_dot else _unit(vectors[:, :width])
@@ -116,12 +121,8 @@ class Embed(Search, Contrastive):
         return self.replace(dimensions=(*self.dimensions, self.width))
 
     def encode(self, rows: Sequence[Row], tokenizer: Tokenizer) -> Examples:
-        prefixes = self.query_prefix, self.passage_prefix
-        texts = [self.prompted(x, prefixes[n > 0]) for r in rows for n, x in enumerate(r.texts)]
-        encoded, firsts = (
-            tokenizer.encode(texts),
-            offsets_of(np.array([len(r.texts) for r in rows])),
-        )
+        encoded = tokenizer.encode(self.prompted_rows(rows))
+        firsts = offsets_of(np.array([len(row.texts) for row in rows]))
         keys = [text_key(x) for row in rows for x in (row.label if has_classes(row) else row.texts)]
         grades = [1 if has_classes(row) else row.label[0] for row in rows]
         columns = {

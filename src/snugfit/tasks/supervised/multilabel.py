@@ -15,7 +15,7 @@ from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
 from snugfit.tasks.supervised.sequence import Batch, Pooled
-from snugfit.tasks.task import MetricState, Prediction, Run, amax, rounded
+from snugfit.tasks.task import MetricState, Prediction, Run, amax, rounded, sigmoid
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -83,12 +83,12 @@ class Multilabel(Pooled):
                 "labels": [self.labels[i] for i in np.argsort(-row) if row[i] >= limits[i]],
                 "scores": dict(zip(self.labels, map(rounded, row), strict=True)),
             }
-            for row in _sigmoid(self.read(rows, tokenizer, run))
+            for row in sigmoid(self.read(rows, tokenizer, run))
         ]
 
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         logits, flags = self.read(rows, tokenizer, run), self._flags(self._classes(rows))
-        passed = np.searchsorted(_GRID, _sigmoid(logits), side="right")  # thresholds, by each score
+        passed = np.searchsorted(_GRID, sigmoid(logits), side="right")  # thresholds, by each score
         cells = (passed * len(self.labels) + np.arange(len(self.labels))).ravel()
 
         def at_or_above(weights: NDArray[Any] | None) -> NDArray[Any]:
@@ -134,10 +134,6 @@ class Multilabel(Pooled):
         if np.isin(predicted, (0, rows)).all() and not np.isin(true, (0, rows)).all():
             return "The model has collapsed: it predicts the same labels for every row."
         return None
-
-
-def _sigmoid(logits: NDArray[Any]) -> NDArray[Any]:
-    return np.exp(-np.logaddexp(0, -logits))
 
 
 def _best(scores: NDArray[Any]) -> float:

@@ -16,13 +16,13 @@ from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.models.sentence_modules import SIGMOID, set_activation
 from snugfit.tasks.supervised.search import Search
 from snugfit.tasks.supervised.sequence import Batch, encode_texts
-from snugfit.tasks.task import Prediction, Run, rounded, upcast
+from snugfit.tasks.task import Prediction, Run, rounded, sigmoid, upcast
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
 _ACTIVATIONS = {
-    SIGMOID: lambda logits: np.exp(-np.logaddexp(0, -logits)),
+    SIGMOID: sigmoid,
     "Identity": lambda logits: logits,
     "Tanh": np.tanh,
 }

@@ -119,16 +119,16 @@ class Regress(Pooled):
         """Take the mean, since a maximum would grow with the length of a text."""
         return outputs.mean(0)
 
-    def _values(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> NDArray[Any]:
+    def values(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> NDArray[Any]:
         scale, offset = self.scale or self.spread, self.offset or self.mean
         return self.read(rows, tokenizer, run) * scale + offset
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
-        values, digits = self._values(rows, tokenizer, run), 15 if self.scale else 7
+        values, digits = self.values(rows, tokenizer, run), 15 if self.scale else 7
         return [{"score": float(f"{value:.{digits}g}")} for value in values]
 
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
-        true, predicted = np.array([row.label for row in rows]), self._values(rows, tokenizer, run)
+        true, predicted = np.array([row.label for row in rows]), self.values(rows, tokenizer, run)
         keys = row_keys(0, np.array([row.table << 40 | row.number for row in rows]))
         return {
             "rows": len(rows),

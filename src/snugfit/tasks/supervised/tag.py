@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Batch:
     inputs: Packed
-    tags: Array | None  # [units]
+    tags: Array | None  # [units]; a student's are logits, [units, labels]
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Tag(Supervised):
                 every[index] = units._replace(firsts=range(edges[-1]))
                 tags += tags_of(found, edges[-1])
             else:
-                tags += _true_tags(row, units.offsets)
+                tags += true_tags(row, units.offsets)
         examples = self._windows(every, tokenizer)
         ids = Ragged(self._ids(tags).astype(np.int32), examples["positions"].offsets)
         return Examples(examples.columns | {"tags": ids})
@@ -143,7 +143,7 @@ class Tag(Supervised):
     def sizes(self, examples: Examples) -> Indices:
         return examples["positions"].lengths
 
-    def _read(
+    def read(
         self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run
     ) -> Iterator[tuple[Row, Offsets, NDArray[Any]]]:
         """Run the model, and return each row with its units' offsets and their outputs."""
@@ -154,7 +154,7 @@ class Tag(Supervised):
         return zip(rows, offsets, np.split(outputs, ends[:-1]), strict=True)
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]:
-        return [self._decode(*each) for each in self._read(rows, tokenizer, run)]
+        return [self._decode(*each) for each in self.read(rows, tokenizer, run)]
 
     def _decode(self, row: Row, offsets: Offsets, outputs: NDArray[Any]) -> Prediction:
         (text,), ids = row.texts, self._best(outputs)
@@ -200,7 +200,7 @@ class Tag(Supervised):
         kinds = {name: index for index, name in enumerate(self._kinds)}
         counts = {key: np.zeros(len(kinds)) for key in ("true", "predicted", "right")}
         everything, tags, misfits = [], list[str](), Misfits()
-        for row, offsets, outputs in self._read(rows, tokenizer, run):
+        for row, offsets, outputs in self.read(rows, tokenizer, run):
             predicted = set(self._entities([self.labels[id] for id in self._best(outputs)]))
             if row.offsets is None:
                 true = set(self._entities(row.label))
@@ -212,7 +212,7 @@ class Tag(Supervised):
                 for kind, _, _ in found:
                     counts[key][kinds[kind]] += 1
             everything.append(outputs)
-            tags += _true_tags(row, offsets)
+            tags += true_tags(row, offsets)
         outputs, ids = np.concatenate(everything), self._ids(tags)
         return counts | {
             "words": len(ids),
@@ -243,7 +243,7 @@ class Tag(Supervised):
         return None
 
 
-def _true_tags(row: Row, offsets: Offsets) -> Sequence[str]:
+def true_tags(row: Row, offsets: Offsets) -> Sequence[str]:
     if row.offsets is None:
         return row.label
     return tags_of(covering(spans_of(row), offsets), len(offsets))
