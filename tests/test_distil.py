@@ -115,8 +115,8 @@ def test_a_layer_of_the_teacher_learns_its_task(task, train, tmp_path):
 
 def test_a_rerankers_student_follows_its_scores(train, tmp_path):
     pairs, options = search_data.rows("pairs", 160), {"task": "rank", "eval_every": 999} | QUICK
-    judged = [row | {"label": int("old" in row["passage"].split())} for row in pairs]
-    train(judged, "teacher", epochs=5, eval_share=0, **options)
+    judged = [row | {"label": int(n % 12 < 4)} for n, row in enumerate(pairs)]  # on fruit
+    train(judged, "teacher", epochs=8, eval_share=0, **options)
     options |= {"teacher": tmp_path / "teacher", "model": None, "keep_layers": 1}
     result = train(judged[:20], unlabeled=pairs, epochs=6, eval_share=0, **options)
     assert (result["rows"], result["unlabeled_rows"]) == (180, 160)

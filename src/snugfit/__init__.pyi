@@ -50,6 +50,7 @@ def check(
     data: Data,
     *,
     eval: Data | None = None,
+    unlabeled: Data | None = None,
     config: PathLike | None = None,
     task: Literal[
         "auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq", "embed", "rank"
@@ -77,6 +78,8 @@ def check(
     lora: int | None = None,
     freeze_layers: int | None = None,
     new_head: bool | None = False,
+    teacher: PathLike | None = None,
+    keep_layers: int | None = None,
     epochs: float | None = None,
     max_steps: int | None = None,
     batch_size: int | None = None,
@@ -158,6 +161,9 @@ def check(
         freeze_layers (int | None = None): Freeze the embeddings and the first N layers; 0
             freezes nothing.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
+        teacher (PathLike | None = None): Distil this trained model; --model is then the
+            student.
+        keep_layers (int | None = None): Make the student from the teacher's first N layers.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
         max_steps (int | None = None): Train this many steps, unless --epochs ends first.
         batch_size (int | None = None): Rows per step, over all workers.
@@ -1118,6 +1124,7 @@ def train(
     out: PathLike,
     *,
     eval: Data | None = None,
+    unlabeled: Data | None = None,
     config: PathLike | None = None,
     on_log: OnLog | None = None,
     task: Literal[
@@ -1146,6 +1153,8 @@ def train(
     lora: int | None = None,
     freeze_layers: int | None = None,
     new_head: bool | None = False,
+    teacher: PathLike | None = None,
+    keep_layers: int | None = None,
     epochs: float | None = None,
     max_steps: int | None = None,
     batch_size: int | None = None,
@@ -1199,6 +1208,8 @@ def train(
             dicts; a DataFrame; or a `datasets.Dataset`.
         eval: Validation data, in any of those forms. Without it, a folder's dev file is used, or
             else part of `data` is held out.
+        unlabeled: More texts for a `teacher` to label: in any of those forms, as a list, as a text
+            on each line, or as a token store.
         config: A TOML file of options.
         on_log: Called in this process with each line of metrics.jsonl, as a dict.
         options: The flags of `snugfit train`, such as `batch_size=16` or `warm_start=False`.
@@ -1236,6 +1247,9 @@ def train(
         freeze_layers (int | None = None): Freeze the embeddings and the first N layers; 0
             freezes nothing.
         new_head (bool | None = False): Discard a fine-tuned model's head and labels.
+        teacher (PathLike | None = None): Distil this trained model; --model is then the
+            student.
+        keep_layers (int | None = None): Make the student from the teacher's first N layers.
         epochs (float | None = None): Passes over the data; 0 stops after the warm start.
         max_steps (int | None = None): Train this many steps, unless --epochs ends first.
         batch_size (int | None = None): Rows per step, over all workers.

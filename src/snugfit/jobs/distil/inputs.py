@@ -86,7 +86,7 @@ def check_inputs(
     fingerprints = {
         "data": rows.source.fingerprint,
         "eval": None if eval is None else eval_rows.source.fingerprint,
-        "unlabeled": more and more.fingerprint,
+        "unlabeled": more.fingerprint if more else None,
         "classes": options.classes and fingerprint(rows.names),
         "teacher": fingerprint(teacher.folder.fingerprint(), teacher.decoding, teacher.export),
         "model": model.fingerprint(),
