@@ -184,7 +184,7 @@ def test_a_search_model_starts_a_classifier(reranker, data):
 
 def test_one_passage_for_all_queries_is_refused(train):
     with pytest.raises(snugfit.UserError, match="every row has the same passage"):
-        train([row | {"passage": "a fig"} for row in PAIRS])
+        train([row | {"passage": "a fig"} for row in PAIRS], task="embed")
 
 
 def test_the_start_is_kept_if_training_does_harm(train, tmp_path):
@@ -201,6 +201,7 @@ def test_the_start_is_kept_if_training_does_harm(train, tmp_path):
 @pytest.mark.parametrize("task", ["embed", "rank"])
 def test_a_run_resumes_exactly(task, train, stop_at, tmp_path):
     options = {"task": task, "hard_negatives": 1, "checkpoint_every": 2, "micro_batch_tokens": 60}
+    options["max_steps"] = 5
     unbroken = train(PAIRS, "unbroken", **options)
     with stop_at(4):
         train(PAIRS, **options)
@@ -265,13 +266,17 @@ def test_a_corpus_gives_the_same_hits_in_each_form(prompted, cli, save):
     flags = "--corpus", corpus, "--encoding=cp850", "--skip-lines=1"
     assert search_data.read_lines(cli("predict", prompted, "--input=nile", *flags).stdout) == wanted
     judged = [asked[0] | {"passage": wanted[0]["hits"][1]["text"]}]
-    assert snugfit.evaluate(prompted, judged, corpus=texts)["metrics"]["mrr_10"] == 0.5
+    files = [save("a fig\ntin\n", "a.txt"), str(save("old é nile\n", "b.txt"))]
+    assert snugfit.predict(prompted, asked, corpus=files) == wanted
+    result = snugfit.evaluate(prompted, judged * 2, corpus=[f" {text}\n" for text in texts])
+    assert (result["rows"], result["queries"], result["metrics"]["mrr_10"]) == (2, 1, 0.5)
 
 
 @pytest.mark.slow
 def test_an_export_includes_the_pooling(tmp_path):
     model = search_data.save_embedder(tmp_path, dense=True, prompts=PROMPTS)
     result = snugfit.export(model, tmp_path / "int8", int8=True, eval=PAIRS)
+    assert "on 40 queries" in result["verdict"]
     assert result["metrics"]["map"] == pytest.approx(result["source_metrics"]["map"], abs=0.05)
     vectors = snugfit.load(tmp_path / "int8").embed(QUERIES, prompt="query")
     np.testing.assert_allclose(vectors, stock(model).encode_query(QUERIES), atol=0.03)
@@ -287,6 +292,7 @@ def test_an_export_includes_the_pooling(tmp_path):
         ("predict EMBED DATA --corpus DATA --out hits.npy", "holds only embeddings"),
         ("predict EMBED DATA --corpus DATA --rerank EMBED", "no trained head|not rank"),
         ("predict EMBED DATA --corpus DATA --corpus-text body", "Choose with --corpus-text"),
+        ("evaluate EMBED DATA --corpus DATA --corpus-text query", "none of the relevant passages"),
         ("predict RANK DATA --corpus DATA", "--corpus is for embed"),
         ("check DATA --model EMBED --task embed --dimensions wide", "a whole number"),
         ("check DATA --model EMBED --task embed --freeze-layers 2", "nothing to train"),

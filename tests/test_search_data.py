@@ -87,6 +87,7 @@ def test_columns_are_found(header, options, task, text, label, save):
         ("sentence1:q,sentence2:p", "auto", "found no label column"),
         ("a:q,b:p,c:p", "embed", "could be any of"),
         ("premise:q,hypothesis:p,label:g", "embed", "0 usually means entailment"),
+        ("query-id:i,corpus-id:k,score:g", "embed", "ids of queries and passages"),
         ("text:p", "embed", "needs a query and a passage"),
         ("text:p,label:c", "rank", "needs a query and a passage"),
         ("query:q,passage:p,label:c", "rank", 'line 2: "kind0" does not say how relevant'),
@@ -152,6 +153,18 @@ def test_a_query_stays_on_one_side_of_the_split():
     data = [{"query": f"q{n % 40}", "passage": f"p{n}"} for n in range(200)]
     train, held_out = ({r.texts[0] for r in side} for side in read(data, task="embed").split(0.2))
     assert (len(train), len(held_out), train & held_out) == (32, 8, set())
+
+
+def test_stray_spaces_and_split_accents_make_no_other_query_or_passage():
+    forms = "é {}", " é  {}\n", "e\u0301\u00a0{}"
+    data = [{"query": x.format(n), "passage": x.format(-n)} for x in forms for n in range(1, 21)]
+    sides = read(data, task="embed").split(0.2)
+    assert not set.intersection(*({row.texts[0].split()[1] for row in side} for side in sides))
+    with grouped(Row(tuple(row.values()), (1.0,), 0, 0) for row in data) as found:
+        assert [len(query.keys) for query in found.judged()] == [1] * 20
+        assert [len(query.label) for query in found.queries()] == [3] * 20
+    rows = [Row((query, text), (1.0,), 0, 0) for query, text in (("a", "a b"), ("b", "a  b "))]
+    assert list(with_negatives(rows, lambda _: 1)) == rows
 
 
 def test_mining_takes_the_nearest_passages_that_are_not_a_querys_own():

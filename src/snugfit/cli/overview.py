@@ -35,8 +35,8 @@ def format_check(result: CheckResult) -> str:
 def format_export(result: ExportResult) -> str:
     lines = [
         f"{'int8' if result['int8'] else 'fp32'}, {result['megabytes']:,} MB",
-        f"On random tokens its logits differ from the model's by up to {result['difference']:.2g}; "
-        f"the largest logit is {result['largest_logit']:.3g}.",
+        f"On random tokens its outputs differ from the model's by up to {result['difference']:.2g};"
+        f" the largest output is {result['largest_logit']:.3g}.",
     ]
     if scores := result["metrics"]:
         lines.append(f"{'':<20}{'model':>11}{'export':>11}")

@@ -51,6 +51,7 @@ class FinetuneResult(TrainResult):
 class EvaluateResult(TypedDict):
     task: str
     rows: int
+    queries: NotRequired[int]  # for embed and rank: those that the metrics are averaged over
     metrics: dict[str, float]
 
 

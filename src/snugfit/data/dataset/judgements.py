@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from snugfit.core.examples import Indices
 from snugfit.data.schema.rows import Row
-from snugfit.data.schema.search_rows import has_classes
+from snugfit.data.schema.search_rows import has_classes, normalized
 
 # A class stands where a query would, and each of its texts is a passage of grade 1.
 _TABLE = "CREATE TABLE pairs (query_key, passage_key, query, passage, grade)"
@@ -33,8 +33,8 @@ SELECT passage, partner, query FROM (
 
 
 def text_key(text: str) -> int:
-    """Hash a text into a signed 64-bit integer."""
-    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
+    """Hash a text's normalized form into a signed 64-bit integer."""
+    digest = hashlib.blake2b(normalized(text).encode(), digest_size=8).digest()
     return int.from_bytes(digest, signed=True)
 
 
@@ -100,12 +100,19 @@ class Judgements:
         self._execute, self._has_classes, self._corpus = scratch.execute, False, "pairs"
         scratch.execute(_TABLE)
         scratch.executemany("INSERT INTO pairs VALUES (?, ?, ?, ?, ?)", self._pairs(rows))
-        queries, pairs, *grades, none, lone, same = next(self._execute(_SUMMARY))
-        low, high, scored, fractional = grades
-        kind = low or 0.0, high or 0.0, bool(scored), bool(fractional)
-        unanswered = int(lone if self._has_classes else none)
+        queries, pairs, low, high, scored, fractional, none, lone, same = next(
+            self._execute(_SUMMARY)
+        )
         self.summary = Summary(
-            self._has_classes, queries, int(pairs), *kind, unanswered, bool(same)
+            has_classes=self._has_classes,
+            queries=queries,
+            pairs=int(pairs),
+            low=low or 0.0,
+            high=high or 0.0,
+            is_scored=bool(scored),
+            is_fractional=bool(fractional),
+            unanswered=int(lone if self._has_classes else none),
+            has_one_passage=bool(same),
         )
 
     def _pairs(self, rows: Iterable[Row]) -> Iterator[tuple[int, int, str, str, float]]:
@@ -124,37 +131,38 @@ class Judgements:
             for text, partner, name in self._execute(_PARTNERS):
                 yield Row((text, partner), (name, name), 0, 0)
             return
-        sql = "SELECT query, passage, grade FROM pairs ORDER BY query_key, passage_key, rowid"
-        for query, group in groupby(self._execute(sql), itemgetter(0)):
-            _, passages, grades = zip(*group, strict=True)
-            yield Row((query, *passages), grades, 0, 0)
+        sql = "SELECT query_key, query, passage, grade FROM pairs ORDER BY 1, passage_key, rowid"
+        for _, group in groupby(self._execute(sql), itemgetter(0)):
+            _, queries, passages, grades = zip(*group, strict=True)
+            yield Row((queries[0], *passages), grades, 0, 0)
 
     def judged(self) -> Iterator[Judged]:
         """Yield each query, or each text of a class. A repeated pair has its highest grade."""
         own = "passage" if self._has_classes else "NULL"
         found = self._execute(
-            f"SELECT query, passage_key, max(grade), {own} FROM pairs "
+            f"SELECT query_key, query, passage_key, max(grade), {own} FROM pairs "
             "GROUP BY query_key, passage_key ORDER BY query_key, passage_key"
         )
-        for query, group in groupby(found, itemgetter(0)):
-            _, keys, grades, texts = zip(*group, strict=True)
+        for _, group in groupby(found, itemgetter(0)):
+            _, queries, keys, grades, texts = zip(*group, strict=True)
             arrays = np.array(keys, np.int64), np.array(grades, np.float64)
             if self._has_classes:
                 yield from (Judged(x, *arrays, key) for x, key in zip(texts, keys, strict=True))
             else:
-                yield Judged(query, *arrays)
+                yield Judged(queries[0], *arrays)
 
-    def use_corpus(self, texts: Iterable[str]) -> int:
-        """Have `passages` give these texts. Return how many relevant passages they lack."""
+    def use_corpus(self, texts: Iterable[str]) -> tuple[int, int]:
+        """Have `passages` give these texts. Count the relevant passages they hold, and all."""
         self._execute("CREATE TABLE corpus (passage_key INTEGER PRIMARY KEY, passage)")
         for text in texts:
             self._execute("INSERT OR IGNORE INTO corpus VALUES (?, ?)", (text_key(text), text))
-        lacking = self._execute(
-            "SELECT count(DISTINCT passage_key) FROM pairs "
-            "WHERE grade > 0 AND passage_key NOT IN (SELECT passage_key FROM corpus)"
-        )
         self._corpus = "corpus"
-        return int(next(lacking)[0])
+        counts = self._execute(
+            "SELECT count(DISTINCT corpus.passage_key), count(DISTINCT pairs.passage_key) "
+            "FROM pairs LEFT JOIN corpus USING (passage_key) WHERE grade > 0"
+        )
+        held, relevant = next(counts)
+        return held, relevant
 
     def passages(self) -> Iterator[Row]:
         """Yield each different passage, with its key as its number."""

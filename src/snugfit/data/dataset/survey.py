@@ -80,7 +80,8 @@ class DatasetStats:
 
 def bucket(row: Row, schema: Schema) -> int:
     """Hash a row, so that rows which must stay on one side of a split get the same number."""
-    return zlib.crc32("\t".join(row.texts[slice(*schema.split_by)]).encode()) % BUCKETS
+    texts = map(schema.split_form, row.texts[slice(*schema.split_by)])
+    return zlib.crc32("\t".join(texts).encode()) % BUCKETS
 
 
 def survey(source: Source) -> DatasetStats:

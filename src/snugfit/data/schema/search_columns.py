@@ -61,6 +61,7 @@ def search_columns(
         if not label and (label := _grade_column(sample, text, earlier.label)):
             _refuse_numbered_inference(sample, text, label)
         return Columns(tuple(dict.fromkeys(text)), label)
+    _refuse_qrels(sample)
     if task == "embed" and (label or len(sample.columns) > 1):
         kept = earlier if len(earlier.text) == 1 else Columns()
         return choose_columns(sample, Columns(text, label), kept, labelled)
@@ -128,6 +129,15 @@ def _are_teacher_scores(values: list[Any]) -> bool:
     """Beside negatives, fractions and lists are a teacher's margins or scores, and no grades."""
     are_lists = any(isinstance(structured(value), list) for value in values)
     return are_lists or any(number % 1 for number in numbers_in(values))
+
+
+def _refuse_qrels(sample: Sample) -> None:
+    names = set(map(plain_name, sample.columns))
+    if names & {"queryid", "qid"} and names & {"corpusid", "docid", "pid"} and len(names) <= 3:
+        raise UserError(
+            f"{sample.name} has the ids of queries and passages, and not their texts.\nJoin those "
+            "to it, as the columns query and passage."
+        )
 
 
 def _refuse_numbered_inference(sample: Sample, text: tuple[str, ...], label: str) -> None:

@@ -5,6 +5,7 @@ relevant. Texts with classes have a class for each text, and those of one class 
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -22,6 +23,11 @@ _GRADES = FLAGS | dict.fromkeys(("yes", *_RELEVANT), True) | dict.fromkeys(_IRRE
 
 def is_negative(column: str) -> bool:
     return bool(_NEGATIVE.fullmatch(plain_name(column)))
+
+
+def normalized(text: str) -> str:
+    """Return the form in which texts are matched: without stray spaces, and accents composed."""
+    return " ".join(unicodedata.normalize("NFC", text).split())
 
 
 def has_classes(row: Row) -> bool:

@@ -21,6 +21,7 @@ class Schema:
         write: Returns the records that `convert` writes for a row, which read back the same.
         inputs: The names of a row's texts, if the task fixes their number.
         split_by: Rows stay on one side of a split if their texts in this range are equal.
+        split_form: What those texts are put through before they are compared.
         notes: Returns what is unusual about a labelled row, to be counted.
     """
 
@@ -30,6 +31,7 @@ class Schema:
     read_row: Callable[[Record, Columns, Any, int, int], Row] = rows.read_texts
     inputs: tuple[str, ...] = ()
     split_by: tuple[int, int | None] = (0, None)
+    split_form: Callable[[str], str] = str
     notes: Callable[[Row], list[str]] = lambda _: []
 
     @property
@@ -47,6 +49,7 @@ _SEARCH = Schema(
     search_rows.write_query,
     search_rows.read_query,
     split_by=(0, 1),
+    split_form=search_rows.normalized,
 )
 SEARCH_TASKS = "embed", "rank"
 SCHEMAS = {

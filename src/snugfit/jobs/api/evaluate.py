@@ -1,17 +1,19 @@
 """`snugfit evaluate`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from snugfit.core.console import log
 from snugfit.core.errors import UserError, counted
 from snugfit.core.files import atomic_write
 from snugfit.core.places import place_of
-from snugfit.data.dataset.judgements import grouped
+from snugfit.data.dataset.judgements import Judgements, grouped
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.schema.columns import Columns
+from snugfit.data.schema.rows import Row
 from snugfit.data.schema.task_schemas import SEARCH_TASKS
 from snugfit.jobs.finetune.rows import checked_rows
 from snugfit.jobs.inference.corpus_search import open_corpus, parse_with_corpus
@@ -107,16 +109,28 @@ def _score_search(
         if settings.corpus and summary.has_classes:
             raise UserError(f"{name} has classes, so its texts are searched. Leave --corpus out.")
         if settings.corpus:
-            passages = open_corpus(settings, trained.columns, corpus)
-            if lacking := data.use_corpus(row.texts[0] for row in passages):
-                log.warning(
-                    f"{settings.corpus} lacks {counted(lacking, 'relevant passage')} of {name}, "
-                    "which count as missed. Passages are matched by their exact text."
-                )
+            _use_corpus(data, name, open_corpus(settings, trained.columns, corpus), settings.corpus)
         if trained.task == "rank" and not summary.has_negatives:
             log.info(f"Every passage is relevant, so BM25 adds {MINED_CANDIDATES} to each query's.")
         with scorer_for(trained, settings) as scorer:
             task, state = scorer.info.task, scorer.score_search(data).total
         if is_reported:
             findings = comparison(task, {"model": state, "bm25": bm25_state(task, data)})
-    return EvaluateResult(task=task.name, rows=len(rows), metrics=task.metrics(state)), findings
+    metrics, queries = task.metrics(state), state["queries"]
+    return EvaluateResult(
+        task=task.name, rows=len(rows), queries=queries, metrics=metrics
+    ), findings
+
+
+def _use_corpus(data: Judgements, name: str, passages: Iterable[Row], corpus: str) -> None:
+    held, relevant = data.use_corpus(row.texts[0] for row in passages)
+    if not held:
+        raise UserError(
+            f"{corpus} has none of the relevant passages of {name}, which are matched by their "
+            "text. Add them, or choose its columns with --corpus-text, such as title,text."
+        )
+    if held < relevant:
+        log.warning(
+            f"{corpus} lacks {counted(relevant - held, 'relevant passage')} of {name}, which count "
+            "as missed. Passages are matched by their text."
+        )

@@ -79,7 +79,7 @@ def search_rows(
         with grouped(rows) as data:
             queries = data.queries()
             if count:
-                log.info(f"Mining {counted(count, 'negative')} for each relevant passage")
+                log.info(f"Mining {counted(count, 'negative')} for each pair")
                 retrieve = _by_model(miner, options) if miner else by_bm25
                 queries = with_negatives(queries, lambda x: count * _positives(x), retrieve)
             for query in queries:

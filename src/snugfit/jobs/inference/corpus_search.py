@@ -33,13 +33,18 @@ Kind = TypeVar("Kind", bound=CorpusOptions)
 
 
 def parse_with_corpus(kind: type[Kind], values: dict[str, Any]) -> tuple[Kind, Data | None]:
-    """Parse the options, and return them with the corpus if that is in memory and not a path."""
+    """Parse the options, and return them with the corpus unless that is a single path."""
     corpus = values.get("corpus")
     if corpus is None or isinstance(corpus, str | os.PathLike):
         return parse(kind, values), None
-    if hasattr(corpus, "tolist") or isinstance(corpus, list | tuple):  # perhaps of plain texts
+    is_list = hasattr(corpus, "tolist") or isinstance(corpus, list | tuple)
+    if is_list and not all(map(_is_file, corpus)):  # then rows, or plain texts
         corpus = [x if hasattr(x, "keys") else {"text": x} for x in corpus]
     return parse(kind, values | {"corpus": "the corpus"}), corpus
+
+
+def _is_file(item: Any) -> bool:
+    return isinstance(item, os.PathLike) or (isinstance(item, str) and os.path.isfile(item))  # noqa: PTH113
 
 
 def open_corpus(

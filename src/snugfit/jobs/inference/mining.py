@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from snugfit.data.dataset.source import in_chunks
 from snugfit.data.schema.rows import Row
-from snugfit.data.schema.search_rows import has_classes
+from snugfit.data.schema.search_rows import has_classes, normalized
 from snugfit.jobs.inference.retrieval import BLOCK, Hits, bm25_search
 from snugfit.tasks.metrics.ranking import DEPTH
 
@@ -39,4 +39,4 @@ def with_negatives(
 
 
 def _groups(row: Row) -> tuple[str, ...]:
-    return row.label if has_classes(row) else row.texts
+    return row.label if has_classes(row) else tuple(map(normalized, row.texts))

@@ -36,7 +36,9 @@ class _Tally:
         is_wanted = task.metric == "spearman" or summary.wants_correlation(task.name)
         self.correlates = summary.is_scored or is_wanted
         self.state: MetricState = {"queries": 0, "loss": 0.0, "sums": Counter(), "each": []}
-        self.state["unanswered"] = self.state["unrivalled"] = self._pairs = 0
+        # The queries that have no relevant passage, and those that have only one hit.
+        self.state |= {"unanswered": 0, "unrivalled": 0}
+        self._pairs = 0
 
     def add(self, query: str, found: NDArray[Any], judged: NDArray[Any], logits: Any) -> None:
         """Count a query, given the gains of its hits and of all its judged passages."""

@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from snugfit.core.errors import counted
 from snugfit.jobs.results import EvaluateResult
 from snugfit.tasks.registry import TASKS
 
@@ -31,20 +30,22 @@ def judge(export: dict[str, Any], scores: tuple[EvaluateResult, EvaluateResult] 
     if scores:
         before, after = scores
         metric = next(name for name in TASKS[export["task"]].kind.choices if name != "loss")
-        lost, rows = 100 * (before["metrics"][metric] - after["metrics"][metric]), after["rows"]
+        lost = 100 * (before["metrics"][metric] - after["metrics"][metric])
+        unit, units = ("query", "queries") if "queries" in after else ("row", "rows")
+        count = after.get("queries", after["rows"])
         change = f"loses {lost:.2f} points of" if not lost <= 0 else "loses no"
-        found = f"on {counted(rows, 'row')} it {change} {metric}"
-        if not lost <= max(_POINTS, 100 * _CHANCE_ROWS / rows):
+        found = f"on {count:,} {unit if count == 1 else units} it {change} {metric}"
+        if not lost <= max(_POINTS, 100 * _CHANCE_ROWS / count):
             return Verdict(False, f"Less accurate: {found}. If that matters, leave --int8 out.")
-        if lost <= _POINTS and rows >= _ENOUGH_ROWS:
+        if lost <= _POINTS and count >= _ENOUGH_ROWS:
             return Verdict(True, f"Safe to use: {found}.")
-        doubt = f"Too few rows to be sure: {found}. It takes {_ENOUGH_ROWS} or more."
+        doubt = f"Too few {units} to be sure: {found}. It takes {_ENOUGH_ROWS} or more."
     if TASKS[export["task"]].generates:
         doubt = f"Many of its texts will be worded differently. {doubt}"
     if not (difference := export["relative_difference"]) <= _USUAL_DIFFERENCE:
         return Verdict(
             False,
-            f"Do not trust it yet: on random tokens its logits are off by {difference:.0%}, and "
+            f"Do not trust it yet: on random tokens its outputs are off by {difference:.0%}, and "
             f"{_USUAL_DIFFERENCE:.0%} is the most that is usual. {doubt}",
         )
     return Verdict(None, f"Probably fine: it follows the model as closely as is usual. {doubt}")
