@@ -1,7 +1,7 @@
 """`snugfit serve` under load, one Banking77 test text in each request. It needs `wrk` on the path.
 
     speed     Requests a second from 1 and 32 clients, beside FastAPI around the stock pipeline.
-    memory    Private memory over 100,000 requests.
+    memory    Private memory over 100,000 requests, with a queue that never empties.
     overload  What becomes of requests that arrive ten times as fast as they can be answered.
 
 Run it on an otherwise idle machine: the load comes from the same cores. It prints Markdown tables.
@@ -11,6 +11,7 @@ import argparse
 import asyncio
 import json
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
+from urllib.request import urlopen
 
 import aiohttp
 import psutil
@@ -28,6 +30,7 @@ from corpora import CORPORA, write_corpus
 from measure import DATA, download_model, snugfit
 
 HERE = Path(__file__).parent
+_ANSWERED = re.compile(r'snugfit_requests_total{route="/predict",status="200"} (\S+)')
 
 
 class Server(NamedTuple):
@@ -46,13 +49,18 @@ def started(*arguments: object) -> Iterator[Server]:
             process.terminate()
 
 
-def served(model: Path) -> AbstractContextManager[Server]:
-    return started("-m", "snugfit", "serve", model, "--port=0", "--device=cpu", "--json")
+def served(model: Path, *flags: str) -> AbstractContextManager[Server]:
+    return started("-m", "snugfit", "serve", model, "--port=0", "--device=cpu", "--json", *flags)
+
+
+def wrk_command(url: str, clients: int, seconds: int, bodies: Path) -> list[str | Path]:
+    load = ["-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=60s", "-s", HERE / "serve.lua"]
+    return ["wrk", *load, url, "--", bodies]
 
 
 def wrk(url: str, clients: int, seconds: int, bodies: Path) -> dict[str, float]:
-    load = ["-t1", f"-c{clients}", f"-d{seconds}s", "--timeout=60s", "-s", HERE / "serve.lua"]
-    result = json.loads(subprocess.check_output(["wrk", *load, url, "--", bodies]).splitlines()[-1])
+    output = subprocess.check_output(wrk_command(url, clients, seconds, bodies))
+    result = json.loads(output.splitlines()[-1])
     if result["failed"]:
         raise RuntimeError(f"{result['failed']} requests to {url} failed")
     time.sleep(0.6)  # for the requests that were under way
@@ -86,14 +94,20 @@ def speed(args: argparse.Namespace, bodies: Path) -> None:
 
 
 def memory(args: argparse.Namespace, bodies: Path) -> None:
+    """The load has no pause, and is more than a batch: an idle server could tidy up."""
     print("| Requests | Private memory, MB |\n|---|---|")
-    with served(args.model) as server:
-        total = 0
-        while total < 100_000:
-            total += wrk(f"{server.url}/predict", 32, args.seconds, bodies)["requests"]
-            print(
-                f"| {total:,} | {psutil.Process(server.pid).memory_full_info().uss / 2**20:.1f} |"
-            )
+    with served(args.model, "--max-batch-tokens=1024") as server:
+        command, total = wrk_command(f"{server.url}/predict", 256, 86_400, bodies), 0
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as load:
+            try:
+                while total < 100_000:
+                    time.sleep(args.seconds)
+                    with urlopen(f"{server.url}/metrics") as reply:
+                        total = int(float(_ANSWERED.findall(reply.read().decode())[0]))
+                    private = psutil.Process(server.pid).memory_full_info().uss
+                    print(f"| {total:,} | {private / 2**20:.1f} |")
+            finally:
+                load.terminate()
 
 
 def overload(args: argparse.Namespace, bodies: Path) -> None:

@@ -13,6 +13,7 @@ import requests
 import tiny
 import uvicorn
 
+import snugfit
 from snugfit.jobs.inference.model_info import find_trained
 from snugfit.jobs.options import ServeOptions
 from snugfit.jobs.serving.access import Access
@@ -33,7 +34,7 @@ LONG = "apple " * 150 + "iron " * 150  # over the tiny models' 200 tokens
 
 
 def save_models(folder):
-    """A stock checkpoint for each task, with the options that it is loaded with."""
+    """A stock checkpoint for each task and a few runs, with the options that load each."""
 
     def stock(name, head, labels=None, **config):
         config |= {"id2label": dict(enumerate(labels))} if labels else {}
@@ -43,14 +44,19 @@ def save_models(folder):
     number, embedder = stock("regress", pooled, ["price"]), stock("embed", "")
     prompts = {"prompts": {"query": "old ", "document": ""}}
     (embedder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+    masked, words = stock("mlm", "ForMaskedLM"), {x: tiny.TOPICS[x][0] for x in tiny.TOPICS}
+    cloze = {"pattern": "{mask} of {text}", "verbalizer": words, "max_length": 200}
+    cloze |= {"max_steps": 1, "repetitions": 1, "device": "cpu"}
+    snugfit.fewshot(tiny.rows(9), folder / "cloze", model=masked, distill=False, **cloze)
     return {
+        "cloze": (folder / "cloze", {}),
         "classify": (stock("classify", pooled, CLASSES), {}),
         "multilabel": (stock("multilabel", pooled, CLASSES, problem_type=several), {}),
         "regress": (number, {}),
         "tag": (stock("tag", "ForTokenClassification", TAGS), {}),
         "qa": (stock("qa", "ForQuestionAnswering"), {}),
         "seq2seq": (made_up.save_writer(folder / "t5"), {"max_new_tokens": 4}),
-        "fill-mask": (stock("mlm", "ForMaskedLM"), {}),
+        "fill-mask": (masked, {}),
         "embed": (embedder, {"task": "embed"}),
         "rank": (number, {"task": "rank"}),
         "export": (RELEASED / "format-1/export", {}),

@@ -62,7 +62,7 @@ def by_label(scores):
     ("name", "inputs"),
     [
         *((name, [*TEXTS, "", LONG]) for name in ("classify", "multilabel", "regress", "seq2seq")),
-        *((name, [*TEXTS, "", LONG]) for name in ("embed", "export", "run", "units")),
+        *((name, [*TEXTS, "", LONG]) for name in ("embed", "export", "run", "units", "cloze")),
         ("tag", [*TEXTS, "", LONG, ["old apple", "fig"]]),
         ("qa", [*PAIRS, {"id": "q", "question": "a", "context": LONG}, ["a", ""]]),
         ("rank", [*PAIRS, [LONG, LONG]]),
@@ -114,10 +114,32 @@ def test_a_long_text_is_cut_as_asked_and_the_reply_says_so(server):
     left = client.post("/predict", inputs=LONG, truncation_direction="Left")
     assert left == client.post("/predict", inputs=" ".join(LONG.split()[-198:]))
     assert left != client.post("/predict", inputs=LONG)
-    refused = client.send("/predict", {"inputs": LONG, "truncate": False})
-    assert (refused.status_code, "302 tokens" in refused.text) == (422, True)
-    whole = server("tag").send("/predictions", {"inputs": [LONG]}).headers
+    assert client.send("/tokenize", {"inputs": LONG}).headers["x-truncated-inputs"] == "0"
+    whole = server("tag").send("/predictions", {"inputs": [LONG], "truncate": False}).headers
     assert (whole["x-truncated-inputs"], whole["x-compute-tokens"]) == ("0", "302")
+    for name in "cloze", "fill-mask":
+        body = {"inputs": "[MASK]", "truncation_direction": "left"}
+        assert "cannot cut that end" in server(name).send("/predict", body).text
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "fits", "too_long"),
+    [
+        ("classify", "/predict", ["fig " * 198], ["fig " * 199]),
+        ("cloze", "/predict", ["fig " * 196], ["fig " * 197]),  # beside the pattern's two tokens
+        ("qa", "/predictions", ["a " * 98, LONG], ["a " * 99, LONG]),  # half of a window
+        ("fill-mask", "/", "[MASK]", f"[MASK] {LONG}"),
+        ("embed", "/v1/embeddings", "fig", LONG),
+    ],
+    ids=lambda value: str(value)[:14],
+)
+def test_each_cut_is_counted_and_may_be_refused(name, path, fits, too_long, server, loaded, said):
+    body = {"inputs": [fits, too_long], "input": [fits, too_long]}  # the second is OpenAI's
+    assert server(name).send(path, body).headers["x-truncated-inputs"] == "1"
+    loaded(name).predict(body["inputs"])
+    assert "1 of 2 rows" in said()
+    refused = server(name).send(path, body | {"truncate": False})
+    assert (refused.status_code, "Input 2 is too long" in refused.text) == (422, True)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -162,6 +184,8 @@ def test_hugging_faces_client_reads_every_task(server, loaded):
     assert writer.summarization(text).summary_text == written
     assert writer.translation(text).translation_text == written
     assert writer.text_generation(text, max_new_tokens=2).split() == written.split()[:2]
+    with pytest.raises(Exception, match="`stream` must be false"):
+        list(writer.text_generation(text, stream=True))
 
     fills = client("fill-mask").fill_mask("the [MASK] apple", top_k=2)
     assert fills[0].sequence == loaded("fill-mask").predict("the [MASK] apple")[0]["text"]
@@ -189,6 +213,9 @@ def test_openais_client_reads_vectors_and_errors(options, server, loaded):
 def test_embed_rerank_and_tokenize_have_teis_shapes(server, loaded):
     vectors = server("embed").post("/embed", inputs=TEXTS[0], normalize=False)
     assert vectors == [each["embedding"] for each in loaded("embed").predict(TEXTS[0])]
+    options = {"normalize": False, "dimensions": 4, "prompt_name": "query"}
+    inside = server("embed").post("/", inputs=TEXTS, parameters=options)
+    assert inside == server("embed").post("/embed", inputs=TEXTS, **options)
     for name, raw in ("rank", False), ("rank", True), ("regress", True):
         ranked = server(name).post(
             "/rerank", query="with a", texts=TEXTS, return_text=True, raw_scores=raw
@@ -232,8 +259,11 @@ def test_label_studio_gets_choices_under_the_projects_own_names(server, loaded, 
 
 def test_label_studio_gets_the_spans_that_the_project_has_labels_for(server, loaded, said):
     client, text = server("tag"), " ".join(TEXTS)
-    client.post("/label-studio/setup", project="1.2", schema=SPANS)
-    assert f'no place for the labels "{HOSTILE}"' in said()
+    for config in SPANS, CHOICES, SPANS:  # it is called before every prediction
+        client.post("/label-studio/setup", project="1.2", schema=config)
+    lacking, unfit = said().splitlines()
+    assert f'no place for the labels "{HOSTILE}"' in lacking
+    assert "no predictions. The labelling config needs a <Labels>" in unfit
     tasks = [{"data": {"$undefined$": text}}]
     (found,) = client.post("/label-studio/predict", tasks=tasks, label_config=SPANS)["results"]
     assert [each["value"] for each in found["result"]] == [
@@ -255,7 +285,7 @@ def test_label_studio_gets_the_spans_that_the_project_has_labels_for(server, loa
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["classify", "tag", "qa", "seq2seq", "fill-mask", "embed", "rank"])
 def test_schemathesis_finds_no_failure_and_no_reply_outside_the_description(name, server):
-    schema = schemathesis.openapi.from_url(f"{server(name).url}/openapi.json")
+    schema, statuses = schemathesis.openapi.from_url(f"{server(name).url}/openapi.json"), set()
     wanted = [
         not_a_server_error,
         checks.status_code_conformance,
@@ -270,9 +300,11 @@ def test_schemathesis_finds_no_failure_and_no_reply_outside_the_description(name
         @hypothesis.settings(max_examples=8, suppress_health_check=list(hypothesis.HealthCheck))
         @hypothesis.given(cases)
         def check(case):
-            assert case.call_and_validate(checks=wanted).status_code != 424
+            statuses.add(case.call_and_validate(checks=wanted).status_code)
 
         check()
+    assert 422 in statuses
+    assert 424 not in statuses
 
 
 _TRY = """(async texts => {

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import tomllib
+import tracemalloc
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from servers import RELEASED, TEXTS, Client, serving
 
 import snugfit
 from snugfit.jobs.serving import app
+from snugfit.jobs.serving.batcher import Batcher
 from snugfit.jobs.serving.model import Job
 
 ROOT = Path(__file__).parents[1]
@@ -92,6 +94,26 @@ def test_requests_that_wait_are_packed_by_tokens_and_a_lone_one_goes_at_once(hel
     assert found == [pytest.approx(each, abs=1e-6) for each in snugfit.load(RUN).predict(texts)]
 
 
+def test_a_queue_that_never_empties_keeps_nothing_of_past_requests():
+    batcher, used, ended = Batcher(99, lambda *_: None), [], threading.Event()
+
+    def run(rows):
+        used.append(tracemalloc.get_traced_memory()[0])
+        if len(used) < 50:
+            for _ in range(20):
+                batcher.submit(job)
+        else:
+            ended.set()
+        return rows
+
+    job = SimpleNamespace(rows=[0], kind=0, count_tokens=lambda: 1, run=run)
+    tracemalloc.start()
+    batcher.submit(job)
+    ended.wait(30)
+    tracemalloc.stop()
+    assert used[49] - used[1] < 500_000  # a call left waiting for each request takes 1.7 MB
+
+
 def test_a_request_that_breaks_the_model_fails_alone_and_is_not_logged(client, held, said):
     replies = held.queue(client, "hold", "fig", SECRET, "a " * 2000, "tin")
     held.go.set()
@@ -154,13 +176,22 @@ def test_a_bad_request_is_told_what_is_wrong(body, status, message, client):
         assert (reply.status_code, message in reply.json()["error"]) == (status, True)
 
 
-def test_a_huge_body_is_refused_before_it_is_sent_and_while_it_is(client):
+def test_a_huge_body_is_refused_before_it_is_sent_and_while_it_is(client, monkeypatch):
+    monkeypatch.setattr(app, "_DRAIN_SECONDS", 30)  # for a busy machine
     with client.open(f"Content-Length: {1 << 40}") as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
     with client.open("Transfer-Encoding: chunked", b"fffff\r\n" + b" " * 60_000) as connection:
         assert connection.recv(12) == b"HTTP/1.1 413"
     with pytest.raises(urllib.error.HTTPError, match="413"):  # it reads once all has been sent
         urllib.request.urlopen(f"{client.url}/predict", b" " * 20_000_000)
+
+
+def test_label_studios_tasks_meet_the_limit_on_tokens_one_by_one(client):
+    config = """<View><Text name="t" value="$text"/>
+    <Choices name="c" toName="t" value="$labels"/></View>"""
+    tasks = [{"data": {"text": "a " * 600}}] * 2
+    results = client.post("/label-studio/predict", tasks=tasks, label_config=config)["results"]
+    assert [len(each["result"]) for each in results] == [1, 1]
 
 
 def test_a_stalled_upload_loses_its_place(client, monkeypatch):

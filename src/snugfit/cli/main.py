@@ -217,7 +217,7 @@ def predict(
             print(json.dumps({"rows": rows}))
 
 
-@_command(example="export runs/tickets --int8 --eval test.csv --out serve")
+@_command(example="export runs/tickets --int8 --eval test.csv --out deploy")
 @with_flags(ExportOptions)
 def export(
     model: Model,

@@ -37,6 +37,7 @@ class Batcher:
         self._max_tokens, self._on_batch = max_tokens, on_batch
         self._waiting: dict[Results, Job] = {}  # in the order of arrival
         self._thread = ThreadPoolExecutor(1, "snugfit-batcher")
+        self._is_due = False  # whether the thread has a call of `_run_all` still to start
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call a function on the batcher's thread, and wait for its result."""
@@ -47,8 +48,15 @@ class Batcher:
         future: Results = Future()
         future.add_done_callback(lambda done: self._waiting.pop(done, None))
         self._waiting[future] = job
-        self._thread.submit(self._run_next)  # which does nothing if an earlier turn took the job
+        if not self._is_due:  # a call for each job would pile up while the queue never empties
+            self._is_due = True
+            self._thread.submit(self._run_all)
         return future
+
+    def _run_all(self) -> None:
+        self._is_due = False
+        while self._waiting:
+            self._run_next()
 
     def _run_next(self) -> None:
         by_kind: dict[Hashable, dict[Results, Job]] = defaultdict(dict)

@@ -62,7 +62,7 @@ class TaggingParameters(Parameters):
     ignore_labels: Many[str] | None = None
 
 
-class Tagging(Body):
+class Tagging(Truncation):
     inputs: Texts
     parameters: TaggingParameters | None = None
 
@@ -73,7 +73,7 @@ class AnsweringParameters(Parameters):
     handle_impossible_answer: bool | None = None
 
 
-class Answering(Body):
+class Answering(Truncation):
     inputs: Question | Many[Question] = Field(
         description="an object with the strings `question` and `context`, or a list of those"
     )
@@ -96,18 +96,19 @@ class Generation(Truncation):
         description="a string, or a list of strings or of lists of them"
     )
     parameters: GenerationParameters | None = None
+    stream: Literal[False] | None = Field(None, description="false, since a text is sent whole")
 
 
 class FillingParameters(Parameters):
     top_k: Annotated[Count, Field(le=5)] | None = None
 
 
-class Filling(Body):
+class Filling(Truncation):
     inputs: Texts
     parameters: FillingParameters | None = None
 
 
-class Predictions(Body):
+class Predictions(Truncation):
     inputs: str | Question | Many[str | Many[str] | Question] = Field(
         description="a list of inputs: strings, lists of strings, or questions with a context"
     )
@@ -123,13 +124,16 @@ class Prompting(Truncation):
     prompt_name: str | None = None
 
 
-class Embedding(Prompting):
-    inputs: Texts
+class EmbeddingParameters(Prompting):
     normalize: bool = True
     dimensions: Count | None = None
 
 
-class OpenAIEmbedding(Body):
+class Embedding(EmbeddingParameters):
+    inputs: Texts
+
+
+class OpenAIEmbedding(Truncation):
     input: Texts
     model: str | None = None
     dimensions: Count | None = None
@@ -150,7 +154,7 @@ class EmbeddingOrSimilarity(Embedding):
     inputs: Texts | Sentences = Field(  # type: ignore[assignment]
         description="a string, a list of strings, or `source_sentence` and `sentences`"
     )
-    parameters: Prompting | None = None
+    parameters: EmbeddingParameters | None = None
 
 
 class Reranking(Truncation):

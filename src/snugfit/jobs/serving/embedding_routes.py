@@ -47,7 +47,7 @@ async def embed(call: Call, body: Embedding) -> list[list[float]]:
 
 async def embed_for_openai(call: Call, body: OpenAIEmbedding) -> OpenAIVectors:
     """Return a vector of unit length for each text, as OpenAI's API does."""
-    vectors = await _vectors(call, Embedding(inputs=body.input, dimensions=body.dimensions))
+    vectors = await _vectors(call, Embedding(inputs=body.input, **body.model_dump()))
     encoded: list[Any]
     if body.encoding_format == "base64":
         encoded = [base64.b64encode(x.tobytes()).decode() for x in vectors.astype("<f4")]
@@ -73,10 +73,11 @@ async def embed_or_compare(
     call: Call, body: EmbeddingOrSimilarity
 ) -> list[list[float]] | list[float]:
     """As /embed or, given `source_sentence` and `sentences`, as /similarity."""
+    if body.parameters:
+        body = body.model_copy(update=body.parameters.model_dump(exclude_unset=True))
     if isinstance(body.inputs, Sentences):
-        return await similarity(call, Similarity(inputs=body.inputs, parameters=body.parameters))
-    given = body.parameters.model_dump(exclude_none=True) if body.parameters else {}
-    return await embed(call, body.model_copy(update=given))
+        return await similarity(call, Similarity(inputs=body.inputs, parameters=body))
+    return await embed(call, body)
 
 
 def prompted(model: ServedModel, rows: list[Row], name: str | None) -> list[Row]:

@@ -9,7 +9,7 @@ from snugfit.data.schema.rows import Row
 from snugfit.jobs.serving.bodies import Predictions, Tokenization
 from snugfit.jobs.serving.embedding_routes import prompted
 from snugfit.jobs.serving.errors import Refusal
-from snugfit.jobs.serving.inputs import as_list, rows_of
+from snugfit.jobs.serving.inputs import rows_of
 from snugfit.jobs.serving.model import Call, ServedModel, predictions
 
 _MOST_TO_TOKENIZE = 100_000  # characters: the reply may be 60 times as large
@@ -26,13 +26,7 @@ class Token(TypedDict):
 
 async def predict(call: Call, body: Predictions) -> list[dict[str, Any]]:
     """Return for each input just what `snugfit predict` prints."""
-    items = as_list(body.inputs)
-    if not call.model.trained.is_per_word:
-        return await call.run(predictions, rows_of(call.model, items, may_be_empty=True))
-    texts = [" ".join(item) if isinstance(item, list) else item for item in items]
-    rows = zip(rows_of(call.model, texts, may_be_empty=True), items, strict=True)
-    split = [row._replace(words=tuple(x)) if isinstance(x, list) else row for row, x in rows]
-    return await call.run(predictions, split)
+    return await call.run(predictions, rows_of(call.model, body.inputs, may_be_empty=True), body)
 
 
 async def tokenize(call: Call, body: Tokenization) -> list[list[Token]]:
@@ -40,8 +34,7 @@ async def tokenize(call: Call, body: Tokenization) -> list[list[Token]]:
     rows = prompted(call.model, rows_of(call.model, body.inputs, [1]), body.prompt_name)
     if sum(len(row.texts[0]) for row in rows) > _MOST_TO_TOKENIZE:
         raise Refusal(422, f"/tokenize takes {_MOST_TO_TOKENIZE:,} characters at most. Send fewer.")
-    found = await call.run(_tokens, rows)
-    call.truncated = 0  # whatever the model would cut, this does not
+    found = await call.run(_tokens, rows, None)
     return [[x for x in tokens if body.add_special_tokens or not x["special"]] for tokens in found]
 
 

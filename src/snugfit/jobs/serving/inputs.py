@@ -1,5 +1,6 @@
 """A request's inputs as rows, with as many texts as the model takes."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,28 +19,27 @@ def rows_of(
     Args:
         sizes: How many texts an input may have, if not as many as the model was trained on.
     """
-    rows, items, most = [], as_list(inputs), model.options.max_inputs
+    rows, most = [], model.options.max_inputs
+    items = inputs if isinstance(inputs, list) else [inputs]
     sizes = sizes or ([model.trained.texts] if model.trained.texts else [1, 2])
     if not items:
         raise Refusal(400, "The request has no inputs.")
     if len(items) > most:
         raise too_many(len(items), "inputs", most, "--max-inputs")
     for number, item in enumerate(items, 1):
-        texts = _texts(item)
-        if len(texts) not in sizes:
-            takes = " or ".join(map(str, sizes))
-            found = (
-                f"Input {number} has {counted(len(texts), 'text')}, but the model takes {takes}."
+        row = _row(item, number, model.trained.is_per_word)
+        if len(row.texts) not in sizes:
+            found, takes = counted(len(row.texts), "text"), " or ".join(map(str, sizes))
+            one = json.dumps(["text"] * sizes[0])
+            raise Refusal(
+                422,
+                f"Input {number} has {found}, but the model takes {takes}. A batch is a list of "
+                f"lists, such as [{one}, {one}].",
             )
-            raise Refusal(422, f'{found} A batch is a list of lists, such as [["a"], ["b"]].')
-        if not (may_be_empty or any(texts)):
+        if not (may_be_empty or any(row.texts)):
             raise Refusal(400, f"Input {number} is empty.")
-        rows.append(Row(texts, None, 0, number, item.id if isinstance(item, Question) else ""))
+        rows.append(row)
     return rows
-
-
-def as_list(inputs: Any) -> list[Any]:
-    return inputs if isinstance(inputs, list) else [inputs]
 
 
 def one_or_each(inputs: Any, results: list[Any]) -> Any:
@@ -47,9 +47,11 @@ def one_or_each(inputs: Any, results: list[Any]) -> Any:
     return results if isinstance(inputs, list) else results[0]
 
 
-def _texts(item: Any) -> tuple[str, ...]:
+def _row(item: Any, number: int, is_per_word: bool) -> Row:
     if isinstance(item, Question):
-        return item.question, item.context
+        return Row((item.question, item.context), None, 0, number, item.id)
     if isinstance(item, Pair):
-        return (item.text,) if item.text_pair is None else (item.text, item.text_pair)
-    return (item,) if isinstance(item, str) else tuple(item)
+        item = item.text if item.text_pair is None else (item.text, item.text_pair)
+    if is_per_word and isinstance(item, list):
+        return Row((" ".join(item),), None, 0, number, words=tuple(item))
+    return Row((item,) if isinstance(item, str) else tuple(item), None, 0, number)

@@ -1,6 +1,8 @@
 """A prediction back end for Label Studio, for classes and spans. It keeps no state."""
 
+import asyncio
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import fmean
 from typing import Any, Self
 from xml.etree.ElementTree import Element, ParseError
@@ -9,9 +11,9 @@ from defusedxml.ElementTree import fromstring
 from typing_extensions import TypedDict
 
 from snugfit.core.console import log
-from snugfit.core.errors import first_line, listed
+from snugfit.core.errors import listed
 from snugfit.data.schema.tags import are_entity_tags, parts
-from snugfit.jobs.serving.bodies import AnnotationTasks, Body, Setup
+from snugfit.jobs.serving.bodies import AnnotationTasks, Body, Setup, Truncation
 from snugfit.jobs.serving.errors import Refusal
 from snugfit.jobs.serving.inputs import rows_of
 from snugfit.jobs.serving.model import Call, ServedModel, predictions
@@ -47,12 +49,13 @@ class Control:
 
     @classmethod
     def find(cls, config: str, model: ServedModel) -> Self:
+        """Choose the one with most of the model's labels. No refusal quotes the config."""
         if config.count("<Choices") + config.count("<Labels") > _MOST_CONTROLS:
             raise Refusal(422, f"The labelling config has over {_MOST_CONTROLS} controls.")
         try:
             view = fromstring(config)
-        except (ParseError, ValueError, LookupError) as error:
-            raise Refusal(422, f"Cannot read the labelling config: {first_line(error)}.") from None
+        except (ParseError, ValueError, LookupError):
+            raise Refusal(422, "Cannot read the labelling config as plain XML.") from None
         kind, own = "Labels" if model.task == "tag" else "Choices", _labels(model)
         texts = {x.get("name"): x for x in view.iter("Text") if x.get("value", "")[:1] == "$"}
         controls = [
@@ -114,10 +117,11 @@ async def setup(call: Call, body: Setup) -> dict[str, str]:
     if body.label_config:
         try:
             known = Control.find(body.label_config, call.model).labels
-        except Refusal:
-            known = {}
-        if lacking := [label for label in _labels(call.model) if label not in known]:
-            log.warning(f"A Label Studio project has no place for the labels {listed(lacking)}.")
+        except Refusal as refusal:  # Label Studio shows no error reply to its user
+            _warn_once(f"A Label Studio project will get no predictions. {refusal}")
+        else:
+            if lacking := [label for label in _labels(call.model) if label not in known]:
+                _warn_once(f"A Label Studio project has no place for the labels {listed(lacking)}.")
     return {"model_version": _version(call.model)}
 
 
@@ -127,7 +131,10 @@ async def predict(call: Call, body: AnnotationTasks) -> Results:
     inputs = [control.texts(task.data) for task in body.tasks]
     present, found = list(filter(None, inputs)), []
     for start in range(0, len(present), size):
-        found += await call.run(predictions, rows_of(call.model, present[start : start + size]))
+        # A job for each, so that the limit on tokens is a task's: Label Studio cannot send fewer.
+        rows = rows_of(call.model, present[start : start + size])
+        jobs = (call.run(predictions, [row], Truncation()) for row in rows)
+        found += [prediction for (prediction,) in await asyncio.gather(*jobs)]
     regions, version, results = map(control.regions, found), _version(call.model), []
     for texts in inputs:
         result = next(regions) if texts else []
@@ -139,6 +146,12 @@ async def predict(call: Call, body: AnnotationTasks) -> Results:
 async def webhook(call: Call, body: Body) -> dict[str, str]:
     """Acknowledge an event. The server never trains."""
     return {"status": "ok"}
+
+
+@lru_cache
+def _warn_once(message: str) -> None:
+    """Label Studio calls /setup again before every prediction."""
+    log.warning(message)
 
 
 def _version(model: ServedModel) -> str:

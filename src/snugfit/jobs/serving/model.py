@@ -41,7 +41,7 @@ class ServedModel:
         task: The task's name; "fill-mask" for the latter.
         labels: Its labels; for a single score, the name that `transformers` gives it.
         version: Changes when the model's files do.
-        reads_whole: Whether it reads a long text in windows, and so cuts none.
+        reads_whole: Whether it reads a long text in windows. A long question is still cut.
     """
 
     def __init__(self, trained: ModelInfo, options: ServeOptions) -> None:
@@ -74,8 +74,8 @@ class ServedModel:
     def from_other_side(self) -> Tokenizer:
         """The tokenizer that cuts a long text at the other end."""
         usual = self.tokenizer
-        if not usual.hf_tokenizer.is_fast:
-            raise Refusal(422, f"This model's tokenizer truncates only on the {usual.side}.")
+        if self.trained.is_cloze or not (self.trained.task and usual.hf_tokenizer.is_fast):
+            raise Refusal(422, "This model cannot cut that end. Leave `truncation_direction` out.")
         side = "left" if usual.side == "right" else "right"
         return Tokenizer(usual.hf_tokenizer, usual.max_length, side)
 
@@ -85,16 +85,17 @@ class Job:
     """A request's rows, with all that decides how they are run.
 
     Attributes:
+        truncation: None if the rows are only tokenized, so that none is cut.
         settings: The fields of the task that the request overrides.
     """
 
     model: ServedModel
     compute: Compute
     rows: list[Row]
-    truncation: Truncation
+    truncation: Truncation | None
     settings: dict[str, Any]
     # Not a `cached_property`, whose one lock in Python 3.11 would have short jobs wait for long.
-    _lengths: list[int] = field(default_factory=list)  # in tokens, before any are cut
+    _sizes: list[tuple[int, bool]] = field(default_factory=list)
 
     @property
     def kind(self) -> Hashable:
@@ -102,35 +103,39 @@ class Job:
 
     @property
     def _is_from_other_side(self) -> bool:
-        side = self.truncation.truncation_direction or self.model.tokenizer.side
-        return side.lower() != self.model.tokenizer.side
+        side = self.truncation and self.truncation.truncation_direction
+        return side is not None and side.lower() != self.model.tokenizer.side
 
-    def _measure(self) -> list[int]:
-        tokenizer, lengths = self.model.tokenizer, []
-        prefix = self.model.runner.task.prefix if self.model.task == "seq2seq" else ""
-        for first, *rest in (as_pair(row.texts) for row in self.rows):
-            ids = tokenizer.encode_phrases([prefix + first, *rest], after_space=False)
-            template = tokenizer.pair_template if rest else tokenizer.template
-            lengths.append(sum(map(len, ids)) + template.size)
-        return lengths
+    def _measure(self, row: Row) -> tuple[int, bool]:
+        """Return how many tokens the model reads of a row, and whether it is cut."""
+        model, tokenizer, limit = self.model, self.model.tokenizer, self.model.tokenizer.max_length
+        if self.truncation and model.trained.is_cloze:
+            filled = model.runner.task.encode([row], tokenizer)
+            return len(filled["tokens"].values), bool(filled["cut"].values[0])
+        prefix = model.runner.task.prefix if model.task == "seq2seq" else ""
+        first, *rest = as_pair(row.texts)
+        ids = tokenizer.encode_phrases([prefix + first, *rest], after_space=False)
+        special = (tokenizer.pair_template if rest else tokenizer.template).size
+        length = sum(map(len, ids)) + special
+        if self.truncation and not model.reads_whole:
+            return min(length, limit), length > limit
+        is_long_question = model.task == "qa" and len(ids[0]) > (limit - special) // 2
+        return length, bool(rest) and is_long_question and length > limit
 
     @property
-    def truncated(self) -> int:
-        """The number of rows that are cut."""
-        limit = self.model.tokenizer.max_length
-        return 0 if self.model.reads_whole else sum(length > limit for length in self._lengths)
+    def cut(self) -> list[Row]:
+        return [row for row, (_, is_cut) in zip(self.rows, self._sizes, strict=True) if is_cut]
 
     def count_tokens(self) -> int:
         """Count the tokens that the model reads, and refuse a request that is past a limit."""
-        self._lengths = self._lengths or self._measure()
-        length, most = self.model.tokenizer.max_length, self.model.options.max_request_tokens
-        if self.truncation.truncate is False and self.truncated:
+        self._sizes = self._sizes or list(map(self._measure, self.rows))
+        if self.truncation and self.truncation.truncate is False and (cut := self.cut):
             raise Refusal(
                 422,
-                f"An input has {max(self._lengths):,} tokens, but the model takes {length:,}. "
-                "Shorten it, or set `truncate` to true.",
+                f"Input {cut[0].number} is too long for the model, which takes "
+                f"{self.model.tokenizer.max_length:,} tokens. Shorten it, or allow `truncate`.",
             )
-        tokens = sum(n if self.model.reads_whole else min(n, length) for n in self._lengths)
+        tokens, most = sum(n for n, _ in self._sizes), self.model.options.max_request_tokens
         if tokens > most:
             raise too_many(tokens, "tokens", most, "--max-request-tokens")
         return tokens
@@ -158,7 +163,7 @@ class Call:
         self,
         compute: Compute,
         rows: list[Row],
-        truncation: Truncation | None = None,
+        truncation: Truncation | None,
         **settings: Any,
     ) -> Any:
         """Return `compute`'s results for these rows, which may share a batch with others'."""
@@ -167,8 +172,8 @@ class Call:
         if characters > (most := self.model.options.max_body_bytes):
             raise too_many(characters, "characters", most, "--max-body-bytes")
         given = {name: value for name, value in settings.items() if value is not None}
-        job = Job(self.model, compute, rows, truncation or Truncation(), given)
+        job = Job(self.model, compute, rows, truncation, given)
         results = await asyncio.wrap_future(self.model.batcher_for(characters).submit(job))
         self.tokens += job.count_tokens()
-        self.truncated += job.truncated
+        self.truncated += len(job.cut)
         return results

@@ -45,7 +45,7 @@ class Fill(TypedDict):
 async def tag(call: Call, body: bodies.Tagging) -> list[Entity] | list[list[Entity]]:
     """Find whole entities. Offsets count code points."""
     ignored = set((body.parameters and body.parameters.ignore_labels) or ())
-    found = await call.run(predictions, rows_of(call.model, body.inputs))
+    found = await call.run(predictions, rows_of(call.model, body.inputs), body)
     entities = [
         [
             {"entity_group": each["label"], "word": each["text"], **_span(each)}
@@ -66,6 +66,7 @@ async def answer(call: Call, body: bodies.Answering) -> Answer | list[Answer] | 
     found = await call.run(
         predictions,
         rows_of(call.model, body.inputs),
+        body,
         no_answer_threshold=threshold,
         max_answer_tokens=given.max_answer_len,
         with_candidates=True,
@@ -98,7 +99,7 @@ async def fill(call: Call, body: bodies.Filling) -> list[Fill] | list[list[Fill]
 
     rows, fills = rows_of(call.model, body.inputs, [1]), []
     most = body.parameters.top_k if body.parameters else None
-    for row, filled in zip(rows, await call.run(predictions, rows), strict=True):
+    for row, filled in zip(rows, await call.run(predictions, rows, body), strict=True):
         if len(filled["masks"]) > 1:
             raise Refusal(422, f"Input {row.number} has several masks. /predictions fills those.")
         (best,) = filled["masks"]
