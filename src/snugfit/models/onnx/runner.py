@@ -106,6 +106,8 @@ class Int8Graph(Graph):
 
 
 def open_session(path: Path, threads: int = 0) -> Any:
+    # Importing it starts the uploader, which `disable_telemetry_events` is too late to prevent.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
