@@ -103,7 +103,7 @@ class Job:
 
     @property
     def _is_from_other_side(self) -> bool:
-        side = self.truncation and self.truncation.truncation_direction
+        side = self.truncation.truncation_direction if self.truncation else None
         return side is not None and side.lower() != self.model.tokenizer.side
 
     def _measure(self, row: Row) -> tuple[int, bool]:
