@@ -32,6 +32,7 @@ from snugfit.launch.launcher import Json, WorkerContext
 from snugfit.tasks.supervised.distil import Student, Teacher
 
 _TIMED_STEPS = 6
+_LOW_AGREEMENT = 0.5
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,11 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
         size = round(sum(each.nbytes for each in model.hf_model.parameters()) / 1e6, 1)
         ours = Side(model=start.model[0], metrics=metrics, megabytes=size, rows_per_second=speed)
         alike = agreement(start.task_name, answers, their_answers)
+        if alike < _LOW_AGREEMENT:
+            log.warning(
+                f"The student's agreement with its teacher is only {alike:.2f}. Try more "
+                "--unlabeled texts, more --epochs or a larger student."
+            )
         sides = {"teacher": their_side, "student": ours, "agreement": alike}
         return sides | {"unlabeled_rows": payload.unlabelled}
 
