@@ -22,7 +22,6 @@ from upath import UPath
 import snugfit
 from snugfit.cli.main import app
 from snugfit.engine.learner import Learner
-from snugfit.jobs import options
 from snugfit.jobs.parsing import value_type
 
 RELEASED = Path(__file__).parent / "released"
@@ -65,7 +64,7 @@ def _facts_of(name, function):
         if each.kind is not each.VAR_KEYWORD:
             where = f"parameter {place} is " * (each.kind is not each.KEYWORD_ONLY)
             yield where + each.name + ("" if each.default is each.empty else f"={each.default!r}")
-    kind = getattr(options, f"{'Train' if name == 'check' else name.title()}Options", None)
+    kind = getattr(function, "options", None)
     for option in (option for option in fields(kind) if option.init) if kind else ():
         values = value_type(option)
         if get_origin(values) in (None, tuple):

@@ -114,7 +114,7 @@ def test_the_temperature_of_logits_that_are_twice_too_large_is_two():
     rng = np.random.default_rng(0)
     logits = 1.5 * rng.normal(size=(8000, 4))
     true = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-    found = calibration.tempered({"tempered": calibration.metric_state(2 * logits, true)})
+    found = calibration.tempered(calibration.metric_state(2 * logits, true))
     assert found["temperature"] == 2
     assert found["loss"] / 8000 == pytest.approx(log_loss(true, softmax(logits)))
     assert all(abs(b.score - b.accuracy) < 0.05 for b in calibration.bins_of(found) if b.rows > 300)

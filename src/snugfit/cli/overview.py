@@ -5,13 +5,14 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from snugfit.core.console import log
-from snugfit.core.errors import counted, figure, listed, quoted
+from snugfit.core.console import escaped, log
+from snugfit.core.errors import counted, figure, listed, quoted, readable
 from snugfit.core.places import place_of
 from snugfit.data.schema.task_schemas import SCHEMAS
 from snugfit.jobs.results import CheckResult, ExportResult
 
 _SHOWN = 6  # of the commonest labels, and as many of the rarest
+_SHOWN_ROWS = 3  # of those that got better, and as many that got worse
 
 
 def format_check(result: CheckResult) -> str:
@@ -84,6 +85,39 @@ def show_metrics(result: Mapping[str, Any], as_json: bool) -> None:
     if "teacher" in result:
         print(_format_sides(result))
         return
+    if "against" in result:
+        print(escaped(_format_against(result)))
+        return
     width = max(map(len, result["metrics"]), default=0)
     for name, value in result["metrics"].items():
-        print(f"{name:<{width}}  {figure(value)}")
+        print(f"{name:<{width}}  {figure(value)}{_interval(result, name)}")
+
+
+def _interval(result: Mapping[str, Any], metric: str) -> str:
+    if metric != result.get("metric"):
+        return ""
+    return "  (95% interval: {} to {})".format(*map(figure, result["interval"]))
+
+
+def _format_against(result: Mapping[str, Any]) -> str:
+    other = result["against"]
+    lines = [f"{'':<20}{'model':>11}{'other':>11}"]
+    for name, value in result["metrics"].items():
+        theirs = figure(other["metrics"][name]) if name in other["metrics"] else ""
+        lines.append(f"{name:<20}{figure(value):>11}{theirs:>11}{_interval(result, name)}")
+    lines += ["", other["verdict"]]
+    if other["labels"]:
+        lines += ["", f"{'F1':>7}{'other':>7}{'count':>8}  The labels that changed most"]
+    for each in other["labels"][:_SHOWN]:
+        lines.append(
+            f"{each['f1']:>7.3f}{each['other']:>7.3f}{each['count']:>8,}  {quoted(each['label'])}"
+        )
+    for side in "better", "worse":
+        rows = [each for each in other["rows"] if each["change"] == side][:_SHOWN_ROWS]
+        lines += ["", f"It does {side} on {counted(other[side], 'row')}"] * bool(rows)
+        for each in rows:
+            answers = (quoted(readable(each[key])) for key in ("predicted", "other"))
+            label = "" if each["label"] is None else f"labelled {quoted(readable(each['label']))}, "
+            lines.append(f"{each['row'] or '':>7}  {quoted(each['text'], 88)}")
+            lines.append(f"{'':9}{label}" + "model {}, other {}".format(*answers))
+    return "\n".join(lines)

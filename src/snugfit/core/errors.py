@@ -43,6 +43,13 @@ def figure(value: float) -> str:
     return f"{value + 0.0:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e6 else f"{value:.3e}"
 
 
+def readable(answer: object) -> str:
+    """Show a label or a prediction of any task: a text, a number, a list of texts, or None."""
+    if isinstance(answer, list):
+        return ", ".join(answer) or "none"
+    return f"{answer:.7g}" if isinstance(answer, float) else str(answer or "")
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

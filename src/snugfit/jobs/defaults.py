@@ -47,6 +47,11 @@ def eval_share(rows: int) -> float:
     return min(max(0.05 * rows, 40), 2000, 0.1 * rows) / rows
 
 
+def topic_rows(reads: float) -> int:
+    """Return how many texts to read for --off-topic, after training for as long as `reads` take."""
+    return int(min(max(0.02 * reads, 48), 1000))
+
+
 def max_length(
     given: int | None,
     config: Any,

@@ -13,7 +13,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Options that are text on the command line, and that Python may also give in another form.
 _PATHS: tuple[str, ...] = "model", "tokenizer", "cloze_model", "nli_model", "student", "classes"
-_PATHS += "rerank", "api_key_file", "teacher"
+_PATHS += "rerank", "api_key_file", "teacher", "against"
 _NUMBERS = "workers", "label"
 _MAPPINGS = "labels", "label_map", "verbalizer"
 

@@ -20,6 +20,7 @@ def _option(
     least: float = 0,
     above: float | None = None,
     below: float | None = None,
+    most: float = math.inf,
     may_change_on_resume: bool = False,
     metavar: str | None = None,
     choices: Collection[str] = (),
@@ -29,7 +30,7 @@ def _option(
     The options define a run, and must be the same when it resumes. The exceptions are those in the
     groups on running and on workers, and any other that `may_change_on_resume`.
     """
-    limits = {"least": least, "above": above, "below": below, "choices": choices}
+    limits = {"least": least, "above": above, "below": below, "most": most, "choices": choices}
     shown = {"group": group, "help": help, "metavar": metavar}
     may_change = may_change_on_resume or group in (_RUN, _WORKERS)
     return field(default=default, metadata={"may_change_on_resume": may_change, **shown, **limits})
@@ -47,6 +48,7 @@ GROUPS = (
     _TRAINING := "Training",
     _OPTIMIZER := "Optimizer",
     _VALIDATION := "Validation",
+    _ANSWERS := "When not to answer",
     _TASK := "Tags, answers and written text",
     _SEARCH := "Search",
     _RUN := "Running",
@@ -134,6 +136,20 @@ class LoadOptions(TaskOptions, ModelOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
+class AnswerOptions(LoadOptions):
+    """Options for loading a model to predict with."""
+
+    top_k: int | None = _option(
+        _ANSWERS, "Also give the K likeliest classes.", least=1, metavar="K"
+    )
+    min_score: float | None = _option(_ANSWERS, "Give a null label below this score.", most=1)
+    min_accuracy: float | None = _option(
+        _ANSWERS, "Answer only where validation showed this accuracy.", above=0, below=1
+    )
+    off_topic: bool = _option(_ANSWERS, "Mark texts that are unlike the training texts.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ScoringOptions(TableOptions, LoadOptions, WorkerOptions):
     """Options that `predict` and `evaluate` share."""
 
@@ -147,10 +163,15 @@ class CorpusOptions(ScoringOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PredictOptions(CorpusOptions):
+class PredictOptions(CorpusOptions, AnswerOptions):
     keep: tuple[str, ...] = _option(_DATA, "Copy this column into the output. Repeatable.", ())
     prompt: str | None = _option(_SEARCH, "The model's prompt to embed with, such as query.")
-    top_k: int | None = _option(_SEARCH, "The number of hits; by default, 10.", least=1)
+    top_k: int | None = _option(
+        _ANSWERS,
+        "Also give the K likeliest classes. In a search, the hits: 10.",
+        least=1,
+        metavar="K",
+    )
     rerank: str | None = _option(_SEARCH, "Reorder the hits with this model.", metavar="MODEL")
 
 
@@ -172,7 +193,9 @@ class ConvertOptions(LabelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(LabelOptions, CorpusOptions):
-    pass
+    against: str | None = _option(
+        _MODEL, "Also score this model, and test the difference.", metavar="OTHER"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -189,7 +212,7 @@ class ExportOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServeOptions(LoadOptions):
+class ServeOptions(AnswerOptions):
     host: str = _option(_SERVER, "Any but loopback needs an API key, or --no-auth.", "127.0.0.1")
     port: int = _option(_SERVER, "0 picks a free one.", 8000, below=1 << 16)
     api_key_file: str | None = _option(

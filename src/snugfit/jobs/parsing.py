@@ -140,6 +140,8 @@ def _check(option: Field[Any], kind: Any, value: Any) -> Any:
     if isinstance(value, bool) or not isinstance(value, wanted) or not math.isfinite(value):
         raise ValueError("a whole number" if kind is int else "a number")
     least, above, below = (option.metadata[limit] for limit in ("least", "above", "below"))
+    if value > option.metadata["most"]:
+        raise ValueError(f"at most {option.metadata['most']}")
     if above is not None and value <= above:
         raise ValueError(f"above {above}")
     if value < least or (below is not None and value >= below):

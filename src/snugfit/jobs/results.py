@@ -48,10 +48,48 @@ class FinetuneResult(TrainResult):
     unlabeled_rows: NotRequired[int]  # of `rows`
 
 
+class ChangedLabel(TypedDict):
+    """A label on which two models differ."""
+
+    label: str
+    count: int  # in the data
+    f1: float
+    other: float  # the other model's
+
+
+class ChangedRow(TypedDict):
+    """A row that two models get differently right."""
+
+    row: int | None  # counted from 1; None for a query that is no row's first text
+    text: str
+    label: Any  # None for a query
+    predicted: Any  # for a query, its score
+    other: Any  # the other model's
+    change: str  # "better" or "worse"
+
+
+class Against(TypedDict):
+    """The other model of `evaluate --against`."""
+
+    model: str
+    metrics: dict[str, float]
+    difference: float  # in the main metric: the first model's less this one's
+    interval: list[float]  # of the difference
+    p_value: float  # how often so large a difference comes by chance
+    verdict: str
+    better: int  # the rows on which the first model does better
+    worse: int
+    labels: list[ChangedLabel]  # the largest change first
+    rows: list[ChangedRow]  # up to 25 of each kind, likewise
+
+
 class EvaluateResult(TypedDict):
     task: str
     rows: int
     metrics: dict[str, float]
+    metric: NotRequired[str]  # the main one
+    interval: NotRequired[list[float]]  # its low and high end, at 95%
+    against: NotRequired[Against]
 
 
 class ExportResult(TypedDict):

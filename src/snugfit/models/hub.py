@@ -21,6 +21,7 @@ PRESETS = {
 }
 TOKENIZER_FOLDER = "tokenizer"  # where a token store, or a folder of shards, keeps its own
 GRAPH, EXPORT_MANIFEST = "model.onnx", "export.json"
+TRUST = "trust.npz"  # what a classifier needs to tell when not to answer
 MODULES = "modules.json"  # marks a model that sentence-transformers saved
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json", "model-*.safetensors")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin")
@@ -134,7 +135,7 @@ def _copied(url: str, weights: bool) -> ModelFolder:
 
 def _needed(files: Collection[str], weights: bool) -> list[str]:
     """Select the files that loading reads."""
-    small = _matching(files, ("snugfit.json", EXPORT_MANIFEST, *_SMALL, *_IN_MODULES))
+    small = _matching(files, ("snugfit.json", EXPORT_MANIFEST, TRUST, *_SMALL, *_IN_MODULES))
     kinds = (_matching(files, kind) for kind in (_SAFETENSORS, _PICKLES, ["*.onnx*"]))
     return small + next(filter(None, kinds), []) * weights
 

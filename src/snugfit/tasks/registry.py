@@ -43,9 +43,13 @@ class TaskInfo:
 
 
 _NAMING = "label_map", "classes"
+_ANSWERING = "top_k", "min_score", "min_accuracy", "off_topic"
 TASKS = {
     "classify": TaskInfo(
-        Classify, "classify", "Classifying into {labels}", ("class_weights", "warm_start", *_NAMING)
+        Classify,
+        "classify",
+        "Classifying into {labels}",
+        ("class_weights", "warm_start", *_NAMING, *_ANSWERING),
     ),
     "multilabel": TaskInfo(Multilabel, "multilabel", "Choosing any of {labels}", _NAMING),
     "regress": TaskInfo(Regress, "regress", "Predicting a number"),

@@ -144,7 +144,8 @@ class Supervised(Task, Protocol):
 
     def predict(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> list[Prediction]: ...
 
-    def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState: ...
+    def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
+        """Score the rows. A `RowScores` under "by_row" gives `evaluate` its interval."""
 
     def sizes(self, examples: Examples) -> Indices:
         """Return how many of the outputs belong to each example."""
@@ -176,6 +177,10 @@ class Supervised(Task, Protocol):
     def by_label(self, state: MetricState) -> dict[str, Sequence[float]]:
         """Return how often each label is true, is predicted, and is both."""
         return {}
+
+    def baseline(self, state: MetricState) -> tuple[str, float] | None:
+        """Describe a way to answer without a model, and return its score on the main metric."""
+        return None
 
     def collapse(self, state: MetricState) -> str | None:
         """Return a warning if the model has learnt nothing."""

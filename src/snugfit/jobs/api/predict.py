@@ -21,13 +21,14 @@ from snugfit.data.schema.cells import cell_text, is_missing
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.rows import MISSING, Row
 from snugfit.data.schema.search_columns import QUERY_NAMES
+from snugfit.jobs.inference.answering import answering_for
 from snugfit.jobs.inference.corpus_search import open_corpus, parse_with_corpus, search_corpus
 from snugfit.jobs.inference.model_info import ModelInfo, find_trained
 from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.inference.scoring import Scorer
 from snugfit.jobs.inference.spread import scorer_for
 from snugfit.jobs.keywords import takes
-from snugfit.jobs.options import LoadOptions, PredictOptions
+from snugfit.jobs.options import AnswerOptions, LoadOptions, PredictOptions
 from snugfit.jobs.parsing import PathLike, parse, with_config
 from snugfit.tasks.registry import TASKS
 
@@ -44,10 +45,11 @@ class Predictor:
         prompts: An embedding model's prompts, by name.
     """
 
-    def __init__(self, trained: ModelInfo, options: LoadOptions) -> None:
+    def __init__(self, trained: ModelInfo, options: AnswerOptions) -> None:
         self.task, self.labels = trained.task, trained.labels
         self.prompts: dict[str, str] = trained.decoding.get("prompts", {})
-        self._trained, self._model = trained, trained.load(options)
+        answering = answering_for(trained, options)
+        self._trained, self._model = trained, trained.load(options, answering=answering)
         self._scorer = Scorer.local(self._model)
 
     def predict(self, texts: str | Iterable[Text]) -> list[Any]:
@@ -119,15 +121,15 @@ class Predictor:
         return np.concatenate([np.zeros((0, *shape), np.float32), *chunks])
 
 
-@takes(LoadOptions)
+@takes(AnswerOptions)
 def load(path: PathLike, **options: Any) -> Predictor:
     """Load a run's folder, or the folder or hub name of any stock fine-tuned model or masked LM.
 
     Args:
         options: The flags of `snugfit predict` that are not about its data, such as `device`,
-            `max_length` or `beams`.
+            `min_accuracy` or `beams`.
     """
-    settings = parse(LoadOptions, with_config(options, None))
+    settings = parse(AnswerOptions, with_config(options, None))
     return Predictor(find_trained(path, settings, allow_mlm=True), settings)
 
 
@@ -159,7 +161,8 @@ def predict_chunks(
 
     `out` is the file that they are for, if any. `corpus_rows` is a corpus that is in memory.
     """
-    trained, extra = find_trained(model, options, allow_mlm=True), {}
+    trained = find_trained(model, options, allow_mlm=True)
+    extra: dict[str, Any] = {"answering": answering_for(trained, options)}
     if is_squad_file(out):
         if not (trained.task and hasattr(TASKS[trained.task].kind, "with_candidates")):
             raise UserError(f"--out {out}: only answers are written as .json. Use .jsonl.")
@@ -192,7 +195,7 @@ def predict_chunks(
 
 
 def _check_search(trained: ModelInfo, options: PredictOptions, out: Path | None) -> None:
-    for name in ("top_k", "rerank", "corpus_text"):
+    for name in ("rerank", "corpus_text"):
         if getattr(options, name) and not options.corpus:
             raise UserError(f"{flag(name)} is for searching. Name the passages with --corpus FILE.")
     if len(options.dimensions) > 1:

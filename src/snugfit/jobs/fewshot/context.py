@@ -21,6 +21,7 @@ from snugfit.engine.evaluation import outputs_in_order
 from snugfit.jobs import defaults
 from snugfit.jobs.fewshot.plan import Plan
 from snugfit.jobs.inference.scoring import check_scores
+from snugfit.jobs.inference.trust_file import Trust
 from snugfit.jobs.options import FewshotOptions
 from snugfit.jobs.preparation.stores import encoded, report_cut
 from snugfit.jobs.report.findings import findings_of
@@ -29,6 +30,7 @@ from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
 from snugfit.jobs.training.spec import JobSpec, from_json, model_at
 from snugfit.jobs.training.stages import Stages
+from snugfit.jobs.training.trust import trust_of
 from snugfit.launch.launcher import WorkerContext
 from snugfit.models.config import set_dropout, trained_labels
 from snugfit.models.heads.classifier import Classifier
@@ -36,9 +38,11 @@ from snugfit.models.heads.language import LanguageModel
 from snugfit.models.heads.pooling import mean_pooled
 from snugfit.models.hub import ModelFolder
 from snugfit.models.loading import load_config, load_for_task, load_language_model, load_tokenizer
-from snugfit.tasks.task import Run, Supervised, Task
+from snugfit.tasks.supervised.classify import Classify
+from snugfit.tasks.task import MetricState, Run, Supervised, Task
 
 _CHECK_ROWS = 128
+_READS_IN_A_STEP = 3  # training on a row takes as long as reading it so often
 
 
 @dataclass(frozen=True)
@@ -188,17 +192,18 @@ class FewshotContext:
     def finish(
         self,
         context: TrainContext,
-        task: Supervised,
+        task: Classify,
         base: StartingModel,
         warnings: list[str],
         **entries: Any,
     ) -> TrainResult:
         """Score the final model on --eval, or else check it on a few rows, and save it."""
         scorer, metrics, findings = context.scorer(task, base.tokenizer), {}, {}
+        validated: MetricState = {}
         advice = "Try more labelled rows, clearer --labels or a larger --budget."
         if count := self.count("eval"):
             scored = scorer.score(self.rows("eval"), count)
-            findings = findings_of(scorer, scored.total, ())
+            findings, validated = findings_of(scorer, scored.total, ()), scored.total
             metrics, warnings = scored.metrics(task), warnings + check_scores(task, scored, advice)
         elif rows := self.count("rows"):
             sample = list(islice(self.rows("rows"), 0, None, -(-rows // _CHECK_ROWS)))
@@ -213,8 +218,19 @@ class FewshotContext:
             metrics=metrics,
             warnings=warnings,
             findings=findings,
+            trust=self._trust(context, task, base, validated),
             **entries,
         )
+
+    def _trust(
+        self, context: TrainContext, task: Classify, base: StartingModel, validated: MetricState
+    ) -> Trust:
+        name = "pool" if self.count("pool") else "rows"
+        if not (self.count(name) and isinstance(context.model, Classifier)):
+            return trust_of(context, task, validated, None, 0)
+        texts = self.texts(name, base)
+        passes = 1 + _READS_IN_A_STEP * context.state.tokens / texts.tokens
+        return trust_of(context, task, validated, texts, passes * len(texts))
 
 
 def rows_at(step: int, rows: int, size: int, seed: int) -> Indices:

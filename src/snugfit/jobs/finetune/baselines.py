@@ -12,7 +12,7 @@ from snugfit.data.schema.rows import Row
 from snugfit.jobs.finetune.parts import Parts, load_parts
 from snugfit.jobs.inference.scoring import MetricStates
 from snugfit.jobs.inference.search_scores import bm25_state
-from snugfit.jobs.report.comparison import comparison
+from snugfit.jobs.report.comparison import comparison, verdicts
 from snugfit.jobs.report.findings import Findings
 from snugfit.tasks.supervised.search import Search
 from snugfit.tasks.task import MetricState
@@ -55,7 +55,9 @@ def against_start(
             "queries, so it stays. To be sure, validate on more with --eval or --eval-share."
         )
     more = {"kept_start": is_kept, "baselines": {k: metrics[k] for k in ("start", "bm25")}}
-    return start if is_kept else trained, more, comparison(task, states), warnings
+    saved = start if is_kept else trained
+    tests = verdicts(saved.total, {"its start": start.total, "BM25": states["bm25"]})
+    return saved, more, comparison(task, states) | tests, warnings
 
 
 def _noise(metric: str, states: dict[str, MetricState]) -> float:

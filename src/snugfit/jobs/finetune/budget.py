@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from snugfit.jobs.defaults import Hyperparameters, frozen_lr, warmup_steps
+from snugfit.jobs.defaults import Hyperparameters, frozen_lr, topic_rows, warmup_steps
 from snugfit.jobs.options import TrainOptions
 
 FORWARD = 0.3  # the cost of reading a row, against that of training on it
@@ -87,6 +87,7 @@ class Planner:
     examples: int
     eval_rows: int
     options: TrainOptions
+    reads_topic: bool = False  # whether the run ends by reading some texts for --off-topic
 
     def plan(self, seconds: float) -> Hyperparameters:
         """Choose the warm start, and freeze the fewest layers that let enough steps fit."""
@@ -103,7 +104,10 @@ class Planner:
 
     def loop_seconds(self, seconds: float) -> float:
         """Return what is left for the loop, before its last validation and saving the model."""
-        end = self.eval_rows * self.pace.scored_row + self.pace.load + _END_SECONDS
+        rows, scored_row = self.eval_rows, self.pace.scored_row
+        if self.reads_topic:
+            rows += min(topic_rows(seconds / max(scored_row, 1e-9)), self.examples)
+        end = rows * scored_row + self.pace.load + _END_SECONDS
         return max(seconds - end, 0)
 
     def with_fitting_steps(self, plan: Hyperparameters, seconds: float) -> Hyperparameters:

@@ -19,6 +19,7 @@ from snugfit.engine.loop import Validation
 from snugfit.jobs.defaults import Hyperparameters
 from snugfit.jobs.inference.scoring import MetricStates
 from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.report.learning_curve import learning_curve
 from snugfit.jobs.training import heads, setup
 from snugfit.jobs.training.setup import TrainContext
 from snugfit.jobs.training.spec import from_json, model_at
@@ -145,4 +146,9 @@ def _start_head(parts: Parts, context: TrainContext, examples: Store | Examples)
     else:
         soften = parts.hparams.steps > 0
         rough = soften and parts.hparams.freeze_layers > 0  # where the fit rivals an epoch's time
-        heads.warm_start(context, task, examples, rows, soften, precise=False, rough=rough)
+        fitted = heads.warm_start(context, task, examples, rows, soften, precise=False, rough=rough)
+        is_trial = not isinstance(examples, Store)
+        if fitted and context.recorder and not (is_trial or parts.options.teacher):
+            # In the manifest, since a resumed run does not compute the features again.
+            curve = learning_curve(*(each.numpy() for each in fitted))
+            context.recorder.folder.update(learning_curve=curve)

@@ -77,7 +77,7 @@ def planned(
 ) -> Plan:
     """Fit a start's run into what is left of the budget."""
     usual = from_json(Hyperparameters, start.hparams)
-    planner = Planner(usual, pace, examples, eval_rows, options)
+    planner = Planner(usual, pace, examples, eval_rows, options, start.task_name == "classify")
     plan = stages.once("plan", lambda: asdict(planner.plan(clock.left)))
     if plan["freeze_layers"] > usual.freeze_layers:
         log.info("Time is short, so only the upper layers train. --freeze-layers 0 trains all.")

@@ -14,9 +14,11 @@ from snugfit.data.tokens.store import Store
 from snugfit.engine.loop import Validation
 from snugfit.jobs.defaults import Hyperparameters
 from snugfit.jobs.finetune.baselines import against_start
+from snugfit.jobs.finetune.budget import FORWARD
 from snugfit.jobs.finetune.parts import Parts, StartPayload, fit, head_started, load_parts
 from snugfit.jobs.finetune.race import Plan, Race, RacePayload
 from snugfit.jobs.inference.scoring import MetricStates, Scorer, check_scores
+from snugfit.jobs.inference.trust_file import Trust
 from snugfit.jobs.options import TrainOptions
 from snugfit.jobs.report.findings import Findings, findings_of
 from snugfit.jobs.results import TrainResult
@@ -24,11 +26,12 @@ from snugfit.jobs.training import setup
 from snugfit.jobs.training.setup import TrainContext
 from snugfit.jobs.training.spec import JobSpec, from_json
 from snugfit.jobs.training.stages import Stages
+from snugfit.jobs.training.trust import trust_of
 from snugfit.launch.launcher import Json, WorkerContext
 from snugfit.tasks.metrics import calibration
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.supervised.search import Search
-from snugfit.tasks.task import Supervised
+from snugfit.tasks.task import MetricState, Supervised
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,14 @@ def train(
             more |= compared
         settings = plan.start.hparams | asdict(parts.hparams) | {"model": name}
         task = parts.tuned(scored) if payload.held_out else parts.task
+        is_tuned = task.settings != parts.task.settings
         task = task.after_training(parts.model)
         _announce_tuning(task, is_tuned=bool(payload.held_out))
         scorer, metrics = context.scorer(task, parts.tokenizer), {}
         if payload.held_out:
             scored = _calibrated(parts, scored)
-            findings |= findings_of(scorer, scored.total, CachedRows.at(payload.held_out))
+            rows = CachedRows.at(payload.held_out)
+            findings |= findings_of(scorer, scored.total, rows, is_tuned)
             metrics = scored.metrics(task)
         weights = " or --class-weights balanced" if isinstance(task, Classify) else ""
         advice = f"If the labels are right, try another --lr or more --epochs{weights}."
@@ -111,6 +116,7 @@ def train(
             warnings=warnings,
             metrics=metrics,
             findings=findings,
+            trust=_trust(parts, context, scored.total if payload.held_out else {}),
             more={"model": name, "candidates": plan.candidates} | more,
             decoding=task.settings,
             settings=spec.manifest["settings"] | settings,
@@ -166,6 +172,15 @@ def _calibrated(parts: Parts, scored: MetricStates) -> MetricStates:
             parameter.data.div_(temperature)
         log.info(f"Divided the logits by {temperature:.2f}, so that scores match accuracy.")
     return replace(scored, total=total)
+
+
+def _trust(parts: Parts, context: TrainContext, validated: MetricState) -> Trust | None:
+    if not isinstance(parts.task, Classify):
+        return None
+    hparams, layers = parts.hparams, getattr(parts.model.hf_model.config, "num_hidden_layers", 1)
+    trained = context.state.step * hparams.batch_size * max(1 - hparams.freeze_layers / layers, 0)
+    reads = trained / FORWARD + hparams.warm_start_rows
+    return trust_of(context, parts.task, validated, parts.store, reads)
 
 
 def _announce_model(parts: Parts, context: TrainContext) -> None:

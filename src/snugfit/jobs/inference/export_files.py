@@ -16,6 +16,7 @@ from snugfit.data.tokens.bare_tokenizer import BareTokenizer
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs.inference.export_t5 import t5_entries, t5_writer
 from snugfit.jobs.inference.model_info import ModelInfo
+from snugfit.jobs.inference.trust_file import Trust
 from snugfit.models.backbones import stock
 from snugfit.models.heads.embedder import Embedder
 from snugfit.models.hub import GRAPH
@@ -34,7 +35,8 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
     tokenizer = trained.tokenizer(hf_tokenizer, config)
     if not hf_tokenizer.is_fast:
         raise UserError(f"{name} has no tokenizer.json, which an export needs. Use another model.")
-    head = TASKS[task].head
+    head, trust = TASKS[task].head, Trust.read(trained.folder) if task == "classify" else None
+    layer = trust.topic.layer if trust and trust.topic else None
     model = load_for_task(trained.folder, config, head)
     if TASKS[task].generates:
         entries = t5_entries(name, model, hf_tokenizer)
@@ -47,7 +49,7 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
 
         def write(folder: Path, exact: Path | None, /) -> Any:
             if exact is None:
-                write_graph(folder / GRAPH, model, tokenizer.has_segments, head)
+                write_graph(folder / GRAPH, model, tokenizer.has_segments, head, layer)
             else:
                 write_int8(exact / GRAPH, folder / GRAPH)
             return np.concatenate(list(map(Graph(folder / GRAPH, pad), batches)))
@@ -69,6 +71,8 @@ def write_files(folder: Path, trained: ModelInfo, int8: bool) -> dict[str, Any]:
         hf_tokenizer.model_max_length = tokenizer.max_length
         hf_tokenizer.save_pretrained(folder)
         config.save_pretrained(folder)
+        if trust:
+            trust.write(folder)
     size = sum(entry.stat().st_size for entry in folder.iterdir())
     result = {"task": task, "int8": int8, "megabytes": round(size / 1e6, 1)}
     result |= {"difference": float(gap), "largest_logit": largest}

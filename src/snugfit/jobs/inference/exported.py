@@ -27,7 +27,12 @@ def read_export(path: StoragePath) -> dict[str, Any] | None:
 
 
 def load_export(
-    path: Path, task: Supervised, tokenizer: Tokenizer, options: LoadOptions, export: dict[str, Any]
+    path: Path,
+    task: Supervised,
+    tokenizer: Tokenizer,
+    options: LoadOptions,
+    export: dict[str, Any],
+    has_states: bool = False,
 ) -> ModelRunner:
     require("Running an export", "onnx", "onnxruntime")
     if options.device not in ("auto", "cpu") or options.precision != "auto":
@@ -40,9 +45,9 @@ def load_export(
         graph, tokens = ExportedT5(path, export["generation"]), BATCH_TOKENS
     elif export.get("token_scales"):
         tokens = options.micro_batch_tokens or INT8_BATCH_TOKENS
-        graph = Int8Graph(path / GRAPH, tokens)
+        graph = Int8Graph(path / GRAPH, tokens, has_states)
     else:  # An int8 export from before token scales keeps its batches, and so its results.
-        graph, tokens = Graph(path / GRAPH, export["pad"]), BATCH_TOKENS
+        graph, tokens = Graph(path / GRAPH, export["pad"], has_states=has_states), BATCH_TOKENS
     tokens = options.micro_batch_tokens or tokens
     where = f"cpu in {'int8' if export['int8'] else 'fp32'}, with ONNX Runtime"
     return ModelRunner(task, tokenizer, partial(outputs_of, graph, tokens=tokens), where)

@@ -29,6 +29,7 @@ from snugfit.tasks.registry import TASKS, new_task, refuse_foreign_options
 from snugfit.tasks.task import Supervised
 
 if TYPE_CHECKING:
+    from snugfit.jobs.inference.answering import Answering
     from snugfit.jobs.inference.pretrained import Pretrained
     from snugfit.jobs.inference.scoring import Model
 
@@ -119,27 +120,35 @@ class ModelInfo:
         return Pretrained(self.folder, options)
 
     def load(
-        self, options: LoadOptions, may_abstain: bool = False, comm: Any = None, **fields: Any
+        self,
+        options: LoadOptions,
+        may_abstain: bool = False,
+        comm: Any = None,
+        answering: Answering | None = None,
+        **fields: Any,
     ) -> Model:
         """Load the weights, or the export, to predict or score with.
 
         Args:
             may_abstain: Whether the data has questions without an answer.
             comm: The workers that share out a stock model's rows, if any.
+            answering: What a classifier adds to its predictions, or holds back.
             fields: Fields to set on the task.
         """
         if self.task is None:
             return self.load_pretrained(options)
         stated = fields | {"no_answer_threshold": 0.0 if may_abstain else None}
         if self.export is None:
-            return self._load_stock(options, stated, comm)
+            return replace(self._load_stock(options, stated, comm), answering=answering)
         config = SimpleNamespace(**self.folder.config())
         kind = BareTargetTokenizer if TASKS[self.task].generates else BareTokenizer
         bare = kind.read(self.folder.path, self.export["tokenizer"])
         limit = {"max_new_tokens": stated_limit(self.export.get("generation", {}))}
         task = self._task(config, options, stated | limit)
         tokenizer = self.tokenizer(bare, config, options.max_length)
-        return load_export(self.folder.path, task, tokenizer, options, self.export)
+        has_states = bool(answering and answering.topic)
+        runner = load_export(self.folder.path, task, tokenizer, options, self.export, has_states)
+        return replace(runner, answering=answering)
 
     def tokenizer(self, hf_tokenizer: Any, config: Any, max_length: int | None = None) -> Tokenizer:
         own = self.decoding.get("max_length")

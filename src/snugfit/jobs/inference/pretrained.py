@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from snugfit.core.console import log, progress
 from snugfit.core.errors import UserError, counted, quoted
@@ -26,14 +27,31 @@ from snugfit.jobs.results import EvaluateResult, Fill, Filled
 from snugfit.jobs.run_folder import read_run
 from snugfit.models.hub import ModelFolder
 from snugfit.models.loading import load_config, load_language_model
+from snugfit.tasks.metrics.row_scores import RowScores
+from snugfit.tasks.metrics.uncertainty import interval
+from snugfit.tasks.pretraining.denoising import Denoising
 from snugfit.tasks.pretraining.objectives import Objective
 from snugfit.tasks.pretraining.vocabulary import SENTINELS, Vocabulary
+from snugfit.tasks.task import MetricState
 
 MASK = re.compile(r"\[MASK\]|<mask>|\{mask\}|<extra_id_\d+>")
 _MASK_OPTIONS = "whole_word", "span_length"
 _CANDIDATES = 5
 _TOKENS_IN_A_SPAN = 12  # the most that T5 may write, on average over a text's masks
 _MOST_GENERATED = 4096  # tokens at once, each of which keeps the logits of the whole vocabulary
+
+
+class _ByRow(Denoising):
+    """The same task, whose metric state also has each row's part in "token_accuracy"."""
+
+    def metric_state(self, outputs: NDArray[Any], examples: Examples) -> MetricState:
+        targets = examples["targets"]
+        owners = np.repeat(np.arange(len(targets)), targets.lengths)
+        is_text = ~self.vocabulary.is_special[targets.values]
+        columns = is_text * outputs[: len(owners), 1], is_text
+        sums = (np.bincount(owners, column, len(targets)) for column in columns)
+        by_row = RowScores.of("token_accuracy", next(sums), next(sums))
+        return super().metric_state(outputs, examples) | {"by_row": by_row}
 
 
 class Pretrained:
@@ -66,11 +84,12 @@ class Pretrained:
                     advance(len(chunk))
 
         started = time.perf_counter()
-        state = evaluate(self._model, self._task, chunks(), self._device)
+        state = evaluate(self._model, _ByRow(**vars(self._task)), chunks(), self._device)
         speed = f"{corpus.tokens / (time.perf_counter() - started):,.0f} tokens a second"
         log.info(f"Scored {counted(source.rows, 'row')} on {self._device}, {speed}")
         metrics = self._task.metrics(state)
-        return EvaluateResult(task=self._objective.name, rows=source.rows, metrics=metrics)
+        result = EvaluateResult(task=self._objective.name, rows=source.rows, metrics=metrics)
+        return result | {"metric": state["by_row"].metric, "interval": interval(state["by_row"])}
 
     @property
     def info(self) -> RunnerInfo:

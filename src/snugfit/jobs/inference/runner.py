@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from snugfit.core.examples import Examples, Ragged
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs.inference.scoring import Chunk, RunnerInfo
+from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.supervised.search import Search
 from snugfit.tasks.supervised.sequence import Pooled
 from snugfit.tasks.task import Supervised
@@ -17,6 +19,7 @@ from snugfit.tasks.task import Supervised
 if TYPE_CHECKING:
     from snugfit.engine.communicator import Communicator
     from snugfit.engine.device import Device
+    from snugfit.jobs.inference.answering import Answering
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class ModelRunner:
     tokenizer: Tokenizer
     forward: Callable[[Supervised, Examples], Ragged]
     where: str
+    answering: Answering | None = None
 
     @classmethod
     def of(
@@ -51,10 +55,10 @@ class ModelRunner:
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
         counts: Counter[str] = Counter()
 
-        def run(examples: Examples) -> Ragged:
+        def run(examples: Examples, task: Supervised = self.task) -> Ragged:
             if "cut" in examples.columns:
                 counts["cut"] += int(examples["cut"].values.sum())
-            return self.run(examples)
+            return self.forward(task, examples)
 
         if chunk.wanted == "outputs":
             assert isinstance(self.task, Search | Pooled)
@@ -62,6 +66,11 @@ class ModelRunner:
         if chunk.wanted == "metrics":
             state = self.task.metric_state(chunk.rows, self.tokenizer, run)
             return state, counts + Counter(truncated=state.get("truncated", 0))
+        if self.answering:
+            assert isinstance(self.task, Classify)
+            task = self.answering.reader(self.task)
+            outputs = task.log_probabilities(chunk.rows, self.tokenizer, partial(run, task=task))
+            return self.answering.predictions(task.labels, outputs), counts
         predictions = self.task.predict(chunk.rows, self.tokenizer, run)
         truncated = sum(prediction.get("truncated", 0) for prediction in predictions)
         return predictions, counts + Counter(truncated=truncated)

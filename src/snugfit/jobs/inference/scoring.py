@@ -21,6 +21,7 @@ from snugfit.data.schema.rows import MISSING, Row
 from snugfit.data.schema.task_schemas import SCHEMAS, SEARCH_TASKS
 from snugfit.engine.state import diverged
 from snugfit.jobs.inference.search_scores import model_state
+from snugfit.tasks.metrics.row_scores import Watch
 from snugfit.tasks.registry import TASKS
 from snugfit.tasks.task import MetricState, Prediction, Supervised, merged
 
@@ -81,9 +82,13 @@ class Scorer:
         counts: Counter[str] = Counter()
         for chunk, (predictions, chunk_counts) in self.each(self._chunks(rows, "predictions")):
             counts.update(chunk_counts, rows=len(chunk.rows))
-            for index in (n for n, row in enumerate(chunk.rows) if row.label == MISSING):
-                counts["missing"] += 1
-                predictions[index] = dict.fromkeys(predictions[index])
+            for index, (row, found) in enumerate(zip(chunk.rows, predictions, strict=True)):
+                if row.label == MISSING:
+                    counts["missing"] += 1
+                    predictions[index] = dict.fromkeys(found)
+                else:
+                    counts["unanswered"] += found.get("label", "") is None
+                    counts["off_topic"] += found.get("off_topic", 0)
             counts["empty"] += sum("empty side" in row.notes for row in chunk.rows)
             yield predictions
         self._report(counts)
@@ -99,9 +104,11 @@ class Scorer:
         if not quiet:
             self._report(counts, noun)
 
-    def score_search(self, data: Judgements, quiet: bool = False) -> MetricStates:
+    def score_search(
+        self, data: Judgements, quiet: bool = False, watch: Watch | None = None
+    ) -> MetricStates:
         """Score a search model by query."""
-        state = model_state(self.info.task, partial(self.outputs, quiet=quiet), data)
+        state = model_state(self.info.task, partial(self.outputs, quiet=quiet), data, watch)
         if not quiet:
             count, none = state["queries"], state["unanswered"]
             if none and not data.summary.is_fractional:
@@ -121,7 +128,12 @@ class Scorer:
         return MetricStates(state, {})
 
     def score(
-        self, rows: Iterable[Row], count: int, halves: Sequence[str] = (), quiet: bool = False
+        self,
+        rows: Iterable[Row],
+        count: int,
+        halves: Sequence[str] = (),
+        quiet: bool = False,
+        watch: Watch | None = None,
     ) -> MetricStates:
         """Score `count` labelled rows. `halves` names each of their tables, to score them apart."""
         if self.info.task.name in SEARCH_TASKS:
@@ -140,6 +152,8 @@ class Scorer:
         with progress("Scoring", None if grouped else count, "rows") as advance:
             for chunk, (state, chunk_counts) in self.each(chunks):
                 half = half_of(chunk.rows[0])
+                if watch:
+                    watch(state["by_row"])
                 metric_states[half] = merged(metric_states.get(half, {}), state)
                 counts.update(chunk_counts, rows=len(chunk.rows))
                 advance(len(chunk.rows))
@@ -168,6 +182,9 @@ class Scorer:
             log.warning(f"Predicted null for {counted(counts['missing'], 'row')} with no text.")
         if counts["empty"]:
             log.warning(f"Predicted for {counted(counts['empty'], 'row')} with an empty text.")
+        for key, what in ("unanswered", "Gave no label to"), ("off_topic", "Marked as off-topic"):
+            if counts[key] and counts["rows"] > 1:
+                log.info(f"{what} {counts[key]:,} of {counts['rows']:,} rows.")
         if counts["truncated"]:
             log.warning(
                 f"{counts['truncated']:,} of {counted(counts['rows'], 'text')} reached the limit "

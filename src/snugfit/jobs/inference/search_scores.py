@@ -4,8 +4,8 @@ An embedding model searches all the passages. A reranker orders each query's own
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import islice, tee
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, islice, tee
 from typing import Any
 
 import numpy as np
@@ -20,8 +20,9 @@ from snugfit.jobs.inference import retrieval
 from snugfit.jobs.inference.mining import with_negatives
 from snugfit.jobs.inference.retrieval import Hits, Outputs
 from snugfit.tasks.metrics.ranking import DEPTH, ranking_loss, ranking_scores
+from snugfit.tasks.metrics.row_scores import GROUPS, Answer, RowScores, Watch
 from snugfit.tasks.supervised.embed import Embed
-from snugfit.tasks.supervised.regress import Pairs
+from snugfit.tasks.supervised.regress import Pairs, ranks
 from snugfit.tasks.supervised.search import Search
 from snugfit.tasks.task import MetricState, merged
 
@@ -32,11 +33,13 @@ _KEPT_QUERIES = 2000  # whose own scores are kept, to compare two rankers by
 class _Tally:
     """A metric state as it is added up."""
 
-    def __init__(self, task: Search, summary: Summary) -> None:
+    def __init__(self, task: Search, summary: Summary, watch: Watch | None = None) -> None:
+        self._goes_by_pairs, self._watch = summary.wants_correlation(task.name), watch
+        self._answers: list[Answer] = []  # of the queries that are not yet in "by_row"
         is_wanted = task.metric == "spearman" or summary.wants_correlation(task.name)
         self.correlates = summary.is_scored or is_wanted
         self.state: MetricState = {"queries": 0, "loss": 0.0, "sums": Counter(), "each": []}
-        self.state["unanswered"] = self.state["unrivalled"] = self._pairs = 0
+        self.state["unanswered"] = self.state["unrivalled"] = 0
 
     def add(self, query: str, found: NDArray[Any], judged: NDArray[Any], logits: Any) -> None:
         """Count a query, given the gains of its hits and of all its judged passages."""
@@ -51,17 +54,65 @@ class _Tally:
         state["loss"] += ranking_loss(found, logits) if len(found) else 0
         if len(state["each"]) < _KEPT_QUERIES:
             state["each"].append((query[:300], scores))
+        if not self._goes_by_pairs:
+            self._answers.append(Answer(Row((query,), None, 0, 0), None, scores["ndcg_10"]))
+        if len(self._answers) == GROUPS:
+            self._add_answers()
 
-    def add_pairs(self, grades: NDArray[Any], scores: NDArray[Any]) -> None:
-        keys = row_keys(0, self._pairs + np.arange(len(grades)))
-        self.state = merged(self.state, {"pairs": Pairs(np.c_[grades, scores], keys)})
-        self._pairs += len(grades)
+    def add_pairs(self, queries: list[str], grades: Sequence[Any], scores: NDArray[Any]) -> None:
+        """Keep each query's grades with their scores, which lie end to end and may be NaN."""
+        keys = np.repeat(_keys(queries), list(map(len, grades)))
+        values, is_scored = np.c_[np.concatenate(grades), scores], ~np.isnan(scores)
+        self.state = merged(self.state, {"pairs": Pairs(values[is_scored], keys[is_scored])})
+
+    def finish(self, data: Judgements) -> MetricState:
+        self._add_answers()
+        if self._goes_by_pairs and "pairs" in self.state:
+            for scores in _correlation_by_query(self.state["pairs"], data):
+                self._add_scores(scores)
+        return self.state
+
+    def _add_answers(self) -> None:
+        answers, self._answers = self._answers, []
+        if answers:
+            self._add_scores(RowScores.of("ndcg_10", [x.predicted for x in answers], 1, answers))
+
+    def _add_scores(self, scores: RowScores) -> None:
+        if self._watch:
+            self._watch(scores)
+        self.state = merged(self.state, {"by_row": scores})
 
 
-def model_state(task: Search, outputs: Outputs, data: Judgements) -> MetricState:
+def _keys(queries: Iterable[str]) -> NDArray[np.uint64]:
+    return row_keys(0, np.array([text_key(query) for query in queries]))
+
+
+def _correlation_by_query(pairs: Pairs, data: Judgements) -> Iterator[RowScores]:
+    """Split Spearman's correlation by query. On standardized ranks it is 2xy over x^2 + y^2."""
+    keys, owners, sizes = np.unique(pairs.keys, return_inverse=True, return_counts=True)
+    if not len(keys):
+        return
+    x, y = ((each - each.mean()) / (each.std() or 1) for each in map(ranks, pairs.values.T))
+    columns = 2 * x * y, x**2 + y**2, *pairs.values.T
+    products, squares, grades, scores = (np.bincount(owners, column) for column in columns)
+    for chunk in in_chunks(data.queries()):
+        wanted = _keys(row.texts[0] for row in chunk)
+        places = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+        own, rows = places[keys[places] == wanted], compress(chunk, keys[places] == wanted)
+        means = ((column[own] / sizes[own]).tolist() for column in (grades, scores))
+        answers = [
+            Answer(Row(x.texts[:1], None, 0, 0), *both)
+            for x, *both in zip(rows, *means, strict=True)
+        ]
+        yield RowScores.of("spearman", products[own], squares[own], answers)
+
+
+def model_state(
+    task: Search, outputs: Outputs, data: Judgements, watch: Watch | None = None
+) -> MetricState:
+    tally = _Tally(task, data.summary, watch)
     if isinstance(task, Embed):
-        return _of_vectors(task, outputs, data)
-    tally = _Tally(task, data.summary)
+        return _of_vectors(tally, task, outputs, data)
     return _of_candidates(tally, data, retrieval.pair_logits(outputs, _candidates(tally, data)))
 
 
@@ -74,11 +125,11 @@ def bm25_state(task: Search, data: Judgements) -> MetricState:
     found = retrieval.bm25_search(data.passages, map(_as_row, ahead), DEPTH + 1)
     for query, hits in zip(queries, found, strict=True):
         tally.add(query.text, *_gains(query, hits, data.summary))
-    return tally.state
+    return tally.finish(data)
 
 
-def _of_vectors(task: Embed, outputs: Outputs, data: Judgements) -> MetricState:
-    tally, (width, *shorter) = _Tally(task, data.summary), task.widths
+def _of_vectors(tally: _Tally, task: Embed, outputs: Outputs, data: Judgements) -> MetricState:
+    width, *shorter = task.widths
     queries, ahead = tee(data.judged())
     with retrieval.embedded(task, outputs, data.passages()) as corpus:
         for _, vectors in corpus.embed_queries(map(_as_row, ahead)):
@@ -94,9 +145,8 @@ def _of_vectors(task: Embed, outputs: Outputs, data: Judgements) -> MetricState:
             if tally.correlates:
                 keys = Ragged.from_arrays([query.keys for query in chunk], np.int64)
                 scores = corpus.similarities(vectors, keys, width)
-                grades = np.concatenate([query.grades for query in chunk])
-                tally.add_pairs(grades[~np.isnan(scores)], scores[~np.isnan(scores)])
-    return tally.state
+                tally.add_pairs([x.text for x in chunk], [x.grades for x in chunk], scores)
+    return tally.finish(data)
 
 
 def _as_row(query: Judged) -> Row:
@@ -140,6 +190,7 @@ def _of_candidates(
             order, gains = np.lexsort((keys, -logits)), data.summary.gains(row.label)
             tally.add(row.texts[0], gains[order], gains, logits[order])
         if tally.correlates:
-            grades = np.concatenate([row.label for row, _ in chunk])
-            tally.add_pairs(grades, np.concatenate([logits for _, logits in chunk]))
-    return tally.state
+            rows, scores = zip(*chunk, strict=True)
+            queries, grades = [row.texts[0] for row in rows], [row.label for row in rows]
+            tally.add_pairs(queries, grades, np.concatenate(scores))
+    return tally.finish(data)

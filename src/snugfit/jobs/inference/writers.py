@@ -66,6 +66,9 @@ def _parquet(path: Path, chunks: Chunks) -> None:
     items = {"labels": [""], "words": [""], "tags": [""], "entities": [entity]}
     example = {name: items.get(name, x) if x == [] else x for name, x in first[0].items()}
     example |= {"hits": [{"row": 0, "text": "", "score": 0.0}]} if "hits" in example else {}
+    # Likewise a classifier's answers, which may all be null.
+    answers = {"label": "", "score": 0.0, "top": [{"label": "", "score": 0.0}], "off_topic": False}
+    example |= {name: x for name, x in answers.items() if example.get(name, x) is None}
     schema = pa.Table.from_pylist([example, *first]).schema
     if (place := schema.get_field_index("embedding")) >= 0:
         schema = schema.set(place, pa.field("embedding", pa.list_(pa.float32())))

@@ -1,6 +1,8 @@
 """The report's comparison of a search model with its baselines."""
 
+from snugfit.jobs.inference.against import in_words
 from snugfit.jobs.report.findings import Findings
+from snugfit.tasks.metrics.uncertainty import permutation_test
 from snugfit.tasks.supervised.search import Search
 from snugfit.tasks.task import MetricState
 
@@ -28,3 +30,14 @@ def comparison(task: Search, states: dict[str, MetricState]) -> Findings:
         "changes": {name: (len(x), x[:_SHOWN_QUERIES]) for name, x in sides.items()},
     }
     return {"search": found}
+
+
+def verdicts(saved: MetricState, others: dict[str, MetricState]) -> Findings:
+    """Test the saved model against each baseline that has its main metric."""
+    own, found = saved.get("by_row"), []
+    for name, state in others.items():
+        if own and state is not saved and (theirs := state.get("by_row")):
+            found.append(
+                in_words(own, own.value - theirs.value, permutation_test(own, theirs), name)
+            )
+    return {"verdicts": found}

@@ -11,14 +11,19 @@ from snugfit.data.schema.cells import answer_start
 from snugfit.data.schema.rows import Row, spans_of
 from snugfit.data.schema.spans import Span, without_overlaps
 from snugfit.data.schema.tags import are_entity_tags, entities
+from snugfit.data.schema.task_schemas import SEARCH_TASKS
 from snugfit.jobs.inference.scoring import Chunk, Scorer
 from snugfit.tasks.fewshot.ensemble import softmax
 from snugfit.tasks.metrics import calibration
+from snugfit.tasks.metrics.coverage import Coverage
+from snugfit.tasks.metrics.uncertainty import interval
 from snugfit.tasks.supervised.tag_units import word_spans
-from snugfit.tasks.task import MetricState, Prediction
+from snugfit.tasks.task import MetricState, Prediction, Supervised
 
 Findings = dict[str, Any]
 _MOST_LABELS = 100  # in the matrix
+_ACCURACIES = 0.8, 0.9, 0.95, 0.98, 0.99
+_FEWEST_ANSWERS = 10  # for a point of the curve
 
 
 class Piece(NamedTuple):
@@ -32,7 +37,33 @@ class Piece(NamedTuple):
 Example = dict[str, list[Piece]]  # by each line's caption
 
 
-def findings_of(scorer: Scorer, state: MetricState, rows: Iterable[Row]) -> Findings:
+class Limit(NamedTuple):
+    """What --min-accuracy would choose on these rows, and what that gives."""
+
+    wanted: float
+    score: float
+    share: float
+    accuracy: float
+
+
+def main_score(task: Supervised, state: MetricState, is_tuned: bool = False) -> Findings:
+    """Describe the main metric. It has no interval if thresholds were tuned on the same rows."""
+    if (scores := state.get("by_row")) is None:
+        return {}
+    main = {
+        "metric": scores.metric,
+        "value": task.metrics(state)[scores.metric],
+        "interval": None if is_tuned else interval(scores),
+        "rows": scores.rows,
+        "unit": "queries" if task.name in SEARCH_TASKS else "rows",
+        "baseline": task.baseline(state),
+    }
+    return {"main": main}
+
+
+def findings_of(
+    scorer: Scorer, state: MetricState, rows: Iterable[Row], is_tuned: bool = False
+) -> Findings:
     """Build per-label scores, confusions and examples from `state`, the metric state of `rows`.
 
     A few rows are predicted again, so every worker must make this call.
@@ -42,9 +73,9 @@ def findings_of(scorer: Scorer, state: MetricState, rows: Iterable[Row]) -> Find
         if true + predicted:
             precision, recall = right / max(predicted, 1), right / max(true, 1)
             labels.append((name, int(true), precision, recall, 2 * right / (true + predicted)))
-    found: Findings = {"labels": labels}
+    found = {"labels": labels} | main_score(task, state, is_tuned)
     if "confusion" in state:
-        found |= _of_classes(task.labels, state)
+        found |= _of_classes(task.labels, state) | _of_coverage(calibration.coverage_of(state))
     if "pairs" in state:
         pairs = state["pairs"].values
         found["values"] = pairs[:: len(pairs) // 1000 + 1].tolist()
@@ -80,6 +111,16 @@ def _of_classes(labels: Sequence[str], state: MetricState) -> Findings:
             (row, labels[logs.argmax()], softmax(logs / temperature).max())
             for _, row, logs in state["mistakes"].worst
         ],
+    }
+
+
+def _of_coverage(coverage: Coverage) -> Findings:
+    points = {x: (x.answered / coverage.rows, x.right / x.answered) for x in coverage.thresholds}
+    reached = {wanted: coverage.reaching(wanted) for wanted in _ACCURACIES}
+    return {
+        "coverage": [point for x, point in points.items() if x.answered >= _FEWEST_ANSWERS],
+        "limits": [Limit(wanted, x.score, *points[x]) for wanted, x in reached.items() if x],
+        "unreached": [wanted for wanted, x in reached.items() if x is None],
     }
 
 

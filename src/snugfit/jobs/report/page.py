@@ -3,14 +3,16 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 from snugfit.core.console import escaped
+from snugfit.core.errors import readable
 from snugfit.jobs.report.charts import Chart, Point, chart
 from snugfit.jobs.report.findings import Findings
+from snugfit.jobs.report.verdict import verdict
 
 _MOST_POINTS = 400
 
@@ -23,7 +25,12 @@ def write_page(
     findings: Findings,
     log: Iterable[dict[str, Any]] = (),
 ) -> None:
-    charts, diagonal = {"curves": _curves(log)}, [[(0, 0), (1, 1)]]
+    curves, validations = _curves(log)
+    charts, diagonal = {"curves": curves}, [[(0, 0), (1, 1)]]
+    if len(points := findings.get("coverage", ())) > 1:
+        charts["coverage"] = [chart("share answered", "accuracy of the answers", [points])]
+    if points := findings.get("more_labels", {}).get("points"):
+        charts["more_labels"] = [chart("training rows", "accuracy", [points], points)]
     if bins := findings.get("bins"):
         dots = [(each.score, each.accuracy) for each in bins]
         charts["calibration"] = [chart("mean score", "accuracy", diagonal, dots)]
@@ -35,7 +42,7 @@ def write_page(
         for name, x in settings.items()
         if x not in (None, "", [], ())
     }
-    render = _template().render
+    render = partial(_template().render, verdict=verdict(result, findings, validations))
     page = render(title=title, result=result, settings=shown, charts=charts, found=findings)
     path.write_text(escaped(page), encoding="utf-8", errors="backslashreplace")
 
@@ -45,11 +52,13 @@ def _template() -> Any:
     import jinja2
 
     source = Path(__file__).with_name("page.html.j2").read_text(encoding="utf-8")
-    return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["readable"] = readable
+    return environment.from_string(source)
 
 
-def _curves(log: Iterable[dict[str, Any]]) -> list[Chart]:
-    """Chart the training loss, with a line for each stage, and each validation metric."""
+def _curves(log: Iterable[dict[str, Any]]) -> tuple[list[Chart], int]:
+    """Chart each stage's training loss and each validation metric, and count the validations."""
     losses, scores = defaultdict[str, list[Point]](list), defaultdict[str, list[Point]](list)
     for line in log:
         if line.get("train_loss") is not None:
@@ -60,7 +69,8 @@ def _curves(log: Iterable[dict[str, Any]]) -> list[Chart]:
     lone = [line[0] for line in lines if len(line) == 1]
     curves = [chart("step", "training loss", lines, lone)] if lines else []
     many = {name: _thinned(points) for name, points in scores.items() if len(points) > 1}
-    return curves + [chart("step", f"validation {name}", [x], x) for name, x in many.items()]
+    curves += [chart("step", f"validation {name}", [x], x) for name, x in many.items()]
+    return curves, len(scores["loss"])
 
 
 def _thinned(points: list[Point]) -> list[Point]:

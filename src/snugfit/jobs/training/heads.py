@@ -30,8 +30,8 @@ def warm_start(
     soften: bool,
     precise: bool,
     rough: bool = False,
-) -> None:
-    """Fit the head on the frozen features of `size` rows.
+) -> tuple[Tensor, Tensor] | None:
+    """Fit the head on the frozen features of `size` rows, and return those with their classes.
 
     `soften` is for a head that fine-tuning continues from. `precise` is for a model that the
     workers have already trained, and `rough` saves time: see `fit_head`.
@@ -39,11 +39,12 @@ def warm_start(
     model: Classifier = context.model
     if not model.can_warm_start:
         log.info("No warm start: this model's head is not one linear layer on each row's state.")
-        return
+        return None
 
     x, y, w = frozen_features(context, task, store, size)
     scale = task.temperature if isinstance(task, Distil) else SOFTENING if soften else 1
     fit_head(model, x, y, w, scale, precise, rough)
+    return x, y
 
 
 def frozen_features(

@@ -28,10 +28,12 @@ from snugfit.engine.optim.updates import OptimizerSettings, Update
 from snugfit.engine.state import State
 from snugfit.jobs.inference.runner import ModelRunner
 from snugfit.jobs.inference.scoring import Scorer
+from snugfit.jobs.inference.trust_file import Trust
 from snugfit.jobs.options import LoopOptions
 from snugfit.jobs.report.card import write_card
 from snugfit.jobs.report.findings import Findings
 from snugfit.jobs.report.page import write_page
+from snugfit.jobs.report.verdict import more_labels
 from snugfit.jobs.results import TrainResult
 from snugfit.jobs.run_folder import CARD, REPORT, STAGE, RunFolder
 from snugfit.jobs.run_log import LOG, RunLog
@@ -173,6 +175,7 @@ class TrainContext:
         warnings: list[str],
         findings: Findings,
         more: Any = None,
+        trust: Trust | None = None,
         **entries: Any,
     ) -> TrainResult:
         """Save the model, and then `entries` and the result, which marks the run as finished.
@@ -199,6 +202,8 @@ class TrainContext:
                 save_model(place, self.model.hf_model, tokenizer, max_length)
                 if isinstance(self.model, Embedder):
                     self.model.save_modules(place, max_length)
+                if trust:
+                    trust.write(place)
                 _describe(place, recorder.folder, entries, result, findings)
             recorder.folder.update(result=result)
             recorder.checkpoints.prune(keep=1)
@@ -212,6 +217,8 @@ def _describe(
     settings = manifest["settings"] | manifest.get("decoding", {}) | manifest["versions"]
     settings |= {f"plan: {name}": value for name, value in manifest.get("plan", {}).items()}
     try:
+        if curve := manifest.get("learning_curve"):
+            findings = findings | {"more_labels": more_labels(curve, result["rows"])}
         if folder.has_finished and (folder.path / CARD).exists():  # the user may have edited it
             (place / CARD).write_bytes((folder.path / CARD).read_bytes())
         else:

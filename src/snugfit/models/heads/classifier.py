@@ -11,6 +11,7 @@ from snugfit.core.packed import Packed
 from snugfit.models.backbones import modernbert, stock
 from snugfit.models.backbones.backbone import Backbone, backbone_of, is_packed
 from snugfit.models.backbones.families import FAMILIES, apply_head
+from snugfit.models.backbones.layers import Layers
 from snugfit.models.ops.primitives import dropout
 
 
@@ -51,12 +52,26 @@ class Classifier(Headed):
 
     Attributes:
         can_warm_start: Whether the logits are `output` applied to one vector for each sequence.
+        topic_layer: The layer whose inputs best show what a text is about, two thirds of the way
+            up: the last ones keep little but the class. None unless the model `is_packed`.
     """
 
     can_warm_start = True
+    topic_layer: int | None = None
 
     def features(self, batch: Packed) -> Tensor:
         """Return the head's input, [sequences, width]."""
+        raise NotImplementedError
+
+    def with_states(self, batch: Packed, layer: int) -> Tensor:
+        """Return [sequences, labels + width]: the logits, and the mean of a layer's inputs."""
+        hidden = self.backbone.encode(batch, False, Layers(stop=layer))
+        logits = self._logits(self.backbone.encode(batch, False, Layers(layer, hidden=hidden)))
+        means = torch.stack([row.mean(0) for row in hidden.float().split(list(batch.lengths))])
+        return torch.cat([logits.float(), means], 1)
+
+    def _logits(self, states: Tensor) -> Tensor:
+        """Apply the head to the backbone's outputs."""
         raise NotImplementedError
 
     def output_inputs(self, features: Tensor) -> Tensor:
@@ -77,13 +92,16 @@ class PackedClassifier(Classifier):
         super().__init__(model)
         family = FAMILIES[model.config.model_type]
         self.encoder, self.head = family.encoder(model.base_model), family.head(model)
-        self.backbone = backbone_of(model)
+        self.backbone, self.topic_layer = backbone_of(model), 2 * len(self.encoder.layers) // 3
 
     def features(self, batch: Packed) -> Tensor:
         return self.backbone(batch, self.training)
 
     def forward(self, batch: Packed) -> Tensor:
-        return apply_head(self.head, self.features(batch), self.training)
+        return self._logits(self.features(batch))
+
+    def _logits(self, states: Tensor) -> Tensor:
+        return apply_head(self.head, states, self.training)
 
     def output_inputs(self, features: Tensor) -> Tensor:
         return self.head.activation(self.head.dense(features))
@@ -107,13 +125,17 @@ class ModernBertClassifier(Classifier):
         is_first = model.config.classifier_pooling == "cls"
         encode = modernbert.encode if is_first else modernbert.encode_mean
         self.backbone = Backbone(partial(encode, model.base_model))
+        self.topic_layer = 2 * model.config.num_hidden_layers // 3
 
     def features(self, batch: Packed) -> Tensor:
         return self.hf_model.head(self.backbone(batch, self.training))
 
     def forward(self, batch: Packed) -> Tensor:
+        return self._logits(self.backbone(batch, self.training))
+
+    def _logits(self, states: Tensor) -> Tensor:
         rate = self.hf_model.drop.p * self.training
-        return self.hf_model.classifier(dropout(self.features(batch), rate))
+        return self.hf_model.classifier(dropout(self.hf_model.head(states), rate))
 
 
 class StockClassifier(Classifier):

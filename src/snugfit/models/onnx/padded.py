@@ -21,10 +21,14 @@ class Padded(nn.Module):
 
     The BERT family and DeBERTa get a plain graph that runtimes fuse well, and in which a
     classifier's last layer computes only the first token.
+
+    Args:
+        layer: For a classifier, a layer whose inputs follow the logits, [rows, length, width].
     """
 
-    def __init__(self, model: Headed) -> None:
+    def __init__(self, model: Headed, layer: int | None = None) -> None:
         super().__init__()
+        self._layer = layer
         self.model, config = model, model.hf_model.config
         self._rows: Tensor | None = None  # of DeBERTa's relative embeddings
         if model.is_packed and config.model_type == deberta.MODEL_TYPE:
@@ -39,6 +43,9 @@ class Padded(nn.Module):
         if token_type_ids is not None:
             ids["token_type_ids"] = token_type_ids
         if not (model.is_packed and hf_model.config.model_type in FAMILIES):
+            if self._layer is not None:
+                output = hf_model(**ids, attention_mask=attention_mask, output_hidden_states=True)
+                return output.logits, output.hidden_states[self._layer]
             output = hf_model(**ids, attention_mask=attention_mask)
             if isinstance(model, Embedder):
                 return (model.project(model.pool(output.last_hidden_state, attention_mask)),)
@@ -48,20 +55,21 @@ class Padded(nn.Module):
         if self._rows is not None:
             encode = partial(_encode_deberta, hf_model.base_model.encoder, self._rows, encoder)
         if isinstance(model, PackedClassifier):
-            first = encode(ids, attention_mask, slice(1))[:, 0]
-            return (apply_head(model.head, first, training=False),)
+            states = encode(ids, attention_mask, slice(1))
+            logits = apply_head(model.head, states[-1][:, 0], training=False)
+            return (logits,) if self._layer is None else (logits, states[self._layer])
         if isinstance(model, Embedder):
             reads = slice(1 if model.parts.pooling == ("cls",) else None)
-            states = encode(ids, attention_mask, reads)
-            return (model.project(model.pool(states, attention_mask[:, reads])),)
-        states = encode(ids, attention_mask, slice(None))
+            final = encode(ids, attention_mask, reads)[-1]
+            return (model.project(model.pool(final, attention_mask[:, reads])),)
+        final = encode(ids, attention_mask, slice(None))[-1]
         if hasattr(hf_model, "qa_outputs"):
-            return hf_model.qa_outputs(states).unbind(-1)
-        return (hf_model.classifier(states),)
+            return hf_model.qa_outputs(final).unbind(-1)
+        return (hf_model.classifier(final),)
 
 
-def _encode(encoder: Encoder, ids: dict[str, Any], mask: Tensor, reads: slice) -> Tensor:
-    """Return the final states at `reads`, as [rows, those positions, width]."""
+def _encode(encoder: Encoder, ids: dict[str, Any], mask: Tensor, reads: slice) -> list[Tensor]:
+    """Return each layer's inputs, then the final states at `reads`: [rows, positions, width]."""
     hidden = encoder.embeddings(**ids)
     if encoder.projection is not None:
         hidden = encoder.projection(hidden)
@@ -70,14 +78,16 @@ def _encode(encoder: Encoder, ids: dict[str, Any], mask: Tensor, reads: slice) -
         positions = torch.arange(mask.shape[1])
         bias = bias + encoder.bias(positions - positions[:, None]).permute(2, 0, 1)
     *layers, last = encoder.layers
+    states = [hidden]
     for layer in layers:
-        hidden = _layer(layer, hidden, hidden, bias, encoder.heads, _scaled_dot)
-    return _layer(last, hidden[:, reads], hidden, bias[:, :, reads], encoder.heads, _scaled_dot)
+        states.append(hidden := _layer(layer, hidden, hidden, bias, encoder.heads, _scaled_dot))
+    final = _layer(last, hidden[:, reads], hidden, bias[:, :, reads], encoder.heads, _scaled_dot)
+    return [*states, final]
 
 
 def _encode_deberta(
     stack: Any, rows: Tensor, encoder: Encoder, ids: dict[str, Any], mask: Tensor, reads: slice
-) -> Tensor:
+) -> list[Tensor]:
     """Encode like `_encode`, given the stock encoder and its `relative_rows`."""
     hidden = embedded = encoder.embeddings(**ids, mask=mask)
     length, bias = mask.shape[1], _padding_bias(mask, hidden)
@@ -94,12 +104,14 @@ def _encode_deberta(
         return scores * (3 * query.shape[3]) ** -0.5
 
     *layers, last = encoder.layers
+    states = [hidden]
     for depth, layer in enumerate(layers):
         hidden = _layer(layer, hidden, hidden, bias, encoder.heads, partial(score, places))
         if depth == 0 and stack.conv is not None:
             hidden = stack.conv(embedded, hidden, mask)
+        states.append(hidden)
     score_reads = partial(score, places[reads])
-    return _layer(last, hidden[:, reads], hidden, bias, encoder.heads, score_reads)
+    return [*states, _layer(last, hidden[:, reads], hidden, bias, encoder.heads, score_reads)]
 
 
 def _padding_bias(mask: Tensor, like: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from snugfit.core.errors import UserError, first_line
 from snugfit.models.heads.classifier import Headed
 from snugfit.models.onnx.int8 import quantise
 from snugfit.models.onnx.padded import Padded
+from snugfit.models.onnx.runner import STATES
 
 _OPSET = 20  # the first with GELU
 _NORM = "LayerNormalization"
@@ -22,8 +23,13 @@ _OUTPUTS = {"qa": ["start_logits", "end_logits"], "embed": ["sentence_embedding"
 _ONE_FILE = 1536 * 2**20  # bytes of weights; a protobuf message ends at 2 GB
 
 
-def write_graph(path: Path, model: Headed, has_segments: bool, head: str) -> None:
-    """Export a model with `transformers`' input and output names, for any batch size and length."""
+def write_graph(
+    path: Path, model: Headed, has_segments: bool, head: str, layer: int | None = None
+) -> None:
+    """Export a model with `transformers`' input and output names, for any batch size and length.
+
+    The inputs of a classifier's `layer` get a name, by which `Graph` can ask for them too.
+    """
     # DistilBERT's tokenizer gives token types, which its model does not take.
     has_segments &= "token_type_ids" in inspect.signature(model.hf_model.forward).parameters
     names = ["input_ids", "attention_mask"] + ["token_type_ids"] * has_segments
@@ -31,10 +37,10 @@ def write_graph(path: Path, model: Headed, has_segments: bool, head: str) -> Non
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(
-                Padded(model).eval().requires_grad_(False),  # which traces sooner
+                Padded(model, layer).eval().requires_grad_(False),  # which traces sooner
                 example,
                 input_names=names,
-                output_names=_OUTPUTS.get(head, ["logits"]),
+                output_names=_OUTPUTS.get(head, ["logits"]) + [STATES] * (layer is not None),
                 dynamic_shapes=[{0: "rows", 1: "length"}] * len(names),
                 opset_version=_OPSET,
                 verbose=False,
@@ -46,6 +52,8 @@ def write_graph(path: Path, model: Headed, has_segments: bool, head: str) -> Non
             "one of the BERT family."
         ) from error
     assert program is not None
+    if layer is not None:
+        program.model.graph.outputs.pop()
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     _keep_norms_unfused(program.model.graph)

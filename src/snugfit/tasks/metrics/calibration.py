@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from snugfit.core.examples import Indices
 from snugfit.data.schema.rows import Row
+from snugfit.tasks.metrics import coverage
 from snugfit.tasks.task import MetricState
 
 TEMPERATURES = 2 ** (np.arange(-12, 21) / 8)
@@ -24,16 +25,21 @@ class Bin(NamedTuple):
     accuracy: float
 
 
-def metric_state(logs: NDArray[Any], true: Indices) -> NDArray[Any]:
-    """Sum the rows, confidence, right answers and loss: [temperatures, confidence bins, 4]."""
+def metric_state(logs: NDArray[Any], true: Indices) -> MetricState:
+    """Tally the rows at each temperature.
+
+    "tempered" sums the rows, confidence, right answers and loss: [temperatures, confidence bins,
+    4]. "coverage" has a finer `coverage.tally` for each temperature.
+    """
     gaps, right = logs - logs.max(1, keepdims=True), logs.argmax(1) == true
-    sums = np.zeros((len(TEMPERATURES), _BINS, 4))
+    sums, tallies = np.zeros((len(TEMPERATURES), _BINS, 4)), []
     for index, temperature in enumerate(TEMPERATURES):
         totals = np.exp(gaps / temperature).sum(1)
         losses = np.log(totals) - gaps[np.arange(len(true)), true] / temperature
         bins = np.minimum(np.nan_to_num(_BINS / totals), _BINS - 1).astype(int)
         np.add.at(sums[index], bins, np.c_[np.ones(len(true)), 1 / totals, right, losses])
-    return sums
+        tallies.append(coverage.tally(1 / totals, right))
+    return {"tempered": sums, "coverage": np.stack(tallies)}
 
 
 def tempered(state: MetricState) -> MetricState:
@@ -45,8 +51,16 @@ def tempered(state: MetricState) -> MetricState:
 
 
 def bins_of(state: MetricState) -> list[Bin]:
-    sums = state["tempered"][np.abs(TEMPERATURES - state.get("temperature", 1)).argmin()]
+    sums = state["tempered"][_chosen(state)]
     return [Bin(int(n), score / n, right / n) for n, score, right, _ in sums.tolist() if n]
+
+
+def coverage_of(state: MetricState) -> coverage.Coverage:
+    return coverage.Coverage.of(state["coverage"][_chosen(state)])
+
+
+def _chosen(state: MetricState) -> int:
+    return int(np.abs(TEMPERATURES - state.get("temperature", 1)).argmin())
 
 
 @dataclass(frozen=True)

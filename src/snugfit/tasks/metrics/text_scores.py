@@ -6,6 +6,7 @@ from itertools import zip_longest
 import numpy as np
 import regex
 
+from snugfit.tasks.metrics.row_scores import RowScores
 from snugfit.tasks.task import MetricState
 
 _ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}
@@ -32,6 +33,7 @@ def text_metric_state(texts: Sequence[str], references: Sequence[Sequence[str]])
         "texts": len(texts),
         "bleu": np.array([*bleu.counts, *bleu.totals, bleu.sys_len, bleu.ref_len]),
         **{name: sum(scores[key].fmeasure for scores in best) for name, key in _ROUGE.items()},
+        "by_row": RowScores.of("rouge_l", [scores["rougeL"].fmeasure for scores in best]),
     }
 
 

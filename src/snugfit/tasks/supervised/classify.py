@@ -17,6 +17,7 @@ from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics import calibration
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
+from snugfit.tasks.metrics.row_scores import Answer, RowScores
 from snugfit.tasks.supervised.sequence import Batch, Pooled
 from snugfit.tasks.task import MetricState, Prediction, Run, amax, log_softmax, rounded
 
@@ -105,14 +106,16 @@ class Classify(Pooled):
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         outputs = self.log_probabilities(rows, tokenizer, run)
         true, predicted, size = self._classes(rows), outputs.argmax(1), len(self.labels)
+        answers = [Answer(x, x.label, self.labels[n]) for x, n in zip(rows, predicted, strict=True)]
         return {
             "loss": 0 - outputs[np.arange(len(true)), true].sum(),
             "true": np.bincount(true, minlength=size),
             "predicted": np.bincount(predicted, minlength=size),
             "right": np.bincount(true[true == predicted], minlength=size),
             "confusion": Counter(zip(true.tolist(), predicted.tolist(), strict=True)),
-            "tempered": calibration.metric_state(outputs, true),
+            **calibration.metric_state(outputs, true),
             "mistakes": calibration.Mistakes.of(rows, outputs, true),
+            "by_row": RowScores.of("accuracy", true == predicted, answers=answers, is_count=True),
         }
 
     def by_label(self, state: MetricState) -> dict[str, Sequence[float]]:
@@ -132,6 +135,10 @@ class Classify(Pooled):
         if len(self.labels) == 2:
             metrics["f1"] = f1_scores(right, true, predicted)[1]
         return {name: float(value) for name, value in metrics.items()}
+
+    def baseline(self, state: MetricState) -> tuple[str, float]:
+        true = state["true"]
+        return f"always answering {quoted(self.labels[true.argmax()])}", true.max() / true.sum()
 
     def collapse(self, state: MetricState) -> str | None:
         true, predicted = state["true"], state["predicted"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from snugfit.core.packed import Array
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
+from snugfit.tasks.metrics.row_scores import Answer, RowScores
 from snugfit.tasks.supervised.sequence import Batch, Pooled
 from snugfit.tasks.task import MetricState, Prediction, Run, amax, rounded, sigmoid
 
@@ -101,7 +103,15 @@ class Multilabel(Pooled):
             "true": flags.sum(0, dtype=np.float64),
             "predicted": at_or_above(None),  # [thresholds, labels]
             "right": at_or_above(flags.ravel()),
+            "by_row": self._by_row(rows, flags, sigmoid(logits) >= self._limits),
         }
+
+    def _by_row(self, rows: Sequence[Row], flags: NDArray[Any], chosen: NDArray[Any]) -> RowScores:
+        answers = [
+            Answer(row, sorted(row.label), sorted(compress(self.labels, own)))
+            for row, own in zip(rows, chosen, strict=True)
+        ]
+        return RowScores.of("macro_f1", 2 * flags * chosen, flags + chosen, answers, self.labels)
 
     def tuned(self, state: MetricState) -> Self:
         f1 = f1_scores(state["right"], state["true"], state["predicted"])
@@ -127,6 +137,10 @@ class Multilabel(Pooled):
     def by_label(self, state: MetricState) -> dict[str, Sequence[float]]:
         counts = (self._at_thresholds(state[key]) for key in ("predicted", "right"))
         return counts_by_name(self.labels, state["true"], *counts)
+
+    def baseline(self, state: MetricState) -> tuple[str, float]:
+        true = state["true"]
+        return "giving each row every label", macro_f1(true, true, state["rows"] * (true > 0))
 
     def collapse(self, state: MetricState) -> str | None:
         predicted = self._at_thresholds(state["predicted"])

@@ -17,6 +17,7 @@ from snugfit.data.schema.cells import answer_start
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.answer_scores import score_answer
+from snugfit.tasks.metrics.row_scores import Answer, RowScores
 from snugfit.tasks.supervised.windows import windows
 from snugfit.tasks.task import MetricState, Prediction, Run, Supervised, rounded, upcast
 
@@ -226,14 +227,20 @@ class QuestionAnswering(Supervised):
         own = self.no_answer_threshold
         may_abstain, thresholds = own is not None, np.append(_GRID, np.inf if own is None else own)
         scores, loss, cuts = np.zeros((len(thresholds), 2)), 0.0, 0
+        f1, answers = [], []
         for row, nbest in zip(rows, self._read(rows, tokenizer, run), strict=True):
             start, end, _, _ = [*nbest.candidates, nbest.null][0]
             references = [text for text, _ in row.label]
             answered = score_answer(row.texts[1][start:end], references, may_abstain)
             empty = score_answer("", references, may_abstain)
-            scores += np.where((nbest.null_odds > thresholds)[:, None], empty, answered)
+            abstains = nbest.null_odds > thresholds
+            scores += np.where(abstains[:, None], empty, answered)
+            f1.append((empty if abstains[-1] else answered)[1])
+            given = "" if abstains[-1] else row.texts[1][start:end]
+            answers.append(Answer(row, [*references, ""][0], given))
             loss, cuts = loss + nbest.loss, cuts + nbest.windows
-        return {"rows": len(rows), "loss": loss, "windows": cuts, "scores": scores}
+        state = {"rows": len(rows), "loss": loss, "windows": cuts, "scores": scores}
+        return state | {"by_row": RowScores.of("f1", f1, answers=answers)}
 
     def tuned(self, state: MetricState) -> Self:
         if self.no_answer_threshold is None:

@@ -16,6 +16,7 @@ from snugfit.core.seeds import row_keys
 from snugfit.data.dataset.survey import DatasetStats
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.tasks.metrics.row_scores import Answer, RowScores
 from snugfit.tasks.supervised.sequence import Batch, Pooled
 from snugfit.tasks.task import MetricState, Prediction, Run
 
@@ -44,8 +45,8 @@ class Pairs:
     def correlations(self) -> dict[str, float]:
         """Compute Pearson's and Spearman's. A correlation with a constant is 0."""
         true, predicted = self.values.T
-        ranks = _ranks(true), _ranks(predicted)
-        return {"pearson": _correlation(true, predicted), "spearman": _correlation(*ranks)}
+        both = ranks(true), ranks(predicted)
+        return {"pearson": _correlation(true, predicted), "spearman": _correlation(*both)}
 
 
 @dataclass(frozen=True)
@@ -130,11 +131,13 @@ class Regress(Pooled):
     def metric_state(self, rows: Sequence[Row], tokenizer: Tokenizer, run: Run) -> MetricState:
         true, predicted = np.array([row.label for row in rows]), self.values(rows, tokenizer, run)
         keys = row_keys(0, np.array([row.table << 40 | row.number for row in rows]))
+        answers = list(map(Answer, rows, true.tolist(), predicted.tolist()))
         return {
             "rows": len(rows),
             "loss": np.square(predicted - true).sum(),
             "error": np.abs(predicted - true).sum(),
             "pairs": Pairs(np.c_[true, predicted], keys),
+            "by_row": RowScores.of("loss", np.square(predicted - true), answers=answers),
         }
 
     def metrics(self, state: MetricState) -> dict[str, float]:
@@ -145,6 +148,9 @@ class Regress(Pooled):
             **state["pairs"].correlations(),
         }
 
+    def baseline(self, state: MetricState) -> tuple[str, float]:
+        return "always answering the mean", state["pairs"].values[:, 0].var()
+
     def collapse(self, state: MetricState) -> str | None:
         true = state["pairs"].values[:, 0]
         if len(true) > 10 and 0 < true.var() <= state["loss"] / state["rows"]:
@@ -152,7 +158,7 @@ class Regress(Pooled):
         return None
 
 
-def _ranks(values: NDArray[Any]) -> NDArray[Any]:
+def ranks(values: NDArray[Any]) -> NDArray[Any]:
     """Rank the values. Ties share the mean of their ranks."""
     _, places, counts = np.unique(values, return_inverse=True, return_counts=True)
     return (counts.cumsum() - (counts - 1) / 2)[places]

@@ -15,6 +15,7 @@ from snugfit.core.packed import Array, Packed, PackedPair, pack, pack_pair
 from snugfit.data.dataset.survey import DatasetStats
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.tasks.metrics.row_scores import Answer
 from snugfit.tasks.metrics.text_scores import text_metric_state, text_metrics
 from snugfit.tasks.task import MetricState, Prediction, Run, Supervised
 
@@ -147,7 +148,10 @@ class Seq2Seq(Supervised):
         examples, written = self.encode(rows, tokenizer), self.predict(rows, tokenizer, run)
         losses = run(Examples({name: examples[name] for name in ("tokens", "targets")})).values
         texts, references = [each["text"] for each in written], [row.label for row in rows]
-        return text_metric_state(texts, references) | {
+        state = text_metric_state(texts, references)
+        answers = [Answer(row, row.label[0], text) for row, text in zip(rows, texts, strict=True)]
+        return state | {
+            "by_row": replace(state["by_row"], answers=answers),
             "loss": losses.sum(dtype=np.float64),
             "tokens": len(losses),
             "truncated": sum(each["truncated"] for each in written),

@@ -30,6 +30,7 @@ from snugfit.data.schema.tags import (
 )
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
+from snugfit.tasks.metrics.row_scores import Answer, RowScores
 from snugfit.tasks.supervised.tag_units import (
     Misfits,
     Offsets,
@@ -200,6 +201,7 @@ class Tag(Supervised):
         kinds = {name: index for index, name in enumerate(self._kinds)}
         counts = {key: np.zeros(len(kinds)) for key in ("true", "predicted", "right")}
         everything, tags, misfits = [], list[str](), Misfits()
+        sums, answers = [], []
         for row, offsets, outputs in self.read(rows, tokenizer, run):
             predicted = set(self._entities([self.labels[id] for id in self._best(outputs)]))
             if row.offsets is None:
@@ -212,13 +214,20 @@ class Tag(Supervised):
                 for kind, _, _ in found:
                     counts[key][kinds[kind]] += 1
             everything.append(outputs)
-            tags += true_tags(row, offsets)
+            tags += (own := true_tags(row, offsets))
+            if self._marks_entities:
+                sums.append((2 * len(true & predicted), len(true) + len(predicted)))
+            else:
+                sums.append((int((outputs.argmax(1) == self._ids(own)).sum()), len(own)))
+            answers.append(Answer(row, *(_named(row, offsets, x) for x in (true, predicted))))
+        metric = "f1" if self._marks_entities else "accuracy"
         outputs, ids = np.concatenate(everything), self._ids(tags)
         return counts | {
             "words": len(ids),
             "right_words": np.count_nonzero(outputs.argmax(1) == ids),
             "loss": 0 - outputs[np.arange(len(ids)), ids].sum(dtype=np.float64),
             "misfits": misfits,
+            "by_row": RowScores.of(metric, [x for x, _ in sums], [x for _, x in sums], answers),
         }
 
     def metrics(self, state: MetricState) -> dict[str, float]:
@@ -237,10 +246,23 @@ class Tag(Supervised):
     def by_label(self, state: MetricState) -> dict[str, Sequence[float]]:
         return counts_by_name(self._kinds, state["true"], state["predicted"], state["right"])
 
+    def baseline(self, state: MetricState) -> tuple[str, float] | None:
+        if self._marks_entities:
+            return None
+        commonest = max(state["true"].max(), state["words"] - state["true"].sum())  # or else O
+        return "giving every word the commonest tag", commonest / max(state["words"], 1)
+
     def collapse(self, state: MetricState) -> str | None:
         if state["true"].any() and not state["predicted"].any():
             return "The model has collapsed: it finds no entity at all."
         return None
+
+
+def _named(row: Row, offsets: Offsets, found: Iterable[tuple[str, int, int]]) -> list[str]:
+    """Show entities as "Paris (LOC)". Their ends count characters in spans, and else units."""
+    if row.offsets is None:
+        found = [(kind, offsets[first][0], offsets[stop - 1][1]) for kind, first, stop in found]
+    return [f"{row.texts[0][a:b]} ({kind})" for kind, a, b in sorted(found, key=lambda x: x[1:])]
 
 
 def true_tags(row: Row, offsets: Offsets) -> Sequence[str]:
