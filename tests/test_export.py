@@ -124,6 +124,17 @@ def test_the_padded_form_equals_the_stock_model(family):
     torch.testing.assert_close(ours, tiny.stock_logits(model, examples), **tiny.tolerance(model))
 
 
+def test_an_export_marks_the_same_texts_and_keeps_the_stock_outputs(trained, exported, int8):
+    texts = ["rare7 " * 20, *made_up.inputs(tiny.rows(9)), "fig the " * 150]  # the last in windows
+    expected = snugfit.load(trained, off_topic=True).predict(texts)
+    assert [each["off_topic"] for each in expected[:2]] == [True, False]
+    for folder in exported[0], int8:
+        found = snugfit.load(folder, off_topic=True).predict(texts)
+        assert found == [pytest.approx(each, abs=0.03) for each in expected]
+        assert (folder / "trust.npz").read_bytes() == (trained / "trust.npz").read_bytes()
+        assert [x.name for x in onnx.load(folder / "model.onnx").graph.output] == ["logits"]
+
+
 def test_int8_is_smaller_and_nearly_as_good(trained, exported, int8, cli, tmp_path):
     data = tiny.write_csv(tmp_path / "rows.csv", tiny.rows(500, seed=1))
     result = json.loads(

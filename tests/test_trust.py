@@ -9,7 +9,6 @@ from pathlib import Path
 
 import made_up
 import numpy as np
-import onnx
 import pytest
 import search_data
 import servers
@@ -32,7 +31,7 @@ from snugfit.tasks.supervised.states import WithStates
 
 RELEASED = Path(__file__).parent / "released"
 USUAL = [row["text"] for row in tiny.rows(60, seed=5)]
-FOREIGN = ["rare1 rare2 rare3 rare4", "rare7 rare5 rare9 rare9 rare11 rare0"]
+FOREIGN = ["rare1 rare2 " * 9, "rare7 " * 20]
 
 
 def noisy(count, seed):
@@ -101,7 +100,7 @@ def test_min_accuracy_gives_what_it_says_on_the_validation_rows(run, said):
     rows = noisy(200, 1)
     found = snugfit.predict(run, rows, min_accuracy=0.95)
     right = [x["label"] == row["label"] for x, row in zip(found, rows, strict=True) if x["label"]]
-    assert 0.95 < np.mean(right)
+    assert np.mean(right) > 0.95
     assert 100 < len(right) < 200
     assert f"{len(right) / 200:.0%} of the 200 validation rows, and {np.mean(right):.1%}" in said()
     assert f"Gave no label to {200 - len(right)} of 200 rows" in said()
@@ -125,7 +124,10 @@ def test_the_states_are_the_stock_models_in_an_export_too(family):
     shared = {"inner_group_num": 1} if family == "albert" else {"num_hidden_layers": 3}
     model = wrap_classifier(tiny.classifier(family, **shared))
     examples, layer = tiny.examples([9, 3, 5], segments=False), model.topic_layer
-    task, device = WithStates(tuple("abc"), layer=layer), choose_device("cpu", "fp32", None, False)
+    task, device = (
+        WithStates(tuple("abc"), layer=layer),
+        choose_device("cpu", "fp32", None, training=False),
+    )
     found = outputs_in_order(model, task, device, examples).values
     for row, ids in zip(found, map(torch.tensor, tiny.as_lists(examples["tokens"])), strict=True):
         with torch.no_grad():
@@ -134,16 +136,6 @@ def test_the_states_are_the_stock_models_in_an_export_too(family):
         expected = torch.cat([output.logits[0].log_softmax(0), output.hidden_states[2][0].mean(0)])
         np.testing.assert_allclose(row, expected, atol=1e-4)
         np.testing.assert_allclose(states, output.hidden_states[2], atol=1e-4)
-
-
-@pytest.mark.slow
-def test_an_int8_export_holds_back_and_marks_the_same_texts(run, tmp_path):
-    snugfit.export(run, tmp_path, int8=True)
-    assert [x.name for x in onnx.load(tmp_path / "model.onnx").graph.output] == ["logits"]
-    options, texts = {"min_accuracy": 0.95, "off_topic": True}, [*FOREIGN, "the old", *USUAL[:20]]
-    ours, theirs = (snugfit.load(x, **options).predict(texts) for x in (tmp_path, run))
-    assert ours == [pytest.approx(each, abs=0.03) for each in theirs]
-    assert (ours[0]["off_topic"], ours[2]["label"]) == (True, None)
 
 
 def test_null_labels_and_lists_reach_every_kind_of_file(run, cli, save, tmp_path, monkeypatch):

@@ -40,7 +40,7 @@ def _shown(value: float) -> str:
 def _lead(main: Mapping[str, Any]) -> int:
     """Return 1 if the whole interval is better than the baseline, -1 if it is worse, and else 0."""
     (low, high), (_, baseline) = main["interval"], main["baseline"]
-    return ((low > baseline) - (high < baseline)) * (-1 if main["metric"] == "loss" else 1)
+    return (int(low > baseline) - int(high < baseline)) * (-1 if main["metric"] == "loss" else 1)
 
 
 def _against(result: Mapping[str, Any], found: Findings) -> Iterator[str]:

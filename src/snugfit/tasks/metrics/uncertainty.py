@@ -79,8 +79,11 @@ def _bootstrap(groups: NDArray[Any], statistic: Statistic) -> list[float]:
     pulls = left_out.mean() - left_out
     pulls /= np.linalg.norm(pulls) or 1
     acceleration = (pulls**3).sum() / 6
-    ends = (bias + _NORMAL.inv_cdf(tail) for tail in (_TAIL, 1 - _TAIL))
-    low, high = np.quantile(found, [_NORMAL.cdf(bias + z / (1 - acceleration * z)) for z in ends])
+    # Resamples of a few rows vary too little, so reach as far as Student's t (Hesterberg 2015).
+    reach, freedom = _NORMAL.inv_cdf(1 - _TAIL), len(groups) - 1
+    reach *= (1 + (reach**2 + 1) / (4 * freedom)) * (1 + 1 / freedom) ** 0.5
+    ends = (z / max(1 - acceleration * z, 1e-3) for z in (bias - reach, bias + reach))
+    low, high = np.quantile(found, [_NORMAL.cdf(bias + end) for end in ends])
     return [min(float(low), value), max(float(high), value)]
 
 
