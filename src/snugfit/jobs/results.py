@@ -86,6 +86,7 @@ class Against(TypedDict):
 class EvaluateResult(TypedDict):
     task: str
     rows: int
+    queries: NotRequired[int]  # for embed and rank: those that the metrics are averaged over
     metrics: dict[str, float]
     metric: NotRequired[str]  # the main one
     interval: NotRequired[list[float]]  # its low and high end, at 95%

@@ -1,6 +1,6 @@
 """`snugfit evaluate`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,6 +17,7 @@ from snugfit.data.dataset.source import open_source
 from snugfit.data.dataset.splits import scoring_split
 from snugfit.data.files.finding import Data, as_paths
 from snugfit.data.schema.columns import Columns
+from snugfit.data.schema.rows import Row
 from snugfit.data.schema.task_schemas import SEARCH_TASKS
 from snugfit.jobs.finetune.rows import checked_rows, names_for
 from snugfit.jobs.inference.against import Scored, compare, noting_changes
@@ -130,6 +131,8 @@ def _as_labelled_for(other: ModelInfo, rows: Labelled, settings: EvaluateOptions
 
 def _result(scored: Scored, rows: Labelled) -> EvaluateResult:
     result = EvaluateResult(task=scored.task.name, rows=len(rows), metrics=scored.metrics)
+    if "queries" in scored.state:
+        result["queries"] = scored.state["queries"]
     if by_row := scored.state.get("by_row"):
         result |= {"metric": by_row.metric, "interval": interval(by_row)}
     return result
@@ -178,12 +181,21 @@ def _judgements(
         if settings.corpus and summary.has_classes:
             raise UserError(f"{name} has classes, so its texts are searched. Leave --corpus out.")
         if settings.corpus:
-            passages = open_corpus(settings, trained.columns, corpus)
-            if lacking := data.use_corpus(row.texts[0] for row in passages):
-                log.warning(
-                    f"{settings.corpus} lacks {counted(lacking, 'relevant passage')} of {name}, "
-                    "which count as missed. Passages are matched by their exact text."
-                )
+            _use_corpus(data, name, open_corpus(settings, trained.columns, corpus), settings.corpus)
         if trained.task == "rank" and not summary.has_negatives:
             log.info(f"Every passage is relevant, so BM25 adds {MINED_CANDIDATES} to each query's.")
         yield data
+
+
+def _use_corpus(data: Judgements, name: str, passages: Iterable[Row], corpus: str) -> None:
+    held, relevant = data.use_corpus(row.texts[0] for row in passages)
+    if not held:
+        raise UserError(
+            f"{corpus} has none of the relevant passages of {name}, which are matched by their "
+            "text. Add them, or choose its columns with --corpus-text, such as title,text."
+        )
+    if held < relevant:
+        log.warning(
+            f"{corpus} lacks {counted(relevant - held, 'relevant passage')} of {name}, which count "
+            "as missed. Passages are matched by their text."
+        )

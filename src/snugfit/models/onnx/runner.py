@@ -124,6 +124,8 @@ class Int8Graph(Graph):
 
 def open_session(path: Path, threads: int = 0, also: str | None = None) -> Any:
     """Open a graph. `also` names a value inside it, which becomes one more output."""
+    # Importing it starts the uploader, which `disable_telemetry_events` is too late to prevent.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
