@@ -70,7 +70,9 @@ def headings(page):
 @pytest.mark.parametrize("task", SECTIONS)
 def test_each_run_has_its_findings_and_a_card(task, runs, tmp_path):
     page = (runs / task / "report.html").read_text(encoding="utf-8")
-    assert headings(page) == ["Learning curves", *SECTIONS[task], "Settings"]
+    first = ["When not to answer"] * (task == "classify")
+    assert headings(page) == [*first, "Learning curves", *SECTIONS[task], "Settings"]
+    assert ('id="verdict"' in page) == (task in made_up.TASKS)
     assert not re.search(r"<(script|img|link)|href=|\x1b", page)
     assert ("&lt;script&gt;" in page) == (task in made_up.TASKS and task != "regress")
     card = ModelCard.load(runs / task / "README.md")
@@ -78,7 +80,8 @@ def test_each_run_has_its_findings_and_a_card(task, runs, tmp_path):
     assert "script" not in card.content
     if task in made_up.TASKS:
         snugfit.evaluate(runs / task, hostile(task), report=tmp_path / "new.html")
-        assert headings((tmp_path / "new.html").read_text("utf-8")) == headings(page)[1:]
+        expected = [heading for heading in headings(page) if heading != "Learning curves"]
+        assert headings((tmp_path / "new.html").read_text("utf-8")) == expected
 
 
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")

@@ -57,6 +57,7 @@ async def info(call: Call) -> dict[str, Any]:
         "max_input_length": model.tokenizer.max_length,
         "auto_truncate": True,
         "reads_whole": model.reads_whole,
+        "min_score": model.answering.min_score if model.answering else 0.0,
         "max_body_bytes": options.max_body_bytes,
         "max_client_batch_size": options.max_inputs,
         "max_request_tokens": options.max_request_tokens,

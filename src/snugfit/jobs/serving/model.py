@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from typing import Any
 
 from snugfit.core.files import fingerprint
 from snugfit.data.schema.rows import Row, as_pair
 from snugfit.data.tokens.tokenizer import Tokenizer
+from snugfit.jobs.inference.answering import answering_for
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.inference.scoring import Chunk
 from snugfit.jobs.options import ServeOptions
@@ -38,6 +39,7 @@ class ServedModel:
 
     Attributes:
         runner: A `ModelRunner`; or for a model that is only pre-trained, a `Pretrained`.
+        answering: What the server's flags make a classifier add or hold back, if anything.
         task: The task's name; "fill-mask" for the latter.
         labels: Its labels; for a single score, the name that `transformers` gives it.
         version: Changes when the model's files do.
@@ -46,13 +48,14 @@ class ServedModel:
 
     def __init__(self, trained: ModelInfo, options: ServeOptions) -> None:
         self.trained, self.options, self.metrics = trained, options, Metrics()
+        self.answering = answering_for(trained, options)
         # Long requests have a thread of their own, so that none holds up the short ones.
         self._short, self._long = (
             Batcher(options.max_batch_tokens, self.metrics.observe_batch) for _ in range(2)
         )
         # Each thread that calls torch gets OpenMP threads of its own, and with more of those than
         # cores they sleep between operations. So the main thread never does.
-        self.runner = self._short.call(trained.load, options)
+        self.runner = self._short.call(partial(trained.load, answering=self.answering), options)
         self.name, self.task = trained.folder.name, trained.task or "fill-mask"
         self.labels = trained.labels or ("LABEL_0",) * (self.task in ("regress", "rank"))
         self.tokenizer: Tokenizer = self.runner.tokenizer

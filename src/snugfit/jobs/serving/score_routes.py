@@ -22,8 +22,9 @@ _FUNCTIONS = {
 
 
 class LabelScore(TypedDict):
-    label: str
+    label: str | None  # None under the server's --min-score or --min-accuracy
     score: float
+    off_topic: NotRequired[bool]  # of the input, with the server's --off-topic
 
 
 class Ranked(TypedDict):
@@ -41,11 +42,14 @@ async def classify(call: Call, body: Classification) -> list[LabelScore] | list[
         inputs = tuple(inputs)
     takes_any = trained.texts == 1 and not trained.is_cloze  # as in TEI
     rows = rows_of(call.model, inputs, (1, 2) if takes_any else ())
-    if function := "none" if body.raw_scores else given.function_to_apply:
-        scores = _FUNCTIONS[function](await call.run(_logits, rows, body))
+    function = "none" if body.raw_scores else given.function_to_apply
+    if (answering := call.model.answering) and function in (None, "softmax"):
+        most = given.top_k or answering.top_k
+        found = [each[:most] for each in await call.run(_answers, rows, body)]
     else:
-        scores = await call.run(_scores, rows, body)
-    found = [_best_first(call.model.labels, row, given.top_k) for row in scores]
+        scores = await call.run(_logits if function else _scores, rows, body)
+        scores = _FUNCTIONS[function or "none"](scores)
+        found = [_best_first(call.model.labels, row, given.top_k) for row in scores]
     # Hugging Face's client always sends `parameters`, and expects a list for each input.
     return one_or_each(inputs, found) if body.parameters is None else found
 
@@ -75,6 +79,16 @@ def _best_first(
     values = (scores.round(7) if len(labels) > 1 else scores).tolist()  # one may be in any unit
     order = np.argsort(-scores, kind="stable").tolist()[:most]
     return [{"label": labels[n], "score": values[n]} for n in order]
+
+
+def _answers(runner: Any, rows: list[Row]) -> list[list[Any]]:
+    """Rank every label of each row, or give one null label if the model holds back."""
+    ranking = replace(runner.answering, top_k=len(runner.task.labels))
+    found = []
+    for each in predictions(replace(runner, answering=ranking), rows):
+        top = each.pop("top")
+        found.append([each] if each["label"] is None else [each | entry for entry in top])
+    return found
 
 
 def _scores(runner: Any, rows: list[Row]) -> NDArray[Any]:
