@@ -13,7 +13,7 @@ from sklearn.metrics import f1_score
 from snugfit.jobs.report.learning_curve import learning_curve
 from snugfit.jobs.report.verdict import more_labels
 from snugfit.tasks.metrics import binomial, coverage, uncertainty
-from snugfit.tasks.metrics.mahalanobis import Topic
+from snugfit.tasks.metrics.off_topic import Topic, least_logit, logit_tally
 from snugfit.tasks.metrics.row_scores import GROUPS, RowScores
 
 
@@ -179,6 +179,15 @@ def test_few_usual_texts_are_off_topic_and_all_others(rows, rng):
     usual, others = (x + spread * rng.normal(size=(500, 64)) for x in (centre, -centre))
     assert 0.005 < np.mean([topic.distances(usual) > topic.limit for topic in topics]) < 0.05
     assert (topics[0].distances(others) > topics[0].limit).all()
+
+
+def test_a_text_that_fits_no_class_is_off_topic(rng):
+    logits, vectors = rng.normal(size=(2, 1000, 20))
+    topic = Topic.fit(0, vectors, least_logit(logit_tally(logits)))
+    assert 0.015 < np.mean(logits.max(1) - logits.mean(1) < topic.least_logit) <= 0.02
+    assert topic.excludes(logits, vectors).mean() < 0.05
+    assert topic.excludes(logits / 10 - 3, vectors).all()
+    assert least_logit(logit_tally(logits[:40])) == 0
 
 
 @pytest.mark.parametrize(

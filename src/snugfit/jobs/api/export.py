@@ -27,7 +27,7 @@ from snugfit.jobs.options import ExportOptions, LoadOptions
 from snugfit.jobs.out_folder import NEXT, foreign_entries, out_folder, promote
 from snugfit.jobs.parsing import PathLike, parse_with_eval
 from snugfit.jobs.results import ExportResult
-from snugfit.models.hub import EXPORT_MANIFEST
+from snugfit.models.hub import EXPORT_MANIFEST, TRUST
 from snugfit.tasks.registry import TASKS
 
 
@@ -63,6 +63,7 @@ def export(
         "int8": settings.int8,
         "token_scales": settings.int8,
         "source": _source(trained),
+        "has_trust": TRUST in trained.folder.files(),
     }
     _earlier_export(place, manifest, settings.overwrite)  # before the lock makes the folder
     before = None if eval is None else evaluate(model, eval, **of_model)
@@ -123,6 +124,8 @@ def _earlier_export(place: StoragePath, manifest: dict[str, Any], overwrite: boo
             f"{place} holds an export of another model, or with other options. Choose another "
             "--out, or pass --overwrite."
         )
+    if manifest["has_trust"] and not earlier.get("has_trust"):  # trained again, to the same weights
+        return None
     return earlier if all((place / x).exists() for x in earlier["files"]) else None
 
 

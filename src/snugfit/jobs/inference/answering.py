@@ -16,7 +16,7 @@ from snugfit.jobs.inference.trust_file import Trust
 from snugfit.jobs.options import AnswerOptions
 from snugfit.models.hub import TRUST
 from snugfit.tasks.metrics.coverage import Coverage, rows_needed
-from snugfit.tasks.metrics.mahalanobis import FEWEST_ROWS, Topic
+from snugfit.tasks.metrics.off_topic import FEWEST_ROWS, Topic
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.supervised.states import WithStates
 from snugfit.tasks.task import Prediction, rounded
@@ -47,8 +47,8 @@ class Answering:
             found.append(top[0] | ({} if is_sure else {"label": None}))
             found[-1] |= {"top": top} if self.top_k else {}
         if self.topic:
-            for prediction, distance in zip(found, self.topic.distances(states), strict=True):
-                prediction["off_topic"] = bool(distance > self.topic.limit)
+            for prediction, is_off in zip(found, self.topic.excludes(logs, states), strict=True):
+                prediction["off_topic"] = bool(is_off)
         return found
 
 

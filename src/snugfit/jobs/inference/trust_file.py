@@ -9,7 +9,7 @@ import numpy as np
 from snugfit.core.errors import UserError, first_line
 from snugfit.models.hub import TRUST, ModelFolder
 from snugfit.tasks.metrics.coverage import Coverage, Threshold
-from snugfit.tasks.metrics.mahalanobis import Topic
+from snugfit.tasks.metrics.off_topic import Topic
 
 FORMAT = 1
 
@@ -46,6 +46,6 @@ class Trust(NamedTuple):
             columns = (arrays[name].tolist() for name in Threshold._fields)
             coverage = Coverage(list(map(Threshold, *columns)))
         if "limit" in arrays:
-            layer, mean, whitening, limit = (arrays[name] for name in Topic._fields)
-            topic = Topic(int(layer), mean, whitening, float(limit))
+            layer, mean, whitening, *limits = (arrays[name] for name in Topic._fields)
+            topic = Topic(int(layer), mean, whitening, *map(float, limits))
         return cls(coverage, topic)

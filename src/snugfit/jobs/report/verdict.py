@@ -62,7 +62,7 @@ def _sureness(main: Mapping[str, Any], validations: int) -> Iterator[str]:
         yield "Thresholds were tuned on these rows, which flatters the score."
         return
     low, high = map(_shown, main["interval"])
-    yield f"On other {main['unit']} like these, expect {low} to {high} (a 95% interval)."
+    yield f"On many more {main['unit']} like these, expect {low} to {high} (a 95% interval)."
     if validations > 1:
         yield "These also chose the best step, so lean to the worse end."
 

@@ -9,7 +9,7 @@ from snugfit.jobs.defaults import topic_rows
 from snugfit.jobs.inference.trust_file import Trust
 from snugfit.jobs.training.setup import TrainContext
 from snugfit.tasks.metrics import calibration
-from snugfit.tasks.metrics.mahalanobis import FEWEST_ROWS, Topic
+from snugfit.tasks.metrics.off_topic import FEWEST_ROWS, Topic, least_logit
 from snugfit.tasks.supervised.classify import Classify
 from snugfit.tasks.supervised.states import WithStates
 from snugfit.tasks.task import MetricState
@@ -37,4 +37,8 @@ def trust_of(
         outputs = outputs_in_order(context.model, reader, context.scoring, inputs, context.comm)
         parts.append(outputs.values[:, len(task.labels) :].copy())
     states = np.concatenate(parts)
-    return Trust(coverage, Topic.fit(layer, states) if np.isfinite(states).all() else None)
+    if not np.isfinite(states).all():
+        return Trust(coverage, None)
+    # Of two classes, a low logit says only that the text lies between them.
+    least = least_logit(validated["logits"]) if validated and len(task.labels) > 2 else 0.0
+    return Trust(coverage, Topic.fit(layer, states, least / validated.get("temperature", 1)))

@@ -132,7 +132,9 @@ def open_session(path: Path, threads: int = 0, also: str | None = None) -> Any:
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level, settings.intra_op_num_threads = 3, threads or _threads()
     try:
-        model = path if also is None else path.read_bytes() + _output_named(also)
+        if also is None:
+            return onnxruntime.InferenceSession(path, settings, ["CPUExecutionProvider"])
+        model = path.read_bytes() + _output_named(also)
         folder = "session.model_external_initializers_file_folder_path"
         settings.add_session_config_entry(folder, str(path.parent))
         return onnxruntime.InferenceSession(model, settings, ["CPUExecutionProvider"])

@@ -47,7 +47,7 @@ def permutation_test(ours: RowScores, theirs: RowScores) -> float:
     drawn = (rng.integers(2, size=(_BLOCK, len(swaps))) for _ in range(_BLOCKS))
     sizes = np.abs([_difference(totals + np.tensordot(each, swaps, 1)) for each in drawn])
     rounding = 1e-10 * np.abs(ratio(totals)).max()
-    return float((1 + np.count_nonzero(sizes >= found - rounding)) / (1 + sizes.size))
+    return float(1 - np.count_nonzero(sizes < found - rounding) / (1 + sizes.size))
 
 
 def _difference(sums: NDArray[Any]) -> NDArray[Any]:

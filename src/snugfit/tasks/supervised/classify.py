@@ -15,7 +15,7 @@ from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.packed import Array
 from snugfit.data.schema.rows import Row
 from snugfit.data.tokens.tokenizer import Tokenizer
-from snugfit.tasks.metrics import calibration
+from snugfit.tasks.metrics import calibration, off_topic
 from snugfit.tasks.metrics.label_scores import counts_by_name, f1_scores, macro_f1
 from snugfit.tasks.metrics.row_scores import Answer, RowScores
 from snugfit.tasks.supervised.sequence import Batch, Pooled
@@ -114,6 +114,7 @@ class Classify(Pooled):
             "right": np.bincount(true[true == predicted], minlength=size),
             "confusion": Counter(zip(true.tolist(), predicted.tolist(), strict=True)),
             **calibration.metric_state(outputs, true),
+            "logits": off_topic.logit_tally(outputs),
             "mistakes": calibration.Mistakes.of(rows, outputs, true),
             "by_row": RowScores.of("accuracy", true == predicted, answers=answers, is_count=True),
         }
