@@ -117,9 +117,10 @@ def _of_classes(labels: Sequence[str], state: MetricState) -> Findings:
 def _of_coverage(coverage: Coverage) -> Findings:
     points = {x: (x.answered / coverage.rows, x.right / x.answered) for x in coverage.thresholds}
     reached = {wanted: coverage.reaching(wanted) for wanted in _ACCURACIES}
+    highest = {x: wanted for wanted, x in reached.items() if x}  # of those that share a threshold
     return {
         "coverage": [point for x, point in points.items() if x.answered >= _FEWEST_ANSWERS],
-        "limits": [Limit(wanted, x.score, *points[x]) for wanted, x in reached.items() if x],
+        "limits": [Limit(wanted, x.score, *points[x]) for x, wanted in highest.items()],
         "unreached": [wanted for wanted, x in reached.items() if x is None],
     }
 

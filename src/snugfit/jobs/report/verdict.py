@@ -64,7 +64,7 @@ def _sureness(main: Mapping[str, Any], validations: int) -> Iterator[str]:
     low, high = map(_shown, main["interval"])
     yield f"On many more {main['unit']} like these, expect {low} to {high} (a 95% interval)."
     if validations > 1:
-        yield "These also chose the best step, so lean to the worse end."
+        yield "These also chose the best step, which flatters the score a little."
 
 
 def _next_steps(result: Mapping[str, Any], found: Findings) -> Iterator[Sentence]:
