@@ -243,6 +243,7 @@ def evaluate(
     skip_bad_rows: bool | None = False,
     max_length: int | None = None,
     allow_pickle: bool | None = False,
+    against: PathLike | None = None,
     overlap: int | None = None,
     max_answer_tokens: int | None = None,
     no_answer_threshold: float | None = None,
@@ -260,6 +261,8 @@ def evaluate(
     max_restarts: int | None = 3,
 ) -> EvaluateResult:
     """Score a fine-tuned model on labelled data, or a `pretrain` run on text.
+
+    The main metric gets a 95% interval. `against` compares it with another model's.
 
     Args:
         model: A run's folder, or the folder or hub name of any stock fine-tuned model.
@@ -289,6 +292,7 @@ def evaluate(
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
+        against (PathLike | None = None): Also score this model, and test the difference.
         overlap (int | None = None): Read long texts in windows that share this many tokens.
         max_answer_tokens (int | None = None): The longest answer span, in tokens.
         no_answer_threshold (float | None = None): Abstain if the null score beats the best span
@@ -649,6 +653,10 @@ def load(
     | None = "auto",
     max_length: int | None = None,
     allow_pickle: bool | None = False,
+    top_k: int | None = None,
+    min_score: float | None = None,
+    min_accuracy: float | None = None,
+    off_topic: bool | None = False,
     overlap: int | None = None,
     max_answer_tokens: int | None = None,
     no_answer_threshold: float | None = None,
@@ -664,7 +672,7 @@ def load(
 
     Args:
         options: The flags of `snugfit predict` that are not about its data, such as `device`,
-            `max_length` or `beams`.
+            `min_accuracy` or `beams`.
 
     Keyword Args:
         task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
@@ -672,6 +680,10 @@ def load(
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
+        top_k (int | None = None): Also give the K likeliest classes.
+        min_score (float | None = None): Give a null label below this score.
+        min_accuracy (float | None = None): Answer only where validation showed this accuracy.
+        off_topic (bool | None = False): Mark texts that are unlike the training texts.
         overlap (int | None = None): Read long texts in windows that share this many tokens.
         max_answer_tokens (int | None = None): The longest answer span, in tokens.
         no_answer_threshold (float | None = None): Abstain if the null score beats the best span
@@ -708,6 +720,10 @@ def predict(
     layout: Literal["table", "lines", "labelled-lines"] | None = None,
     max_length: int | None = None,
     allow_pickle: bool | None = False,
+    top_k: int | None = None,
+    min_score: float | None = None,
+    min_accuracy: float | None = None,
+    off_topic: bool | None = False,
     overlap: int | None = None,
     max_answer_tokens: int | None = None,
     no_answer_threshold: float | None = None,
@@ -718,7 +734,6 @@ def predict(
     corpus: Data | None = None,
     corpus_text: str | None = None,
     prompt: str | None = None,
-    top_k: int | None = None,
     rerank: PathLike | None = None,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
@@ -750,6 +765,10 @@ def predict(
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
+        top_k (int | None = None): Also give the K likeliest classes. In a search, the hits: 10.
+        min_score (float | None = None): Give a null label below this score.
+        min_accuracy (float | None = None): Answer only where validation showed this accuracy.
+        off_topic (bool | None = False): Mark texts that are unlike the training texts.
         overlap (int | None = None): Read long texts in windows that share this many tokens.
         max_answer_tokens (int | None = None): The longest answer span, in tokens.
         no_answer_threshold (float | None = None): Abstain if the null score beats the best span
@@ -762,7 +781,6 @@ def predict(
         corpus (Data | None = None): The passages to search.
         corpus_text (str | None = None): The column of --corpus, or several to join: title,text.
         prompt (str | None = None): The model's prompt to embed with, such as query.
-        top_k (int | None = None): The number of hits; by default, 10.
         rerank (PathLike | None = None): Reorder the hits with this model.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
@@ -1026,6 +1044,10 @@ def serve(
     | None = "auto",
     max_length: int | None = None,
     allow_pickle: bool | None = False,
+    top_k: int | None = None,
+    min_score: float | None = None,
+    min_accuracy: float | None = None,
+    off_topic: bool | None = False,
     overlap: int | None = None,
     max_answer_tokens: int | None = None,
     no_answer_threshold: float | None = None,
@@ -1060,6 +1082,10 @@ def serve(
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
+        top_k (int | None = None): Also give the K likeliest classes.
+        min_score (float | None = None): Give a null label below this score.
+        min_accuracy (float | None = None): Answer only where validation showed this accuracy.
+        off_topic (bool | None = False): Mark texts that are unlike the training texts.
         overlap (int | None = None): Read long texts in windows that share this many tokens.
         max_answer_tokens (int | None = None): The longest answer span, in tokens.
         no_answer_threshold (float | None = None): Abstain if the null score beats the best span
