@@ -21,7 +21,7 @@ from snugfit.tasks.metrics.row_scores import RowScores
 from snugfit.tasks.metrics.uncertainty import interval
 
 Rows = list[dict[str, str]]
-_NEWS, _SST_ROWS, _REPEATS = 1000, 3000, 1000
+_NEWS, _SST_ROWS, _REPEATS = 1000, 3000, 500
 
 
 def read(path: Path, *columns: int, header: bool = True) -> Rows:

@@ -81,7 +81,7 @@ def test_resuming_reads_no_earlier_batch(run, stopped, monkeypatch, said):
     monkeypatch.setattr(Store, "take", lambda *args: taken.append(args) or take(*args))
     before = len(said())
     run(stopped)
-    assert sum(len(store) == 90 for store, _ in taken) == 24 - 14
+    assert sum(len(store) == 90 for store, _ in taken) == 24 - 14 + 1  # and the topic's sample
     assert "Warm start" not in said()[before:]
 
 

@@ -6,9 +6,11 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Self
 
 from snugfit.core.examples import Examples, Ragged
+from snugfit.data.schema.rows import MISSING
 from snugfit.data.tokens.tokenizer import Tokenizer
 from snugfit.jobs.inference.scoring import Chunk, RunnerInfo
 from snugfit.tasks.supervised.classify import Classify
@@ -70,7 +72,10 @@ class ModelRunner:
             assert isinstance(self.task, Classify)
             task = self.answering.reader(self.task)
             outputs = task.log_probabilities(chunk.rows, self.tokenizer, partial(run, task=task))
-            return self.answering.predictions(task.labels, outputs), counts
+            answers = self.answering.predictions(task.labels, outputs)
+            for each in compress(answers, (row.label != MISSING for row in chunk.rows)):
+                counts.update(unanswered=each["label"] is None, off_topic=each.get("off_topic", 0))
+            return answers, counts
         predictions = self.task.predict(chunk.rows, self.tokenizer, run)
         truncated = sum(prediction.get("truncated", 0) for prediction in predictions)
         return predictions, counts + Counter(truncated=truncated)

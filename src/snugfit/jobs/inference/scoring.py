@@ -59,7 +59,7 @@ class Model(Protocol):
     def info(self) -> RunnerInfo: ...
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
-        """Return what the chunk asks for, and the counts of "cut" and "truncated" rows."""
+        """Return what the chunk asks for, and counts of rows to report, such as the "cut" ones."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +82,9 @@ class Scorer:
         counts: Counter[str] = Counter()
         for chunk, (predictions, chunk_counts) in self.each(self._chunks(rows, "predictions")):
             counts.update(chunk_counts, rows=len(chunk.rows))
-            for index, (row, found) in enumerate(zip(chunk.rows, predictions, strict=True)):
-                if row.label == MISSING:
-                    counts["missing"] += 1
-                    predictions[index] = dict.fromkeys(found)
-                else:
-                    counts["unanswered"] += found.get("label", "") is None
-                    counts["off_topic"] += found.get("off_topic", 0)
+            for index in (n for n, row in enumerate(chunk.rows) if row.label == MISSING):
+                counts["missing"] += 1
+                predictions[index] = dict.fromkeys(predictions[index])
             counts["empty"] += sum("empty side" in row.notes for row in chunk.rows)
             yield predictions
         self._report(counts)
