@@ -200,6 +200,7 @@ def test_evaluate_scores_text_with_fixed_masks(pretrained, store):
     again = snugfit.evaluate(folder, store.parent / "prose.txt", micro_batch_tokens=300)
     assert again["metrics"] == pytest.approx(scored["metrics"], rel=1e-5)
     assert scored["metrics"]["loss"] == pytest.approx(result["metrics"]["loss"], abs=0.3)
+    assert scored["interval"][0] <= scored["metrics"]["token_accuracy"] < scored["interval"][1]
 
 
 def test_other_text_can_be_the_validation_data(pretrain, tmp_path):

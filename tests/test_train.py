@@ -44,6 +44,7 @@ def test_a_model_learns_and_is_a_stock_model(trained):
         "tokenizer.json",
         "tokenizer_config.json",
         "snugfit.json",
+        "trust.npz",
         "metrics.jsonl",
     }
 

@@ -10,7 +10,8 @@ from snugfit.tasks.metrics import binomial
 # Even in log-odds, so that there are as many between 0.99 and 0.999 as between 0.9 and 0.99. Six
 # decimals can be printed and passed back as --min-score.
 SCORES = np.unique(np.append(0, 1 / (1 + np.exp(-np.arange(-120, 241) / 20))).round(6))
-# Of each threshold alone. Trying them all doubles it: see docs/results.md.
+# The chance that a threshold falls short. It is for each alone; docs/results.md has it for the
+# lowest that passes.
 DOUBT = 0.1
 
 
