@@ -21,6 +21,7 @@ from snugfit.data.schema.rows import MISSING, Row
 from snugfit.data.schema.task_schemas import SCHEMAS, SEARCH_TASKS
 from snugfit.engine.state import diverged
 from snugfit.jobs.inference.search_scores import model_state
+from snugfit.tasks.metrics.row_scores import Watch
 from snugfit.tasks.registry import TASKS
 from snugfit.tasks.task import MetricState, Prediction, Supervised, merged
 
@@ -58,7 +59,7 @@ class Model(Protocol):
     def info(self) -> RunnerInfo: ...
 
     def __call__(self, chunk: Chunk) -> tuple[Any, Counter[str]]:
-        """Return what the chunk asks for, and the counts of "cut" and "truncated" rows."""
+        """Return what the chunk asks for, and counts of rows to report, such as the "cut" ones."""
 
 
 @dataclass(frozen=True)
@@ -99,9 +100,11 @@ class Scorer:
         if not quiet:
             self._report(counts, noun)
 
-    def score_search(self, data: Judgements, quiet: bool = False) -> MetricStates:
+    def score_search(
+        self, data: Judgements, quiet: bool = False, watch: Watch | None = None
+    ) -> MetricStates:
         """Score a search model by query."""
-        state = model_state(self.info.task, partial(self.outputs, quiet=quiet), data)
+        state = model_state(self.info.task, partial(self.outputs, quiet=quiet), data, watch)
         if not quiet:
             count, none = state["queries"], state["unanswered"]
             if none and not data.summary.is_fractional:
@@ -121,7 +124,12 @@ class Scorer:
         return MetricStates(state, {})
 
     def score(
-        self, rows: Iterable[Row], count: int, halves: Sequence[str] = (), quiet: bool = False
+        self,
+        rows: Iterable[Row],
+        count: int,
+        halves: Sequence[str] = (),
+        quiet: bool = False,
+        watch: Watch | None = None,
     ) -> MetricStates:
         """Score `count` labelled rows. `halves` names each of their tables, to score them apart."""
         if self.info.task.name in SEARCH_TASKS:
@@ -140,6 +148,8 @@ class Scorer:
         with progress("Scoring", None if grouped else count, "rows") as advance:
             for chunk, (state, chunk_counts) in self.each(chunks):
                 half = half_of(chunk.rows[0])
+                if watch:
+                    watch(state["by_row"])
                 metric_states[half] = merged(metric_states.get(half, {}), state)
                 counts.update(chunk_counts, rows=len(chunk.rows))
                 advance(len(chunk.rows))
@@ -168,6 +178,9 @@ class Scorer:
             log.warning(f"Predicted null for {counted(counts['missing'], 'row')} with no text.")
         if counts["empty"]:
             log.warning(f"Predicted for {counted(counts['empty'], 'row')} with an empty text.")
+        for key, what in ("unanswered", "Gave no label to"), ("off_topic", "Marked as off-topic"):
+            if counts[key] and counts["rows"] > 1:
+                log.info(f"{what} {counts[key]:,} of {counts['rows']:,} rows.")
         if counts["truncated"]:
             log.warning(
                 f"{counts['truncated']:,} of {counted(counts['rows'], 'text')} reached the limit "
