@@ -256,6 +256,7 @@ def test_less_time_freezes_more_layers(seconds, given, frozen):
     usual = defaults.choose_hyperparameters(options, config, 9, defaults.DataSizes(*sizes))
     plan = budget.Planner(usual, pace, 10_000, 500, options).plan(seconds)
     assert (plan.freeze_layers, plan.lr) == (frozen, pytest.approx(6e-4 / (6 - frozen)))
+    assert plan.eval_every >= plan.steps or not frozen
 
 
 def test_a_short_budget_stores_the_layers_that_it_freezes(train, monkeypatch, tmp_path, said):

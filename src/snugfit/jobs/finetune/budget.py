@@ -118,7 +118,10 @@ class Planner:
         """
         usual, pace, examples, options = self.usual, self.pace, self.examples, self.options
         seconds, validation = self.loop_seconds(seconds), self.eval_rows * pace.scored_row
-        keeps_best = self.eval_rows > 0 and usual.eval_every < usual.steps
+        # A run that is short of time seldom overfits, so an early lead is most likely chance.
+        is_short = plan.freeze_layers > usual.freeze_layers
+        wants_best = not is_short or bool(options.eval_every or options.patience)
+        keeps_best = wants_best and self.eval_rows > 0 and usual.eval_every < usual.steps
         is_open = options.epochs is None and options.max_steps is None and not plan.freeze_layers
         most = usual.steps * (2 if keeps_best and is_open else 1)
         extra = math.ceil(most / usual.eval_every) - 1 if keeps_best else 0  # before the last
