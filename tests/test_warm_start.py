@@ -53,7 +53,7 @@ def test_class_means_do_about_as_well_as_the_regression(monkeypatch):
 
 def test_50_000_labels_need_no_matrix_of_rows_by_labels(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.delattr(warm_start, "_minimise")  # which would take 10 GB
+    monkeypatch.delattr(warm_start, "minimise")  # which would take 10 GB
     features = torch.randn(50_000, 32)
     head = fitted_head(features, torch.arange(50_000), labels=50_000)
     assert head(features[:100]).argmax(1).tolist() == list(range(100))

@@ -12,7 +12,9 @@ _HOMES = {
     "FinetuneResult": "jobs.results",
     "GlueResult": "jobs.results",
     "PrepareResult": "jobs.results",
+    "ReviewResult": "jobs.results",
     "ShardsResult": "jobs.results",
+    "SuggestResult": "jobs.results",
     "TrainResult": "jobs.results",
     "Predictor": "jobs.api.predict",
     "UserError": "core.errors",
@@ -26,8 +28,10 @@ _HOMES = {
     "prepare": "jobs.api.prepare",
     "pretrain": "jobs.api.pretrain",
     "read_table": "data.readers.tables",
+    "review": "jobs.api.review",
     "serve": "jobs.api.serve",
     "shards": "jobs.api.shards",
+    "suggest": "jobs.api.suggest",
     "train": "jobs.api.train",
 }
 __all__ = sorted(_HOMES)

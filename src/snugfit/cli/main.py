@@ -12,10 +12,11 @@ from typing import Annotated, Any
 import typer
 
 import snugfit
+from snugfit.cli import labelling
 from snugfit.cli.flags import Function, with_flags
 from snugfit.cli.help import Command, Commands
 from snugfit.cli.overview import format_check, format_export, show_metrics, suggest_predict
-from snugfit.cli.process import exit_codes, output_path, silence_other_ranks, with_stdin
+from snugfit.cli.process import exit_codes, silence_other_ranks, with_stdin
 from snugfit.core.console import escaped, log
 from snugfit.core.errors import UserError, counted
 from snugfit.core.tuning import tune_process
@@ -28,10 +29,13 @@ from snugfit.jobs.options import (
     PredictOptions,
     PrepareOptions,
     PretrainOptions,
+    ReviewOptions,
     ServeOptions,
     ShardsOptions,
+    SuggestOptions,
     TrainOptions,
 )
+from snugfit.jobs.out_file import output_path
 from snugfit.jobs.parsing import RECIPES, parse, with_config
 
 app = typer.Typer(
@@ -218,6 +222,43 @@ def predict(
         log.info(f"Wrote {counted(rows, 'prediction')} to {out}")
         if as_json:
             print(json.dumps({"rows": rows}))
+
+
+@_command(example="review tickets.csv --out review.xlsx")
+@with_flags(ReviewOptions)
+def review(
+    data: Data,
+    out: Annotated[str | None, _file(help="Write the rows as .xlsx, .csv or .jsonl.")] = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Find the labels that are likely wrong, to correct for train --corrections."""
+    with exit_codes(), with_stdin(data) as files:
+        result = snugfit.review(files, out=out, config=config, **options)
+        shown = labelling.format_review(result, is_whole=bool(options["count"] and not out))
+        print(json.dumps(result) if as_json else escaped(shown))
+        labelling.advise_on_review(result, data, options["corrections"] or [], out)
+
+
+@_command(example="suggest runs/tickets pool.txt --exclude tickets.csv --out next.xlsx")
+@with_flags(SuggestOptions)
+def suggest(
+    model: Model,
+    pool: Annotated[list[str], _argument(help="Unlabelled rows, or one text a line.")],
+    out: Annotated[
+        str | None, _file(help="Write .xlsx, .csv or .jsonl; or .json, for Label Studio.")
+    ] = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Pick the unlabelled rows that are most worth labelling next."""
+    with exit_codes(), with_stdin(pool) as files:
+        result = snugfit.suggest(model, files, out=out, config=config, **options)
+        shown = labelling.format_suggestions(result, is_whole=out is None)
+        print(json.dumps(result) if as_json else escaped(shown))
+        labelling.advise_on_suggestions(result, out)
 
 
 @_command(example="export runs/tickets --int8 --eval test.csv --out serve")

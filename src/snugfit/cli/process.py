@@ -17,7 +17,6 @@ import typer
 from snugfit.core.console import escaped, log
 from snugfit.core.errors import Interrupted, LostWorker, UserError
 from snugfit.core.files import writing
-from snugfit.core.places import is_remote, place_of
 
 
 @contextmanager
@@ -85,16 +84,3 @@ def silence_other_ranks() -> None:
     """Discard stdout on all but rank 0, since under torchrun every process gets the result."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0":
         _discard_stdout()
-
-
-def output_path(files: list[str], target: str) -> Path:
-    """Resolve --out, and refuse it if it is one of the input files."""
-    from snugfit.data.dataset.named import fetch
-    from snugfit.data.files.finding import list_files
-
-    out = place_of(target)
-    if out.exists() and not is_remote(out):
-        found = (Path(file.path) for path in files for file in list_files(fetch(path))[0])
-        if any(path.exists() and path.samefile(out) for path in found):
-            raise UserError(f"--out {out} is the input, and would lose its texts. Choose another.")
-    return out

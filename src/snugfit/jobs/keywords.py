@@ -48,8 +48,10 @@ def accepted_type(option: Field[Any]) -> str:
         name = "{0} | Sequence[{0}]".format(get_args(kind)[0].__name__)
     else:
         name = "PathLike" if option.name in _PATHS else kind.__name__
-    if option.name == "corpus":
+    if option.name in ("corpus", "exclude"):
         name = "Data"
+    if option.name == "corrections":
+        name = "PathLike | Sequence[PathLike]"
     if kind is str and option.name in _NUMBERS:
         name += " | int"
     return name + " | Mapping[Any, Any]" * (option.name in _MAPPINGS) + " | None"

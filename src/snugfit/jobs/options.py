@@ -166,8 +166,36 @@ class LabelOptions(TableOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ConvertOptions(LabelOptions):
+class CorrectedOptions(LabelOptions):
+    corrections: tuple[str, ...] = _option(
+        _DATA, "Apply this edited file from review. Repeatable.", (), metavar="FILE"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertOptions(CorrectedOptions):
     task: str = _option(_DATA, "auto infers it from the data.", "auto", choices=SCHEMAS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReviewOptions(ConvertOptions, ModelOptions):
+    count: int | None = _option(
+        _DATA, "How many rows; by default the doubtful, up to 1,000.", least=1, below=1_000_001
+    )
+    model: str | None = _option(
+        _MODEL, "A model that has not seen these labels; by default, the one train starts from."
+    )
+    overwrite: bool = _option(_RUN, "Replace the file that --out names.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SuggestOptions(TableOptions, ModelOptions):
+    count: int = _option(_DATA, "The number of rows to pick.", 100, least=1, below=10_001)
+    exclude: tuple[str, ...] = _option(
+        _DATA, "Pick no text that is in this data. Repeatable.", (), metavar="FILE"
+    )
+    skip_bad_rows: bool = _option(_FILES, "Skip malformed rows, and count them.", False)
+    overwrite: bool = _option(_RUN, "Replace the file that --out names.", False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,7 +299,7 @@ class TuneOptions(LoopOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(LabelOptions, ScoringOptions, TuneOptions):
+class TrainOptions(CorrectedOptions, ScoringOptions, TuneOptions):
     model: str | None = _option(
         _MODEL, "auto (the default), fast, best, multilingual, a hub name or a folder."
     )

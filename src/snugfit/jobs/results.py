@@ -87,6 +87,38 @@ class CheckResult(Sizes):
     warnings: list[str]
 
 
+class Duplicate(TypedDict):
+    """Two rows with nearly the same text and different labels."""
+
+    rows: list[dict[str, Any]]  # each with "row", "text", "label" and "place"
+    similarity: float
+
+
+class Confusion(TypedDict):
+    """Two labels that are hard to tell apart."""
+
+    labels: list[str]
+    mistakes: int  # rows or words of either that were taken for the other
+    share: float  # the mean of each label's share of those
+
+
+class ReviewResult(TypedDict):
+    task: str
+    model: str
+    reviewed: int
+    doubtful: int  # of those rows, for how many another label is likelier
+    rows: list[dict[str, Any]]  # "row", "text", "label", "suggested" and "score"; the worst first
+    duplicates: list[Duplicate]  # the 100 most alike
+    duplicate_count: int
+    confusions: list[Confusion]
+
+
+class SuggestResult(TypedDict):
+    task: str
+    candidates: int  # the pool's rows that could have been picked
+    rows: list[dict[str, Any]]  # as in a review, with "label" None; the most useful first
+
+
 class GlueScores(TypedDict):
     """One task's dev-set scores, by metric."""
 

@@ -25,6 +25,7 @@ _MANIFEST, _STAGING = "snugfit.json", ".model"
 _INPUTS = {
     "eval": "--eval data",
     "unlabeled": "--unlabeled data",
+    "corrections": "effect of --corrections",
     "labels": "list of labels",
     "classes": "naming by --classes",
     "cloze_model": "cloze model",

@@ -16,14 +16,14 @@ from snugfit.models.heads.classifier import Classifier
 
 # From strong to weak, each fit starting from the last. They apply to a summed loss, on features
 # of unit variance.
-_PENALTIES = (1e4, 1e3, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
+PENALTIES = (1e4, 1e3, 300.0, 100.0, 30.0, 10.0, 3.0, 1.0)
 _FOLDS = 5
-_BIAS_INPUT = 10.0  # the constant feature that carries the bias; large, so it is barely penalised
+BIAS_INPUT = 10.0  # the constant feature that carries the bias; large, so it is barely penalised
 # A confident head learns only from the few rows that it gets wrong, and
 # its large weights magnify every change in the encoder. With the logits cut to a third, which
 # changes no prediction, an epoch of Banking77 ends with a held-out loss of 0.30 instead of 0.36.
 SOFTENING = 1 / 3
-_ROUGH_TOLERANCE = 1e-4
+ROUGH_TOLERANCE = 1e-4
 # The regression computes every row's logits hundreds of times, and L-BFGS keeps some 32 copies of
 # the head. Where either is more numbers than this, the head is made of class means instead.
 _MOST_NUMBERS, _HEAD_COPIES = 1 << 26, 32
@@ -57,15 +57,15 @@ def fit_head(
     # A head without a bias cannot centre its input.
     mean = inputs.mean(0) if output.bias is not None else inputs.new_zeros(inputs.shape[1])
     spread = (inputs - mean).square().mean().sqrt().clamp_min(1e-6)
-    bias_input = _BIAS_INPUT * (output.bias is not None)
+    bias_input = BIAS_INPUT * (output.bias is not None)
     inputs = functional.pad((inputs - mean) / spread, (0, 1), value=bias_input)
 
     labels = output.out_features
-    if labels * max(len(inputs), _HEAD_COPIES * inputs.shape[1]) > _MOST_NUMBERS:
+    if is_too_wide(labels, *inputs.shape):
         log.info(f"With {labels:,} labels, the head starts from each one's mean features.")
         fitted = _imprint(inputs, _likeliest(classes), weights, labels) * scale
     else:
-        roughly = partial(_regress_quickly, tolerance=_ROUGH_TOLERANCE)
+        roughly = partial(_regress_quickly, tolerance=ROUGH_TOLERANCE)
         regress = _regress_precisely if precise else roughly if rough else _regress_quickly
         penalty, start = _choose_penalty(regress, inputs, classes, weights, labels)
         fitted = regress(inputs, classes, weights, penalty, start) * scale
@@ -73,7 +73,12 @@ def fit_head(
         slopes = fitted[:, :-1] / spread
         output.weight.copy_(slopes)
         if output.bias is not None:
-            output.bias.copy_(_BIAS_INPUT * fitted[:, -1] - slopes @ mean)
+            output.bias.copy_(BIAS_INPUT * fitted[:, -1] - slopes @ mean)
+
+
+def is_too_wide(labels: int, rows: int, width: int) -> bool:
+    """Whether a regression for so many labels would take too much time and memory."""
+    return labels * max(rows, _HEAD_COPIES * width) > _MOST_NUMBERS
 
 
 def _choose_penalty(
@@ -88,7 +93,7 @@ def _choose_penalty(
     if not held_out.any():
         return best
     train, lowest = ~held_out, float("inf")
-    for penalty in _PENALTIES:
+    for penalty in PENALTIES:
         fitted = regress(inputs[train], classes[train], weights[train], penalty, best[1])
         loss = float(_loss(inputs[held_out] @ fitted.T, classes[held_out], weights[held_out]))
         if loss >= lowest:
@@ -120,13 +125,13 @@ def _imprint(inputs: Tensor, classes: Tensor, weights: Tensor, labels: int) -> T
     if len(rows := rows[:: len(rows) // _SCORED_ROWS + 1]):
         rest = torch.ones_like(classes, dtype=torch.bool).index_fill_(0, rows, False)
         logits = features[rows] @ _directions(features[rest], classes[rest], labels).T
-        bias = inputs[rows, -1:] / _BIAS_INPUT * prior
+        bias = inputs[rows, -1:] / BIAS_INPUT * prior
         sharpness = min(
             _SHARPNESSES.tolist(),
             key=lambda each: float(_loss(each * logits + bias, classes[rows], weights[rows])),
         )
     slopes = sharpness * _directions(features, classes, labels)
-    return torch.cat([slopes, prior[:, None] / _BIAS_INPUT], 1)
+    return torch.cat([slopes, prior[:, None] / BIAS_INPUT], 1)
 
 
 def _directions(features: Tensor, classes: Tensor, labels: int) -> Tensor:
@@ -164,7 +169,7 @@ def _regress_quickly(
     start: Tensor,
     tolerance: float = 1e-6,
 ) -> Tensor:
-    return _minimise(_objective(inputs, classes, weights, penalty), start, tolerance)
+    return minimise(_objective(inputs, classes, weights, penalty), start, tolerance)
 
 
 def _regress_precisely(
@@ -176,11 +181,11 @@ def _regress_precisely(
     curvature.diagonal().add_(penalty)
     there = torch.linalg.cholesky(curvature / len(inputs))
     back, objective = there.inverse(), _objective(inputs, classes, weights, penalty)
-    found = _minimise(lambda point: objective(point @ back), start.double() @ there, 1e-12)
+    found = minimise(lambda point: objective(point @ back), start.double() @ there, 1e-12)
     return (found @ back).float()
 
 
-def _minimise(objective: Callable[[Tensor], Tensor], start: Tensor, tolerance: float) -> Tensor:
+def minimise(objective: Callable[[Tensor], Tensor], start: Tensor, tolerance: float) -> Tensor:
     point = start.clone().requires_grad_()
     solver = torch.optim.LBFGS(
         [point],

@@ -90,6 +90,12 @@ class Labelled:
                 raise
             yield row, is_held
 
+    def numbered(self) -> Iterator[tuple[int, Row]]:
+        """Yield every labelled row of the source, after its place as `Source.numbered` has it."""
+        schema = self.source.schema
+        rows = self.source.numbered()
+        return ((n, self._renamed(row, schema)) for n, row in rows if row.label is not None)
+
     def _renamed(self, row: Row, schema: Schema) -> Row:
         if schema.label == "class":
             name = self.names[row.label]

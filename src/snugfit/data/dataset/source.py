@@ -1,9 +1,10 @@
 """A data set as a task sees it: rows of text and label, from one table or many."""
 
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from snugfit.core.samples import first_rows
 from snugfit.data.files.file_table import Annotated, Malformed, Record, Table, sample_size
 from snugfit.data.files.finding import Data
 from snugfit.data.files.hints import Hints
+from snugfit.data.readers import sheet
 from snugfit.data.readers.delimited import Delimited
 from snugfit.data.readers.tables import open_tables
 from snugfit.data.readers.tools.export import NOT_AN_EXPORT, Export
@@ -22,6 +24,7 @@ from snugfit.data.schema import glue, superglue
 from snugfit.data.schema.columns import Columns, Sample, known_names, plain_name
 from snugfit.data.schema.label_kinds import has_decimal_commas
 from snugfit.data.schema.rows import Row, missing_mark
+from snugfit.data.schema.spans import SPANS
 from snugfit.data.schema.task_columns import choose_task
 from snugfit.data.schema.task_schemas import SCHEMAS, SEARCH_TASKS, Schema
 
@@ -41,6 +44,8 @@ class Source:
     metric: str | None = None  # that of the benchmark which the data is laid out for
     skips: bool = False  # whether malformed rows are passed over
     marks_missing: bool = False  # whether a row that lacks a text gets the label MISSING
+    # Fields of a `Row` to replace, by its place among `entries`, from 1.
+    corrections: Mapping[int, dict[str, Any]] = field(default_factory=dict, hash=False)
 
     @property
     def schema(self) -> Schema:
@@ -85,17 +90,13 @@ class Source:
 
     def _hash(self) -> str:
         tables = [(table.digest(), astuple(columns)) for table, columns in self.tables]
-        return fingerprint(self.task, tables, self.skips)
+        return fingerprint(self.task, tables, self.skips, *filter(None, [self.corrections]))
 
     def place(self, table: int, number: int) -> str:
         return self.tables[table][0].place(number)
 
     def rows(self) -> Iterator[Row]:
-        for index, number, row in self.entries():
-            if not isinstance(row, Malformed):
-                yield row
-            elif not self.skips:
-                raise row.error(self.place(index, number), may_skip=bool(self.columns.label))
+        return map(itemgetter(1), self.numbered())
 
     def cells(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
         """Yield these cells of each of `rows`, keyed as the first table spells their columns."""
@@ -108,6 +109,23 @@ class Source:
 
     def entries(self) -> Iterator[tuple[int, int, Row | Malformed]]:
         """Yield (table index, row number, row), with a `Malformed` for each bad row."""
+        return self._corrected() if self.corrections else self._entries()
+
+    def numbered(self) -> Iterator[tuple[int, Row]]:
+        """Yield `rows` with their places, which count from 1 through all the tables."""
+        for place, (index, number, row) in enumerate(self.entries(), 1):
+            if not isinstance(row, Malformed):
+                yield place, row
+            elif not self.skips:
+                raise row.error(self.place(index, number), may_skip=bool(self.columns.label))
+
+    def _corrected(self) -> Iterator[tuple[int, int, Row | Malformed]]:
+        for place, (index, number, row) in enumerate(self._entries(), 1):
+            if place in self.corrections and isinstance(row, Row):
+                row = row._replace(**self.corrections[place])
+            yield index, number, row
+
+    def _entries(self) -> Iterator[tuple[int, int, Row | Malformed]]:
         read_row = self.schema.read_row
         for index, (table, columns) in enumerate(self.tables):
             read_label = self.schema.read_label if columns.label else lambda *_: None
@@ -181,13 +199,16 @@ def open_source(
 ) -> Source:
     """Open data, choose its task and columns (see `choose_task`) and log the choice.
 
-    `kept` names further columns that the caller reads with `Source.cells`.
+    `kept` names further columns that the caller reads with `Source.cells`. The sheets of
+    `suggest` have columns of their own, and come after the other tables.
     """
     earlier, hints = earlier or Columns(), hints or Hints()
     expected = (*given.names, *earlier.names) if labelled else given.text or earlier.text
     tables: list[tuple[Table, Columns]] = []
     lines, metric, names = not labelled and not given.text, None, tuple[str, ...]()
-    for table in open_tables(data, hints, expected, lines, task):
+    opened = open_tables(data, hints, expected, lines, task)
+    sheets = _sheets_among(opened, given, task)
+    for table in (table for index, table in enumerate(opened) if index not in sheets):
         sample = sample_of(table, hints.skip_bad_rows, may_skip=labelled)
         copied = set(map(sample.require, kept))
         names = names or tuple(name for name in sample.columns if name not in copied)
@@ -212,6 +233,10 @@ def open_source(
         if isinstance(table, Delimited) and not labelled:
             _warn_of_shifts(table, hints.header is None, expected)
             _warn_of_cut_sentences(table, sample, columns)
+    for table in map(opened.__getitem__, sorted(sheets)):
+        like = tables[0][1] if tables else earlier
+        table, task, columns = _open_sheet(table, task, like, hints, labelled)
+        tables.append((table, columns))
     source, first = Source(tuple(tables), task, metric, hints.skip_bad_rows), tables[0][0]
     used = set(source.columns.names)
     unused = [name for name in names if name not in used]
@@ -220,6 +245,44 @@ def open_source(
         + (f"; not using {listed(unused, 6)}" if unused else "")
     )
     return source
+
+
+def _sheets_among(tables: Sequence[Table], given: Columns, task: str) -> set[int]:
+    """Find the sheets, unless there is nothing else and the user asks for other columns."""
+    found = {index for index, table in enumerate(tables) if sheet.is_sheet(table)}
+    is_redirected = len(found) == len(tables) and set(given.names) - {*sheet.TEXTS, "label"}
+    return found if task in ("auto", *sheet.TASKS) and not is_redirected else set()
+
+
+def _open_sheet(
+    table: Table, task: str, like: Columns, hints: Hints, labelled: bool
+) -> tuple[Table, str, Columns]:
+    texts = tuple(name for name in sheet.TEXTS if name in table.columns)
+    if like.text and len(texts) != min(len(like.text), 2):
+        raise UserError(
+            f"{table.name} has {Columns(texts)}, where {counted(len(like.text), 'text')} in each "
+            "row would be expected. Check that it is the right file."
+        )
+    if isinstance(table, Export):
+        table = replace(table, task=task) if task == "multilabel" else table
+        if labelled:
+            _refuse_unannotated(table)
+        sample = sample_of(table, hints.skip_bad_rows, may_skip=labelled)
+        others = tuple(name for name in sample.columns if name not in ("row", "suggested", "score"))
+        chosen = choose_task(replace(sample, columns=others), task, Columns(texts), like, labelled)
+        return table, *chosen
+    if not labelled:
+        return sheet.Sheet(table, task), task, Columns(texts)
+    if "label" not in table.columns:
+        raise UserError(
+            f'{table.name} has lost its column "label". Put the labels under that name.'
+        )
+    task = sheet.task_of(table) if task == "auto" else task
+    return (
+        sheet.Sheet(table, task),
+        task,
+        Columns(texts, "label", separator=SPANS * (task == "tag")),
+    )
 
 
 def _refuse_unannotated(export: Export) -> None:

@@ -25,6 +25,7 @@ from snugfit.data.readers.delimited import find_separator, open_delimited, sampl
 from snugfit.data.readers.in_memory import InMemory, python_rows
 from snugfit.data.readers.json_tables import JsonArray, JsonLines, array_in
 from snugfit.data.readers.parquet import Arrow, Parquet
+from snugfit.data.readers.sheet import hints_for
 from snugfit.data.readers.squad import Squad, is_squad
 from snugfit.data.readers.tools.brat import open_brat
 from snugfit.data.readers.tools.detect import as_exports
@@ -80,6 +81,7 @@ def _open_file(
     file: TextFile, hints: Hints, expected: Collection[str], lines: bool, task: str
 ) -> Table:
     file = local_copy(file)  # it is opened dozens of times
+    hints = hints_for(file, hints)
     if is_workbook(file):
         return open_workbook(file, hints, expected)
     start = next(file.blocks(8), b"")

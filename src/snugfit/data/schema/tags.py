@@ -8,6 +8,7 @@ from typing import NamedTuple
 import regex
 
 OUTSIDE = "O"
+UNTYPED = "entity"  # what people are shown for the type of plain B and I tags
 UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"  # scripts without spaces
 _UNSPACED = regex.compile(UNSPACED)
 _TAG = re.compile(r"([BIESLUM])(?:[-_](.+))?")
@@ -26,6 +27,10 @@ def parts(tag: str) -> tuple[str, str]:
     if match := _TAG.fullmatch(tag):
         return _SAME_ROLE.get(match[1], match[1]), match[2] or ""
     return (OUTSIDE, "") if tag == OUTSIDE else ("", tag)
+
+
+def type_of(tag: str) -> str:
+    return OUTSIDE if tag == OUTSIDE else parts(tag)[1] or UNTYPED
 
 
 def are_entity_tags(tags: Collection[str]) -> bool:

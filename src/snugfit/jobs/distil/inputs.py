@@ -14,7 +14,13 @@ from snugfit.data.files.finding import Data
 from snugfit.jobs import defaults
 from snugfit.jobs.distil.reading import open_rows, open_unlabeled
 from snugfit.jobs.finetune.continuing import kept_by_auto
-from snugfit.jobs.finetune.inputs import Inputs, named_model, split, with_validation
+from snugfit.jobs.finetune.inputs import (
+    Inputs,
+    data_fingerprints,
+    named_model,
+    split,
+    with_validation,
+)
 from snugfit.jobs.finetune.starts import Need, choose_start, need_of
 from snugfit.jobs.inference.model_info import ModelInfo, trained_in
 from snugfit.jobs.options import LoadOptions, TrainOptions
@@ -84,7 +90,7 @@ def check_inputs(
     # The teacher's head reads its last layer, so the first few need a new one.
     keeping = replace(options, new_head=True) if options.keep_layers else options
     fingerprints = {
-        "data": rows.source.fingerprint,
+        **data_fingerprints(rows.source),
         "eval": None if eval is None else eval_rows.source.fingerprint,
         "unlabeled": more.fingerprint if more else None,
         "classes": options.classes and fingerprint(rows.names),

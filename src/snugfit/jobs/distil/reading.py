@@ -16,7 +16,7 @@ from snugfit.data.readers.plain_tables import LabelledLines
 from snugfit.data.schema.columns import LABEL_NAMES, Columns, plain_name
 from snugfit.data.schema.rows import Row
 from snugfit.data.schema.task_schemas import SEARCH_TASKS
-from snugfit.jobs.finetune.rows import names_for
+from snugfit.jobs.finetune.rows import names_for, with_corrections
 from snugfit.jobs.inference.model_info import ModelInfo
 from snugfit.jobs.options import TrainOptions
 
@@ -32,10 +32,11 @@ def open_rows(data: Data, teacher: ModelInfo, options: TrainOptions) -> tuple[La
     except UserError:
         if options.label or _has_label_column(source := _open(data, teacher, options), teacher):
             raise
-        return _unlabelled(source, teacher)
+        return _unlabelled(source, teacher, options)
     if not _has_labels(source, teacher, options):
-        return _unlabelled(_open(data, teacher, options), teacher)
+        return _unlabelled(_open(data, teacher, options), teacher, options)
 
+    source = with_corrections(source, options, teacher)
     found = survey(source)
     report(
         source, replace(found, notes={k: n for k, n in found.notes.items() if k != "unlabelled"})
@@ -59,7 +60,11 @@ def _open(data: Data, teacher: ModelInfo, options: TrainOptions, labelled: bool 
     )
 
 
-def _unlabelled(source: Source, teacher: ModelInfo) -> tuple[Labelled, list[Pool]]:
+def _unlabelled(
+    source: Source, teacher: ModelInfo, options: TrainOptions
+) -> tuple[Labelled, list[Pool]]:
+    if options.corrections:
+        raise UserError(f"{source.name} has no labels to correct. Leave --corrections out.")
     report_bad_rows(source)
     return Labelled.of(source, DatasetStats(), teacher.labels, {}), [Pool.of(source)]
 

@@ -10,7 +10,7 @@ from snugfit.core.errors import UserError, counted, listed
 from snugfit.core.files import fingerprint
 from snugfit.data.dataset.audit import auditing
 from snugfit.data.dataset.labelled import Labelled
-from snugfit.data.dataset.source import open_source
+from snugfit.data.dataset.source import Source, open_source
 from snugfit.data.dataset.splits import scoring_split, training_split
 from snugfit.data.files.finding import Data
 from snugfit.data.schema.columns import Columns
@@ -142,7 +142,7 @@ def check_inputs(
         f"{len(eval_rows):,} {'held out' if eval is None else 'more'} to validate on"
     )
     fingerprints = {
-        "data": source.fingerprint,
+        **data_fingerprints(source),
         "eval": None if eval is None else eval_rows.source.fingerprint,
         "classes": options.classes and fingerprint(rows.names),
         "model": model.fingerprint(),
@@ -150,6 +150,14 @@ def check_inputs(
     }
     models = name or model.name, is_auto, need, model, tokenizer, continued
     return Inputs(*models, rows, eval_rows, share, fingerprints)
+
+
+def data_fingerprints(source: Source) -> dict[str, str | None]:
+    """Hash the data and its corrections apart. A sheet that is only saved again hashes the same."""
+    if not source.corrections:
+        return {"data": source.fingerprint, "corrections": None}
+    plain = replace(source, corrections={})
+    return {"data": plain.fingerprint, "corrections": fingerprint(source.corrections)}
 
 
 def with_validation(

@@ -1,7 +1,8 @@
 """Opening labelled data, and checking every row against a set of labels."""
 
-from snugfit.core.errors import quoted
+from snugfit.core.errors import UserError, quoted
 from snugfit.core.places import place_of
+from snugfit.data.dataset.corrections import corrected
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.labels import (
     find_labels,
@@ -13,6 +14,7 @@ from snugfit.data.dataset.labels import (
 )
 from snugfit.data.dataset.source import Source, open_source
 from snugfit.data.dataset.survey import DatasetStats, report, survey
+from snugfit.data.dataset.typed_labels import sheet_names
 from snugfit.data.files.finding import Data
 from snugfit.data.schema.columns import Columns
 from snugfit.data.schema.label_kinds import kind_of_labels
@@ -39,7 +41,7 @@ def checked_rows(
     """
     found = survey(source)
     report(source, found)
-    names = names_for(source, found, options, model)
+    names = sheet_names(source, found, names_for(source, found, options, model))
     if labels is None:
         labels = find_labels(source, found, names, also=() if is_few else None)
     names = match_labels(source, found, names, labels, whose, advice, bool(model and model.has_ids))
@@ -56,13 +58,31 @@ def names_for(
     return renamed(source, found, named | parse_label_map(options.label_map))
 
 
+def with_corrections(
+    source: Source, options: TrainOptions | ConvertOptions, model: ModelInfo | None = None
+) -> Source:
+    """Lay --corrections over the source's labels. `model` may know other spellings of them."""
+    if not options.corrections:
+        return source
+    if not source.schema.has_label_names:
+        raise UserError(
+            f"--corrections is for classes, several labels and tags, but the task here is "
+            f"{source.task}. Leave it out, or choose another --task."
+        )
+    return corrected(source, options.corrections, names_for(source, survey(source), options, model))
+
+
 def open_training_data(
     data: Data, options: TrainOptions | ConvertOptions, start: str | None = None
 ) -> Source:
-    """Open the training data, and infer its task.
+    """Open the training data, infer its task, and apply any corrections.
 
     `start` names the model whose head is kept. The columns that it was trained on are tried first.
     """
+    return with_corrections(_open_for_task(data, options, start), options)
+
+
+def _open_for_task(data: Data, options: TrainOptions | ConvertOptions, start: str | None) -> Source:
     given, earlier, task = Columns(options.text, options.label), Columns(), str(options.task)
     earlier_task = None
     if start:

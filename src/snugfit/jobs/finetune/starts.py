@@ -10,7 +10,7 @@ from snugfit.core.errors import UserError, first_line
 from snugfit.data.dataset.labelled import Labelled
 from snugfit.data.dataset.language import is_english
 from snugfit.data.dataset.pool import spread_sample
-from snugfit.jobs.options import TrainOptions
+from snugfit.jobs.options import ModelOptions
 from snugfit.launch.launcher import Launcher
 from snugfit.models.hub import ModelFolder, OfflineError, is_cached, locate
 from snugfit.models.starts import (
@@ -73,7 +73,7 @@ class Need(NamedTuple):
         return f"{self.kind} ({self.rows:,} rows, {language}) {use}"
 
 
-def has_gpu(options: TrainOptions, launcher: Launcher) -> bool:
+def has_gpu(options: ModelOptions, launcher: Launcher) -> bool:
     """Return whether the workers train on a CUDA device."""
     return options.device != "cpu" and bool(launcher.run_on_one(partial(_is_cuda, options.device)))
 

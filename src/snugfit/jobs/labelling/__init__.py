@@ -1,0 +1,1 @@
+"""Work on the labels themselves: finding wrong ones, and picking rows to label next."""
