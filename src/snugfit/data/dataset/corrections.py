@@ -113,7 +113,7 @@ def _open(path: str, source: Source) -> list[Table]:
             )
         if "text" not in table.columns:
             log.warning(
-                f"{table.name} has no texts, so nothing shows that its rows are the data's."
+                f"{table.name} has no texts, so its rows cannot be checked."
             )
     return tables
 

@@ -5,7 +5,7 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -67,7 +67,7 @@ def similarity(one: str, other: str) -> float:
     return len(grams[0] & grams[1]) / len(grams[0] | grams[1])
 
 
-def _grams(text: str) -> NDArray[np.uint64]:
+def _grams(text: str) -> NDArray[Any]:
     """Hash each run of characters, whatever their case and spacing."""
     plain = " ".join(text.casefold().split()).ljust(_GRAM)
     codes = np.frombuffer(plain.encode("utf-32-le"), np.uint32).astype(np.uint64)

@@ -275,14 +275,11 @@ def _open_sheet(
         return sheet.Sheet(table, task), task, Columns(texts)
     if "label" not in table.columns:
         raise UserError(
-            f'{table.name} has lost its column "label". Put the labels under that name.'
+            f'{table.name} has no column "label". Give the labels that heading.'
         )
     task = sheet.task_of(table) if task == "auto" else task
-    return (
-        sheet.Sheet(table, task),
-        task,
-        Columns(texts, "label", separator=SPANS * (task == "tag")),
-    )
+    columns = Columns(texts, "label", separator=SPANS if task == "tag" else "")
+    return sheet.Sheet(table, task), task, columns
 
 
 def _refuse_unannotated(export: Export) -> None:

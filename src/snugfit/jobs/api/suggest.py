@@ -54,8 +54,8 @@ def suggest(
         options: The flags of `snugfit suggest`, such as `count=50` or `exclude="train.csv"`.
     """
     values = with_config(options, config)
-    exclude = as_table(values.pop("exclude", ()))
-    excluded = as_paths(exclude) or [exclude] * bool(len(exclude))  # type: ignore[arg-type]
+    exclude: Any = as_table(values.pop("exclude", ()))
+    excluded: list[Any] = as_paths(exclude) or [exclude] * bool(len(exclude))
     settings = parse(SuggestOptions, values)
     path = None if out is None else _checked_path(out, [as_table(pool), *excluded], settings)
     names = "max_length", "allow_pickle", "device", "precision", "micro_batch_tokens"

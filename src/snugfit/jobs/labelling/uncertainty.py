@@ -35,18 +35,16 @@ def uncertainties(model: ModelRunner, rows: Iterable[Row]) -> Iterator[Uncertain
     task, running = model.task, (model.tokenizer, model.run)
     for chunk in in_chunks(rows, _CHUNK_SHARE):
         if isinstance(task, Tag):
-            yield from (
-                _least_certain(*_margins(x), row) for row, _, x in task.read(chunk, *running)
-            )
+            for row, _, logs in task.read(chunk, *running):
+                yield _least_certain(*_margins(logs), row)
             continue
         if isinstance(task, Multilabel):
             thresholds = np.array(task.thresholds or 0.5)
             margins, scores = _threshold_margins(task.read(chunk, *running), thresholds)
         else:
             assert isinstance(task, Classify)
-            margins, scores = (
-                x[:, None] for x in _margins(task.log_probabilities(chunk, *running))
-            )
+            logs = task.log_probabilities(chunk, *running)
+            margins, scores = (each[:, None] for each in _margins(logs))
         yield from map(_least_certain, margins, scores, chunk)
 
 
