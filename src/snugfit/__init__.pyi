@@ -14,7 +14,9 @@ from snugfit.jobs.results import (
     FinetuneResult,
     GlueResult,
     PrepareResult,
+    ReviewResult,
     ShardsResult,
+    SuggestResult,
     TrainResult,
 )
 from snugfit.launch.launcher import OnLog
@@ -27,7 +29,9 @@ __all__ = [
     "GlueResult",
     "Predictor",
     "PrepareResult",
+    "ReviewResult",
     "ShardsResult",
+    "SuggestResult",
     "TrainResult",
     "UserError",
     "check",
@@ -40,8 +44,10 @@ __all__ = [
     "prepare",
     "pretrain",
     "read_table",
+    "review",
     "serve",
     "shards",
+    "suggest",
     "train",
 ]
 __version__: str
@@ -61,6 +67,7 @@ def check(
     label: str | int | None = None,
     label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
     classes: PathLike | None = None,
+    corrections: PathLike | Sequence[PathLike] | None = (),
     encoding: str | None = None,
     separator: str | None = None,
     quote: Literal["double", "single", "none"] | None = None,
@@ -140,6 +147,8 @@ def check(
         label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: rename a label
             of the data. Repeatable.
         classes (PathLike | None = None): The names of numbered labels, in order.
+        corrections (PathLike | Sequence[PathLike] | None = ()): Apply this edited file from
+            review. Repeatable.
         encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
         separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
         quote (Literal['double', 'single', 'none'] | None = None): The quote character.
@@ -1006,6 +1015,80 @@ def read_table(path: Data, header: bool | None = None) -> Iterator[dict[str, Any
     Columns without a name are called "1", "2" and so on.
     """
 
+def review(
+    data: Data,
+    *,
+    out: PathLike | None = None,
+    config: PathLike | None = None,
+    text: str | Sequence[str] | None = (),
+    header: bool | None = None,
+    label: str | int | None = None,
+    label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
+    classes: PathLike | None = None,
+    corrections: PathLike | Sequence[PathLike] | None = (),
+    task: Literal[
+        "auto", "classify", "multilabel", "regress", "tag", "qa", "seq2seq", "embed", "rank"
+    ]
+    | None = "auto",
+    count: int | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    skip_bad_rows: bool | None = False,
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    model: PathLike | None = None,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+    overwrite: bool | None = False,
+) -> ReviewResult:
+    """Find the labels that are likely wrong, by predicting each row from all the others.
+
+    Args:
+        data: As for `train`, with classes, several labels or tags. It is never changed.
+        out: Also write the rows to this .csv, .xlsx or .jsonl file. Edit its labels, and give it
+            to `train` as `corrections`.
+        options: The flags of `snugfit review`, such as `count=200`.
+
+    Keyword Args:
+        text (str | Sequence[str] | None = ()): The text column; twice for a pair.
+        header (bool | None = None): Whether the first line holds column names.
+        label (str | int | None = None): The label column, or several separated by commas.
+        label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: rename a label
+            of the data. Repeatable.
+        classes (PathLike | None = None): The names of numbered labels, in order.
+        corrections (PathLike | Sequence[PathLike] | None = ()): Apply this edited file from
+            review. Repeatable.
+        task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
+            'embed', 'rank'] | None = 'auto'): auto infers it from the data.
+        count (int | None = None): How many rows; by default the doubtful, up to 1,000.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
+        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
+        max_length (int | None = None): Truncate texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        model (PathLike | None = None): A model that has not seen these labels; by default, the
+            one train starts from.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
+        overwrite (bool | None = False): Replace the file that --out names.
+    """
+
 def serve(
     model: PathLike,
     *,
@@ -1119,6 +1202,63 @@ def shards(
         overwrite (bool | None = False): Discard the shards that are in --out.
     """
 
+def suggest(
+    model: PathLike,
+    pool: Data,
+    *,
+    out: PathLike | None = None,
+    config: PathLike | None = None,
+    text: str | Sequence[str] | None = (),
+    header: bool | None = None,
+    count: int | None = 100,
+    exclude: Data | None = (),
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    skip_bad_rows: bool | None = False,
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    device: str | None = "auto",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
+    micro_batch_tokens: int | None = None,
+    overwrite: bool | None = False,
+) -> SuggestResult:
+    """Pick the rows of `pool` that are most worth labelling next: uncertain, and varied.
+
+    Args:
+        model: A run's folder, or any stock model for classes, several labels or entities.
+        pool: Unlabelled rows: as for `train`, as a list of texts, or as a text on each line.
+        out: Also write the rows to this .csv, .xlsx or .jsonl file, or as Label Studio's tasks to
+            a .json file. `train` reads any of them once it is filled in.
+        options: The flags of `snugfit suggest`, such as `count=50` or `exclude="train.csv"`.
+
+    Keyword Args:
+        text (str | Sequence[str] | None = ()): The text column; twice for a pair.
+        header (bool | None = None): Whether the first line holds column names.
+        count (int | None = 100): The number of rows to pick.
+        exclude (Data | None = ()): Pick no text that is in this data. Repeatable.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
+        max_length (int | None = None): Truncate texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
+        precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
+            bits where that is fast, and scores in fp32.
+        micro_batch_tokens (int | None = None): The token limit of a micro-batch. Lower it to
+            save memory.
+        overwrite (bool | None = False): Replace the file that --out names.
+    """
+
 def train(
     data: Data,
     out: PathLike,
@@ -1136,6 +1276,7 @@ def train(
     label: str | int | None = None,
     label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
     classes: PathLike | None = None,
+    corrections: PathLike | Sequence[PathLike] | None = (),
     encoding: str | None = None,
     separator: str | None = None,
     quote: Literal["double", "single", "none"] | None = None,
@@ -1226,6 +1367,8 @@ def train(
         label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: rename a label
             of the data. Repeatable.
         classes (PathLike | None = None): The names of numbered labels, in order.
+        corrections (PathLike | Sequence[PathLike] | None = ()): Apply this edited file from
+            review. Repeatable.
         encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
         separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
         quote (Literal['double', 'single', 'none'] | None = None): The quote character.

@@ -261,7 +261,7 @@ def suggest(
         labelling.advise_on_suggestions(result, out)
 
 
-@_command(example="export runs/tickets --int8 --eval test.csv --out serve")
+@_command(example="export runs/tickets --int8 --eval test.csv --out deploy")
 @with_flags(ExportOptions)
 def export(
     model: Model,

@@ -62,6 +62,8 @@ class OutOfFold:
 
     Attributes:
         has_any: Whether nearly every item has at least one label.
+        boosts: [labels]. A factor for each tag's probability, higher for rarer ones. Without it,
+            right entities that are merely hard would crowd out the missed ones.
         heads: [folds, labels, width + 1], each fitted without its fold. None if there are so many
             labels that the vote must do alone.
         voters: The sample, with centred vectors of length 1. None if there is no vote.
@@ -70,25 +72,29 @@ class OutOfFold:
     count: int
     is_multilabel: bool
     has_any: bool
+    boosts: Tensor | None
     mean: Tensor
     spread: Tensor
     heads: Tensor | None
     voters: Items | None
 
     @classmethod
-    def fit(cls, sample: Items, count: int, is_multilabel: bool, votes: bool) -> Self:
-        """Fit for `count` labels. Unless `votes`, neighbours vote only where no head can."""
-        mean = sample.vectors.mean(0)
+    def fit(cls, sample: Items, count: int, task: str) -> Self:
+        """Fit for `count` labels. For several labels and for tags, a vote did not help the head."""
+        is_multilabel, mean = task == "multilabel", sample.vectors.mean(0)
         spread = sample.vectors.var(0, correction=0).mean().sqrt().clamp_min(1e-6)
         heads = voters = None
         if not is_too_wide(count, *sample.vectors.shape):
             inputs = _inputs(sample.vectors, mean, spread)
             heads = _fit_heads(inputs, flags(sample.labels, count), sample.folds, is_multilabel)
             del inputs
-        if votes or heads is None:
+        if task == "classify" or heads is None:
             voters = sample._replace(vectors=functional.normalize(sample.vectors - mean))
         has_any = bool((sample.labels[:, 0] < 0).float().mean() < _RARE)
-        return cls(count, is_multilabel, has_any, mean, spread, heads, voters)
+        boosts = (
+            sample.labels[:, 0].bincount(minlength=count).add(1).rsqrt() if task == "tag" else None
+        )
+        return cls(count, is_multilabel, has_any, boosts, mean, spread, heads, voters)
 
     def blocks(self, items: Items) -> list[Items]:
         return items.blocks(max(self.count, len(self.voters.keys) if self.voters else 0))
@@ -105,7 +111,7 @@ class OutOfFold:
         found = torch.stack(views).mean(0)
         if self.is_multilabel and self.has_any:  # which is evidence for each label
             found /= (1 - (1 - found).prod(1, keepdim=True)).maximum(found).clamp_min(1e-12)
-        return found
+        return found if self.boosts is None else functional.normalize(found * self.boosts, p=1)
 
     def _vote(self, items: Items, voters: Items) -> Tensor:
         cosines = functional.normalize(items.vectors - self.mean) @ voters.vectors.T

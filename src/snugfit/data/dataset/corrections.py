@@ -112,9 +112,7 @@ def _open(path: str, source: Source) -> list[Table]:
                 f"{listed(table.columns)}. Give --corrections a file from `snugfit review --out`."
             )
         if "text" not in table.columns:
-            log.warning(
-                f"{table.name} has no texts, so its rows cannot be checked."
-            )
+            log.warning(f"{table.name} has no texts, so its rows cannot be checked.")
     return tables
 
 

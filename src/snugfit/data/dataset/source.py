@@ -274,9 +274,7 @@ def _open_sheet(
     if not labelled:
         return sheet.Sheet(table, task), task, Columns(texts)
     if "label" not in table.columns:
-        raise UserError(
-            f'{table.name} has no column "label". Give the labels that heading.'
-        )
+        raise UserError(f'{table.name} has no column "label". Give the labels that heading.')
     task = sheet.task_of(table) if task == "auto" else task
     columns = Columns(texts, "label", separator=SPANS if task == "tag" else "")
     return sheet.Sheet(table, task), task, columns

@@ -27,6 +27,7 @@ from snugfit.models.hub import ModelFolder, locate
 from snugfit.tasks.task import rounded
 
 _USUAL_COUNT, _MOST_PAIRS = 1000, 100
+_MOST_DOUBTFUL = 0.3  # the share of rows beyond which the model is more at fault than the labels
 _FEWEST_ROWS = 3  # of a class, for the others to vouch for one
 _LEAST_SHARE, _LEAST_MISTAKES = 0.2, 5  # for two classes to be named; chance gives a share of 0.5
 
@@ -54,6 +55,11 @@ def review(
 
     encoder = load_encoder(folder, len(source.columns.text), targets.is_tags, settings)
     found = find_doubts(rows, targets, encoder, settings.count or _USUAL_COUNT)
+    if found.doubtful > _MOST_DOUBTFUL * len(rows):
+        log.warning(
+            f"{folder.name} predicts these labels poorly without fine-tuning, so most rows that it "
+            "doubts will be right. Check the first few, and stop when they are."
+        )
     duplicates, duplicate_count = _duplicates(rows, targets)
     source.check_unchanged()
     # `row` counts on through several files, so each row also says where it is in its own.

@@ -71,8 +71,7 @@ def find_doubts(rows: Labelled, targets: Targets, encoder: ModelRunner, count: i
     if not len(sample.keys):
         raise UserError(f"{rows.source.name} has no words to review. Check --text.")
     log.info(f"Cross-validating on {len(sample.keys):,} {'words' if targets.is_tags else 'rows'}")
-    is_multilabel = rows.source.task == "multilabel"
-    judge = OutOfFold.fit(sample, len(targets.names), is_multilabel, rows.source.task == "classify")
+    judge = OutOfFold.fit(sample, len(targets.names), targets.task)
 
     def stored() -> Iterator[tuple[list[Row], Tensor]]:
         done = 0
