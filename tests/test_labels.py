@@ -15,6 +15,7 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.torch import save_file
 from sklearn.linear_model import LogisticRegression
 
 import snugfit
@@ -51,6 +52,16 @@ WRONG = {5: "river", 18: "fruit", 40: "metal"}  # by row
 @pytest.fixture(autouse=True)
 def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    """A model in whose states a word outweighs its place and its neighbours."""
+    folder = tiny.save_pretrained(tmp_path_factory.mktemp("encoder"), num_hidden_layers=1)
+    weights = tiny.weights(folder)
+    weights["embeddings.word_embeddings.weight"] *= 20
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def lines(name, records):
@@ -182,7 +193,7 @@ def test_hashing_finds_the_pairs_that_comparing_all_would():
 
 
 @pytest.mark.parametrize("kind", ["multilabel", "words", "spans", "pairs"])
-def test_taking_the_suggestion_undoes_a_change(kind, base):
+def test_taking_the_suggestion_undoes_a_change(kind, encoder):
     clean = made_up.rows({"multilabel": kind, "pairs": "classify"}.get(kind, "tag"), 150)
     if kind == "multilabel":
         clean = [x | {"labels": sorted(x["labels"])} for x in clean]
@@ -196,7 +207,7 @@ def test_taking_the_suggestion_undoes_a_change(kind, base):
     if kind == "spans":
         clean, wrong = list(map(with_spans, clean)), {"entities": []}
     data = lines("data.jsonl", [*clean[:7], clean[7] | wrong, *clean[8:]])
-    found = snugfit.review(data, model=base, count=150, out="r.xlsx")["rows"]
+    found = snugfit.review(data, model=encoder, count=150, out="r.xlsx")["rows"]
     assert 8 in [row["row"] for row in found[:3]]
     assert read(data, corrections="r.xlsx") == read(data)
     header, *rows = map(list, openpyxl.load_workbook("r.xlsx").active.values)

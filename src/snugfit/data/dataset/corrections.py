@@ -91,7 +91,7 @@ def corrected(source: Source, paths: Sequence[str], names: Mapping[str, str]) ->
     if changes:
         log.info(
             f"Corrections: {counted(len(changes) - dropped, 'label')} changed, "
-            f"{counted(dropped, 'row')} dropped, {len(fields) - len(changes):,} left as they were"
+            f"{counted(dropped, 'row')} dropped, {len(fields) - len(changes):,} unchanged"
         )
     else:
         log.warning(f'{", ".join(paths)} changes no label. Only its column "label" is applied.')
