@@ -2,7 +2,8 @@
 
 5% of a training file's rows get a wrong label. Each side ranks all rows, and is scored by the share
 of changed rows among as many of its first. cleanlab gets out-of-fold probabilities from
-scikit-learn's logistic regression, and both its penalty and its score are those that do best.
+scikit-learn's logistic regression, at the penalty that does best. It is shown with its default
+score, and with the best of its scores for each kind of wrong label.
 """
 
 import argparse
@@ -67,7 +68,7 @@ def changed(rows: list[Row], task: str, vectors: Any, noise: str, seed: int) -> 
 
 
 def cleanlab_scores(rows: list[Row], task: str, vectors: Any) -> Iterator[Any]:
-    """Yield each row's quality, for each penalty and each of cleanlab's methods."""
+    """Yield each row's quality, for each penalty and each method, the default one first."""
     inputs = (vectors - vectors.mean(0)) / (vectors - vectors.mean(0)).std()
     names = [[row.label] if task == "classify" else row.label for row in rows]
     names = [list(map(type_of, each)) for each in names] if task == "tag" else names
@@ -119,14 +120,15 @@ def compare(name: str, noises: list[str], seeds: int, data: Path, folder: Path) 
             path.write_text("".join(lines), encoding="utf-8")
             run = snugfit("review", path, "--count", len(wrong))
             ours.append(fmean(row["row"] - 1 in wrong for row in run.result["rows"]))
-            seconds.append(run.processor_seconds)
+            seconds.append(run.seconds)
             firsts = (x.argsort()[: len(wrong)] for x in cleanlab_scores(rows, task, vectors))
             theirs.append([fmean(n in wrong for n in first) for first in firsts])
-        figures = f"{fmean(ours):.3f} | {np.mean(theirs, 0).max():.3f} | {fmean(seconds):.0f}"
+        peer = np.mean(theirs, 0).reshape(len(PENALTIES), -1).max(0)
+        figures = f"{fmean(ours):.3f} | {peer[0]:.3f} | {peer.max():.3f} | {fmean(seconds):.0f}"
         print(f"| {name}, {len(clean):,} rows | {noise} | {figures} |", flush=True)
     if name == "banking77":
         warm = snugfit("train", path, "--out", folder / "run", "--epochs=0", "--eval-share=0")
-        print(f"| {name}, train --epochs 0 | | | | {warm.processor_seconds:.0f} |", flush=True)
+        print(f"| {name}, train --epochs 0 | | | | | {warm.seconds:.0f} |", flush=True)
 
 
 def main() -> None:
@@ -136,7 +138,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
-    print(f"| Data | Wrong labels | snugfit | cleanlab | Processor seconds |\n{'|---' * 5}|")
+    print(f"| Data | Wrong labels | snugfit | cleanlab | Its best | Seconds |\n{'|---' * 6}|")
     with tempfile.TemporaryDirectory() as folder:
         for name in args.sets:
             compare(name, args.noise, args.seeds, args.data, Path(folder))

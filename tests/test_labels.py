@@ -101,9 +101,12 @@ def noisy(count=60):
     return [x | {"label": WRONG.get(n, x["label"])} for n, x in enumerate(tiny.rows(count), 1)]
 
 
-def test_review_finds_changed_labels_and_their_corrections_apply(cli, base):
+def test_review_finds_changed_labels_and_their_corrections_apply(cli, encoder):
     data = tiny.write_csv(Path("data.csv"), noisy())
-    before, run = data.read_bytes(), cli("review", data, "--model", base, "--out=r.csv", "--json")
+    before, run = (
+        data.read_bytes(),
+        cli("review", data, "--model", encoder, "--out=r.csv", "--json"),
+    )
     found, (header, *rows) = json.loads(run.stdout), cells("r.csv")
     assert header == list(found["rows"][0]) == COLUMNS
     assert {row["row"] for row in found["rows"][:3]} == set(WRONG)
@@ -113,7 +116,7 @@ def test_review_finds_changed_labels_and_their_corrections_apply(cli, base):
     table("r.csv", [header, *([n, text, other, other, p] for n, text, _, other, p in rows[:3])])
     assert read(data, corrections="r.csv") == tiny.rows(60)
     assert data.read_bytes() == before
-    shown = cli("review", data, "--model", base, "--corrections=r.csv", "--count=12").stdout
+    shown = cli("review", data, "--model", encoder, "--corrections=r.csv", "--count=12").stdout
     assert shown.count("->") == 12
 
 

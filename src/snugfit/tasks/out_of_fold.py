@@ -6,7 +6,7 @@ the nearest rows. On Banking77 the pair finds more changed labels than either do
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
@@ -18,7 +18,9 @@ from snugfit.tasks.warm_start import BIAS_INPUT, PENALTIES, ROUGH_TOLERANCE, is_
 FOLDS = 5
 _NEIGHBOURS, _TEMPERATURE = 30, 0.1  # the latter divides their cosines, before a softmax
 _BLOCK_NUMBERS = 1 << 22
-_RARE = 0.05
+_VOTE_SHARE = 0.75
+_POWER = 0.2
+_RARE = 0.05  # a share of rows without any label
 
 
 class Items(NamedTuple):
@@ -67,6 +69,7 @@ class OutOfFold:
         heads: [folds, labels, width + 1], each fitted without its fold. None if there are so many
             labels that the vote must do alone.
         voters: The sample, with centred vectors of length 1. None if there is no vote.
+        weights: [voters]. Lower for one whose own label the heads doubt.
     """
 
     count: int
@@ -75,60 +78,74 @@ class OutOfFold:
     boosts: Tensor | None
     mean: Tensor
     spread: Tensor
-    heads: Tensor | None
-    voters: Items | None
+    heads: Tensor | None = None
+    voters: Items | None = None
+    weights: Tensor | None = None
 
     @classmethod
     def fit(cls, sample: Items, count: int, task: str) -> Self:
         """Fit for `count` labels. For several labels and for tags, a vote did not help the head."""
-        is_multilabel, mean = task == "multilabel", sample.vectors.mean(0)
+        is_multilabel, firsts = task == "multilabel", sample.labels[:, 0]
+        has_any = bool((firsts < 0).float().mean() < _RARE)
+        boosts = firsts.bincount(minlength=count).add(1).rsqrt() if task == "tag" else None
+        mean = sample.vectors.mean(0)
         spread = sample.vectors.var(0, correction=0).mean().sqrt().clamp_min(1e-6)
-        heads = voters = None
+        judge = cls(count, is_multilabel, has_any, boosts, mean, spread)
+        weights = torch.ones(len(firsts))
         if not is_too_wide(count, *sample.vectors.shape):
-            inputs = _inputs(sample.vectors, mean, spread)
-            heads = _fit_heads(inputs, flags(sample.labels, count), sample.folds, is_multilabel)
-            del inputs
-        if task == "classify" or heads is None:
-            voters = sample._replace(vectors=functional.normalize(sample.vectors - mean))
-        has_any = bool((sample.labels[:, 0] < 0).float().mean() < _RARE)
-        boosts = (
-            sample.labels[:, 0].bincount(minlength=count).add(1).rsqrt() if task == "tag" else None
-        )
-        return cls(count, is_multilabel, has_any, boosts, mean, spread, heads, voters)
+            data = _inputs(sample.vectors, mean, spread), flags(sample.labels, count), sample.folds
+            judge = replace(judge, heads=_fit_heads(*data, is_multilabel))
+            if task != "classify":
+                return judge
+            del data
+            weights = torch.cat(list(map(judge._credit, judge.blocks(sample))))
+        voters = sample._replace(vectors=functional.normalize(sample.vectors - mean))
+        return replace(judge, voters=voters, weights=weights)
 
     def blocks(self, items: Items) -> list[Items]:
         return items.blocks(max(self.count, len(self.voters.keys) if self.voters else 0))
 
     def probabilities(self, items: Items) -> Tensor:
         """Return [items, labels] for one of `blocks`."""
-        views = [] if self.voters is None else [self._vote(items, self.voters)]
-        if self.heads is not None:
-            inputs = _inputs(items.vectors, self.mean, self.spread)
-            logits = inputs.new_empty(len(inputs), self.count)
-            for fold, head in enumerate(self.heads):
-                logits[items.folds == fold] = inputs[items.folds == fold] @ head.T
-            views.append(logits.sigmoid() if self.is_multilabel else logits.softmax(1))
-        found = torch.stack(views).mean(0)
+        if self.heads is None or self.voters is None:
+            found = self._vote(items) if self.heads is None else self._regress(items)
+        else:
+            found = self._regress(items).lerp(self._vote(items), _VOTE_SHARE)
         if self.is_multilabel and self.has_any:  # which is evidence for each label
             found /= (1 - (1 - found).prod(1, keepdim=True)).maximum(found).clamp_min(1e-12)
         return found if self.boosts is None else functional.normalize(found * self.boosts, p=1)
 
-    def _vote(self, items: Items, voters: Items) -> Tensor:
-        cosines = functional.normalize(items.vectors - self.mean) @ voters.vectors.T
-        is_copy = items.keys[:, None] == voters.keys
+    def _regress(self, items: Items) -> Tensor:
+        assert self.heads is not None
+        inputs = _inputs(items.vectors, self.mean, self.spread)
+        logits = inputs.new_empty(len(inputs), self.count)
+        for fold, head in enumerate(self.heads):
+            logits[items.folds == fold] = inputs[items.folds == fold] @ head.T
+        return logits.sigmoid() if self.is_multilabel else logits.softmax(1)
+
+    def _credit(self, items: Items) -> Tensor:
+        found = self._regress(items)
+        return (found.gather(1, items.labels)[:, 0] / found.amax(1)).sqrt()
+
+    def _vote(self, items: Items) -> Tensor:
+        assert self.voters is not None
+        assert self.weights is not None
+        cosines = functional.normalize(items.vectors - self.mean) @ self.voters.vectors.T
+        is_copy = items.keys[:, None] == self.voters.keys
         # With few rows of each label, most of the nearest 30 would have to be of others.
-        size = min(_NEIGHBOURS, max(len(voters.keys) // self.count, 1))
+        size = min(_NEIGHBOURS, max(len(self.weights) // self.count, 1))
         cosines, nearest = cosines.masked_fill_(is_copy, -torch.inf).topk(size)
-        weights, labels = (cosines / _TEMPERATURE).softmax(1).nan_to_num(), voters.labels[nearest]
-        weights = weights[:, :, None].expand_as(labels).flatten(1)
-        votes = weights.new_zeros(len(weights), self.count + 1)
-        return votes.scatter_add_(1, labels.flatten(1) + 1, weights)[:, 1:].clamp(max=1)
+        shares = (cosines / _TEMPERATURE + self.weights[nearest].log()).softmax(1).nan_to_num()
+        labels = self.voters.labels[nearest]
+        shares = shares[:, :, None].expand_as(labels).flatten(1)
+        votes = shares.new_zeros(len(shares), self.count + 1)
+        return votes.scatter_add_(1, labels.flatten(1) + 1, shares)[:, 1:].clamp(max=1)
 
 
 def doubts(probabilities: Tensor, own: Tensor, is_multilabel: bool) -> Tensor:
     """Score from 0 to 1 how far the probabilities speak against the flags in `own`.
 
-    Above 0.5, another answer is likelier. The two answers' probabilities are compared as cube
+    Above 0.5, another answer is likelier. The two answers' probabilities are compared as fifth
     roots: their plain difference is the best at finding labels of a similar class, and that of
     their logarithms at finding labels that are far off.
 
@@ -140,7 +157,7 @@ def doubts(probabilities: Tensor, own: Tensor, is_multilabel: bool) -> Tensor:
         other = 1 - given
     else:
         given, other = (probabilities * own).sum(1), (probabilities * (1 - own)).amax(1)
-    return (1 + other ** (1 / 3) - given ** (1 / 3)) / 2
+    return (1 + other**_POWER - given**_POWER) / 2
 
 
 def _inputs(vectors: Tensor, mean: Tensor, spread: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from snugfit.tasks.out_of_fold import FOLDS, Items, OutOfFold, doubts, flags
 _SAMPLE_ITEMS = 50_000  # rows or words, drawn at random
 _LEAST_ROWS = 20  # of each label are added to those, as far as a second such sample goes
 _CHUNK_SHARE = 1 / 16
-_SURE = 0.65  # a doubt at which another label is about four times as likely
+_SURE = 0.6  # a doubt at which another label is about three times as likely
 
 
 class Doubted(NamedTuple):
