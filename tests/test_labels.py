@@ -268,11 +268,18 @@ def test_texts_come_back_from_a_sheet_and_none_is_a_formula(suffix):
         assert {cell.data_type for sheet in book for row in sheet for cell in row} == {"s", "n"}
 
 
+def misread(rows):
+    path = Path(table("r.csv", rows, "utf-8-sig"))
+    path.write_bytes(path.read_bytes().decode("cp1252").encode())
+    return path
+
+
 SAVED = {
     "semicolons": partial(table, "r.csv", encoding="utf-8-sig", delimiter=";"),
     "code page": partial(table, "r.csv", encoding="cp1252"),
     "unicode text": partial(table, "r.txt", encoding="utf-16", delimiter="\t"),
     "workbook": partial(workbook, "r.xlsx"),
+    "opened as cp1252": misread,
 }
 
 

@@ -21,7 +21,7 @@ from snugfit.data.dataset.typed_labels import (
 from snugfit.data.files.file_table import Malformed, Record, Table
 from snugfit.data.files.hints import Hints
 from snugfit.data.readers.delimited import Delimited
-from snugfit.data.readers.sheet import TEXTS, is_blank, sheet_records, split_labels
+from snugfit.data.readers.sheet import TEXTS, is_blank, sheet_columns, sheet_records, split_labels
 from snugfit.data.readers.tables import open_tables
 from snugfit.data.schema.cells import cell_text, words_of
 from snugfit.data.schema.markup import marked_spans, marked_up
@@ -106,7 +106,7 @@ def _open(path: str, source: Source) -> list[Table]:
                 f"{table.name} is both in the data and given to --corrections. Move it away from "
                 "the data, or name the data's files."
             )
-        if not {"row", "label"} <= set(table.columns):
+        if not {"row", "label"} <= sheet_columns(table):
             raise UserError(
                 f'{table.name} needs the columns "row" and "label", but has '
                 f"{listed(table.columns)}. Give --corrections a file from `snugfit review --out`."

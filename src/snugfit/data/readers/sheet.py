@@ -27,10 +27,17 @@ TASKS = "classify", "multilabel", "tag"
 TEXTS = "text", "text_pair"
 _HEADER = re.compile(rb"\W*row\W+text\W+(text_pair\W+)?label\W+suggested\b")
 _SAMPLE_ROWS = 1000
+# A spreadsheet that took our UTF-8 for Windows-1252 leaves this before the first column's name.
+_MISREAD_MARK = codecs.BOM_UTF8.decode("cp1252")
+_BYTES = {ord(bytes([n]).decode("cp1252", "ignore") or chr(n)): n for n in range(0x80, 0xA0)}
 
 
 def is_sheet(table: Table) -> bool:
-    return {"row", "text", "suggested"} <= set(table.columns)
+    return {"row", "text", "suggested"} <= sheet_columns(table)
+
+
+def sheet_columns(table: Table) -> set[str]:
+    return {name.removeprefix(_MISREAD_MARK) for name in table.columns}
 
 
 def hints_for(file: TextFile, hints: Hints) -> Hints:
@@ -67,10 +74,23 @@ def is_blank(cell: Any) -> bool:
 
 def sheet_records(table: Table) -> Iterator[tuple[int, Record]]:
     """Yield a sheet's records, without the apostrophes that kept its cells from being formulas."""
+    is_misread = f"{_MISREAD_MARK}row" in table.columns
     for number, record in table.records():
         if type(table) in (Delimited, Workbook) and not isinstance(record, Malformed):
             record = {name: unguard(cell) for name, cell in record.items()}
+            if is_misread:
+                record = {
+                    name.removeprefix(_MISREAD_MARK): _reread(x) for name, x in record.items()
+                }
         yield number, record
+
+
+def _reread(cell: str) -> str:
+    """Undo the misreading. A cell that was typed in afterwards is not UTF-8, and stays."""
+    try:
+        return cell.translate(_BYTES).encode("latin-1").decode()
+    except UnicodeError:
+        return cell
 
 
 def task_of(table: Table) -> str:
@@ -105,7 +125,7 @@ class Sheet:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return self.table.columns
+        return tuple(name.removeprefix(_MISREAD_MARK) for name in self.table.columns)
 
     def digest(self) -> str:
         return f"{self.table.digest()}/sheet"
