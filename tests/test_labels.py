@@ -293,7 +293,9 @@ def test_corrections_outlast_a_spreadsheet(form):
     for row in rows:
         row[1:3] = (x.replace("\r", "").lstrip("0") for x in row[1:3])
     rows[0][2], rows[1][2], rows[3][2] = " B", "1", ""
-    sheet = SAVED[form]([[*header, "note"], *([*row, ""] for row in reversed(rows)), [""] * 6])
+    sheet = SAVED[form](
+        [[*map(str.title, header), "note"], *([*row, ""] for row in reversed(rows)), [""] * 6]
+    )
     assert labels(data, corrections=sheet) == ["b", "01", "01", "01", "b", "01"]
 
 

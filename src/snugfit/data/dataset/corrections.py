@@ -111,7 +111,7 @@ def _open(path: str, source: Source) -> list[Table]:
                 f'{table.name} needs the columns "row" and "label", but has '
                 f"{listed(table.columns)}. Give --corrections a file from `snugfit review --out`."
             )
-        if "text" not in table.columns:
+        if "text" not in sheet_columns(table):
             log.warning(f"{table.name} has no texts, so its rows cannot be checked.")
     return tables
 

@@ -257,7 +257,7 @@ def _sheets_among(tables: Sequence[Table], given: Columns, task: str) -> set[int
 def _open_sheet(
     table: Table, task: str, like: Columns, hints: Hints, labelled: bool
 ) -> tuple[Table, str, Columns]:
-    texts = tuple(name for name in sheet.TEXTS if name in table.columns)
+    texts = tuple(name for name in sheet.TEXTS if name in sheet.sheet_columns(table))
     if like.text and len(texts) != min(len(like.text), 2):
         raise UserError(
             f"{table.name} has {Columns(texts)}, where {counted(len(like.text), 'text')} in each "
@@ -273,7 +273,7 @@ def _open_sheet(
         return table, *chosen
     if not labelled:
         return sheet.Sheet(table, task), task, Columns(texts)
-    if "label" not in table.columns:
+    if "label" not in sheet.sheet_columns(table):
         raise UserError(f'{table.name} has no column "label". Give the labels that heading.')
     task = sheet.task_of(table) if task == "auto" else task
     columns = Columns(texts, "label", separator=SPANS if task == "tag" else "")

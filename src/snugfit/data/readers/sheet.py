@@ -25,7 +25,7 @@ from snugfit.data.schema.markup import marked_spans
 TITLE = "snugfit"  # of the sheet in a workbook
 TASKS = "classify", "multilabel", "tag"
 TEXTS = "text", "text_pair"
-_HEADER = re.compile(rb"\W*row\W+text\W+(text_pair\W+)?label\W+suggested\b")
+_HEADER = re.compile(rb"\W*row\W+text\W+(text_pair\W+)?label\W+suggested\b", re.IGNORECASE)
 _SAMPLE_ROWS = 1000
 # A spreadsheet that took our UTF-8 for Windows-1252 leaves this before the first column's name.
 _MISREAD_MARK = codecs.BOM_UTF8.decode("cp1252")
@@ -37,7 +37,13 @@ def is_sheet(table: Table) -> bool:
 
 
 def sheet_columns(table: Table) -> set[str]:
-    return {name.removeprefix(_MISREAD_MARK) for name in table.columns}
+    return set(map(_own_name, table.columns))
+
+
+def _own_name(column: str) -> str:
+    """Return a column's name as it was written, whatever its case has become."""
+    name = column.removeprefix(_MISREAD_MARK).lower()
+    return name if name in ("row", *TEXTS, "label", "suggested") else column
 
 
 def hints_for(file: TextFile, hints: Hints) -> Hints:
@@ -74,15 +80,13 @@ def is_blank(cell: Any) -> bool:
 
 def sheet_records(table: Table) -> Iterator[tuple[int, Record]]:
     """Yield a sheet's records, without the apostrophes that kept its cells from being formulas."""
-    is_misread = f"{_MISREAD_MARK}row" in table.columns
+    is_misread = any(name.startswith(_MISREAD_MARK) for name in table.columns)
     for number, record in table.records():
         if type(table) in (Delimited, Workbook) and not isinstance(record, Malformed):
+            record = {name: _reread(x) if is_misread else x for name, x in record.items()}
             record = {name: unguard(cell) for name, cell in record.items()}
-            if is_misread:
-                record = {
-                    name.removeprefix(_MISREAD_MARK): _reread(x) for name, x in record.items()
-                }
-        yield number, record
+        cells = {_own_name(name): cell for name, cell in record.items()}
+        yield number, record if isinstance(record, Malformed) else cells
 
 
 def _reread(cell: str) -> str:
@@ -125,7 +129,7 @@ class Sheet:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(name.removeprefix(_MISREAD_MARK) for name in self.table.columns)
+        return tuple(map(_own_name, self.table.columns))
 
     def digest(self) -> str:
         return f"{self.table.digest()}/sheet"
