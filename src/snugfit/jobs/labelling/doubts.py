@@ -60,8 +60,9 @@ def find_doubts(rows: Labelled, targets: Targets, encoder: ModelRunner, count: i
     def items_of(chunk: list[Row], vectors: Tensor, is_fitted: bool) -> tuple[Items, list[int]]:
         labels = [targets.of(row) for row in chunk]
         keys = [text_key(" ".join(" \0 ".join(row.texts).casefold().split())) for row in chunk]
-        placed = [folds.of(*each, is_fitted) for each in zip(keys, labels, strict=True)]
-        sizes = list(map(len, labels))
+        for key, own in zip(keys, labels, strict=True) if is_fitted else ():
+            folds.add(key, own)
+        placed, sizes = list(map(folds.of, keys)), list(map(len, labels))
         spread = (torch.tensor(x).repeat_interleave(torch.tensor(sizes)) for x in (placed, keys))
         return Items(vectors, _padded(list(chain.from_iterable(labels))), *spread), sizes
 
@@ -70,6 +71,7 @@ def find_doubts(rows: Labelled, targets: Targets, encoder: ModelRunner, count: i
         sample = Items.join([items_of(chunk, vectors, True)[0] for chunk, vectors in encoded])
     if not len(sample.keys):
         raise UserError(f"{rows.source.name} has no words to review. Check --text.")
+    sample = sample._replace(folds=torch.tensor(list(map(folds.of, sample.keys.tolist()))))
     log.info(f"Cross-validating on {len(sample.keys):,} {'words' if targets.is_tags else 'rows'}")
     judge = OutOfFold.fit(sample, len(targets.names), targets.task)
 
@@ -114,17 +116,25 @@ def _encoded(
 
 
 class _Folds:
-    """Deals the sample's rows of each label out in turn. Copies of a text stay together."""
+    """Cuts the sample's rows of each label into runs of neighbours. Copies of a text stay together.
+
+    Mistakes come in runs too, and within one fold they cannot vouch for each other.
+    """
 
     def __init__(self) -> None:
-        self._folds, self._turns = dict[int, int](), dict[int, int]()
+        self._places, self._counts = dict[int, tuple[int, int]](), Counter[int]()
 
-    def of(self, key: int, labels: list[list[int]], is_fitted: bool) -> int:
-        if is_fitted and key not in self._folds:
+    def add(self, key: int, labels: list[list[int]]) -> None:
+        if key not in self._places:
             label = max(chain.from_iterable(labels), default=-1)
-            self._turns[label] = self._turns.get(label, len(self._turns) - 1) + 1
-            self._folds[key] = self._turns[label] % FOLDS
-        return self._folds.get(key, key % FOLDS)  # no head has seen a row outside the sample
+            self._places[key] = label, self._counts[label]
+            self._counts[label] += 1
+
+    def of(self, key: int) -> int:
+        if key not in self._places:  # so no head has seen it
+            return key % FOLDS
+        label, place = self._places[key]
+        return (label + place * FOLDS // self._counts[label]) % FOLDS
 
 
 def _padded(labels: list[list[int]]) -> Tensor:
