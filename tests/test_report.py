@@ -70,7 +70,9 @@ def headings(page):
 @pytest.mark.parametrize("task", SECTIONS)
 def test_each_run_has_its_findings_and_a_card(task, runs, tmp_path):
     page = (runs / task / "report.html").read_text(encoding="utf-8")
-    assert headings(page) == ["Learning curves", *SECTIONS[task], "Settings"]
+    first = ["When not to answer"] * (task == "classify")
+    assert headings(page) == [*first, "Learning curves", *SECTIONS[task], "Settings"]
+    assert ('id="verdict"' in page) == (task in made_up.TASKS)
     assert not re.search(r"<(script|img|link)|href=|\x1b", page)
     assert ("&lt;script&gt;" in page) == (task in made_up.TASKS and task != "regress")
     card = ModelCard.load(runs / task / "README.md")
@@ -78,7 +80,8 @@ def test_each_run_has_its_findings_and_a_card(task, runs, tmp_path):
     assert "script" not in card.content
     if task in made_up.TASKS:
         snugfit.evaluate(runs / task, hostile(task), report=tmp_path / "new.html")
-        assert headings((tmp_path / "new.html").read_text("utf-8")) == headings(page)[1:]
+        expected = [heading for heading in headings(page) if heading != "Learning curves"]
+        assert headings((tmp_path / "new.html").read_text("utf-8")) == expected
 
 
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")
@@ -114,7 +117,7 @@ def test_the_temperature_of_logits_that_are_twice_too_large_is_two():
     rng = np.random.default_rng(0)
     logits = 1.5 * rng.normal(size=(8000, 4))
     true = (logits + rng.gumbel(size=logits.shape)).argmax(1)
-    found = calibration.tempered({"tempered": calibration.metric_state(2 * logits, true)})
+    found = calibration.tempered(calibration.metric_state(2 * logits, true))
     assert found["temperature"] == 2
     assert found["loss"] / 8000 == pytest.approx(log_loss(true, softmax(logits)))
     assert all(abs(b.score - b.accuracy) < 0.05 for b in calibration.bins_of(found) if b.rows > 300)

@@ -20,6 +20,7 @@ _NEIGHBOURS, _TEMPERATURE = 30, 0.1  # the latter divides their cosines, before 
 _BLOCK_NUMBERS = 1 << 22
 _VOTE_SHARE = 0.75
 _POWER = 0.2
+_CLEARLY_WORSE = 1.02
 _RARE = 0.05  # a share of rows without any label
 
 
@@ -183,11 +184,12 @@ def _fit_heads(inputs: Tensor, targets: Tensor, folds: Tensor, is_multilabel: bo
         return minimise(objective, start, ROUGH_TOLERANCE)
 
     # The other folds start from zero too: the first one's head has seen their labels.
-    first = zero = inputs.new_zeros(targets.shape[1], inputs.shape[1])
+    first = head = zero = inputs.new_zeros(targets.shape[1], inputs.shape[1])
     chosen, lowest = PENALTIES[0], torch.inf
     for penalty in PENALTIES:
-        head = regress(0, penalty, first)
-        if (loss := float(losses(head)[folds == 0].sum())) >= lowest:
+        head = regress(0, penalty, head)
+        if (loss := float(losses(head)[folds == 0].sum())) < lowest:
+            first, chosen, lowest = head, penalty, loss
+        elif loss > _CLEARLY_WORSE * lowest:  # under strong penalties, a rough fit may not move
             break
-        first, chosen, lowest = head, penalty, loss
     return torch.stack([first, *(regress(fold, chosen, zero) for fold in range(1, FOLDS))])
