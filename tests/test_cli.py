@@ -217,7 +217,7 @@ def test_help_shows_every_flag_and_an_example(cli, name):
         re.findall(r"[-\w]+", shown)
     )
     assert f"Example: snugfit {name} " in shown
-    assert "".join(command.help.split()) in "".join(cli("--help").stdout.split())
+    assert f"  {name:<10}{command.help.splitlines()[0]}" in cli("--help").stdout.splitlines()
 
 
 def test_help_and_data_errors_do_not_import_torch(tmp_path):

@@ -14,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import snugfit
+from snugfit.cli.overview import format_check
 from snugfit.core.examples import Examples, Ragged, offsets_of
 from snugfit.data.schema.rows import Row
 from snugfit.data.schema.spans import Span
@@ -146,6 +147,14 @@ def test_a_budget_samples_the_pool_and_check_counts_it(taught, trained, base, da
     assert result["unlabeled_rows"] == 190
     checked = snugfit.check(data, teacher=trained, model=base, unlabeled=pool, epochs=1)
     assert checked["steps"] == -(-(90 + 285) // 16)
+    assert "100 labelled and 300 not, with 10 to validate on" in format_check(checked)
+
+
+def test_a_student_gets_only_advice_that_it_can_take(taught, said):
+    taught(lr=5.0, max_steps=4)
+    assert "or more --unlabeled texts" in said()
+    assert "--class-weights" not in said()
+    assert "measured on 10 rows" in said()
 
 
 def test_a_column_that_holds_no_labels_is_not_taken_for_them(taught):

@@ -201,3 +201,9 @@ def test_more_labels_help_while_the_curve_rises(gap, rows, answer, rng):
     assert [size for size, _ in curve["points"]] == [120, 240, 480]
     assert more_labels(curve, rows)["answer"].startswith(answer)
     assert learning_curve(features[:30], classes[:30]) is None
+
+
+@pytest.mark.parametrize("after", [0.9, 0.96])
+def test_a_rise_that_does_not_count_is_explained(after):
+    curve = {"points": [[21, 0.9], [43, after]], "p_value": 0.5, "rows": 54}
+    assert ("may be noise" in more_labels(curve, 54)["answer"]) == (after > 0.9)

@@ -30,6 +30,7 @@ class Commands(TyperGroup):
         return super().parse_args(ctx, args)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
-        """List each command with its whole description, which typer would cut to one line."""
+        """List each command with its whole first line, which typer would cut short."""
+        lines = [(name, (each.help or "").split("\n")[0]) for name, each in self.commands.items()]
         with formatter.section("Commands"):
-            formatter.write_dl([(name, command.help) for name, command in self.commands.items()])
+            formatter.write_dl(lines)

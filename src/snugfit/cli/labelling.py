@@ -66,7 +66,8 @@ def advise_on_suggestions(result: SuggestResult, out: str | None) -> None:
     is_tasks = out.lower().endswith(".json")
     step = "Annotate them, and export the project" if is_tasks else 'Fill in the column "label"'
     log.info(
-        f"Wrote {counted(len(result['rows']), 'row')} to {out}. {step}.\nThen: snugfit train DATA "
+        f"Wrote {counted(len(result['rows']), 'row')} to {out}. {step}.\n"
+        "Then, with any --corrections that you have: snugfit train DATA "
         f"{'EXPORT' if is_tasks else shlex.quote(out)} --out FOLDER"
     )
 

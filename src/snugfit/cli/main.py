@@ -39,7 +39,7 @@ from snugfit.jobs.out_file import output_path
 from snugfit.jobs.parsing import RECIPES, parse, with_config
 
 app = typer.Typer(
-    help="Pre-train and fine-tune BERT- and T5-class models from your own files.",
+    help="Fine-tune and pre-train BERT- and T5-class models from your own files.",
     epilog="Example: snugfit train tickets.csv --out runs/tickets",
     cls=Commands,
     rich_markup_mode=None,
@@ -102,90 +102,14 @@ def train(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Fine-tune for classes, numbers, tags, answers, texts or search. The same command resumes."""
+    """Fine-tune for classes, numbers, tags, answers, texts or search.
+
+    The same command resumes a run that was stopped.
+    """
     with exit_codes(), with_stdin(data) as files:
         result = snugfit.train(files, out, eval=eval, unlabeled=unlabeled, config=config, **options)
         show_metrics(result, as_json)
         suggest_predict(out, result["task"])
-
-
-@_command(example="fewshot train.csv --unlabeled pool.txt --out runs/few")
-@with_flags(FewshotOptions)
-def fewshot(
-    out: Out,
-    data: Annotated[
-        list[str] | None, _argument(help="A few labelled rows; or none, with --labels.")
-    ] = None,
-    unlabeled: Annotated[
-        str | None, _file(help="The pool: texts like those, without labels.")
-    ] = None,
-    eval: Annotated[str | None, _file(help="Score the final model on this file.")] = None,
-    config: Config = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Make a classifier from a few rows of each class, or from label names alone."""
-    with exit_codes(), with_stdin(data or []) as files:
-        given: dict[str, Any] = {"unlabeled": unlabeled, "eval": eval, "config": config}
-        result = snugfit.fewshot(files or None, out, **given, **options)
-        show_metrics(result, as_json)
-        suggest_predict(out, result["task"])
-
-
-@_command(example="check tickets.csv")
-@with_flags(TrainOptions)
-def check(
-    data: Data,
-    eval: Annotated[str | None, _file(help="Also check this validation data.")] = None,
-    unlabeled: Unlabeled = None,
-    config: Config = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Show what train would make of this data and these flags, and what is wrong with it."""
-    with exit_codes(), with_stdin(data) as files:
-        result = snugfit.check(files, eval=eval, unlabeled=unlabeled, config=config, **options)
-        print(json.dumps(result) if as_json else escaped(format_check(result)))
-
-
-@_command(example="convert tickets.xlsx --out tickets.jsonl")
-@with_flags(ConvertOptions)
-def convert(
-    data: Data,
-    out: Annotated[str | None, _file(help="Write .jsonl, .csv or .parquet.")] = None,
-    overwrite: Overwrite = False,
-    config: Config = None,
-    **options: Any,
-) -> None:
-    """Write the labelled rows as they were understood: one JSON line for each."""
-    from snugfit.jobs.api.convert import convert as job
-    from snugfit.jobs.inference.writers import write_json_lines, write_rows
-
-    with exit_codes(), with_stdin(data) as files:
-        chunks = job(files, parse(ConvertOptions, with_config(options, config)))
-        if out is None:
-            write_json_lines(sys.stdout, chunks)
-        else:
-            rows = write_rows(output_path(files, out), chunks, overwrite)
-            log.info(f"Wrote {counted(rows, 'row')} to {out}")
-
-
-@_command(example="evaluate runs/tickets test.csv")
-@with_flags(EvaluateOptions)
-def evaluate(
-    model: Model,
-    data: Data,
-    report: Annotated[
-        str | None, typer.Option(help="Also write a page of findings.", metavar="FILE.html")
-    ] = None,
-    config: Config = None,
-    as_json: Json = False,
-    **options: Any,
-) -> None:
-    """Score a fine-tuned model on labelled data, or a pre-trained model on text."""
-    with exit_codes(), with_stdin(data) as files:
-        result = snugfit.evaluate(model, files, report=report, config=config, **options)
-        show_metrics(result, as_json)
 
 
 @_command(example='predict runs/tickets --input "my card has not arrived"')
@@ -204,7 +128,10 @@ def predict(
     ] = False,
     **options: Any,
 ) -> None:
-    """Label, tag, answer, write, embed, search or fill each [MASK]: a JSON line for each row."""
+    """Label, tag, answer, write, embed, search or fill each [MASK].
+
+    It prints a JSON line for each row.
+    """
     from snugfit.jobs.api.predict import is_squad_file
     from snugfit.jobs.api.predict import predict_chunks as job
     from snugfit.jobs.inference.writers import write_json_lines, write_rows, write_squad_files
@@ -224,6 +151,65 @@ def predict(
             print(json.dumps({"rows": rows}))
 
 
+@_command(example="evaluate runs/tickets test.csv")
+@with_flags(EvaluateOptions)
+def evaluate(
+    model: Model,
+    data: Data,
+    report: Annotated[
+        str | None, typer.Option(help="Also write a page of findings.", metavar="FILE.html")
+    ] = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Score a model, or compare two.
+
+    A fine-tuned model takes labelled data, and a pre-trained one takes text.
+    """
+    with exit_codes(), with_stdin(data) as files:
+        result = snugfit.evaluate(model, files, report=report, config=config, **options)
+        show_metrics(result, as_json)
+
+
+@_command(example="check tickets.csv")
+@with_flags(TrainOptions)
+def check(
+    data: Data,
+    eval: Annotated[str | None, _file(help="Also check this validation data.")] = None,
+    unlabeled: Unlabeled = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Show what train would make of the data, and what is wrong."""
+    with exit_codes(), with_stdin(data) as files:
+        result = snugfit.check(files, eval=eval, unlabeled=unlabeled, config=config, **options)
+        print(json.dumps(result) if as_json else escaped(format_check(result)))
+
+
+@_command(example="convert tickets.xlsx --out tickets.jsonl")
+@with_flags(ConvertOptions)
+def convert(
+    data: Data,
+    out: Annotated[str | None, _file(help="Write .jsonl, .csv or .parquet.")] = None,
+    overwrite: Overwrite = False,
+    config: Config = None,
+    **options: Any,
+) -> None:
+    """Write the labelled rows as they were understood."""
+    from snugfit.jobs.api.convert import convert as job
+    from snugfit.jobs.inference.writers import write_json_lines, write_rows
+
+    with exit_codes(), with_stdin(data) as files:
+        chunks = job(files, parse(ConvertOptions, with_config(options, config)))
+        if out is None:
+            write_json_lines(sys.stdout, chunks)
+        else:
+            rows = write_rows(output_path(files, out), chunks, overwrite)
+            log.info(f"Wrote {counted(rows, 'row')} to {out}")
+
+
 @_command(example="review tickets.csv --out review.xlsx")
 @with_flags(ReviewOptions)
 def review(
@@ -233,7 +219,7 @@ def review(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Find the labels that are likely wrong, to correct for train --corrections."""
+    """Find likely wrong labels, to fix for train --corrections."""
     with exit_codes(), with_stdin(data) as files:
         result = snugfit.review(files, out=out, config=config, **options)
         shown = labelling.format_review(result, is_whole=bool(options["count"] and not out))
@@ -261,6 +247,29 @@ def suggest(
         labelling.advise_on_suggestions(result, out)
 
 
+@_command(example="fewshot train.csv --unlabeled pool.txt --out runs/few")
+@with_flags(FewshotOptions)
+def fewshot(
+    out: Out,
+    data: Annotated[
+        list[str] | None, _argument(help="A few labelled rows; or none, with --labels.")
+    ] = None,
+    unlabeled: Annotated[
+        str | None, _file(help="The pool: texts like those, without labels.")
+    ] = None,
+    eval: Annotated[str | None, _file(help="Score the final model on this file.")] = None,
+    config: Config = None,
+    as_json: Json = False,
+    **options: Any,
+) -> None:
+    """Make a classifier from a few rows of each class, or only names."""
+    with exit_codes(), with_stdin(data or []) as files:
+        given: dict[str, Any] = {"unlabeled": unlabeled, "eval": eval, "config": config}
+        result = snugfit.fewshot(files or None, out, **given, **options)
+        show_metrics(result, as_json)
+        suggest_predict(out, result["task"])
+
+
 @_command(example="export runs/tickets --int8 --eval test.csv --out deploy")
 @with_flags(ExportOptions)
 def export(
@@ -271,7 +280,7 @@ def export(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Write a model as ONNX, which predict and evaluate run without torch."""
+    """Write a model as ONNX, which runs without torch."""
     with exit_codes():
         result = snugfit.export(model, out, eval=eval, config=config, **options)
         print(json.dumps(result) if as_json else format_export(result))
@@ -286,7 +295,10 @@ def serve(
     as_json: Annotated[bool, _switch("--json", help="Once ready, print the URL as JSON.")] = False,
     **options: Any,
 ) -> None:
-    """Answer over HTTP, in the shapes of TEI, Hugging Face, OpenAI and Label Studio."""
+    """Answer over HTTP.
+
+    The routes are those of TEI, Hugging Face, OpenAI and Label Studio.
+    """
 
     def show(url: str) -> None:
         print(json.dumps({"url": url}), flush=True)
@@ -304,7 +316,7 @@ def glue(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Train and score GLUE tasks over several seeds, and write the submission zip."""
+    """Train and score GLUE's tasks, and write the submission zip."""
     from snugfit.jobs.api.glue import table
 
     with exit_codes():
@@ -322,7 +334,10 @@ def prepare(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Tokenize raw text for pre-training. The same command resumes; other files are added."""
+    """Tokenize raw text for pre-training.
+
+    The same command resumes; other files are added.
+    """
     with exit_codes():
         result = snugfit.prepare(data, out, config=config, **options)
         totals = f"{counted(result['documents'], 'document')}, {counted(result['tokens'], 'token')}"
@@ -340,7 +355,10 @@ def pretrain(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Pre-train a new model, or continue one. The same command resumes a run that was stopped."""
+    """Pre-train a new model, or continue one.
+
+    The same command resumes a run that was stopped.
+    """
     with exit_codes():
         result = snugfit.pretrain(data, out, eval=eval, config=config, **options)
         show_metrics(result, as_json)
@@ -356,7 +374,7 @@ def shards(
     as_json: Json = False,
     **options: Any,
 ) -> None:
-    """Write the data/128 and data/512 folders of DeepSpeed's and NVIDIA's BERT."""
+    """Write data/128 and data/512 for DeepSpeed's and NVIDIA's BERT."""
     with exit_codes():
         result = snugfit.shards(store, out, config=config, **options)
         print(json.dumps(result) if as_json else result["usage"])

@@ -17,11 +17,12 @@ _SHOWN_ROWS = 3  # of those that got better, and as many that got worse
 
 def format_check(result: CheckResult) -> str:
     tokens = "median {median:,}, 95% up to {p95:,}, longest {longest:,}".format(**result["tokens"])
+    more = f" labelled and {result['unlabeled_rows']:,} not" if result["unlabeled_rows"] else ""
     lines = {
         "Format": result["format"],
         "Task": result["task"],
         "Columns": f"text {listed(result['text'])}; label {listed(result['label']) or 'none'}",
-        "Rows": f"{result['rows']:,}, with {result['eval_rows']:,} to validate on",
+        "Rows": f"{result['rows']:,}{more}, with {result['eval_rows']:,} to validate on",
         "Model": result["model"],
         "Tokens": f"{tokens}; {result['max_length']} at a time, {result['cut_share']:.1%} cut",
         "Training": f"{counted(result['steps'], 'step')}, about {result['minutes']:,} minutes",

@@ -39,7 +39,6 @@ def _option(
 GROUPS = (
     _SERVER := "Server",
     _DATA := "Data",
-    _FILES := "How the files are written",
     _TOKENIZER := "Tokenizer",
     _MODEL := "Model",
     _OBJECTIVE := "Objective",
@@ -51,6 +50,7 @@ GROUPS = (
     _ANSWERS := "When not to answer",
     _TASK := "Tags, answers and written text",
     _SEARCH := "Search",
+    _FILES := "How the files are written",
     _RUN := "Running",
     _WORKERS := "Several workers",
 )

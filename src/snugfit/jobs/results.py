@@ -121,6 +121,7 @@ class CheckResult(Sizes):
     label: list[str]
     rows: int  # with a label, any that would be held out included
     eval_rows: int
+    unlabeled_rows: int  # that a teacher would label; 0 without one
     labels: dict[str, int]  # how often each class, tag or type of span occurs
     entities: dict[str, int]  # how many there are of each type; empty unless tags mark entities
     warnings: list[str]

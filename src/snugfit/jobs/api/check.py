@@ -58,6 +58,7 @@ def check(
             sizes = _sizes(inputs, settings)
     source, found = inputs.rows.source, inputs.rows.found
     types = _entities(inputs.rows)
+    pools = inputs.pools if isinstance(inputs, distil.DistilInputs) else []
     return CheckResult(
         task=source.task,
         format=source.tables[0][0].format,
@@ -65,6 +66,7 @@ def check(
         label=list(source.columns.labels),
         rows=found.rows,
         eval_rows=len(inputs.eval_rows),
+        unlabeled_rows=sum(pool.count for pool in pools),
         labels=types if "spans" in found.notes else inputs.rows.label_counts,
         entities=types,
         model=inputs.model.name,

@@ -82,9 +82,10 @@ def check_inputs(
         need = _need(teacher, rows, pools)
         model = choose_start(need)
     if not options.keep_layers and _cost(model) > _cost(teacher.folder) / 2:
+        cut = "" if _why_no_layers(teacher) else "--keep-layers N, or "
         log.warning(
             f"{model.name} is hardly smaller than the teacher. For a faster student, pass "
-            "--keep-layers N, or a smaller --model."
+            f"{cut}a smaller --model."
         )
     tokenizer = locate(options.tokenizer, weights=False) if options.tokenizer else model
     # The teacher's head reads its last layer, so the first few need a new one.
@@ -126,12 +127,17 @@ def _find_teacher(options: TrainOptions, folder: RunFolder | None) -> ModelInfo:
     return teacher
 
 
+def _why_no_layers(teacher: ModelInfo) -> str | None:
+    if teacher.export:
+        return "is an export"
+    return "has a decoder" if teacher.folder.config().get("is_encoder_decoder") else None
+
+
 def _check_layers(teacher: ModelInfo, options: TrainOptions) -> None:
     name, config = teacher.folder.name, teacher.folder.config()
     if options.model not in (None, "auto"):
         raise UserError("--keep-layers and --model both say what the student is. Pass only one.")
-    if teacher.export or config.get("is_encoder_decoder"):
-        what = "is an export" if teacher.export else "has a decoder"
+    if what := _why_no_layers(teacher):
         raise UserError(f"{name} {what}, so it has no layers to keep. Name a student with --model.")
     if (options.keep_layers or 0) >= (depth := depth_and_width(config)[0]):
         raise UserError(

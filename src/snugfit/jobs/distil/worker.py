@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from snugfit.core.console import log
+from snugfit.core.errors import counted
 from snugfit.core.examples import Examples, Indices, Ragged
 from snugfit.core.places import address
 from snugfit.data.dataset.cached_rows import CachedRows
@@ -72,6 +73,7 @@ def run_worker(spec: JobSpec, worker: WorkerContext) -> TrainResult:
         size = round(sum(each.nbytes for each in model.hf_model.parameters()) / 1e6, 1)
         ours = Side(model=start.model[0], metrics=metrics, megabytes=size, rows_per_second=speed)
         alike = agreement(start.task_name, answers, their_answers)
+        log.info(f"Agreement and speed are measured on {counted(len(compared), 'row')}.")
         if alike < _LOW_AGREEMENT:
             log.warning(
                 f"The student's agreement with its teacher is only {alike:.2f}. Try more "

@@ -103,8 +103,9 @@ def train(
             rows = CachedRows.at(payload.held_out)
             findings |= findings_of(scorer, scored.total, rows, is_tuned)
             metrics = scored.metrics(task)
-        weights = " or --class-weights balanced" if isinstance(task, Classify) else ""
-        advice = f"If the labels are right, try another --lr or more --epochs{weights}."
+        other = " or --class-weights balanced" if isinstance(task, Classify) else ""
+        other = " or more --unlabeled texts" if options.teacher else other
+        advice = f"If the labels are right, try another --lr or more --epochs{other}."
         warnings += check_scores(task, scored, advice) if scored.total else []
         more |= describe(scorer, parts.model, metrics)
         return context.finish(

@@ -106,5 +106,6 @@ def more_labels(curve: Mapping[str, Any], rows: int) -> dict[str, Any]:
     elif is_rising:
         answer = f"Probably. {step}, which is more than noise."
     else:
-        answer = f"No sign of it. {step}. A fine-tuned model may still gain."
+        noise = ", which may be noise" * (after > before)
+        answer = f"No sign of it. {step}{noise}. A fine-tuned model may still gain."
     return {"points": curve["points"], "helps": is_rising and not is_partial, "answer": answer}
