@@ -157,6 +157,26 @@ def test_a_student_gets_only_advice_that_it_can_take(taught, said):
     assert "measured on 10 rows" in said()
 
 
+@pytest.mark.parametrize(
+    "later", ["row,text,label,suggested\n1,{},fruit,metal", "text,label\n{},fruit"]
+)
+def test_labels_after_a_file_of_bare_texts_are_not_passed_over(later, taught, save):
+    files = [save("\n".join(POOL), "pool.txt"), save(later.format(POOL[0]), "next.csv")]
+    with pytest.raises(snugfit.UserError, match=r"next\.csv has labels, but .*pool\.txt has none"):
+        taught(files)
+
+
+def test_ids_beside_names_get_the_map_that_joins_them(base, tmp_path):
+    labels = {0: "bad", 1: "good"}
+    kind = "AutoModelForSequenceClassification"
+    stock = tiny.save_pretrained(tmp_path / "stock", kind=kind, id2label=labels)
+    rows = [{"text": x, "label": ("0", "1", "good")[n % 3]} for n, x in enumerate(POOL[:9])]
+    with pytest.raises(snugfit.UserError, match="--label-map 0=bad,1=good"):
+        snugfit.check(rows, teacher=stock, model=base)
+    checked = snugfit.check(rows, teacher=stock, model=base, label_map="0=bad,1=good")
+    assert checked["labels"] == {"bad": 3, "good": 6}
+
+
 def test_a_column_that_holds_no_labels_is_not_taken_for_them(taught):
     rows = [{"text": text, "author": "ab"[n % 2]} for n, text in enumerate(POOL[:9])]
     result = taught(rows, max_steps=1)

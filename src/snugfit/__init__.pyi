@@ -68,14 +68,6 @@ def check(
     label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
     classes: PathLike | None = None,
     corrections: PathLike | Sequence[PathLike] | None = (),
-    encoding: str | None = None,
-    separator: str | None = None,
-    quote: Literal["double", "single", "none"] | None = None,
-    skip_lines: int | None = None,
-    sheet: str | None = None,
-    layout: Literal["table", "lines", "labelled-lines"] | None = None,
-    decimal: Literal["point", "comma"] | None = None,
-    skip_bad_rows: bool | None = False,
     max_length: int | None = None,
     allow_pickle: bool | None = False,
     tokenizer: PathLike | None = None,
@@ -116,6 +108,14 @@ def check(
     max_new_tokens: int | None = None,
     dimensions: int | Sequence[int] | None = (),
     hard_negatives: int | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    skip_bad_rows: bool | None = False,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -149,15 +149,6 @@ def check(
         classes (PathLike | None = None): The names of numbered labels, in order.
         corrections (PathLike | Sequence[PathLike] | None = ()): Apply this edited file from
             review. Repeatable.
-        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
-        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
-        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
-        skip_lines (int | None = None): Lines to skip before the table.
-        sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
-            tool's export), a text on each line, or a label and a text.
-        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
-        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
@@ -208,6 +199,15 @@ def check(
         dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
             several.
         hard_negatives (int | None = None): Mine this many for each relevant passage.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
+        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -242,14 +242,6 @@ def evaluate(
     label: str | int | None = None,
     label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
     classes: PathLike | None = None,
-    encoding: str | None = None,
-    separator: str | None = None,
-    quote: Literal["double", "single", "none"] | None = None,
-    skip_lines: int | None = None,
-    sheet: str | None = None,
-    layout: Literal["table", "lines", "labelled-lines"] | None = None,
-    decimal: Literal["point", "comma"] | None = None,
-    skip_bad_rows: bool | None = False,
     max_length: int | None = None,
     allow_pickle: bool | None = False,
     against: PathLike | None = None,
@@ -262,6 +254,14 @@ def evaluate(
     dimensions: int | Sequence[int] | None = (),
     corpus: Data | None = None,
     corpus_text: str | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    skip_bad_rows: bool | None = False,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -289,15 +289,6 @@ def evaluate(
         label_map (str | Sequence[str] | Mapping[Any, Any] | None = ()): OLD=NEW: rename a label
             of the data. Repeatable.
         classes (PathLike | None = None): The names of numbered labels, in order.
-        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
-        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
-        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
-        skip_lines (int | None = None): Lines to skip before the table.
-        sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
-            tool's export), a text on each line, or a label and a text.
-        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
-        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
@@ -313,6 +304,15 @@ def evaluate(
             several.
         corpus (Data | None = None): The passages to search.
         corpus_text (str | None = None): The column of --corpus, or several to join: title,text.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
+        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -372,14 +372,6 @@ def fewshot(
     classes: PathLike | None = None,
     labels: str | Sequence[str] | Mapping[Any, Any] | None = (),
     pool_rows: int | None = None,
-    encoding: str | None = None,
-    separator: str | None = None,
-    quote: Literal["double", "single", "none"] | None = None,
-    skip_lines: int | None = None,
-    sheet: str | None = None,
-    layout: Literal["table", "lines", "labelled-lines"] | None = None,
-    decimal: Literal["point", "comma"] | None = None,
-    skip_bad_rows: bool | None = False,
     max_length: int | None = None,
     allow_pickle: bool | None = False,
     tokenizer: PathLike | None = None,
@@ -421,6 +413,14 @@ def fewshot(
     adam_epsilon: float | None = 1e-08,
     max_grad_norm: float | None = 1.0,
     eval_share: float | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    skip_bad_rows: bool | None = False,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -461,15 +461,6 @@ def fewshot(
         labels (str | Sequence[str] | Mapping[Any, Any] | None = ()): A,B,C; or LABEL=WHAT IT
             MEANS, repeatable; or a file with one on each line.
         pool_rows (int | None = None): Use at most this many unlabelled rows.
-        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
-        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
-        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
-        skip_lines (int | None = None): Lines to skip before the table.
-        sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
-            tool's export), a text on each line, or a label and a text.
-        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
-        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
@@ -518,6 +509,15 @@ def fewshot(
         adam_epsilon (float | None = 1e-08): Adam's epsilon, in the denominator.
         max_grad_norm (float | None = 1.0): The gradient clipping norm; 0 turns it off.
         eval_share (float | None = None): The fraction held out; 0 for none.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
+        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -721,12 +721,6 @@ def predict(
     text: str | Sequence[str] | None = (),
     header: bool | None = None,
     keep: str | Sequence[str] | None = (),
-    encoding: str | None = None,
-    separator: str | None = None,
-    quote: Literal["double", "single", "none"] | None = None,
-    skip_lines: int | None = None,
-    sheet: str | None = None,
-    layout: Literal["table", "lines", "labelled-lines"] | None = None,
     max_length: int | None = None,
     allow_pickle: bool | None = False,
     top_k: int | None = None,
@@ -744,6 +738,12 @@ def predict(
     corpus_text: str | None = None,
     prompt: str | None = None,
     rerank: PathLike | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -764,13 +764,6 @@ def predict(
         text (str | Sequence[str] | None = ()): The text column; twice for a pair.
         header (bool | None = None): Whether the first line holds column names.
         keep (str | Sequence[str] | None = ()): Copy this column into the output. Repeatable.
-        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
-        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
-        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
-        skip_lines (int | None = None): Lines to skip before the table.
-        sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
-            tool's export), a text on each line, or a label and a text.
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
@@ -791,6 +784,13 @@ def predict(
         corpus_text (str | None = None): The column of --corpus, or several to join: title,text.
         prompt (str | None = None): The model's prompt to embed with, such as query.
         rerank (PathLike | None = None): Reorder the hits with this model.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -1049,6 +1049,9 @@ def review(
     ]
     | None = "auto",
     count: int | None = None,
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
+    model: PathLike | None = None,
     encoding: str | None = None,
     separator: str | None = None,
     quote: Literal["double", "single", "none"] | None = None,
@@ -1057,9 +1060,6 @@ def review(
     layout: Literal["table", "lines", "labelled-lines"] | None = None,
     decimal: Literal["point", "comma"] | None = None,
     skip_bad_rows: bool | None = False,
-    max_length: int | None = None,
-    allow_pickle: bool | None = False,
-    model: PathLike | None = None,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -1085,6 +1085,11 @@ def review(
         task (Literal['auto', 'classify', 'multilabel', 'regress', 'tag', 'qa', 'seq2seq',
             'embed', 'rank'] | None = 'auto'): auto infers it from the data.
         count (int | None = None): How many rows; by default the doubtful, up to 1,000.
+        max_length (int | None = None): Truncate texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
+        model (PathLike | None = None): A model that has not seen these labels; by default, the
+            one train starts from.
         encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
         separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
         quote (Literal['double', 'single', 'none'] | None = None): The quote character.
@@ -1094,11 +1099,6 @@ def review(
             tool's export), a text on each line, or a label and a text.
         decimal (Literal['point', 'comma'] | None = None): The decimal separator.
         skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
-        max_length (int | None = None): Truncate texts to this many tokens.
-        allow_pickle (bool | None = False): Accept a model whose only weights are
-            pytorch_model.bin.
-        model (PathLike | None = None): A model that has not seen these labels; by default, the
-            one train starts from.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -1238,6 +1238,8 @@ def suggest(
     header: bool | None = None,
     count: int | None = 100,
     exclude: Data | None = (),
+    max_length: int | None = None,
+    allow_pickle: bool | None = False,
     encoding: str | None = None,
     separator: str | None = None,
     quote: Literal["double", "single", "none"] | None = None,
@@ -1245,8 +1247,6 @@ def suggest(
     sheet: str | None = None,
     layout: Literal["table", "lines", "labelled-lines"] | None = None,
     skip_bad_rows: bool | None = False,
-    max_length: int | None = None,
-    allow_pickle: bool | None = False,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -1266,6 +1266,9 @@ def suggest(
         header (bool | None = None): Whether the first line holds column names.
         count (int | None = 100): The number of rows to pick.
         exclude (Data | None = ()): Pick no text that is in this data. Repeatable.
+        max_length (int | None = None): Truncate texts to this many tokens.
+        allow_pickle (bool | None = False): Accept a model whose only weights are
+            pytorch_model.bin.
         encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
         separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
         quote (Literal['double', 'single', 'none'] | None = None): The quote character.
@@ -1274,9 +1277,6 @@ def suggest(
         layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
             tool's export), a text on each line, or a label and a text.
         skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
-        max_length (int | None = None): Truncate texts to this many tokens.
-        allow_pickle (bool | None = False): Accept a model whose only weights are
-            pytorch_model.bin.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.
@@ -1303,14 +1303,6 @@ def train(
     label_map: str | Sequence[str] | Mapping[Any, Any] | None = (),
     classes: PathLike | None = None,
     corrections: PathLike | Sequence[PathLike] | None = (),
-    encoding: str | None = None,
-    separator: str | None = None,
-    quote: Literal["double", "single", "none"] | None = None,
-    skip_lines: int | None = None,
-    sheet: str | None = None,
-    layout: Literal["table", "lines", "labelled-lines"] | None = None,
-    decimal: Literal["point", "comma"] | None = None,
-    skip_bad_rows: bool | None = False,
     max_length: int | None = None,
     allow_pickle: bool | None = False,
     tokenizer: PathLike | None = None,
@@ -1351,6 +1343,14 @@ def train(
     max_new_tokens: int | None = None,
     dimensions: int | Sequence[int] | None = (),
     hard_negatives: int | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
+    quote: Literal["double", "single", "none"] | None = None,
+    skip_lines: int | None = None,
+    sheet: str | None = None,
+    layout: Literal["table", "lines", "labelled-lines"] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    skip_bad_rows: bool | None = False,
     device: str | None = "auto",
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = "auto",
     micro_batch_tokens: int | None = None,
@@ -1395,15 +1395,6 @@ def train(
         classes (PathLike | None = None): The names of numbered labels, in order.
         corrections (PathLike | Sequence[PathLike] | None = ()): Apply this edited file from
             review. Repeatable.
-        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
-        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
-        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
-        skip_lines (int | None = None): Lines to skip before the table.
-        sheet (str | None = None): The sheet of a workbook.
-        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
-            tool's export), a text on each line, or a label and a text.
-        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
-        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         max_length (int | None = None): Truncate texts to this many tokens.
         allow_pickle (bool | None = False): Accept a model whose only weights are
             pytorch_model.bin.
@@ -1454,6 +1445,15 @@ def train(
         dimensions (int | Sequence[int] | None = ()): Cut vectors to this width; train them for
             several.
         hard_negatives (int | None = None): Mine this many for each relevant passage.
+        encoding (str | None = None): Such as cp1251. UTF-8/16 and cp1252 are detected.
+        separator (str | None = None): comma, semicolon, tab, pipe, or any one character.
+        quote (Literal['double', 'single', 'none'] | None = None): The quote character.
+        skip_lines (int | None = None): Lines to skip before the table.
+        sheet (str | None = None): The sheet of a workbook.
+        layout (Literal['table', 'lines', 'labelled-lines'] | None = None): A plain table (no
+            tool's export), a text on each line, or a label and a text.
+        decimal (Literal['point', 'comma'] | None = None): The decimal separator.
+        skip_bad_rows (bool | None = False): Skip malformed rows, and count them.
         device (str | None = 'auto'): auto, cpu, mps, cuda or cuda:N.
         precision (Literal['auto', 'fp32', 'bf16', 'fp16'] | None = 'auto'): auto trains in 16
             bits where that is fast, and scores in fp32.

@@ -97,7 +97,8 @@ def show_metrics(result: Mapping[str, Any], as_json: bool) -> None:
 def _interval(result: Mapping[str, Any], metric: str) -> str:
     if metric != result.get("metric"):
         return ""
-    return "  (95% interval: {} to {})".format(*map(figure, result["interval"]))
+    whose = "the model's " * ("against" in result)
+    return "  ({}95% interval: {} to {})".format(whose, *map(figure, result["interval"]))
 
 
 def _format_against(result: Mapping[str, Any]) -> str:

@@ -187,6 +187,10 @@ def match_labels(
     if unknown:
         label = names[unknown[0]]
         more = f"\nAlso unknown: {listed(unknown[1:])}." if unknown[1:] else ""
+        ids = {str(place): label for place, label in enumerate(labels) if by_id}
+        if all(names[spelling] in ids for spelling in unknown):  # numbers beside names
+            pairs = ",".join(f"{each}={ids[names[each]]}" for each in unknown[:4])
+            advice = f"If the numbers are its label ids, say so, as in --label-map {pairs}"
         raise UserError(
             f"{source.place(*found.first_places[unknown[0]])}: the label {quoted(label)} is "
             f"not one of {whose}: {listed(labels)}.{did_you_mean(label, labels)}{more}\n{advice}"

@@ -10,7 +10,7 @@ from snugfit.data.dataset.labels import label_key, match_labels
 from snugfit.data.dataset.pool import Pool, as_table, open_pool
 from snugfit.data.dataset.source import Source, open_source, sample_of
 from snugfit.data.dataset.survey import DatasetStats, report, report_bad_rows, survey
-from snugfit.data.files.file_table import Malformed
+from snugfit.data.files.file_table import Malformed, Table
 from snugfit.data.files.finding import Data
 from snugfit.data.readers.plain_tables import LabelledLines
 from snugfit.data.schema.columns import LABEL_NAMES, Columns, plain_name
@@ -30,7 +30,10 @@ def open_rows(data: Data, teacher: ModelInfo, options: TrainOptions) -> tuple[La
     try:
         source = _open(data, teacher, options, labelled=True)
     except UserError:
-        if options.label or _has_label_column(source := _open(data, teacher, options), teacher):
+        if options.label:
+            raise
+        source = _open(data, teacher, options)
+        if _has_label_column(source.tables[0][0], source, teacher):
             raise
         return _unlabelled(source, teacher, options)
     if not _has_labels(source, teacher, options):
@@ -63,6 +66,13 @@ def _open(data: Data, teacher: ModelInfo, options: TrainOptions, labelled: bool 
 def _unlabelled(
     source: Source, teacher: ModelInfo, options: TrainOptions
 ) -> tuple[Labelled, list[Pool]]:
+    first, *later = (table for table, _ in source.tables)
+    labelled = next((table for table in later if _has_label_column(table, source, teacher)), None)
+    if labelled and not _has_label_column(first, source, teacher):
+        raise UserError(
+            f"{labelled.name} has labels, but {first.name} has none. Give the labelled files as "
+            "the data, and the others to --unlabeled."
+        )
     if options.corrections:
         raise UserError(f"{source.name} has no labels to correct. Leave --corrections out.")
     report_bad_rows(source)
@@ -74,8 +84,8 @@ def _is_named_label(column: str | None, teacher: ModelInfo) -> bool:
     return plain_name(column or "") in LABEL_NAMES[0] | set(map(plain_name, known))
 
 
-def _has_label_column(source: Source, teacher: ModelInfo) -> bool:
-    sample = sample_of(source.tables[0][0], source.skips)
+def _has_label_column(table: Table, source: Source, teacher: ModelInfo) -> bool:
+    sample = sample_of(table, source.skips)
     return any(_is_named_label(name, teacher) and sample.values(name) for name in sample.columns)
 
 
