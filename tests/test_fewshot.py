@@ -128,7 +128,7 @@ def test_memory_is_flat_at_ten_times_the_pool(options, fewshot, monkeypatch, tmp
     monkeypatch.setattr("snugfit.data.dataset.source._CHUNK_ROWS", 512)
     monkeypatch.setattr("snugfit.data.tokens.store._SHARD_TOKENS", 8192)
     monkeypatch.setattr("snugfit.data.tokens.store.write_store.__defaults__", (8192,))
-    monkeypatch.setattr("snugfit.jobs.fewshot.methods.student._SHARD_VALUES", 8192 * 19)
+    monkeypatch.setattr("snugfit.jobs.training.soft_labels._SHARD_VALUES", 8192 * 19)
     options, peaks = options | ({"pattern": "{mask} of {text}"} if "pattern" in options else {}), []
     for size in (20, 1200, 12_000):
         pool = tiny.write_csv(tmp_path / f"{size}.csv", tiny.rows(size, seed=3))

@@ -59,7 +59,7 @@ def stopped(run, tmp_path, stop_at):
         pytest.param("step", 10, 9, 8, id="mid-epoch"),
         pytest.param("step", 13, 9, 12, id="at an epoch's edge"),
         pytest.param("save", 8, 9, 14, id="during a save"),
-        pytest.param("manifest", 2, 9, 24, id="while the model is published"),
+        pytest.param("manifest", 3, 9, 24, id="while the model is published"),
         pytest.param("SIGINT", 7, 130, 7, id="Ctrl-C"),
         pytest.param("SIGTERM", 9, 143, 9, id="SIGTERM"),
     ],

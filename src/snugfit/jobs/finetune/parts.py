@@ -146,7 +146,8 @@ def _start_head(parts: Parts, context: TrainContext, examples: Store | Examples)
     else:
         soften = parts.hparams.steps > 0
         rough = soften and parts.hparams.freeze_layers > 0  # where the fit rivals an epoch's time
-        fitted = heads.warm_start(context, task, examples, rows, soften, precise=False, rough=rough)
+        precise = bool(parts.options.teacher)  # whose outputs round differently on more workers
+        fitted = heads.warm_start(context, task, examples, rows, soften, precise, rough)
         is_trial = not isinstance(examples, Store)
         if fitted and context.recorder and not (is_trial or parts.options.teacher):
             # In the manifest, since a resumed run does not compute the features again.
