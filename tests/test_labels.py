@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 from functools import partial
 from itertools import combinations
 from pathlib import Path
@@ -120,6 +121,20 @@ def test_review_finds_changed_labels_and_their_corrections_apply(cli, encoder):
     assert data.read_bytes() == before
     shown = cli("review", data, "--model", encoder, "--corrections=r.csv", "--count=12").stdout
     assert shown.count("->") == 12
+
+
+def test_the_advised_command_reads_the_data_as_review_did(cli, base, said):
+    rows = [[x["label"], x["text"], "a note on it"] for x in noisy()]
+    table("my data.csv", [["kind", "the body", "text"], *rows])
+    Path("c.toml").write_text(f'label_map = {{{rows[0][0]} = "new"}}\ncount = 3')
+    reading = "--text=the body", "--label=kind", "--header", "--config=c.toml"
+    cli("review", "my data.csv", *reading, "--model", base, "--out=r.csv")
+    advised = shlex.split(said().rpartition("Then: snugfit train ")[2].partition(" --out")[0])
+    cli("convert", *advised, "--out=read.jsonl")
+    found = [json.loads(line) for line in Path("read.jsonl").read_text().splitlines()]
+    assert found == [
+        {"text": text, "label": "new" if label == rows[0][0] else label} for label, text, _ in rows
+    ]
 
 
 def test_rows_count_through_files_and_past_those_without_a_label(base):

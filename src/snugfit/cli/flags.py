@@ -29,6 +29,21 @@ def with_flags(kind: type[Options]) -> Callable[[Function], Function]:
     return decorate
 
 
+def as_flags(options: Options, kind: type[Options]) -> list[str]:
+    """Return the words of a command line that set the fields of `kind` as in `options`."""
+    words = []
+    for option in options_of(kind):
+        name, value = flag(option.name), getattr(options, option.name)
+        if value == option.default:
+            continue
+        if isinstance(value, bool):
+            words.append(name if value else f"--no-{name[2:]}")
+        else:
+            values = value if isinstance(value, tuple) else [value]
+            words += [word for each in values for word in (name, str(each))]
+    return words
+
+
 def _parameter(option: Field[Any]) -> Parameter:
     kind, name = value_type(option), flag(option.name)
     metavar = option.metadata["metavar"] or {int: "N", float: "X", bool: ""}.get(kind, "NAME")

@@ -4,8 +4,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from snugfit.cli.flags import as_flags
 from snugfit.core.console import log
 from snugfit.core.errors import counted, quoted
+from snugfit.jobs.options import ConvertOptions
 from snugfit.jobs.results import ReviewResult, SuggestResult
 
 _SHOWN_ROWS, _SHOWN_PAIRS = 10, 5
@@ -43,15 +45,15 @@ def format_suggestions(result: SuggestResult, is_whole: bool) -> str:
 
 
 def advise_on_review(
-    result: ReviewResult, data: Sequence[str], earlier: Sequence[str], out: str | None
+    result: ReviewResult, data: Sequence[str], options: ConvertOptions, out: str | None
 ) -> None:
-    """Say what to do next. `earlier` are the corrections that the review has applied."""
+    """Say what to do next, with a `train` command that reads the data as the review did."""
     if not result["rows"]:
         log.info("To see the least certain rows all the same, pass --count N.")
     elif out is None:
         log.info("To correct them in a spreadsheet, add --out review.xlsx")
     else:
-        flags = [word for path in [*earlier, out] for word in ("--corrections", path)]
+        flags = [*as_flags(options, ConvertOptions), "--corrections", out]
         log.info(
             f'Wrote {counted(len(result["rows"]), "row")} to {out}. Correct the column "label", or '
             "empty a label to drop its row.\nThen: snugfit train "

@@ -224,7 +224,8 @@ def review(
         result = snugfit.review(files, out=out, config=config, **options)
         shown = labelling.format_review(result, is_whole=bool(options["count"] and not out))
         print(json.dumps(result) if as_json else escaped(shown))
-        labelling.advise_on_review(result, data, options["corrections"] or [], out)
+        settings = parse(ReviewOptions, with_config(options, config))
+        labelling.advise_on_review(result, data, settings, out)
 
 
 @_command(example="suggest runs/tickets pool.txt --exclude tickets.csv --out next.xlsx")
