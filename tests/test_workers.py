@@ -200,6 +200,12 @@ def test_every_worker_hears_of_a_refusal(together):
     assert all("--max-length 9999" in each["refused"]["error"] for each in together[2])
 
 
+def test_a_finished_job_leaves_no_thread_that_could_abort_the_exit(together):
+    for outcomes in together[3]:
+        first, *_, last = outcomes["threads"]
+        assert last - first < len(outcomes["threads"]) / 2  # its groups had six
+
+
 def test_torchrun_restarts_a_killed_worker_and_prints_one_result(base, data, tmp_path):
     options = STEADY | {"model": base, "max_steps": 150, "checkpoint_every": 10, "lr": 1e-4}
     command = "-m", "snugfit", "train", data, "--out", tmp_path / "run", "--json"

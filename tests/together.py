@@ -11,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import command_settings  # noqa: F401
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -76,7 +77,7 @@ def prepare_slowly():
     return patched(spec, "make_spec", lambda *_: (time.sleep(4), impatient.stop()))
 
 
-path, outcomes = Path(sys.argv[1]), {}
+path, outcomes = Path(sys.argv[1]), {"threads": []}
 for name, (job, trial, data, out, options) in json.loads(path.read_text()).items():
     seen.clear()
     try:
@@ -85,5 +86,6 @@ for name, (job, trial, data, out, options) in json.loads(path.read_text()).items
     except (Interrupted, snugfit.UserError) as error:
         outcomes[name] = {"error": repr(error)}
     outcomes[name] |= {"seen": list(seen)}
+    outcomes["threads"].append(psutil.Process().num_threads())
     mock.patch.stopall()
 path.with_suffix(f".{dist.get_rank()}").write_text(json.dumps(outcomes))

@@ -47,6 +47,17 @@ class Communicator:
                 gpu = dist.new_group(backend="nccl", timeout=timeout)
         return cls(dist.get_rank(), dist.get_world_size(), host, gpu)
 
+    def close(self) -> None:
+        """Destroy the groups once every worker has finished with them, and join their threads.
+
+        A gloo thread that frees its last tensor while Python exits aborts the process.
+        """
+        self.barrier()
+        for name in ("gpu_group", "host_group"):
+            if getattr(self, name) is not None:
+                dist.destroy_process_group(getattr(self, name))
+                object.__setattr__(self, name, None)  # the threads end with the last reference
+
     @property
     def is_main(self) -> bool:
         return self.rank == 0

@@ -78,21 +78,13 @@ def run_on_rank(device: str, work: Work, job: Callable[[Torchrun], Any]) -> Any:
         )
     device = f"cuda:{local_rank}" if on_gpu else "cpu"
     comm = Communicator.form(device)
-    if not comm.is_main:
-        return _serve_rank_zero(control, WorkerContext(comm, device, lambda _: None), work)
-
-    launcher = Torchrun(control, comm, device, is_multi_node=local_size < comm.size)
-    try:
-        result = job(launcher)
-    except UserError as error:
-        if launcher.others_wait:
-            control.broadcast_json({"refused": str(error)})
-        raise
-    except Interrupted as stop:
-        if launcher.others_wait:
-            control.broadcast_json({"stopped": stop.signal})
-        raise
-    control.broadcast_json({"result": result})
+    if comm.is_main:
+        result = _lead(Torchrun(control, comm, device, is_multi_node=local_size < comm.size), job)
+    else:
+        result = _serve_rank_zero(control, WorkerContext(comm, device, lambda _: None), work)
+    # Not after an error, when closing could wait for a worker that never comes.
+    comm.close()
+    control.close()
     return result
 
 
@@ -139,6 +131,22 @@ def _choose_interface(store: Any, rank: int, size: int) -> None:
     target = next((x for x in [master, *known] if not ip_address(x).is_loopback), master)
     if interface := interface_of(address_towards(target)):
         os.environ.setdefault(GLOO_INTERFACE, interface)
+
+
+def _lead(launcher: Torchrun, job: Callable[[Torchrun], Any]) -> Any:
+    """Run the job, and tell the other ranks how it ended."""
+    try:
+        result = job(launcher)
+    except UserError as error:
+        if launcher.others_wait:
+            launcher.control.broadcast_json({"refused": str(error)})
+        raise
+    except Interrupted as stop:
+        if launcher.others_wait:
+            launcher.control.broadcast_json({"stopped": stop.signal})
+        raise
+    launcher.control.broadcast_json({"result": result})
+    return result
 
 
 def _serve_rank_zero(control: Communicator, worker: WorkerContext, work: Work) -> Any:
