@@ -73,7 +73,7 @@ def main() -> None:
     parser.add_argument("corpus", nargs="?", default="banking77", help="or ag_news:3000, a sample")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--only", choices=["epoch", "accuracy"])
-    parser.add_argument("--budget", type=float, default=1, help="minutes, to a test score")
+    parser.add_argument("--budget", type=float, default=0.85, help="minutes, to a test score")
     parser.add_argument("--data", type=Path, default=DATA)
     args = parser.parse_args()
     download_model()
